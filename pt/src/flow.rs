@@ -1,0 +1,165 @@
+//! Flow: what a vCPU did. Sources produce it, and know nothing of the sinks that encode it.
+
+use x86::CodeSize;
+
+/// A stretch of execution in one context: near branches, then the event that ended it.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    /// The near branches since the previous batch, oldest first.
+    pub branches: &'a [Branch],
+    /// What happened after the last of them.
+    pub end: Event,
+    /// The guest's TSC at `end`. The previous batch gives the time at the start.
+    pub tsc: u64,
+}
+
+/// Where a vCPU is, and all that a trace filter can ask about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The linear address of the next instruction.
+    pub ip: u64,
+    /// The privilege level.
+    pub cpl: u8,
+    /// The width of the code.
+    pub code_size: CodeSize,
+    /// The root of the address space.
+    pub cr3: u64,
+}
+
+/// What ends a [`Batch`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Nothing happened but time. The instruction at this linear address has not run yet.
+    At(u64),
+    /// A far transfer other than a far CALL or RET ran: JMP, IRET, SYSCALL, SYSRET and the like.
+    FarJump(Place),
+    /// A far CALL or RET ran.
+    FarCallOrReturn(Place),
+    /// An interrupt or exception was delivered. INT n, INT3 and INTO count as such.
+    Interrupt {
+        /// The first instruction that did not complete, or the INT instruction itself.
+        from: u64,
+        /// The handler.
+        to: Place,
+    },
+    /// A MOV to CR3 ran. The place is that of the instruction after it.
+    Cr3(Place),
+}
+
+/// How a [`Branch`] record ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// With its conditional branches. The address means nothing.
+    Conditional = 0,
+    /// With a near CALL, and the address is its return address. A direct CALL to the next
+    /// instruction is not recorded. An indirect CALL is a `Call` followed by a `Jump`.
+    Call = 1,
+    /// With a near RET to the address.
+    Return = 2,
+    /// With an indirect near transfer to the address.
+    Jump = 3,
+}
+
+/// Up to seven conditional branches, then at most one other near branch.
+///
+/// Translated code appends these with two plain stores, so the layout is fixed: the address in bits
+/// 47:0, the [`Outcomes`] in bits 55:48, the [`Kind`] in bits 57:56 and a count of instructions in
+/// bits 63:58. A record may hold nothing but that count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Branch(u64);
+
+impl Branch {
+    /// The byte offset of the [`tag`](Self::tag) in a record.
+    pub const TAG_OFFSET: usize = 6;
+
+    /// The most instructions that one record counts.
+    pub const MAX_INSTRUCTIONS: u8 = 63;
+
+    /// A record for `outcomes`, followed by a branch of `kind`.
+    pub const fn new(outcomes: Outcomes, kind: Kind, address: u64) -> Self {
+        Self((Self::tag(outcomes, kind, 0) as u64) << 48 | address & ((1 << 48) - 1))
+    }
+
+    /// The part of a record that is known when its code is translated.
+    pub const fn tag(outcomes: Outcomes, kind: Kind, instructions: u8) -> u16 {
+        (instructions as u16) << 10 | (kind as u16) << 8 | outcomes.0 as u16
+    }
+
+    /// This record, counting `instructions`.
+    pub const fn with_instructions(self, instructions: u8) -> Self {
+        Self(self.0 & ((1 << 58) - 1) | (instructions as u64) << 58)
+    }
+
+    /// How many instructions retired since the previous record, or 0 if the source cannot tell.
+    #[inline]
+    pub const fn instructions(self) -> u8 {
+        (self.0 >> 58) as u8
+    }
+
+    /// The conditional branches, which come first.
+    #[inline]
+    pub const fn outcomes(self) -> Outcomes {
+        Outcomes((self.0 >> 48) as u8)
+    }
+
+    /// The branch after them.
+    #[inline]
+    pub const fn kind(self) -> Kind {
+        match self.0 >> 56 & 3 {
+            0 => Kind::Conditional,
+            1 => Kind::Call,
+            2 => Kind::Return,
+            _ => Kind::Jump,
+        }
+    }
+
+    /// The linear address whose meaning the kind gives.
+    #[inline]
+    pub const fn address(self) -> u64 {
+        x86::canonical(self.0)
+    }
+}
+
+/// Whether each of up to seven conditional branches was taken: a 1, then a bit each, oldest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcomes(u8);
+
+impl Outcomes {
+    /// No branches.
+    pub const NONE: Self = Self(1);
+    /// The most that one value holds.
+    pub const CAPACITY: u32 = 7;
+
+    /// These outcomes and one more. There must be room for it.
+    pub const fn then(self, taken: bool) -> Self {
+        debug_assert!(self.count() < Self::CAPACITY);
+        Self(self.0 << 1 | taken as u8)
+    }
+
+    /// The number of branches.
+    #[inline]
+    pub const fn count(self) -> u32 {
+        (self.0 | 1).ilog2()
+    }
+
+    /// The outcomes, with the newest in bit 0 and 1 for taken.
+    #[inline]
+    pub const fn bits(self) -> u8 {
+        self.0 & !(1 << self.count())
+    }
+}
+
+/// What the sinks want of a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    /// No flow at all.
+    Off,
+    /// Every batch.
+    Branches {
+        /// How many bytes of trace fit before a sink must act, say by raising a PMI. A source
+        /// keeps its next batch short enough for that to be prompt.
+        room: u64,
+    },
+}

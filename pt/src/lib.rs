@@ -1,0 +1,5 @@
+//! The Intel Processor Trace format.
+
+#![forbid(unsafe_code)]
+
+pub mod flow;

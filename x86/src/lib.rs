@@ -1,0 +1,32 @@
+//! Facts of the x86-64 architecture that the accelerators and the devices share.
+//!
+//! "SDM" is Intel's Software Developer's Manual.
+
+#![forbid(unsafe_code)]
+
+pub mod cpuid;
+mod exception;
+mod registers;
+mod segment;
+mod state;
+
+pub use exception::{Exception, GeneralProtection, Vector};
+pub use registers::{Cr0, Cr4, Efer, Rflags};
+pub use segment::{DescriptorTable, Segment, SegmentAttributes};
+pub use state::{CodeSize, Gpr, Msrs, VcpuState};
+
+/// The size of the smallest page.
+pub const PAGE_SIZE: u64 = 4096;
+
+/// The width of a guest physical address.
+pub const PHYSICAL_ADDRESS_BITS: u32 = 40;
+
+/// Copies bit 47 of a linear address into the bits above it.
+pub const fn canonical(address: u64) -> u64 {
+    ((address << 16) as i64 >> 16) as u64
+}
+
+/// Whether four-level paging can map `address`.
+pub const fn is_canonical(address: u64) -> bool {
+    canonical(address) == address
+}
