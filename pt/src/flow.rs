@@ -120,6 +120,18 @@ impl Branch {
     pub const fn address(self) -> u64 {
         x86::canonical(self.0)
     }
+
+    /// The kind and the address alone, as a number to compare.
+    #[inline]
+    pub(crate) const fn transfer(self) -> u64 {
+        self.0 & (3 << 56 | ((1 << 48) - 1))
+    }
+
+    /// For a call, the [`transfer`](Self::transfer) of the return that matches it.
+    #[inline]
+    pub(crate) const fn matching_return(self) -> u64 {
+        self.transfer() ^ (Kind::Call as u64 ^ Kind::Return as u64) << 56
+    }
 }
 
 /// Whether each of up to seven conditional branches was taken: a 1, then a bit each, oldest first.
@@ -148,6 +160,15 @@ impl Outcomes {
     #[inline]
     pub const fn bits(self) -> u8 {
         self.0 & !(1 << self.count())
+    }
+
+    pub(crate) const fn from_raw(raw: u8) -> Self {
+        Self(raw)
+    }
+
+    #[inline]
+    pub(crate) const fn raw(self) -> u8 {
+        self.0
     }
 }
 

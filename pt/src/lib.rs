@@ -2,4 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod encoder;
 pub mod flow;
+pub mod packet;

@@ -1,0 +1,170 @@
+//! Where the bytes go: ToPA and single-range output (SDM vol. 3, "Trace Output").
+
+use pt::packet;
+use vm_memory::{Bytes, GuestAddress, GuestMemory, Permissions};
+
+use crate::spec::{MaskPointers, TopaEntry};
+
+/// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
+const HORIZON: u64 = 64 << 10;
+
+/// Why output has ceased.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Halt {
+    /// A region with STOP is full.
+    Stopped,
+    /// The registers or the tables are malformed, or name something other than RAM.
+    Error,
+}
+
+/// IA32_RTIT_OUTPUT_BASE and IA32_RTIT_OUTPUT_MASK_PTRS.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Pointers {
+    pub base: u64,
+    pub mask: MaskPointers,
+}
+
+impl Pointers {
+    /// Reads the entry pointed at. An END is followed at once, so the guest never sees its index.
+    fn topa_entry(&mut self, memory: &impl GuestMemory) -> Result<TopaEntry, Halt> {
+        // This runs at most twice, as an END leads to entry 0, which must not be another.
+        loop {
+            let index = self.mask.mask_or_index();
+            require(self.base.is_multiple_of(x86::PAGE_SIZE))?;
+            let address = GuestAddress(self.base + u64::from(index) * size_of::<u64>() as u64);
+            let entry = TopaEntry::from_bits(memory.read_obj(address).map_err(|_| Halt::Error)?);
+            require(!entry.has_reserved_bits())?;
+            if !entry.end() {
+                require(entry.address().is_multiple_of(entry.size()))?;
+                return Ok(entry);
+            }
+            require(index != 0 && !entry.interrupt() && !entry.stop())?;
+            self.base = entry.address();
+            self.mask.set_mask_or_index(0);
+        }
+    }
+
+    /// The bytes in the regions after this one, up to the end of the first with INT or STOP.
+    fn room_after(mut self, memory: &impl GuestMemory) -> u64 {
+        let mut room = 0;
+        while room < HORIZON {
+            self.mask = self.mask.next_entry();
+            let Ok(entry) = self.topa_entry(memory) else { break };
+            room += entry.size();
+            if entry.interrupt() || entry.stop() {
+                break;
+            }
+        }
+        room
+    }
+}
+
+fn require(condition: bool) -> Result<(), Halt> {
+    condition.then_some(()).ok_or(Halt::Error)
+}
+
+/// The stretch of RAM that is being filled.
+#[derive(Clone, Copy, Debug, Default)]
+struct Region {
+    address: u64,
+    size: u64,
+    interrupt: bool,
+    stop: bool,
+    room_after: u64,
+}
+
+/// The output registers, and the region that they point into while the unit traces.
+#[derive(Debug)]
+pub(crate) struct Output<M> {
+    pub pointers: Pointers,
+    /// A region with INT has filled.
+    pub pmi_due: bool,
+    memory: M,
+    topa: bool,
+    region: Region,
+}
+
+impl<M: GuestMemory> Output<M> {
+    pub fn new(memory: M) -> Self {
+        let (pointers, region) = Default::default();
+        Self { pointers, pmi_due: false, memory, topa: false, region }
+    }
+
+    /// Finds the region anew: drivers edit the tables whenever tracing is off.
+    pub fn open(&mut self, topa: bool) -> Result<(), Halt> {
+        self.topa = topa;
+        self.region = if topa { self.topa_region()? } else { self.single_range()? };
+        let Region { address, size, .. } = self.region;
+        require(self.offset() < size)?;
+        require(self.memory.check_range(GuestAddress(address), size as usize, Permissions::Write))
+    }
+
+    fn topa_region(&mut self) -> Result<Region, Halt> {
+        let entry = self.pointers.topa_entry(&self.memory)?;
+        let (interrupt, stop) = (entry.interrupt(), entry.stop());
+        let room_after = if interrupt || stop { 0 } else { self.pointers.room_after(&self.memory) };
+        Ok(Region { address: entry.address(), size: entry.size(), interrupt, stop, room_after })
+    }
+
+    fn single_range(&self) -> Result<Region, Halt> {
+        let (address, size) =
+            (self.pointers.base, self.pointers.mask.with_offset(0).into_bits() + 1);
+        require(size.is_power_of_two() && address.is_multiple_of(size))?;
+        Ok(Region { address, size, interrupt: false, stop: false, room_after: HORIZON })
+    }
+
+    fn offset(&self) -> u64 {
+        self.pointers.mask.offset().into()
+    }
+
+    /// At least this many bytes fit before a PMI is due or output stops.
+    #[inline]
+    pub fn room(&self) -> u64 {
+        self.region.size - self.offset() + self.region.room_after
+    }
+
+    /// Appends the bytes of one call to the encoder.
+    pub fn write(&mut self, packets: &[u8]) -> Result<(), Halt> {
+        let mut done = 0;
+        while done < packets.len() {
+            let space = (self.region.size - self.offset()) as usize;
+            if packets.len() - done < space {
+                return self.copy(&packets[done..]);
+            }
+            // Padding takes the place of a cut packet, so that all before a stop decodes.
+            let end = done + space;
+            let whole = if self.region.stop {
+                packet::whole_prefix(&packets[..end]).max(done)
+            } else {
+                end
+            };
+            self.copy(&packets[done..whole])?;
+            (whole..end).try_for_each(|_| self.copy(&[packet::PAD]))?;
+            self.leave_region()?;
+            done = end;
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, bytes: &[u8]) -> Result<(), Halt> {
+        let offset = self.offset();
+        let address = GuestAddress(self.region.address + offset);
+        self.memory.write_slice(bytes, address).map_err(|_| Halt::Error)?;
+        self.pointers.mask.set_offset((offset + bytes.len() as u64) as u32);
+        Ok(())
+    }
+
+    fn leave_region(&mut self) -> Result<(), Halt> {
+        self.pmi_due |= self.region.interrupt;
+        if self.region.stop {
+            // The offset stays at the region's size, by which drivers know that trace was lost.
+            return Err(Halt::Stopped);
+        }
+        if self.topa {
+            self.pointers.mask = self.pointers.mask.next_entry();
+        } else {
+            self.pointers.mask.set_offset(0);
+        }
+        self.open(self.topa)
+    }
+}

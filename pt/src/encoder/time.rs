@@ -1,0 +1,90 @@
+//! Timing packets, all derived from the guest's TSC.
+
+use super::Config;
+use crate::packet::Writer;
+
+/// The clocks that timing packets count, as the guest is told of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Clock {
+    /// TSC ticks to one tick of the crystal clock, from 1 to 512: EBX over EAX of CPUID leaf 0x15.
+    pub tsc_per_crystal_tick: u16,
+    /// The ratio of the core clock to the bus clock, not 0: bits 15:8 of MSR_PLATFORM_INFO.
+    pub core_bus_ratio: u8,
+}
+
+/// What the stream has said of time.
+#[derive(Debug)]
+pub(super) struct Timing {
+    tsc_enabled: bool,
+    tsc_per_crystal_tick: u64,
+    mtc: Option<Mtc>,
+}
+
+#[derive(Debug)]
+struct Mtc {
+    /// The length of a period in TSC ticks.
+    period: u64,
+    /// The most periods by which an MTC can be told to follow the last MTC or TMA.
+    longest_step: u64,
+    /// The TSC at which the last reported period began.
+    start: u64,
+    /// The low bits of that period's number.
+    count: u8,
+}
+
+impl Timing {
+    pub fn new(config: &Config) -> Self {
+        let tsc_per_crystal_tick = u64::from(config.clock.tsc_per_crystal_tick);
+        let mtc = config.mtc_frequency.map(|frequency| Mtc {
+            period: tsc_per_crystal_tick << frequency,
+            longest_step: (u64::from(u16::MAX) >> frequency).min(u8::MAX.into()),
+            start: 0,
+            count: 0,
+        });
+        Self { tsc_enabled: config.tsc, tsc_per_crystal_tick, mtc }
+    }
+
+    /// Whether an MTC period has begun since the last report.
+    #[inline]
+    pub fn is_stale(&self, tsc: u64) -> bool {
+        self.mtc.as_ref().is_some_and(|mtc| tsc.wrapping_sub(mtc.start) >= mtc.period)
+    }
+
+    /// Reports the period that `tsc` lies in. The periods before it saw no branch, so their MTCs
+    /// are dropped, and a stall of any length costs no more than a TSC and a TMA.
+    #[inline]
+    pub fn catch_up(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        let Some(mtc) = &mut self.mtc else { return };
+        let step = tsc.wrapping_sub(mtc.start) / mtc.period;
+        if step <= mtc.longest_step {
+            mtc.start = mtc.start.wrapping_add(step * mtc.period);
+            mtc.count = mtc.count.wrapping_add(step as u8);
+            out.mtc(mtc.count);
+        } else if self.tsc_enabled {
+            self.stamp(tsc, out);
+        } else {
+            mtc.restart(tsc);
+            out.mtc(mtc.count);
+        }
+    }
+
+    /// Gives the full time, if TSC packets are enabled.
+    pub fn stamp(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        if !self.tsc_enabled {
+            return;
+        }
+        out.tsc(tsc);
+        if let Some(mtc) = &mut self.mtc {
+            let ratio = self.tsc_per_crystal_tick;
+            out.tma((tsc / ratio) as u16, (tsc % ratio) as u16);
+            mtc.restart(tsc);
+        }
+    }
+}
+
+impl Mtc {
+    fn restart(&mut self, tsc: u64) {
+        self.start = tsc - tsc % self.period;
+        self.count = (tsc / self.period) as u8;
+    }
+}
