@@ -1,0 +1,70 @@
+//! The first process of a ptvmm guest: it shows the host's files to one command, relays the
+//! command's stdio, reports how it ended, and powers off.
+
+mod command;
+mod error;
+mod modules;
+mod mounts;
+mod network;
+mod port;
+mod relay;
+mod stdio;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use protocol::{Job, ToGuest, ToHost};
+use rustix::system::{RebootCommand, reboot, sethostname};
+
+use crate::error::{Doing, Result};
+use crate::port::{Port, PortWatcher};
+use crate::relay::Relay;
+
+fn main() -> ExitCode {
+    if !rustix::process::getpid().is_init() {
+        eprintln!("ptvmm-init runs only as the first process of a ptvmm guest");
+        return ExitCode::FAILURE;
+    }
+    // Without a port there is only the console. Linux panics as we exit, and ptvmm shows both.
+    if let Err(error) = serve().and_then(|()| reboot(RebootCommand::PowerOff).doing("power off")) {
+        eprintln!("ptvmm-init: {error}");
+        let _ = rustix::termios::tcdrain(std::io::stderr());
+    }
+    ExitCode::FAILURE
+}
+
+fn serve() -> Result<()> {
+    mounts::mount_early()?;
+    let watcher = PortWatcher::new()?;
+    modules::load_all()?;
+    let port = Arc::new(watcher.open()?);
+    port.send(&ToHost::Ready)?;
+    let ToGuest::Run(job) = port.receive()? else { return Err("the host sent no job".into()) };
+
+    match set_up(&job).and_then(|()| stdio::connect(&job)) {
+        Ok((ours, theirs)) => {
+            let child = command::spawn(&job, theirs);
+            let relay = Relay::start(&port, ours, child.ok());
+            let status = child.map_or_else(|status| status, command::wait);
+            command::end_all_processes();
+            rustix::fs::sync();
+            relay.finish(status)
+        }
+        Err(error) => report_failure(&port, error),
+    }
+}
+
+fn set_up(job: &Job) -> Result<()> {
+    mounts::enter_host_root(job)?;
+    sethostname(&job.hostname).doing("set the host name")?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
+    // A kernel without networking can still run the command.
+    let _ = network::raise_loopback();
+    Ok(())
+}
+
+fn report_failure(port: &Port, reason: String) -> Result<()> {
+    port.send(&ToHost::Failed(reason))?;
+    while port.receive()? != ToGuest::PowerOff {}
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! The guest's file systems: the host's, with the guest's own over the places where programs write.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount_move};
+
+use crate::error::{Doing, Result};
+
+const NEW_ROOT: &str = "/host";
+/// The host's files show through these, and the guest's changes stay in its memory.
+const OVERLAID: [&str; 3] = ["/etc", "/var", "/tmp"];
+const OVERLAY_STORE: &str = "/run/ptvmm";
+
+/// What it takes to find the port, in the initramfs.
+pub fn mount_early() -> Result<()> {
+    mount("devtmpfs", "/dev", c"")?;
+    mount("sysfs", "/sys", c"")
+}
+
+/// Makes the host's files the root, and enters the working directory.
+pub fn enter_host_root(job: &Job) -> Result<()> {
+    let directory = Path::new(OsStr::from_bytes(&job.directory));
+    // Mounted last, a working directory of `/` would hide everything else.
+    let works_in_root = directory == Path::new("/");
+    if works_in_root {
+        mount_share(CWD_TAG, Path::new(NEW_ROOT), MountFlags::empty())?;
+    } else {
+        mount_share(ROOT_TAG, Path::new(NEW_ROOT), MountFlags::RDONLY)?;
+    }
+    switch_root().doing("switch to the host's root")?;
+    mount_kernel_file_systems()?;
+    for directory in OVERLAID {
+        overlay(directory)?;
+    }
+    if let Some(cache) = &job.build_id_cache {
+        mount_share(BUILD_ID_TAG, Path::new(OsStr::from_bytes(cache)), MountFlags::empty())?;
+    }
+    if !works_in_root && !belongs_to_kernel(directory) {
+        mount_share(CWD_TAG, directory, MountFlags::empty())?;
+    }
+    std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
+}
+
+/// Whether the guest's own directory of this name must stay in view.
+fn belongs_to_kernel(directory: &Path) -> bool {
+    directory.starts_with("/proc")
+        || directory.starts_with("/sys")
+        || directory.starts_with("/dev") && !directory.starts_with("/dev/shm")
+}
+
+fn switch_root() -> rustix::io::Result<()> {
+    rustix::process::chdir(NEW_ROOT)?;
+    mount_move("/dev", "dev")?;
+    mount_move("/sys", "sys")?;
+    mount_move(".", "/")?;
+    rustix::process::chroot(".")
+}
+
+fn mount_kernel_file_systems() -> Result<()> {
+    mount("proc", "/proc", c"")?;
+    mount("devpts", "/dev/pts", c"ptmxmode=0666")?;
+    mount("tmpfs", "/dev/shm", c"")?;
+    mount("tmpfs", "/run", c"mode=0755")?;
+    // The directories exist only if the kernel has these.
+    for (kind, target) in [("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")] {
+        if Path::new(target).exists() {
+            mount(kind, target, c"")?;
+        }
+    }
+    for (link, target) in [
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "fd/0"),
+        ("/dev/stdout", "fd/1"),
+        ("/dev/stderr", "fd/2"),
+    ] {
+        symlink(target, link).doing(format_args!("create {link}"))?;
+    }
+    Ok(())
+}
+
+fn overlay(target: &str) -> Result<()> {
+    let Ok(lower) = fs::metadata(target) else { return Ok(()) };
+    let [upper, work] = ["upper", "work"].map(|part| format!("{OVERLAY_STORE}{target}/{part}"));
+    // The overlay's top directory takes its mode from the upper one.
+    fs::create_dir_all(&upper)
+        .and_then(|()| fs::set_permissions(&upper, lower.permissions()))
+        .and_then(|()| fs::create_dir(&work))
+        .doing(format_args!("prepare the overlay on {target}"))?;
+    let options = format!("lowerdir={target},upperdir={upper},workdir={work}");
+    mount("overlay", target, &CString::new(options).expect("the paths are constants"))
+}
+
+fn mount(kind: &str, target: &str, options: &CStr) -> Result<()> {
+    mount_source(kind, kind, Path::new(target), MountFlags::empty(), options)
+}
+
+fn mount_share(tag: &str, target: &Path, flags: MountFlags) -> Result<()> {
+    mount_source(tag, "virtiofs", target, flags, c"")
+}
+
+fn mount_source(
+    source: &str,
+    kind: &str,
+    target: &Path,
+    flags: MountFlags,
+    options: &CStr,
+) -> Result<()> {
+    fs::create_dir_all(target).doing(format_args!("create {}", target.display()))?;
+    match rustix::mount::mount(source, target, kind, flags, options) {
+        Err(Errno::NODEV) => Err(format!("this kernel lacks {kind}, built in or as a module")),
+        result => result.doing(format_args!("mount {kind} on {}", target.display())),
+    }
+}

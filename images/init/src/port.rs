@@ -1,0 +1,78 @@
+//! The virtio console port that leads to ptvmm.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use protocol::{ToGuest, ToHost};
+use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
+use rustix::net::{AddressFamily, SocketType};
+
+use crate::error::{Doing, Result};
+
+const PORTS: &str = "/sys/class/virtio-ports";
+const VIRTIO_PCI_DRIVER: &str = "/sys/bus/pci/drivers/virtio-pci";
+const KERNEL_EVENT_GROUP: u32 = 1;
+
+/// The driver learns of ports and their names some time after it loads, and raises a uevent for each.
+pub struct PortWatcher {
+    events: OwnedFd,
+}
+
+impl PortWatcher {
+    pub fn new() -> Result<Self> {
+        let listen = || {
+            let events = rustix::net::socket(
+                AddressFamily::NETLINK,
+                SocketType::DGRAM,
+                Some(KOBJECT_UEVENT),
+            )?;
+            rustix::net::bind(&events, &SocketAddrNetlink::new(0, KERNEL_EVENT_GROUP))?;
+            rustix::io::Result::Ok(Self { events })
+        };
+        listen().doing("listen for uevents (CONFIG_NET)")
+    }
+
+    pub fn open(self) -> Result<Port> {
+        if !Path::new(PORTS).exists() || !Path::new(VIRTIO_PCI_DRIVER).exists() {
+            return Err("this kernel needs CONFIG_VIRTIO_PCI and CONFIG_VIRTIO_CONSOLE, \
+                        built in or as modules where ptvmm finds them"
+                .into());
+        }
+        let device = loop {
+            if let Some(device) = find_device() {
+                break device;
+            }
+            // Any event, or a report of lost ones, is a reason to look again.
+            let _ = rustix::io::read(&self.events, &mut [0]);
+        };
+        let file = File::options().read(true).write(true).open(&device);
+        Ok(Port { file: file.doing("open the port")?, sending: Mutex::new(()) })
+    }
+}
+
+fn find_device() -> Option<PathBuf> {
+    let port = fs::read_dir(PORTS).ok()?.flatten().find(|port| {
+        fs::read_to_string(port.path().join("name"))
+            .is_ok_and(|name| name.trim_end() == protocol::PORT)
+    })?;
+    Some(Path::new("/dev").join(port.file_name()))
+}
+
+pub struct Port {
+    file: File,
+    sending: Mutex<()>,
+}
+
+impl Port {
+    pub fn send(&self, message: &ToHost) -> Result<()> {
+        let _whole_frames = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        protocol::send(&self.file, message).doing("write to the host")
+    }
+
+    /// For one thread at a time.
+    pub fn receive(&self) -> Result<ToGuest> {
+        protocol::receive(&self.file).doing("read from the host")
+    }
+}

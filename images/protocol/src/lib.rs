@@ -1,0 +1,132 @@
+//! What ptvmm and its guest's init say to each other.
+//!
+//! One virtio console port carries everything, as framed messages. The init is built into ptvmm, so
+//! both ends are always of one version. A run goes:
+//!
+//! ```text
+//! init                               ptvmm
+//! Ready                        ->            (Linux drops what arrives before the port is open)
+//!                              <-    Run
+//! Output, InputTaken           <->   Input, InputEnded, OutputClosed, Resize, Interrupt
+//! Exited or Failed             ->
+//!                              <-    PowerOff  (so all output has arrived)
+//! ```
+
+mod wire;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+pub use wire::{receive, send};
+
+/// An argument, a path or the like, which need not be UTF-8.
+pub type Text = Vec<u8>;
+
+/// The name of the virtio console port.
+pub const PORT: &str = "ptvmm.session";
+/// The virtio-fs tag of the host's `/`, which is read-only.
+pub const ROOT_TAG: &str = "root";
+/// The virtio-fs tag of the working directory.
+pub const CWD_TAG: &str = "cwd";
+/// The virtio-fs tag of perf's build-id cache.
+pub const BUILD_ID_TAG: &str = "build-id";
+/// The initramfs directory whose files the init loads as modules, in the order of their names.
+pub const MODULE_DIRECTORY: &str = "/modules";
+
+/// The most bytes in one `Input` or `Output`. With its header, that fits in the 32 KiB that Linux
+/// sends through a port at once.
+pub const CHUNK: usize = 32 * 1024 - 64;
+/// How many `Input`s may await their `InputTaken`. The init can therefore always read on, and a
+/// command that ignores its stdin does not hold up other messages.
+pub const INPUT_WINDOW: usize = 4;
+
+/// The command and its surroundings.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Job {
+    /// The program and its arguments.
+    pub command: Vec<Text>,
+    /// The whole environment.
+    pub environment: Vec<(Text, Text)>,
+    /// The working directory, without symbolic links.
+    pub directory: Text,
+    /// Where [`BUILD_ID_TAG`] belongs, if that share exists.
+    pub build_id_cache: Option<Text>,
+    /// The host's name.
+    pub hostname: Text,
+    /// The file mode creation mask.
+    pub umask: u32,
+    /// Stdout and stderr are one file on the host. They share a pipe, which keeps their order.
+    pub joined_output: bool,
+    /// The terminal, if any stream is one.
+    pub terminal: Option<Terminal>,
+}
+
+/// The host's terminal, for which the command gets a pseudo-terminal.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Terminal {
+    /// Whether stdin is the terminal.
+    pub stdin: bool,
+    /// Whether stdout is the terminal.
+    pub stdout: bool,
+    /// Whether stderr is the terminal.
+    pub stderr: bool,
+    /// The host's terminal is raw, so echo, line editing and newlines are the guest's job.
+    pub raw: bool,
+    /// The key that erases a character.
+    pub erase: u8,
+    /// Its size at the start.
+    pub size: WindowSize,
+}
+
+/// A terminal's size in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct WindowSize {
+    /// Its height.
+    pub rows: u16,
+    /// Its width.
+    pub columns: u16,
+}
+
+/// Where output goes on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Stream {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+    /// The terminal.
+    Terminal,
+}
+
+/// A message from ptvmm.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum ToGuest {
+    /// Set up the guest and start the command.
+    Run(Job),
+    /// Bytes for the command's stdin.
+    Input(Vec<u8>),
+    /// End of file on stdin. On a terminal, more input may follow.
+    InputEnded,
+    /// Nobody reads this stream any more.
+    OutputClosed(Stream),
+    /// The terminal has a new size.
+    Resize(WindowSize),
+    /// Send SIGINT to the command's process group.
+    Interrupt,
+    /// The last message has arrived.
+    PowerOff,
+}
+
+/// A message from the init.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum ToHost {
+    /// The port is open.
+    Ready,
+    /// Bytes that the command wrote.
+    Output(Stream, Vec<u8>),
+    /// One `Input` has been passed to the command.
+    InputTaken,
+    /// The command has ended with this status, as a shell gives it, and files are synced.
+    Exited(u8),
+    /// The guest could not be set up, for this reason.
+    Failed(String),
+}

@@ -1,0 +1,30 @@
+//! Frames: a 32-bit little-endian length, then a message in Borsh's encoding.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// Above the 6 MiB of arguments and environment that Linux allows a command.
+const MAX_FRAME: usize = 16 << 20;
+
+/// Writes one message.
+pub fn send(mut port: impl Write, message: &impl BorshSerialize) -> io::Result<()> {
+    let mut frame = vec![0; 4];
+    message.serialize(&mut frame)?;
+    let length = u32::try_from(frame.len() - 4).map_err(|_| ErrorKind::InvalidInput)?;
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    port.write_all(&frame)
+}
+
+/// Reads one message. A malformed one is `InvalidData`, and a closed port is `UnexpectedEof`.
+pub fn receive<T: BorshDeserialize>(mut port: impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    port.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    if length > MAX_FRAME {
+        return Err(ErrorKind::InvalidData.into());
+    }
+    let mut frame = vec![0; length];
+    port.read_exact(&mut frame)?;
+    borsh::from_slice(&frame).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+}

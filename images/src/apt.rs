@@ -1,0 +1,176 @@
+//! The machine's apt, run without root on lists of our own.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use crate::cache::Builder;
+use crate::error::{Doing, Error, Result};
+use crate::progress::Progress;
+
+/// Older lists are fetched again before use.
+const LIST_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Which packages come with those that are named.
+#[derive(Clone, Copy)]
+pub(crate) enum Dependencies {
+    None,
+    /// Those that the machine has not installed.
+    Missing,
+}
+
+pub(crate) struct Apt<'a> {
+    builder: &'a Builder<'a>,
+    /// What the user is waiting for, in messages.
+    goal: String,
+    state: PathBuf,
+    scratch: PathBuf,
+    /// What apt said when it fetched the lists, if it has done so in this build.
+    update_diagnostics: Option<String>,
+}
+
+impl<'a> Apt<'a> {
+    pub fn new(builder: &'a Builder<'a>, goal: &str) -> Result<Self> {
+        let (state, scratch) = (builder.apt_directory(), builder.scratch("apt")?);
+        for directory in [state.join("lists/partial"), scratch.join("archives/partial")] {
+            fs::create_dir_all(&directory).doing("create", &directory)?;
+        }
+        let config = scratch.join("apt.conf");
+        fs::write(&config, include_str!("apt.conf")).doing("write", &config)?;
+        Ok(Self { builder, goal: goal.into(), state, scratch, update_diagnostics: None })
+    }
+
+    /// Runs `task` on usable lists. If it fails on lists from an earlier build, which may name files
+    /// that the archive has since dropped, it gets a second try on new ones.
+    pub fn with_lists<T>(&mut self, task: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        let updated = self.stamp().metadata().and_then(|stamp| stamp.modified());
+        let age = updated.ok().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age < LIST_LIFETIME) {
+            match task(self) {
+                Err(_) if self.update_diagnostics.is_none() => {}
+                result => return result,
+            }
+        }
+        self.update()?;
+        task(self)
+    }
+
+    /// The names of all packages that start with `prefix`.
+    pub fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        let _progress = Progress::spinner(&format!("Looking for {}", self.goal));
+        let mut names = Vec::new();
+        let mut command = self.command("apt-cache");
+        self.run(command.args(["pkgnames", prefix]), |name| names.push(name.to_owned()))?;
+        if names.is_empty() && self.update_diagnostics.as_ref().is_some_and(|it| !it.is_empty()) {
+            return Err(self.failure(""));
+        }
+        Ok(names)
+    }
+
+    /// Downloads packages and unpacks their files under `root`. No script of theirs runs.
+    pub fn unpack(&self, names: &[&str], dependencies: Dependencies, root: &Path) -> Result<()> {
+        let archives = self.scratch.join("archives");
+        let mut command = self.command("apt-get");
+        match dependencies {
+            Dependencies::None => command.arg("download"),
+            Dependencies::Missing => command.args(["install", "--download-only", "--reinstall"]),
+        };
+        command.args(names).current_dir(&archives);
+        self.download(&mut command, &format!("Fetching {}", self.goal))?;
+
+        let files = archives.read_dir().doing("read", &archives)?;
+        let debs: Vec<_> = files
+            .filter_map(|file| Some(file.ok()?.path()))
+            .filter(|path| path.extension().is_some_and(|extension| extension == "deb"))
+            .collect();
+        let progress = Progress::bar(&format!("Unpacking {}", self.goal));
+        for (index, deb) in debs.iter().enumerate() {
+            self.run(Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root), |_| {})?;
+            progress.set_percent(((index + 1) * 100 / debs.len()) as u64);
+        }
+        Ok(())
+    }
+
+    fn update(&mut self) -> Result<()> {
+        // One unreachable source fails the update, yet the others may have all that we need.
+        let result = self.download(self.command("apt-get").arg("update"), "Fetching package lists");
+        self.update_diagnostics = Some(match result {
+            Ok(diagnostics) | Err(Error::Tool { diagnostics, .. }) => diagnostics,
+            Err(error) => return Err(error),
+        });
+        fs::write(self.stamp(), "\n").doing("write", self.stamp())
+    }
+
+    fn stamp(&self) -> PathBuf {
+        self.state.join("updated")
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.arg("--config-file").arg(self.scratch.join("apt.conf"));
+        for (option, path) in [
+            ("Dir::State::lists=", self.state.join("lists")),
+            ("Dir::State::extended_states=", self.scratch.join("extended_states")),
+            ("Dir::Log=", self.scratch.clone()),
+            ("Dir::Cache=", self.scratch.clone()),
+        ] {
+            let mut setting = OsString::from(option);
+            setting.push(path);
+            command.arg("--option").arg(setting);
+        }
+        command
+    }
+
+    fn download(&self, command: &mut Command, step: &str) -> Result<String> {
+        let progress = Progress::bar(step);
+        self.run(command, |line| {
+            if let Some(percent) = download_percent(line) {
+                progress.set_percent(percent);
+            }
+        })
+    }
+
+    /// Runs a tool, hands each line of its output to `on_line`, and returns its diagnostics.
+    fn run(&self, command: &mut Command, mut on_line: impl FnMut(&str)) -> Result<String> {
+        let log = self.scratch.join("stderr");
+        // With the lock as its stdin, a tool that outlives us still keeps the next build out.
+        command.stdin(self.builder.share_lock()?).stdout(Stdio::piped());
+        command.stderr(fs::File::create(&log).doing("create", &log)?);
+        let mut child = match command.spawn() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return Err(Error::NoApt(self.goal.clone()));
+            }
+            child => child.doing("run", command.get_program())?,
+        };
+        let output = BufReader::new(child.stdout.take().expect("stdout is piped"));
+        for line in output.split(b'\n').map_while(|line| line.ok()) {
+            on_line(&String::from_utf8_lossy(&line));
+        }
+        let status = child.wait().doing("wait for", command.get_program())?;
+        let diagnostics = fs::read(&log).doing("read", &log)?;
+        let diagnostics = String::from_utf8_lossy(&diagnostics).into_owned();
+        match (status.success(), diagnostics.is_empty()) {
+            (true, _) => Ok(diagnostics),
+            (false, true) => {
+                Err(self.failure(&format!("{}: {status}", command.get_program().display())))
+            }
+            (false, false) => Err(self.failure(&diagnostics)),
+        }
+    }
+
+    /// The update's complaints come first: they often explain why a package is unknown.
+    fn failure(&self, diagnostics: &str) -> Error {
+        let earlier = self.update_diagnostics.as_deref().unwrap_or_default();
+        let diagnostics = format!("{earlier}{diagnostics}").trim_end().to_owned();
+        Error::Tool { action: format!("fetch {}", self.goal), diagnostics }
+    }
+}
+
+/// Reads a status line of the form `dlstatus:ITEM:PERCENT:TEXT`.
+fn download_percent(line: &str) -> Option<u64> {
+    let percent = line.strip_prefix("dlstatus:")?.split(':').nth(1)?;
+    percent.split(['.', ',']).next()?.parse().ok()
+}

@@ -1,0 +1,61 @@
+//! The vmlinux inside a bzImage. Offsets are from Linux's `Documentation/arch/x86/boot.rst`.
+
+use crate::compression::Compression;
+
+const SETUP_SECTS: usize = 0x1f1;
+const MAGIC: usize = 0x202;
+const VERSION: usize = 0x206;
+const KERNEL_VERSION: usize = 0x20e;
+const XLOADFLAGS: usize = 0x236;
+const PAYLOAD_OFFSET: usize = 0x248;
+const PAYLOAD_LENGTH: usize = 0x24c;
+const SECTOR: usize = 512;
+const XLF_KERNEL_64: u16 = 1;
+/// The first protocol with `xloadflags`.
+const OLDEST_VERSION: u16 = 0x20c;
+const TRUNCATED: &str = "the file is truncated";
+
+/// How much of a file [`is_bzimage`] needs.
+pub(crate) const HEADER_SIZE: usize = 0x250;
+
+pub(crate) fn is_bzimage(header: &[u8]) -> bool {
+    field(header, MAGIC) == Ok(*b"HdrS")
+}
+
+/// The kernel's release, as `uname -r` would print it.
+pub(crate) fn release(image: &[u8]) -> Option<&str> {
+    let offset = usize::from(u16::from_le_bytes(field(image, KERNEL_VERSION).ok()?));
+    let text = image.get(offset + SECTOR..).filter(|_| offset != 0)?;
+    str::from_utf8(text.split(|&byte| byte == b' ' || byte == 0).next()?).ok()
+}
+
+/// The ELF kernel, or `None` if only the image's own code can decompress it.
+pub(crate) fn vmlinux(image: &[u8]) -> Result<Option<Vec<u8>>, String> {
+    if u16::from_le_bytes(field(image, VERSION)?) < OLDEST_VERSION
+        || u16::from_le_bytes(field(image, XLOADFLAGS)?) & XLF_KERNEL_64 == 0
+    {
+        return Err("it has no 64-bit entry point".into());
+    }
+    let setup_sectors = match field(image, SETUP_SECTS)? {
+        [0] => 4,
+        [sectors] => usize::from(sectors),
+    };
+    let offset = u32::from_le_bytes(field(image, PAYLOAD_OFFSET)?) as usize;
+    let length = u32::from_le_bytes(field(image, PAYLOAD_LENGTH)?) as usize;
+    let start = (setup_sectors + 1) * SECTOR + offset;
+    let payload = image.get(start..start + length).ok_or(TRUNCATED)?;
+    let Some(compression) = Compression::of(payload) else { return Ok(None) };
+
+    // Every payload ends with the plain size, but only in gzip is that part of the stream.
+    let (stream, size) = payload.split_last_chunk().ok_or(TRUNCATED)?;
+    let stream = if compression == Compression::Gzip { payload } else { stream };
+    match compression.decompress(stream) {
+        Ok(elf) if elf.len() == u32::from_le_bytes(*size) as usize => Ok(Some(elf)),
+        Ok(_) => Err("its payload is damaged (wrong size)".into()),
+        Err(error) => Err(format!("its payload is damaged ({error})")),
+    }
+}
+
+fn field<const N: usize>(image: &[u8], offset: usize) -> Result<[u8; N], &'static str> {
+    image.get(offset..).and_then(|rest| rest.first_chunk()).copied().ok_or(TRUNCATED)
+}

@@ -1,0 +1,42 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+/// Why a kernel or a package could not be had.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Error {
+    #[error("there is no cache directory: set HOME, XDG_CACHE_HOME or PTVMM_CACHE_DIR")]
+    NoCacheDirectory,
+    #[error("cannot {action} {}", path.display())]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("cannot fetch {0}, because this machine has no apt")]
+    NoApt(String),
+    #[error("cannot {action}:\n{diagnostics}")]
+    Tool { action: String, diagnostics: String },
+    #[error("{0:?} is not the name of a Debian package")]
+    PackageName(String),
+    #[error(
+        "this machine's apt sources have no cloud kernel {wanted}; pass --kernel with {choices}"
+    )]
+    NoSuchVersion { wanted: String, choices: String },
+    #[error("{} is not a usable kernel: {problem}", path.display())]
+    BadKernel { path: PathBuf, problem: String },
+    #[error("{} is not a usable kernel module: {problem}", path.display())]
+    BadModule { path: PathBuf, problem: String },
+    #[error("the kernel in {} lacks {option}: build it in, or as a module", path.display())]
+    MissingDriver { path: PathBuf, option: &'static str },
+}
+
+/// Names the step and the file of a failed system call.
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T> {
+        self.map_err(|error| Error::Io { action, path: path.as_ref().into(), source: error.into() })
+    }
+}

@@ -1,0 +1,106 @@
+//! The kernel that `--kernel` names.
+
+mod local;
+mod packaged;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::cache::Cache;
+use crate::error::{Doing, Error, Result};
+use crate::{initramfs, modules, release};
+
+/// Which kernel to boot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum KernelChoice {
+    /// Debian's cloud kernel 6.12; where there is no apt, the kernel that the host runs.
+    #[default]
+    Default,
+    /// Debian's newest cloud kernel of a version such as `6.12` or `6.1.0-47`.
+    Version(String),
+    /// A bzImage, a vmlinux or a build tree.
+    Path(PathBuf),
+}
+
+impl KernelChoice {
+    /// The versions in the default image. The first is booted unless another is chosen.
+    pub const DEFAULT_VERSIONS: [&str; 2] = ["6.12", "6.1"];
+}
+
+/// Reads `--kernel`. What looks like a version is one; `./6.12` names a file.
+impl From<OsString> for KernelChoice {
+    fn from(argument: OsString) -> Self {
+        match argument.to_str() {
+            Some(version) if release::is_version(version) => Self::Version(version.into()),
+            _ => Self::Path(argument.into()),
+        }
+    }
+}
+
+/// A kernel that is ready to load.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    path: PathBuf,
+    original: PathBuf,
+    modules: Modules,
+}
+
+#[derive(Clone, Debug)]
+enum Modules {
+    /// Already chosen, decompressed and archived in this file.
+    Archived(PathBuf),
+    /// Still to be looked for, near the kernel and in this cache.
+    Unknown(Cache),
+}
+
+impl Cache {
+    /// Finds a kernel, and fetches or unpacks it unless the cache has it already.
+    pub fn kernel(&self, choice: &KernelChoice) -> Result<Kernel> {
+        match choice {
+            KernelChoice::Version(version) => packaged::get(self, version),
+            KernelChoice::Path(path) => local::get(self, path),
+            KernelChoice::Default => {
+                match (packaged::get(self, KernelChoice::DEFAULT_VERSIONS[0]), local::running()) {
+                    (Err(Error::NoApt(_)), Some(path)) => local::get(self, &path),
+                    (result, _) => result,
+                }
+            }
+        }
+    }
+}
+
+impl Kernel {
+    /// The file to load: an ELF vmlinux, or a bzImage whose compression we do not know.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file as it was packaged or named, usually a bzImage.
+    pub fn original(&self) -> &Path {
+        &self.original
+    }
+
+    /// An uncompressed initramfs with ptvmm's init and the modules that it needs on this kernel.
+    /// A kernel whose modules cannot be found is taken to have the drivers built in.
+    pub fn initramfs(&self) -> Result<Vec<u8>> {
+        let archive = match &self.modules {
+            Modules::Archived(path) => fs::read(path).doing("read", path)?,
+            Modules::Unknown(cache) => match local::module_directory(cache, &self.original)? {
+                Some(directory) => initramfs::archive_modules(&modules::needed(&directory)?),
+                None => Vec::new(),
+            },
+        };
+        Ok(initramfs::with_init(&archive))
+    }
+}
+
+/// Where a kernel's modules are in the file system at `root`.
+fn installed_modules(root: &Path, release: &str) -> Option<PathBuf> {
+    let candidates = ["lib/modules", "usr/lib/modules"].map(|path| root.join(path).join(release));
+    candidates.into_iter().find(|path| modules::is_module_directory(path))
+}
+
+fn bad_kernel(path: &Path, problem: impl Into<String>) -> Error {
+    Error::BadKernel { path: path.into(), problem: problem.into() }
+}

@@ -1,0 +1,34 @@
+//! Kernels, the initramfs and Debian packages, kept in the user's cache directory.
+//!
+//! Nothing here needs root or installs anything. Packages come through the machine's own apt
+//! configuration, and apt runs only when the cache lacks something.
+//!
+//! ```no_run
+//! use ptvmm_images::{Cache, KernelChoice};
+//!
+//! let cache = Cache::for_user()?;
+//! let kernel = cache.kernel(&KernelChoice::Default)?;
+//! let initramfs = kernel.initramfs()?;
+//! let shellcheck = cache.packages(&["shellcheck"])?.command("shellcheck");
+//! # Ok::<(), ptvmm_images::Error>(())
+//! ```
+
+mod apt;
+mod bzimage;
+mod cache;
+mod compression;
+mod cpio;
+mod error;
+mod initramfs;
+mod kernel;
+mod modules;
+mod packages;
+mod perf;
+mod progress;
+mod release;
+
+pub use cache::{Cache, Entry, Kind};
+pub use error::Error;
+pub use initramfs::minimal_initramfs;
+pub use kernel::{Kernel, KernelChoice};
+pub use packages::Packages;

@@ -1,0 +1,110 @@
+//! The modules that the init needs, from an installed module directory or a build tree.
+//!
+//! Only depmod writes `modules.dep`, and neither a package nor a build tree has met it. Both have
+//! `modules.order`, and each module names its own dependencies.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection};
+
+use crate::compression::Compression;
+use crate::error::{Doing, Error, Result};
+
+/// The console comes before the file systems, so that its port opens while they load.
+const DRIVERS: [(&str, &str); 4] = [
+    ("virtio_pci", "CONFIG_VIRTIO_PCI"),
+    ("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
+    ("virtiofs", "CONFIG_VIRTIO_FS"),
+    ("overlay", "CONFIG_OVERLAY_FS"),
+];
+const BUILT_IN_LIST: &str = "modules.builtin";
+const MODULE_LIST: &str = "modules.order";
+
+pub(crate) struct Module {
+    pub name: String,
+    pub elf: Vec<u8>,
+}
+
+pub(crate) fn is_module_directory(directory: &Path) -> bool {
+    directory.join(BUILT_IN_LIST).is_file()
+}
+
+/// The drivers that are not built in, decompressed, each after what it depends on.
+pub(crate) fn needed(directory: &Path) -> Result<Vec<Module>> {
+    let built_in = read_list(directory, BUILT_IN_LIST)?;
+    // A kernel without CONFIG_MODULES has no such list.
+    let files = match directory.join(MODULE_LIST).exists() {
+        true => read_list(directory, MODULE_LIST)?,
+        false => HashMap::new(),
+    };
+    let mut loader = Loader { files, seen: built_in.into_keys().collect(), modules: Vec::new() };
+    for (name, option) in DRIVERS {
+        if !loader.seen.contains(name) && !loader.files.contains_key(name) {
+            return Err(Error::MissingDriver { path: directory.into(), option });
+        }
+        loader.add(name)?;
+    }
+    Ok(loader.modules)
+}
+
+struct Loader {
+    files: HashMap<String, PathBuf>,
+    seen: HashSet<String>,
+    modules: Vec<Module>,
+}
+
+impl Loader {
+    fn add(&mut self, name: &str) -> Result<()> {
+        if !self.seen.insert(name.into()) {
+            return Ok(());
+        }
+        let path = find_file(&self.files[name]);
+        let bad = |problem: String| Error::BadModule { path: path.clone(), problem };
+        let mut elf = fs::read(&path).doing("read the module", &path)?;
+        if let Some(compression) = Compression::of(&elf) {
+            elf = compression.decompress(&elf).map_err(|error| bad(error.to_string()))?;
+        }
+        for dependency in dependencies(&elf).map_err(|error| bad(error.to_string()))? {
+            if !self.seen.contains(&dependency) && !self.files.contains_key(&dependency) {
+                return Err(bad(format!("it needs {dependency}, which {MODULE_LIST} lacks")));
+            }
+            self.add(&dependency)?;
+        }
+        self.modules.push(Module { name: name.into(), elf });
+        Ok(())
+    }
+}
+
+/// Each module's name and path. Build trees list `.o` files since Linux 6.2.
+fn read_list(directory: &Path, list: &str) -> Result<HashMap<String, PathBuf>> {
+    let path = directory.join(list);
+    let text = fs::read_to_string(&path).doing("read", &path)?;
+    let module = |line: &str| {
+        let stem = line.split_once(".ko").map(|(stem, _)| stem).or(line.strip_suffix(".o"))?;
+        Some((canonical(stem.rsplit('/').next()?), directory.join(format!("{stem}.ko"))))
+    };
+    Ok(text.lines().filter_map(module).collect())
+}
+
+fn find_file(plain: &Path) -> PathBuf {
+    let candidates =
+        ["ko", "ko.xz", "ko.zst", "ko.gz", "ko.lz4"].map(|it| plain.with_extension(it));
+    candidates.into_iter().find(|path| path.exists()).unwrap_or_else(|| plain.into())
+}
+
+fn dependencies(elf: &[u8]) -> object::Result<Vec<String>> {
+    let file = ElfFile64::<Endianness>::parse(elf)?;
+    let info = file.section_by_name(".modinfo").map(|section| section.data()).transpose()?;
+    let mut fields = info.unwrap_or_default().split(|&byte| byte == 0);
+    let names = fields.find_map(|field| field.strip_prefix(b"depends=")).unwrap_or_default();
+    let names = String::from_utf8_lossy(names);
+    Ok(names.split(',').filter(|name| !name.is_empty()).map(canonical).collect())
+}
+
+/// Linux does not tell `-` from `_` in a module's name.
+fn canonical(name: &str) -> String {
+    name.replace('-', "_")
+}

@@ -1,0 +1,73 @@
+//! Debian packages, unpacked where they can be run from.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::apt::{Apt, Dependencies};
+use crate::cache::{Cache, Kind};
+use crate::error::{Error, Result};
+
+const LIBRARY_DIRECTORIES: [&str; 3] =
+    ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib"];
+
+/// A tree that holds some packages, and those of their dependencies that the machine lacks.
+#[derive(Clone, Debug)]
+pub struct Packages {
+    root: PathBuf,
+}
+
+impl Cache {
+    /// Unpacks the named packages, unless the cache has that set already.
+    pub fn packages(&self, names: &[&str]) -> Result<Packages> {
+        if let Some(name) = names.iter().find(|name| !is_package_name(name)) {
+            return Err(Error::PackageName(name.to_string()));
+        }
+        let mut names = names.to_vec();
+        names.sort_unstable();
+        names.dedup();
+        if names.is_empty() {
+            return Err(Error::PackageName(String::new()));
+        }
+        // No package's name holds an underscore.
+        let root = self.get_or_build(Kind::Packages, &names.join("_"), |builder, root| {
+            let mut apt = Apt::new(builder, &names.join(", "))?;
+            apt.with_lists(|apt| apt.unpack(&names, Dependencies::Missing, root))
+        })?;
+        Ok(Packages { root })
+    }
+}
+
+impl Packages {
+    /// The directory that stands for `/`.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Where the file is that would be installed as `/installed`: in the tree, or else on the
+    /// machine, whose own copy of a dependency is not unpacked again.
+    pub fn path(&self, installed: impl AsRef<Path>) -> PathBuf {
+        let installed = installed.as_ref();
+        let relative = installed.strip_prefix("/").unwrap_or(installed);
+        let unpacked = self.root.join(relative);
+        if unpacked.exists() { unpacked } else { Path::new("/").join(relative) }
+    }
+
+    /// The tree's library directories, as a value for `LD_LIBRARY_PATH`.
+    pub fn library_path(&self) -> std::ffi::OsString {
+        let directories = LIBRARY_DIRECTORIES.map(|name| self.root.join(name).into_os_string());
+        directories.join(":".as_ref())
+    }
+
+    /// A command that runs `/usr/bin/PROGRAM` with the tree's libraries.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.path(Path::new("usr/bin").join(program)));
+        command.env("LD_LIBRARY_PATH", self.library_path());
+        command
+    }
+}
+
+/// Debian Policy, 5.6.1. Anything else, apt could take for an option or a pattern.
+fn is_package_name(name: &str) -> bool {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.starts_with(plain) && name.chars().all(|c| plain(c) || "+-.".contains(c))
+}
