@@ -1,0 +1,103 @@
+//! What the guest needs to know of this process to stand in for it.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use images::Cache;
+use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG, Text};
+use rustix::fs::{Access, Mode};
+
+use super::{Error, Share, host, terminal};
+
+/// What `execvp` searches when PATH is not set.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
+
+pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
+    let command = if command.is_empty() { vec![shell()] } else { command.to_vec() };
+    let directory = env::current_dir().map_err(host("find the working directory"))?;
+    let mut environment: Vec<_> = env::vars_os().collect();
+    if let Some(path) = path_with_perf(cache) {
+        environment.retain(|(name, _)| name != "PATH");
+        environment.push(("PATH".into(), path));
+    }
+    Ok(Job {
+        command: command.into_iter().map(text).collect(),
+        environment: environment
+            .into_iter()
+            .map(|(name, value)| (text(name), text(value)))
+            .collect(),
+        directory: text(directory),
+        build_id_cache: build_id_cache().map(text),
+        hostname: rustix::system::uname().nodename().to_bytes().into(),
+        umask: umask(),
+        joined_output: output_is_joined(),
+        terminal: terminal::describe(),
+    })
+}
+
+pub fn shares(job: &Job) -> Vec<Share> {
+    let share =
+        |tag, path: &[u8], writable| Share { tag, path: OsStr::from_bytes(path).into(), writable };
+    let mut shares = vec![share(ROOT_TAG, b"/", false), share(CWD_TAG, &job.directory, true)];
+    shares.extend(job.build_id_cache.iter().map(|path| share(BUILD_ID_TAG, path, true)));
+    shares
+}
+
+fn text(value: impl Into<OsString>) -> Text {
+    value.into().into_vec()
+}
+
+fn shell() -> OsString {
+    env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "/bin/sh".into())
+}
+
+/// A PATH that leads to Debian's perf, if the user's has no perf that can work in the guest.
+fn path_with_perf(cache: &Cache) -> Option<OsString> {
+    let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+    let mut candidates = env::split_paths(&path).map(|directory| directory.join("perf"));
+    let perf =
+        candidates.find(|it| it.is_file() && rustix::fs::access(it, Access::EXEC_OK).is_ok());
+    // A script in its place picks a perf by `uname -r`, and has none for the guest's kernel.
+    if perf.is_some_and(|perf| is_elf(&perf)) {
+        return None;
+    }
+    match cache.perf_directory() {
+        Ok(directory) => Some([directory.into_os_string(), path].join(OsStr::new(":"))),
+        Err(error) => {
+            eprintln!("ptvmm: warning: the guest will have no perf: {error}");
+            None
+        }
+    }
+}
+
+fn is_elf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && &magic == b"\x7fELF"
+}
+
+/// Where perf saves the vDSO and other code that it needs for decoding, if that can exist.
+fn build_id_cache() -> Option<PathBuf> {
+    let home = PathBuf::from(env::var_os("HOME")?);
+    let cache = home.is_absolute().then(|| home.join(".debug"))?;
+    _ = fs::create_dir(&cache);
+    cache.canonicalize().ok().filter(|path| path.is_dir())
+}
+
+fn umask() -> u32 {
+    let mask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    rustix::process::umask(mask);
+    mask.bits()
+}
+
+/// As after `2>&1`.
+fn output_is_joined() -> bool {
+    match (rustix::fs::fstat(io::stdout()), rustix::fs::fstat(io::stderr())) {
+        (Ok(out), Ok(err)) => (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino),
+        _ => false,
+    }
+}

@@ -1,0 +1,142 @@
+//! The host's side of running a command in the guest as if it ran here.
+//!
+//! A [`Session`] says which directories the machine must share and gives it the socket behind one
+//! console port. The other end of that port is the init in `images/init`.
+
+mod input;
+mod job;
+mod keys;
+mod link;
+mod output;
+mod signals;
+mod terminal;
+
+use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{io, thread};
+
+use images::Cache;
+use protocol::Job;
+pub use protocol::PORT;
+
+use self::link::Link;
+use self::terminal::RawMode;
+
+/// How long output that a stopped guest left behind may wait for its reader.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+
+/// Why a command could not be run, or its result is not whole.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The host refused something.
+    #[error("cannot {action}")]
+    Host {
+        /// What was tried.
+        action: &'static str,
+        /// The host's answer.
+        source: io::Error,
+    },
+    /// The init gave up, for this reason.
+    #[error("the guest could not start the command: {}", printable(.0))]
+    Guest(String),
+    /// Something other than the init wrote to its port.
+    #[error("the guest sent a message that makes no sense")]
+    Protocol,
+}
+
+/// A host directory that the guest expects as a virtio-fs device.
+#[derive(Debug)]
+pub struct Share {
+    /// The device's tag.
+    pub tag: &'static str,
+    /// The directory.
+    pub path: PathBuf,
+    /// Whether the guest may change it.
+    pub writable: bool,
+}
+
+/// A command that is ready for a guest.
+pub struct Session {
+    job: Job,
+    shares: Vec<Share>,
+    is_shell: bool,
+}
+
+/// A session that relays stdio. Dropping it restores the terminal.
+pub struct Running {
+    link: Arc<Link>,
+    /// Disconnects when all output is written.
+    output_done: Receiver<()>,
+    _raw_mode: Option<RawMode>,
+}
+
+impl Session {
+    /// Prepares to run `command`, or the user's shell if that is empty, in this process's
+    /// surroundings. Fetches perf if the host has none.
+    pub fn new(command: &[OsString], cache: &Cache) -> Result<Self, Error> {
+        let job = job::describe(command, cache)?;
+        Ok(Self { shares: job::shares(&job), job, is_shell: command.is_empty() })
+    }
+
+    /// The directories to share.
+    pub fn shares(&self) -> &[Share] {
+        &self.shares
+    }
+
+    /// Takes over stdio, and gives the socket for the console port named [`PORT`].
+    ///
+    /// The guest powers off after the command. If the session ends in any other way, it calls
+    /// `stop_machine` from one of its threads.
+    pub fn start(
+        self,
+        stop_machine: impl Fn() + Send + Sync + 'static,
+    ) -> Result<(Running, UnixStream), Error> {
+        let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
+        let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
+        let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);
+        if is_raw && self.is_shell {
+            eprintln!("ptvmm: this shell runs in the guest; leave with `exit` or Ctrl-A x");
+        }
+        let raw_mode =
+            is_raw.then(RawMode::enter).transpose().map_err(host("set up the terminal"))?;
+        signals::forward(link.clone(), is_raw).map_err(host("watch for signals"))?;
+        let window = input::start(link.clone(), is_raw).map_err(host("relay stdin"))?;
+
+        let (done, output_done) = mpsc::channel();
+        let output_link = link.clone();
+        spawn("stdout", move || {
+            output::serve(&output_link, self.job, &window);
+            drop(done);
+        })
+        .map_err(host("relay stdout"))?;
+        Ok((Running { link, output_done, _raw_mode: raw_mode }, theirs))
+    }
+}
+
+impl Running {
+    /// Call this once the machine has stopped. Gives the status to exit with, or `None` if the
+    /// machine stopped before the command did.
+    pub fn finish(self) -> Result<Option<u8>, Error> {
+        self.link.hang_up();
+        _ = self.output_done.recv_timeout(DRAIN_LIMIT);
+        self.link.take_result().transpose()
+    }
+}
+
+fn host(action: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::Host { action, source }
+}
+
+/// The session's threads block on stdio, which nothing can interrupt, so they are never joined.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(name.into()).spawn(work).map(drop)
+}
+
+/// Keeps a guest's words from acting on the user's terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
