@@ -1,0 +1,89 @@
+//! The feature bits that a guest sees (SDM vol. 2, CPUID).
+
+#[derive(Clone, Copy)]
+pub enum Register {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
+}
+
+/// A register of feature bits.
+#[derive(Clone, Copy)]
+pub struct Word {
+    pub leaf: u32,
+    pub subleaf: Option<u32>,
+    pub register: Register,
+}
+
+const fn word(leaf: u32, register: Register) -> Word {
+    Word { leaf, subleaf: if leaf == 7 { Some(0) } else { None }, register }
+}
+
+pub const LEAF_7_EBX: Word = word(7, Register::Ebx);
+pub const PROCESSOR_TRACE: u32 = 25;
+
+/// `NAME = BIT` is always offered. `NAME = BIT if "feature"` is an instruction that runs on the
+/// host's own units, and is offered where the host has them.
+macro_rules! bits {
+    ($($name:ident = $bit:literal $(if $host:tt)?),* $(,)?) => {
+        0 $(| u32::from(true $(&& is_x86_feature_detected!($host))?) << $bit)*
+    };
+}
+
+/// Every word that has a bit set on this host.
+pub fn offered() -> [(Word, u32); 9] {
+    use Register::{Eax, Ecx, Edx};
+
+    let leaf_1_edx = bits! {
+        FPU = 0, DE = 2, PSE = 3, TSC = 4, MSR = 5, PAE = 6, MCE = 7, CX8 = 8, APIC = 9, SEP = 11,
+        MTRR = 12, PGE = 13, MCA = 14, CMOV = 15, PAT = 16, CLFSH = 19, MMX = 23, FXSR = 24,
+        SSE = 25, SSE2 = 26,
+    };
+    let leaf_1_ecx = bits! {
+        SSE3 = 0 if "sse3",
+        PCLMULQDQ = 1 if "pclmulqdq",
+        SSSE3 = 9 if "ssse3",
+        FMA = 12 if "fma",
+        CMPXCHG16B = 13 if "cmpxchg16b",
+        SSE4_1 = 19 if "sse4.1",
+        SSE4_2 = 20 if "sse4.2",
+        X2APIC = 21,
+        MOVBE = 22 if "movbe",
+        POPCNT = 23 if "popcnt",
+        TSC_DEADLINE = 24,
+        AES = 25 if "aes",
+        XSAVE = 26 if "avx",
+        AVX = 28 if "avx",
+        F16C = 29 if "f16c",
+        RDRAND = 30 if "rdrand",
+        HYPERVISOR = 31,
+    };
+    let leaf_7_ebx = bits! {
+        FSGSBASE = 0,
+        // With this, Linux trusts the TSC without a watchdog, and perf gets its `time_zero`.
+        TSC_ADJUST = 1,
+        BMI1 = 3 if "bmi1",
+        AVX2 = 5 if "avx2",
+        SMEP = 7,
+        BMI2 = 8 if "bmi2",
+        ERMS = 9,
+        NO_FPU_CS_DS = 13,
+        RDSEED = 18 if "rdseed",
+        ADX = 19 if "adx",
+        SMAP = 20,
+        SHA = 29 if "sha",
+    };
+    [
+        (word(1, Edx), leaf_1_edx),
+        (word(1, Ecx), leaf_1_ecx),
+        (word(6, Eax), bits! { ALWAYS_RUNNING_APIC_TIMER = 2 }),
+        (LEAF_7_EBX, leaf_7_ebx),
+        (word(7, Edx), bits! { FSRM = 4, ARCH_CAPABILITIES = 29 }),
+        // No kvmclock: Linux would prefer it to the TSC, and traces would lose their time.
+        (word(0x4000_0001, Eax), bits! { NO_IO_DELAY = 1 }),
+        (word(0x8000_0001, Ecx), bits! { LAHF = 0, LZCNT = 5 if "lzcnt", PREFETCHW = 8 }),
+        (word(0x8000_0001, Edx), bits! { SYSCALL = 11, NX = 20, RDTSCP = 27, LONG_MODE = 29 }),
+        (word(0x8000_0007, Edx), bits! { INVARIANT_TSC = 8 }),
+    ]
+}
