@@ -1,0 +1,125 @@
+//! Carries interrupts from any thread to the local APICs.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use crate::spec::{Msi, MsiAddress, MsiData, delivery};
+
+/// The wires between a machine's local APICs and all that interrupts them. Clones share them.
+#[derive(Clone, Debug)]
+pub struct ApicBus {
+    mailboxes: Arc<[Mailbox]>,
+}
+
+/// Which local APICs a message is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Destination {
+    Physical(u32),
+    Logical(u32),
+    AllBut(u8),
+    All,
+}
+
+impl ApicBus {
+    /// A bus for local APICs with the IDs `0..count`.
+    pub fn new(count: u8) -> Self {
+        Self { mailboxes: (0..count).map(|_| Mailbox::default()).collect() }
+    }
+
+    /// Delivers a device's interrupt, and unparks the thread that takes it.
+    pub fn send_msi(&self, msi: Msi) {
+        let (address, data) = (MsiAddress::from(msi.address), MsiData::from(msi.data));
+        if address.window() != MsiAddress::WINDOW {
+            return;
+        }
+        let destination = match address.destination() {
+            u8::MAX => Destination::All,
+            mask if address.logical() => Destination::Logical(mask.into()),
+            id => Destination::Physical(id.into()),
+        };
+        self.send(destination, data.delivery(), data.vector());
+    }
+
+    pub(crate) fn send(&self, destination: Destination, mode: u8, vector: u8) {
+        let targets = (0..=u8::MAX).zip(self.mailboxes.iter());
+        let targets = targets.filter(|&(id, mailbox)| match destination {
+            Destination::Physical(wanted) => wanted == id.into(),
+            Destination::Logical(mask) => mailbox.answers_to(mask),
+            Destination::AllBut(sender) => sender != id,
+            Destination::All => true,
+        });
+        let limit = if mode == delivery::LOWEST_PRIORITY { 1 } else { usize::MAX };
+        targets.take(limit).for_each(|(_, mailbox)| mailbox.post(mode, vector));
+    }
+
+    pub(crate) fn mailbox(&self, id: u8) -> &Mailbox {
+        &self.mailboxes[usize::from(id)]
+    }
+}
+
+/// What one local APIC shares with other threads. Each has cache lines of its own.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Mailbox {
+    /// Set after anything is posted, so that the owner polls only this.
+    has_mail: AtomicBool,
+    nmi: AtomicBool,
+    vectors: [AtomicU64; 4],
+    /// A logical destination names this APIC if it shares a bit with `members`, and its other bits
+    /// under `cluster_mask` equal `cluster`.
+    members: AtomicU32,
+    cluster: AtomicU32,
+    cluster_mask: AtomicU32,
+    owner: OnceLock<Thread>,
+}
+
+/// What was posted to a [`Mailbox`].
+pub(crate) struct Mail {
+    pub vectors: [u64; 4],
+    pub nmi: bool,
+}
+
+impl Mailbox {
+    pub fn set_owner(&self, thread: Thread) {
+        self.owner.get_or_init(|| thread);
+    }
+
+    pub fn set_logical_id(&self, id: u32, cluster_mask: u32) {
+        self.members.store(id & !cluster_mask, Relaxed);
+        self.cluster.store(id & cluster_mask, Relaxed);
+        self.cluster_mask.store(cluster_mask, Relaxed);
+    }
+
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(Relaxed)
+    }
+
+    pub fn take(&self) -> Mail {
+        self.has_mail.store(false, SeqCst);
+        let take = |word: &AtomicU64| if word.load(SeqCst) == 0 { 0 } else { word.swap(0, SeqCst) };
+        Mail { vectors: self.vectors.each_ref().map(take), nmi: self.nmi.swap(false, SeqCst) }
+    }
+
+    fn answers_to(&self, destination: u32) -> bool {
+        destination & self.members.load(Relaxed) != 0
+            && destination & self.cluster_mask.load(Relaxed) == self.cluster.load(Relaxed)
+    }
+
+    fn post(&self, mode: u8, vector: u8) {
+        match mode {
+            delivery::FIXED | delivery::LOWEST_PRIORITY => {
+                self.vectors[usize::from(vector / 64)].fetch_or(1 << (vector % 64), SeqCst);
+            }
+            delivery::NMI => self.nmi.store(true, SeqCst),
+            // The machine has no SMM, no PIC, and no processor that waits for INIT and SIPI.
+            _ => return,
+        }
+        self.has_mail.store(true, SeqCst);
+        if let Some(owner) = self.owner.get() {
+            owner.unpark();
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The local APIC: which interrupt its processor takes next.
+
+mod registers;
+mod timer;
+mod vectors;
+
+use std::thread::Thread;
+
+use timer::Timer;
+use vectors::Vectors;
+
+use crate::ApicBus;
+use crate::spec::register::{LVT_ERROR, LVT_PERFORMANCE, LVT_TIMER};
+use crate::spec::{Base, Command, Errors, FIRST_VECTOR, Lvt, Spurious, delivery};
+
+/// The local APIC of one vCPU, in xAPIC or x2APIC mode. Every `now` is the guest's TSC.
+#[derive(Debug)]
+pub struct LocalApic {
+    bus: ApicBus,
+    id: u8,
+    base: Base,
+    registers: Registers,
+    timer: Timer,
+    nmi: bool,
+    /// The request that outranks the processor's priority. Cached, as the vCPU asks so often.
+    next: Option<u8>,
+}
+
+/// What returns to its default when the APIC is disabled.
+#[derive(Debug, Default)]
+struct Registers {
+    task_priority: u8,
+    logical_id: u8,
+    clustered: bool,
+    spurious: Spurious,
+    in_service: Vectors,
+    requests: Vectors,
+    command: Command,
+    lvt: [Lvt; 6],
+    /// Errors collect here until a write to the status register moves them there.
+    new_errors: Errors,
+    error_status: Errors,
+}
+
+impl LocalApic {
+    /// Where the xAPIC's registers are after reset.
+    pub const ADDRESS: u64 = 0xFEE0_0000;
+
+    /// The APIC with this `id` on `bus`. Its timer ticks once in `crystal_ratio` TSC ticks, and
+    /// whoever sends it an interrupt unparks `owner`.
+    pub fn new(bus: &ApicBus, id: u8, crystal_ratio: u32, owner: Thread) -> Self {
+        bus.mailbox(id).set_owner(owner);
+        let page = Self::ADDRESS / x86::PAGE_SIZE;
+        Self {
+            bus: bus.clone(),
+            id,
+            base: Base::new().with_page(page).with_enabled(true).with_bootstrap(id == 0),
+            registers: Registers::default(),
+            timer: Timer::new(crystal_ratio),
+            nmi: false,
+            next: None,
+        }
+    }
+
+    /// Takes a pending NMI.
+    #[inline]
+    pub fn take_nmi(&mut self) -> bool {
+        self.collect_mail();
+        std::mem::take(&mut self.nmi)
+    }
+
+    /// Takes the most urgent interrupt that outranks the processor, and holds it as in service.
+    #[inline]
+    pub fn take_interrupt(&mut self, now: impl FnOnce() -> u64) -> Option<u8> {
+        self.poll(now);
+        let vector = self.next?;
+        self.registers.requests.remove(vector);
+        self.registers.in_service.insert(vector);
+        self.arbitrate();
+        Some(vector)
+    }
+
+    /// Whether [`take_nmi`](Self::take_nmi) would give one.
+    pub fn has_nmi(&mut self) -> bool {
+        self.collect_mail();
+        self.nmi
+    }
+
+    /// Whether [`take_interrupt`](Self::take_interrupt) would give one.
+    pub fn has_interrupt(&mut self, now: u64) -> bool {
+        self.poll(|| now);
+        self.next.is_some()
+    }
+
+    /// When the timer will next interrupt.
+    pub fn next_timer(&self) -> Option<u64> {
+        self.timer.expiry().filter(|_| !self.lvt(LVT_TIMER).masked())
+    }
+
+    /// Raises the performance-monitoring interrupt, which masks its own LVT entry.
+    pub fn raise_pmi(&mut self) {
+        self.raise(LVT_PERFORMANCE);
+        self.lvt_mut(LVT_PERFORMANCE).set_masked(true);
+    }
+
+    /// The upper four bits of the task priority.
+    pub fn cr8(&self) -> u8 {
+        self.registers.task_priority >> 4
+    }
+
+    /// Takes a MOV to CR8.
+    pub fn set_cr8(&mut self, value: u8) {
+        self.registers.task_priority = value << 4;
+        self.arbitrate();
+    }
+
+    #[inline]
+    fn poll(&mut self, now: impl FnOnce() -> u64) {
+        self.collect_mail();
+        if let Some(expiry) = self.timer.expiry() {
+            let now = now();
+            if now >= expiry {
+                self.run_timer(now);
+            }
+        }
+    }
+
+    #[cold]
+    fn run_timer(&mut self, now: u64) {
+        if self.timer.expire(now, self.lvt(LVT_TIMER).periodic()) {
+            self.raise(LVT_TIMER);
+        }
+    }
+
+    #[inline]
+    fn collect_mail(&mut self) {
+        if self.bus.mailbox(self.id).has_mail() {
+            self.open_mail();
+        }
+    }
+
+    #[cold]
+    fn open_mail(&mut self) {
+        let mail = self.bus.mailbox(self.id).take();
+        self.nmi |= mail.nmi && self.base.enabled();
+        let mut vectors = Vectors::from(mail.vectors);
+        while let Some(vector) = vectors.pop_highest() {
+            self.request(vector);
+        }
+    }
+
+    /// Signals the local source whose LVT entry is `register`.
+    fn raise(&mut self, register: u32) {
+        let entry = self.lvt(register);
+        match entry.delivery() {
+            _ if entry.masked() => {}
+            delivery::FIXED => self.request(entry.vector()),
+            delivery::NMI => self.nmi = true,
+            _ => {}
+        }
+    }
+
+    fn request(&mut self, vector: u8) {
+        if !self.registers.spurious.enabled() {
+            return;
+        }
+        if vector < FIRST_VECTOR {
+            self.registers.new_errors.set_received_illegal_vector(true);
+            return self.raise_error();
+        }
+        self.registers.requests.insert(vector);
+        self.arbitrate();
+    }
+
+    fn raise_error(&mut self) {
+        // An illegal vector here would be one more error, without end.
+        if self.lvt(LVT_ERROR).vector() >= FIRST_VECTOR {
+            self.raise(LVT_ERROR);
+        }
+    }
+
+    fn processor_priority(&self) -> u8 {
+        let in_service = self.registers.in_service.highest().unwrap_or(0);
+        self.registers.task_priority.max(in_service & 0xF0)
+    }
+
+    fn arbitrate(&mut self) {
+        let class = self.processor_priority() >> 4;
+        self.next = self.registers.requests.highest().filter(|vector| vector >> 4 > class);
+    }
+
+    #[inline]
+    fn lvt(&self, register: u32) -> Lvt {
+        self.registers.lvt[(register - LVT_TIMER) as usize]
+    }
+
+    fn lvt_mut(&mut self, register: u32) -> &mut Lvt {
+        &mut self.registers.lvt[(register - LVT_TIMER) as usize]
+    }
+}
