@@ -1,0 +1,149 @@
+//! Does the work of firmware and a boot loader: fills RAM and gives the vCPU its first state.
+
+mod acpi;
+mod kernel;
+mod long_mode;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use cpu::GuestRam;
+use linux_loader::configurator::linux::LinuxBootConfigurator;
+use linux_loader::configurator::{BootConfigurator, BootParams};
+use linux_loader::loader::bootparam::{boot_e820_entry, boot_params, setup_header};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use x86::{Gpr, PAGE_SIZE, VcpuState};
+
+use crate::layout::{self, MIB};
+pub use kernel::Kernel;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the {what} {path:?}")]
+    Read { what: &'static str, path: PathBuf, source: io::Error },
+    #[error("{path:?} is not a kernel: {why}; give --kernel an x86-64 bzImage or vmlinux")]
+    NotKernel { path: PathBuf, why: &'static str },
+    #[error("the kernel {path:?} is truncated: it has {size} bytes of at least {needed}")]
+    Truncated { path: PathBuf, size: u64, needed: u64 },
+    #[error("cannot load the kernel {path:?}")]
+    Load { path: PathBuf, source: linux_loader::loader::Error },
+    #[error("the initramfs {0:?} is empty")]
+    EmptyInitramfs(PathBuf),
+    #[error("the {what} does not fit in the guest's RAM; give --memory more than {}M", needed / MIB)]
+    NoRoom { what: &'static str, needed: u64 },
+    #[error("the {what} does not fit below the {}M that it must be loaded under", limit / MIB)]
+    TooLarge { what: &'static str, limit: u64 },
+    #[error("the kernel's command line is {excess} bytes too long; shorten --cmdline")]
+    LongCommandLine { excess: usize },
+    #[error("cannot write the boot parameters")]
+    Parameters(#[from] linux_loader::configurator::Error),
+    #[error("cannot write to the guest's RAM")]
+    Memory(#[from] vm_memory::GuestMemoryError),
+}
+
+/// Reads a whole initramfs, which may be a pipe.
+pub fn read_initramfs(path: &Path) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    let read = |file: File| file.take(layout::PCI_WINDOW.start).read_to_end(&mut bytes);
+    match File::open(path).and_then(read) {
+        Ok(0) => Err(Error::EmptyInitramfs(path.into())),
+        Ok(_) => Ok(bytes),
+        Err(source) => Err(Error::Read { what: "initramfs", path: path.into(), source }),
+    }
+}
+
+/// Loads a guest by Linux's 64-bit boot protocol. An empty `initramfs` is none.
+pub fn load(
+    memory: &GuestRam,
+    kernel: Kernel,
+    initramfs: &[u8],
+    command_line: &str,
+) -> Result<VcpuState, Error> {
+    const UNREGISTERED_LOADER: u8 = 0xFF;
+
+    let (entry, kernel_end, mut header) = (kernel.entry(), kernel.end(), kernel.header());
+    check_room(memory, "kernel", kernel_end, layout::PCI_WINDOW.start)?;
+    load_command_line(memory, command_line, &mut header)?;
+    if !initramfs.is_empty() {
+        load_initramfs(memory, initramfs, kernel_end, &mut header)?;
+    }
+    kernel.load(memory)?;
+    header.type_of_loader = UNREGISTERED_LOADER;
+
+    let mut params = boot_params { hdr: header, ..Default::default() };
+    params.acpi_rsdp_addr = acpi::write_tables(memory)?.0;
+    describe_memory(memory, &mut params);
+    LinuxBootConfigurator::write_bootparams(
+        &BootParams::new(&params, layout::BOOT_PARAMS),
+        memory,
+    )?;
+
+    let mut state = long_mode::enter(memory)?;
+    state.rip = entry;
+    state[Gpr::Rsi] = layout::BOOT_PARAMS.0;
+    Ok(state)
+}
+
+fn load_command_line(
+    memory: &GuestRam,
+    text: &str,
+    header: &mut setup_header,
+) -> Result<(), Error> {
+    let limit = header.cmdline_size.min(u16::MAX.into()) as usize;
+    if text.len() > limit {
+        return Err(Error::LongCommandLine { excess: text.len() - limit });
+    }
+    // Fresh RAM supplies the closing NUL.
+    memory.write_slice(text.as_bytes(), layout::COMMAND_LINE)?;
+    header.cmd_line_ptr = layout::COMMAND_LINE.0 as u32;
+    Ok(())
+}
+
+/// Puts the initramfs as high as the kernel allows, out of the way of its unpacking.
+fn load_initramfs(
+    memory: &GuestRam,
+    bytes: &[u8],
+    kernel_end: u64,
+    header: &mut setup_header,
+) -> Result<(), Error> {
+    let size = (bytes.len() as u64).next_multiple_of(PAGE_SIZE);
+    let limit = (u64::from(header.initrd_addr_max) + 1) & !(PAGE_SIZE - 1);
+    let limit = limit.min(layout::PCI_WINDOW.start);
+    check_room(memory, "initramfs", kernel_end + size, limit)?;
+    let start = low_ram_end(memory).min(limit) - size;
+    memory.write_slice(bytes, GuestAddress(start))?;
+    header.ramdisk_image = start as u32;
+    header.ramdisk_size = bytes.len() as u32;
+    Ok(())
+}
+
+fn check_room(memory: &GuestRam, what: &'static str, needed: u64, limit: u64) -> Result<(), Error> {
+    if needed > limit {
+        Err(Error::TooLarge { what, limit })
+    } else if needed > low_ram_end(memory) {
+        Err(Error::NoRoom { what, needed })
+    } else {
+        Ok(())
+    }
+}
+
+fn low_ram_end(memory: &GuestRam) -> u64 {
+    memory.find_region(GuestAddress(0)).map_or(0, GuestMemoryRegion::len)
+}
+
+fn describe_memory(memory: &GuestRam, params: &mut boot_params) {
+    const USABLE: u32 = 1;
+    const RESERVED: u32 = 2;
+
+    let mut map = vec![(0..layout::FIRMWARE.start, USABLE), (layout::FIRMWARE, RESERVED)];
+    for region in memory.iter() {
+        let start = region.start_addr().0;
+        map.push((start.max(layout::FIRMWARE.end)..start + region.len(), USABLE));
+    }
+    params.e820_entries = map.len() as u8;
+    for (index, (range, kind)) in map.into_iter().enumerate() {
+        let (addr, size) = (range.start, range.end - range.start);
+        params.e820_table[index] = boot_e820_entry { addr, size, r#type: kind };
+    }
+}

@@ -1,0 +1,112 @@
+//! The devices that all vCPUs share, and the addresses at which they answer.
+
+pub mod console;
+pub mod power;
+pub mod rtc;
+pub mod serial;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use apic::{ApicBus, IoApic};
+use cpu::GuestRam;
+
+use crate::machine::Switch;
+use console::Console;
+use power::Power;
+use rtc::Rtc;
+use serial::SerialPort;
+
+/// Tells the cause of an NMI. Linux takes set bits for hardware failures.
+const NMI_STATUS_PORT: u16 = 0x61;
+/// What a read gives where nothing answers.
+const OPEN_BUS: u8 = 0xFF;
+
+pub struct Devices {
+    pub serial: SerialPort,
+    io_apic: Arc<Mutex<IoApic>>,
+    rtc: Mutex<Rtc>,
+    power: Power,
+}
+
+impl Devices {
+    pub fn new(memory: &GuestRam, apics: &ApicBus, console: Console, switch: &Switch) -> Self {
+        let io_apic = Arc::default();
+        let pin = Pin { number: serial::PIN, io_apic: Arc::clone(&io_apic), apics: apics.clone() };
+        Self {
+            serial: SerialPort::new(pin, console),
+            io_apic,
+            rtc: Mutex::default(),
+            power: Power::new(memory.clone(), switch.clone()),
+        }
+    }
+
+    /// A wide access to the byte-wide devices reaches consecutive ports, as on the ISA bus.
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        for (offset, byte) in (0..).zip(data) {
+            *byte = match port.wrapping_add(offset) {
+                port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.read(port),
+                rtc::DATA_PORT => lock(&self.rtc).read(SystemTime::now()),
+                NMI_STATUS_PORT | power::SLEEP_PORT => 0,
+                _ => OPEN_BUS,
+            };
+        }
+    }
+
+    pub fn write_port(&self, port: u16, data: &[u8]) {
+        for (offset, &byte) in (0..).zip(data) {
+            match port.wrapping_add(offset) {
+                port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.write(port, byte),
+                rtc::INDEX_PORT => lock(&self.rtc).select(byte),
+                rtc::DATA_PORT => lock(&self.rtc).write(byte),
+                power::SLEEP_PORT => self.power.write_sleep(byte),
+                power::RESET_PORT => self.power.write_reset(byte),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        match io_apic_offset(address) {
+            Some(offset) if data.len() == 4 => {
+                data.copy_from_slice(&lock(&self.io_apic).read(offset).to_le_bytes());
+            }
+            _ => data.fill(OPEN_BUS),
+        }
+    }
+
+    pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        if let Some(offset) = io_apic_offset(address)
+            && let Ok(value) = data.try_into()
+        {
+            lock(&self.io_apic).write(offset, u32::from_le_bytes(value));
+        }
+    }
+}
+
+fn io_apic_offset(address: u64) -> Option<u64> {
+    address.checked_sub(IoApic::ADDRESS).filter(|&offset| offset < x86::PAGE_SIZE)
+}
+
+/// A device's wire to the I/O APIC.
+pub struct Pin {
+    number: u8,
+    io_apic: Arc<Mutex<IoApic>>,
+    apics: ApicBus,
+}
+
+impl vm_superio::Trigger for Pin {
+    type E = std::convert::Infallible;
+
+    fn trigger(&self) -> Result<(), Self::E> {
+        if let Some(message) = lock(&self.io_apic).message(self.number) {
+            self.apics.send_msi(message);
+        }
+        Ok(())
+    }
+}
+
+/// A thread that panics ends the run, and what it held is still good enough to end it with.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,46 @@
+//! The sleep and reset registers of hardware-reduced ACPI.
+
+use cpu::GuestRam;
+use vm_memory::Bytes;
+
+use crate::layout;
+use crate::machine::{Crash, Outcome, Switch};
+
+pub const SLEEP_PORT: u16 = 0x600;
+pub const RESET_PORT: u16 = 0x601;
+
+/// The sleep type of S5.
+pub const SOFT_OFF: u8 = 5;
+/// What resets the machine when written to [`RESET_PORT`].
+pub const RESET: u8 = 1;
+
+const SLEEP_ENABLE: u8 = 1 << 5;
+const POWER_OFF: u8 = SLEEP_ENABLE | SOFT_OFF << 2;
+const WARM_START: u16 = 0x1234;
+
+pub struct Power {
+    memory: GuestRam,
+    switch: Switch,
+}
+
+impl Power {
+    pub fn new(memory: GuestRam, switch: Switch) -> Self {
+        Self { memory, switch }
+    }
+
+    pub fn write_sleep(&self, value: u8) {
+        if value == POWER_OFF {
+            self.switch.end(Outcome::PowerOff);
+        }
+    }
+
+    /// With `reboot=panic_warm`, Linux asks for a warm start after a panic and at no other time.
+    pub fn write_reset(&self, value: u8) {
+        if value == RESET {
+            self.switch.end(match self.memory.read_obj(layout::RESET_FLAG) {
+                Ok(WARM_START) => Outcome::Crash(Crash::Panic),
+                _ => Outcome::Reset,
+            });
+        }
+    }
+}

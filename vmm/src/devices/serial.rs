@@ -1,0 +1,94 @@
+//! COM1, a 16550.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use vm_superio::serial::{NoEvents, Serial};
+
+use super::console::{Console, Sender};
+use super::{Pin, lock};
+
+pub const FIRST_PORT: u16 = 0x3F8;
+pub const LAST_PORT: u16 = 0x3FF;
+pub const PIN: u8 = 4;
+
+const DATA: u8 = 0;
+const REQUEST_TO_SEND: u8 = 1 << 1;
+
+pub struct SerialPort {
+    inner: Mutex<Inner>,
+    /// Wakes a waiting [`receive`](Self::receive).
+    can_receive: Condvar,
+}
+
+struct Inner {
+    uart: Serial<Pin, NoEvents, Vec<u8>>,
+    console: Console,
+    input_waits: bool,
+}
+
+impl Inner {
+    /// Linux empties the FIFO as it opens the port, and raises RTS only afterwards. So what is
+    /// typed during the boot is kept.
+    fn can_receive(&self) -> bool {
+        let state = self.uart.state();
+        state.modem_control & REQUEST_TO_SEND != 0
+            && state.interrupt_enable != 0
+            && state.in_buffer.is_empty()
+    }
+}
+
+impl SerialPort {
+    pub fn new(pin: Pin, console: Console) -> Self {
+        let inner = Inner { uart: Serial::new(pin, Vec::new()), console, input_waits: false };
+        Self { inner: Mutex::new(inner), can_receive: Condvar::new() }
+    }
+
+    pub fn read(&self, port: u16) -> u8 {
+        let mut inner = lock(&self.inner);
+        let value = inner.uart.read((port - FIRST_PORT) as u8);
+        self.invite_input(&mut inner);
+        value
+    }
+
+    pub fn write(&self, port: u16, value: u8) {
+        let mut inner = lock(&self.inner);
+        let register = (port - FIRST_PORT) as u8;
+        // Neither the pin nor the vector can fail.
+        _ = inner.uart.write(register, value);
+        if let Some(byte) = inner.uart.writer_mut().pop() {
+            let polled = inner.uart.state().interrupt_enable == 0;
+            inner.console.put(byte, if polled { Sender::Polling } else { Sender::Driver });
+        } else if register != DATA {
+            // A driver ends each burst by turning the transmitter's interrupt off.
+            inner.console.flush_terminal();
+        }
+        self.invite_input(&mut inner);
+    }
+
+    /// Gives `bytes` to the guest, and waits for as long as it has no room for them.
+    pub fn receive(&self, mut bytes: &[u8]) {
+        let mut inner = lock(&self.inner);
+        while !bytes.is_empty() {
+            let taken =
+                if inner.can_receive() { inner.uart.enqueue_raw_bytes(bytes) } else { Ok(0) };
+            if let Ok(count @ 1..) = taken {
+                bytes = &bytes[count..];
+            } else {
+                inner.input_waits = true;
+                inner = self.can_receive.wait(inner).unwrap_or_else(PoisonError::into_inner);
+            }
+        }
+    }
+
+    /// Writes out what the console holds back.
+    pub fn flush(&self) {
+        lock(&self.inner).console.flush();
+    }
+
+    fn invite_input(&self, inner: &mut Inner) {
+        if inner.input_waits && inner.can_receive() {
+            inner.input_waits = false;
+            self.can_receive.notify_one();
+        }
+    }
+}

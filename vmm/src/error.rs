@@ -1,0 +1,42 @@
+//! Why ptvmm could not do what it was asked.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::{boot, status};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Boot(#[from] boot::Error),
+    #[error(transparent)]
+    Cpu(#[from] cpu::Error),
+    #[error("cannot write the console to {path:?}")]
+    Console { path: PathBuf, source: io::Error },
+    #[error("cannot {action}")]
+    Host { action: &'static str, source: io::Error },
+    #[error("the {0} thread failed; this is a bug in ptvmm")]
+    Panic(&'static str),
+}
+
+impl Error {
+    /// For `map_err`: the host refused to do `action`.
+    pub fn host(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Host { action, source }
+    }
+
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Usage(_) => status::USAGE,
+            _ => status::FAILURE,
+        }
+    }
+
+    /// The message, followed by those of its causes.
+    pub fn with_causes(&self) -> String {
+        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |it| it.source());
+        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}

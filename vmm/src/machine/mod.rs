@@ -1,0 +1,128 @@
+//! The running machine: a thread for the vCPU, one for events, and the caller's to watch them.
+
+mod msrs;
+mod switch;
+mod tsc;
+mod vcpu;
+
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use apic::ApicBus;
+use cpu::{Cpu, GuestRam, Ram};
+use event_manager::{EventManager, MutEventSubscriber};
+use x86::VcpuState;
+
+use crate::devices::Devices;
+use crate::devices::console::Console;
+use crate::error::Error;
+use crate::layout;
+pub use switch::{Crash, Outcome, Switch};
+use tsc::Calibration;
+use vcpu::{Board, Vcpu};
+
+/// How long the vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
+const GRACE: Duration = Duration::from_secs(1);
+
+type Subscriber = Box<dyn MutEventSubscriber + Send>;
+
+/// A machine that has not started yet.
+pub struct Machine {
+    ram: Ram,
+    events: EventManager<Subscriber>,
+    calibration: Calibration,
+    switch: Switch,
+    outcome: Receiver<Outcome>,
+}
+
+impl Machine {
+    pub fn new(memory_size: u64) -> Result<Self, Error> {
+        let calibration = Calibration::start();
+        let ram = Ram::new(&layout::ram(memory_size))?;
+        let events = EventManager::new().map_err(event_loop_error)?;
+        let (switch, outcome) = Switch::new();
+        Ok(Self { ram, events, calibration, switch, outcome })
+    }
+
+    pub fn memory(&self) -> &GuestRam {
+        self.ram.memory()
+    }
+
+    pub fn switch(&self) -> Switch {
+        self.switch.clone()
+    }
+
+    /// Starts the vCPU in `state`.
+    pub fn start(self, state: VcpuState, console: Console) -> Result<Running, Error> {
+        let Self { ram, mut events, calibration, switch, outcome } = self;
+        let apics = ApicBus::new(1);
+        let devices = Arc::new(Devices::new(ram.memory(), &apics, console, &switch));
+        let board = Board {
+            devices: devices.clone(),
+            apics,
+            clock: calibration.finish(),
+            tsc_origin: tsc::host(),
+            switch: switch.clone(),
+        };
+
+        spawn("events", &switch, move || {
+            loop {
+                events.run().map_err(event_loop_error)?;
+            }
+        })?;
+        let (stopped, vcpu_stopped) = mpsc::channel();
+        let vcpu = spawn("vcpu", &switch, move || {
+            let mut cpu = Cpu::new(&ram, state)?;
+            Vcpu::new(0, board.clone()).run(&mut cpu);
+            board.devices.serial.flush();
+            _ = stopped.send(());
+            Ok(())
+        })?;
+        Ok(Running { devices, switch, outcome, vcpu, vcpu_stopped })
+    }
+}
+
+/// A machine whose guest runs.
+pub struct Running {
+    pub devices: Arc<Devices>,
+    switch: Switch,
+    outcome: Receiver<Outcome>,
+    vcpu: Thread,
+    vcpu_stopped: Receiver<()>,
+}
+
+impl Running {
+    /// Waits for the end of the run, and stops the vCPU.
+    pub fn wait(self, timeout: Option<Duration>) -> Outcome {
+        let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
+        self.switch.end(Outcome::Timeout);
+        self.vcpu.unpark();
+        _ = self.vcpu_stopped.recv_timeout(GRACE);
+        outcome.unwrap_or(Outcome::Timeout)
+    }
+}
+
+/// Starts a thread whose error or panic ends the run.
+pub fn spawn(
+    name: &'static str,
+    switch: &Switch,
+    work: impl FnOnce() -> Result<(), Error> + Send + 'static,
+) -> Result<Thread, Error> {
+    let switch = switch.clone();
+    let guarded = move || {
+        let result = panic::catch_unwind(AssertUnwindSafe(work));
+        if let Err(error) = result.unwrap_or(Err(Error::Panic(name))) {
+            switch.end(Outcome::Failed(error));
+        }
+    };
+    let handle = thread::Builder::new().name(name.into()).spawn(guarded);
+    Ok(handle.map_err(Error::host("start a thread"))?.thread().clone())
+}
+
+fn event_loop_error(error: event_manager::Error) -> Error {
+    Error::host("wait for events")(io::Error::other(error))
+}

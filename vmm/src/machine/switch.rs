@@ -1,0 +1,52 @@
+//! How a run ends.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use crate::error::Error;
+
+/// What ended a run.
+#[derive(Debug)]
+pub enum Outcome {
+    PowerOff,
+    Reset,
+    Crash(Crash),
+    Timeout,
+    Failed(Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Crash {
+    #[error("its kernel panicked")]
+    Panic,
+    #[error("a triple fault at {0:#x} shut its processor down")]
+    TripleFault(u64),
+    #[error("its processor halted with interrupts off at {0:#x}")]
+    Halted(u64),
+}
+
+/// Ends the run from any thread. The first outcome is the one that counts.
+#[derive(Clone)]
+pub struct Switch {
+    off: Arc<AtomicBool>,
+    outcomes: Sender<Outcome>,
+}
+
+impl Switch {
+    pub fn new() -> (Self, Receiver<Outcome>) {
+        let (outcomes, receiver) = mpsc::channel();
+        (Self { off: Arc::default(), outcomes }, receiver)
+    }
+
+    pub fn end(&self, outcome: Outcome) {
+        if !self.off.swap(true, Ordering::SeqCst) {
+            _ = self.outcomes.send(outcome);
+        }
+    }
+
+    #[inline]
+    pub fn is_off(&self) -> bool {
+        self.off.load(Ordering::Relaxed)
+    }
+}

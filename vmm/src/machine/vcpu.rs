@@ -1,0 +1,181 @@
+//! One vCPU: the software CPU, and the parts of the processor around its core.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use apic::{ApicBus, LocalApic};
+use cpu::{Accepts, Bus, Cpu, Exit, Signal};
+use pt::flow::{Batch, Demand, Place};
+use x86::GeneralProtection;
+use x86::cpuid::{self, Clock, Leaf};
+
+use super::msrs::{self, PlainMsrs};
+use super::tsc::GuestTsc;
+use super::{Crash, Outcome, Switch};
+use crate::devices::Devices;
+
+/// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
+/// halts are shorter than the host takes to put a thread to sleep and to wake it.
+const POLL: Duration = Duration::from_micros(200);
+
+/// What the vCPUs of a machine have in common.
+#[derive(Clone)]
+pub struct Board {
+    pub devices: Arc<Devices>,
+    pub apics: ApicBus,
+    pub clock: Clock,
+    /// The host's TSC when the guest's was 0.
+    pub tsc_origin: u64,
+    pub switch: Switch,
+}
+
+pub struct Vcpu {
+    board: Board,
+    apic: LocalApic,
+    tsc: GuestTsc,
+    cpuid: cpuid::Table,
+    msrs: PlainMsrs,
+}
+
+impl Vcpu {
+    /// A vCPU that will run on this thread.
+    pub fn new(id: u8, board: Board) -> Self {
+        Self {
+            apic: LocalApic::new(&board.apics, id, board.clock.crystal_ratio(), thread::current()),
+            tsc: GuestTsc::new(board.tsc_origin),
+            cpuid: cpuid::Table::new(id, board.clock),
+            msrs: PlainMsrs::new(board.clock),
+            board,
+        }
+    }
+
+    /// Runs the guest until the machine is switched off.
+    pub fn run(&mut self, cpu: &mut Cpu) {
+        let crash = loop {
+            match cpu.run(self) {
+                Exit::Stopped => return,
+                Exit::Shutdown => break Crash::TripleFault(cpu.state().rip),
+                // Only this vCPU could cause an NMI, so if none is pending, none will come.
+                Exit::Halted(accepts) if !accepts.interrupts && !self.has_signal(accepts) => {
+                    break Crash::Halted(cpu.state().rip);
+                }
+                Exit::Halted(accepts) => self.wait_for_signal(accepts),
+            }
+        };
+        self.board.switch.end(Outcome::Crash(crash));
+    }
+
+    fn has_signal(&mut self, accepts: Accepts) -> bool {
+        self.board.switch.is_off()
+            || accepts.nmi && self.apic.has_nmi()
+            || accepts.interrupts && self.apic.has_interrupt(self.tsc.now())
+    }
+
+    fn wait_for_signal(&mut self, accepts: Accepts) {
+        let halted = Instant::now();
+        while !self.has_signal(accepts) {
+            match self.time_to_timer() {
+                _ if halted.elapsed() < POLL => std::hint::spin_loop(),
+                Some(time) if time < POLL => std::hint::spin_loop(),
+                Some(time) => thread::park_timeout(time - POLL),
+                None => thread::park(),
+            }
+        }
+    }
+
+    fn time_to_timer(&self) -> Option<Duration> {
+        let ticks = self.apic.next_timer()?.saturating_sub(self.tsc.now());
+        Duration::try_from_secs_f64(ticks as f64 / self.board.clock.tsc_hz() as f64).ok()
+    }
+}
+
+impl Bus for Vcpu {
+    fn read_port(&mut self, port: u16, data: &mut [u8]) {
+        self.board.devices.read_port(port, data);
+    }
+
+    fn write_port(&mut self, port: u16, data: &[u8]) {
+        self.board.devices.write_port(port, data);
+    }
+
+    fn read_mmio(&mut self, address: u64, data: &mut [u8]) {
+        if self.apic.has_address(address) && data.len() == 4 {
+            data.copy_from_slice(&self.apic.read_mmio(address, self.tsc.now()).to_le_bytes());
+        } else {
+            self.board.devices.read_mmio(address, data);
+        }
+    }
+
+    fn write_mmio(&mut self, address: u64, data: &[u8]) {
+        match data.try_into() {
+            Ok(value) if self.apic.has_address(address) => {
+                self.apic.write_mmio(address, u32::from_le_bytes(value), self.tsc.now());
+            }
+            _ => self.board.devices.write_mmio(address, data),
+        }
+    }
+
+    fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+        match index {
+            msrs::TSC => Ok(self.tsc.now()),
+            msrs::TSC_ADJUST => Ok(self.tsc.adjust()),
+            _ if LocalApic::has_msr(index) => self.apic.read_msr(index, self.tsc.now()),
+            _ => self.msrs.read(index),
+        }
+    }
+
+    fn write_msr(
+        &mut self,
+        index: u32,
+        value: u64,
+        _at: Place,
+        _next_ip: u64,
+    ) -> Result<(), GeneralProtection> {
+        match index {
+            msrs::TSC => self.tsc.set(value),
+            msrs::TSC_ADJUST => self.tsc.set_adjust(value),
+            _ if LocalApic::has_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
+            _ => self.msrs.write(index, value)?,
+        }
+        Ok(())
+    }
+
+    fn read_counter(&mut self, _index: u32) -> Result<u64, GeneralProtection> {
+        Err(GeneralProtection)
+    }
+
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf {
+        self.cpuid.get(leaf, subleaf)
+    }
+
+    fn cr8(&self) -> u8 {
+        self.apic.cr8()
+    }
+
+    fn set_cr8(&mut self, value: u8) {
+        self.apic.set_cr8(value);
+    }
+
+    fn tsc(&self) -> u64 {
+        self.tsc.now()
+    }
+
+    fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
+        if self.board.switch.is_off() {
+            Some(Signal::Stop)
+        } else if accepts.nmi && self.apic.take_nmi() {
+            Some(Signal::Nmi)
+        } else if accepts.interrupts {
+            self.apic.take_interrupt(|| self.tsc.now()).map(Signal::Interrupt)
+        } else {
+            None
+        }
+    }
+
+    fn demand(&self) -> Demand {
+        Demand::Off
+    }
+
+    fn flow(&mut self, _batch: Batch<'_>) {}
+}

@@ -1,0 +1,5 @@
+//! The `ptvmm` command.
+
+fn main() -> std::process::ExitCode {
+    ptvmm::main()
+}

@@ -1,0 +1,39 @@
+//! Text from the guest or from file names, on its way to the user's terminal.
+
+use std::io::{self, IsTerminal, Write};
+
+/// `bytes` as one line that cannot steer a terminal.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut line = String::new();
+    for character in String::from_utf8_lossy(bytes).chars() {
+        if character.is_control() && character != '\t' {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
+/// Writes a line to stderr, which may be a terminal in raw mode or a closed pipe.
+pub fn show(line: &str) {
+    let mut stderr = io::stderr();
+    let end = if stderr.is_terminal() { "\r\n" } else { "\n" };
+    _ = stderr.write_all([line, end].concat().as_bytes());
+}
+
+/// Tells the user why the run ended.
+pub fn report(message: &str) {
+    for line in format!("ptvmm: {message}").lines() {
+        show(&printable(line.as_bytes()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_become_text() {
+        let line = super::printable(b"a\tb \x1b[2J \xc2\x9b \xff \xc3\xa9\r");
+        assert_eq!(line, "a\tb \\u{1b}[2J \\u{9b} \u{fffd} \u{e9}\\r");
+    }
+}

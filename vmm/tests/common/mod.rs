@@ -1,0 +1,128 @@
+//! The one way in which tests start a guest.
+
+#![allow(dead_code, reason = "each test binary uses a part of this")]
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, Stdio};
+
+use tempfile::TempDir;
+
+/// The binary under test.
+pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
+
+/// The packaged kernels that ptvmm supports.
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+/// The options of `ptvmm run`, and a working directory that lasts across its runs.
+pub struct Vm {
+    dir: TempDir,
+    args: Vec<OsString>,
+    time_limit: u64,
+}
+
+impl Vm {
+    /// The default kernel, with a limit of two minutes for each run.
+    pub fn new() -> Self {
+        let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
+        Self { dir, args: Vec::new(), time_limit: 120 }
+    }
+
+    /// A version or a file.
+    pub fn kernel(self, kernel: impl AsRef<OsStr>) -> Self {
+        self.arg("--kernel").arg(kernel)
+    }
+
+    pub fn time_limit(self, seconds: u64) -> Self {
+        Self { time_limit: seconds, ..self }
+    }
+
+    /// Adds a word to the options.
+    pub fn arg(mut self, arg: impl AsRef<OsStr>) -> Self {
+        self.args.push(arg.as_ref().into());
+        self
+    }
+
+    /// The working directory, which the guest can write.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Puts a file into the working directory.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.dir().join(name);
+        std::fs::write(&path, contents).expect("a writable directory");
+        path
+    }
+
+    /// Reads a file in the working directory.
+    pub fn read(&self, name: &str) -> String {
+        let bytes = std::fs::read(self.dir().join(name));
+        String::from_utf8_lossy(&bytes.unwrap_or_else(|error| panic!("{name}: {error}"))).into()
+    }
+
+    /// `ptvmm run OPTIONS -- guest_command`, not yet started, with nothing on its stdin.
+    pub fn command(&self, guest_command: &[&str]) -> Command {
+        let mut command = Command::new(PTVMM);
+        command.args(["run", "--timeout", &self.time_limit.to_string()]).args(&self.args);
+        command.arg("--").args(guest_command).current_dir(self.dir()).stdin(Stdio::null());
+        command
+    }
+
+    /// Runs a command in the guest.
+    pub fn run(&self, guest_command: &[&str]) -> Output {
+        self.command(guest_command).output().expect("ptvmm starts").into()
+    }
+
+    /// Runs a script in the guest. The first command that fails ends it.
+    pub fn shell(&self, script: &str) -> Output {
+        self.run(&["sh", "-ec", script])
+    }
+
+    /// Runs the guest with no command.
+    pub fn boot(&self) -> Output {
+        self.run(&[])
+    }
+}
+
+/// How a run went.
+pub struct Output {
+    /// As a shell gives it: a signal's number plus 128 if one killed ptvmm.
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// Asserts a status of 0, and gives stdout.
+    #[track_caller]
+    pub fn success(self) -> String {
+        self.expect_status(0).stdout
+    }
+
+    #[track_caller]
+    pub fn expect_status(self, status: i32) -> Self {
+        assert!(self.status == status, "expected status {status}, got {self:?}");
+        self
+    }
+}
+
+impl From<process::Output> for Output {
+    fn from(output: process::Output) -> Self {
+        let killed = output.status.signal().map(|signal| 128 + signal);
+        Self {
+            status: output.status.code().or(killed).expect("the process has ended"),
+            stdout: String::from_utf8_lossy(&output.stdout).into(),
+            stderr: String::from_utf8_lossy(&output.stderr).into(),
+        }
+    }
+}
+
+impl fmt::Debug for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { status, stdout, stderr } = self;
+        write!(f, "status {status}\n--- stdout\n{stdout}\n--- stderr\n{stderr}")
+    }
+}
