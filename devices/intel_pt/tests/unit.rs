@@ -1,0 +1,199 @@
+//! The unit, driven through its MSRs. The rules that a guest can see for itself are checked by
+//! the bare-metal guests.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use pt::flow::{Batch, Branch, Demand, Event, Kind, Outcomes, Place};
+use pt::packet::{Packet, Reader};
+use ptvmm_intel_pt::{Clock, IntelPt};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use x86::CodeSize;
+
+const BASE: u32 = 0x560;
+const MASK: u32 = 0x561;
+const CTL: u32 = 0x570;
+const STATUS: u32 = 0x571;
+
+const TRACE: u64 = 1;
+const OS_BRANCHES: u64 = 1 << 2 | 1 << 13;
+const TOPA: u64 = 1 << 8;
+const STOPPED: u64 = 1 << 5;
+
+const END: u64 = 1;
+const INT: u64 = 1 << 2;
+const STOP: u64 = 1 << 4;
+const ORDER_1: u64 = 1 << 6;
+
+const PAGE: u64 = 4096;
+const RAM_PAGES: u64 = 32;
+const HERE: Place = Place { ip: 0x10_0000, cpl: 0, code_size: CodeSize::Bits64, cr3: 0 };
+
+struct Rig {
+    memory: GuestMemoryMmap,
+    unit: IntelPt<GuestMemoryMmap>,
+    jumps: u64,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let ranges = [(GuestAddress(0), (RAM_PAGES * PAGE) as usize)];
+        let memory = GuestMemoryMmap::from_ranges(&ranges).unwrap();
+        let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
+        Self { unit: IntelPt::new(memory.clone(), clock), memory, jumps: 0 }
+    }
+
+    /// Traces to the tables in the first pages of RAM.
+    fn tracing_to(tables: &[&[u64]]) -> Self {
+        let mut rig = Self::new();
+        for (page, table) in (0..).zip(tables) {
+            for (index, entry) in (0..).zip(*table) {
+                rig.memory.write_obj(*entry, GuestAddress(page * PAGE + index * 8)).unwrap();
+            }
+        }
+        rig.write(CTL, TRACE | OS_BRANCHES | TOPA);
+        rig
+    }
+
+    fn write(&mut self, index: u32, value: u64) {
+        self.unit.write_msr(index, value, HERE, 0).unwrap();
+    }
+
+    fn read(&self, index: u32) -> u64 {
+        self.unit.read_msr(index).unwrap()
+    }
+
+    /// Jumps to 0, 1, 2 and so on, which takes three bytes each.
+    fn jump(&mut self, count: u64) {
+        let targets = self.jumps..self.jumps + count;
+        let branches: Vec<_> =
+            targets.map(|n| Branch::new(Outcomes::NONE, Kind::Jump, n)).collect();
+        self.jumps += count;
+        let end = Event::At(self.jumps.saturating_sub(1));
+        self.unit.flow(Batch { branches: &branches, end, tsc: 0 });
+    }
+
+    fn room(&self) -> u64 {
+        match self.unit.demand() {
+            Demand::Branches { room } => room,
+            Demand::Off => 0,
+        }
+    }
+
+    fn offset(&self) -> u64 {
+        self.read(MASK) >> 32
+    }
+
+    /// How many jumps the pages hold, which must be whole packets and miss none.
+    fn jumps_in(&self, pages: &[u64]) -> u64 {
+        let mut bytes = vec![0; pages.len() * PAGE as usize];
+        for (page, part) in pages.iter().zip(bytes.chunks_mut(PAGE as usize)) {
+            self.memory.read_slice(part, GuestAddress(page * PAGE)).unwrap();
+        }
+        let mut reader = Reader::new(&bytes);
+        let tips: Vec<_> = reader.by_ref().filter(|p| matches!(p, Packet::Tip(_))).collect();
+        assert_eq!(reader.rest(), []);
+        assert!(tips.iter().copied().eq((0..tips.len() as u64).map(Packet::Tip)));
+        tips.len() as u64
+    }
+}
+
+#[test]
+fn the_stream_continues_across_regions_and_tables() {
+    let mut rig =
+        Rig::tracing_to(&[&[9 * PAGE, (4 * PAGE) | ORDER_1, PAGE | END], &[7 * PAGE, END]]);
+    rig.jump(4500);
+    rig.write(CTL, 0);
+    assert_eq!(rig.jumps_in(&[9, 4, 5, 7]), 4500);
+    assert_eq!((rig.read(BASE), rig.read(MASK) as u32), (PAGE, 0x7F));
+    assert!(!rig.unit.take_pmi());
+}
+
+#[test]
+fn room_runs_out_exactly_when_the_pmi_is_due() {
+    let mut rig = Rig::tracing_to(&[&[4 * PAGE, 5 * PAGE, (6 * PAGE) | INT, 7 * PAGE, END]]);
+    let index = |rig: &Rig| u64::from(rig.read(MASK) as u32 >> 7);
+    while index(&rig) < 3 {
+        assert_eq!(rig.room(), (3 - index(&rig)) * PAGE - rig.offset());
+        assert!(!rig.unit.take_pmi());
+        rig.jump(1);
+    }
+    assert_eq!([rig.unit.take_pmi(), rig.unit.take_pmi()], [true, false]);
+    assert_eq!(rig.room(), 4 * PAGE - rig.offset());
+}
+
+#[test]
+fn a_stop_at_any_byte_leaves_whole_packets() {
+    for start in PAGE - 80..PAGE {
+        let mut rig = Rig::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
+        rig.write(CTL, 0);
+        rig.memory.write_slice(&[0; PAGE as usize], GuestAddress(4 * PAGE)).unwrap();
+        rig.memory.write_slice(&[0xFF], GuestAddress(5 * PAGE - 1)).unwrap();
+        rig.write(MASK, start << 32);
+        rig.write(CTL, TRACE | OS_BRANCHES | TOPA);
+        rig.jump(100);
+        assert_eq!(
+            (rig.read(STATUS), rig.offset(), rig.unit.demand()),
+            (STOPPED, PAGE, Demand::Off)
+        );
+        // The opening takes 39 bytes, and the first jump 5.
+        assert_eq!(rig.jumps_in(&[4]), (PAGE - start).saturating_sub(39 + 2) / 3);
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    Write(u32, u64),
+    Entry(u64, u64),
+    Jump(u64),
+}
+
+/// Mostly plausible, so that tracing often gets under way.
+fn action() -> impl Strategy<Value = Action> {
+    let flags =
+        prop::sample::select(&[0, 0, 0, END, INT, STOP, ORDER_1, 15 << 6, END | INT, 2][..]);
+    let entry = (0..RAM_PAGES + 2, flags).prop_map(|(page, flags)| (page * PAGE) | flags);
+    let control = prop::sample::select(&[0, TRACE, TRACE | TOPA][..]);
+    prop_oneof![
+        4 => (0..4u64, entry).prop_map(|(index, entry)| Action::Entry(index, entry)),
+        4 => control.prop_map(|bits| Action::Write(CTL, bits | OS_BRANCHES)),
+        4 => (0..3000u64).prop_map(Action::Jump),
+        2 => Just(Action::Write(STATUS, 0)),
+        2 => (0..4u64, 0..PAGE + 9).prop_map(|(index, at)| Action::Write(MASK, at << 32 | index << 7)),
+        1 => (0..2u64).prop_map(|page| Action::Write(BASE, page * PAGE)),
+        2 => (prop::sample::select(&[BASE, MASK, CTL, STATUS][..]), any::<i64>(), 0..64)
+            .prop_map(|(index, value, shift)| Action::Write(index, (value >> shift) as u64)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(500)
+    })]
+
+    #[test]
+    fn registers_stay_consistent_whatever_the_guest_does(
+        actions in prop::collection::vec(action(), 0..60),
+    ) {
+        let mut rig = Rig::new();
+        for action in actions {
+            match action {
+                Action::Write(index, value) => {
+                    let registers = |rig: &Rig| [BASE, MASK, CTL, STATUS].map(|msr| rig.read(msr));
+                    let before = registers(&rig);
+                    if rig.unit.write_msr(index, value, HERE, 0).is_err() {
+                        prop_assert_eq!(registers(&rig), before);
+                    }
+                }
+                Action::Entry(index, entry) => {
+                    rig.memory.write_obj(entry, GuestAddress(index * 8)).unwrap();
+                }
+                Action::Jump(count) => rig.jump(count),
+            }
+            let triggered = rig.read(CTL) & TRACE != 0 && rig.read(STATUS) >> 4 == 0;
+            prop_assert_eq!(rig.read(STATUS) & 4 != 0, triggered);
+            prop_assert_eq!(rig.room() > 0, triggered);
+        }
+    }
+}

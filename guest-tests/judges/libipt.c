@@ -1,0 +1,79 @@
+/* Decodes a raw trace of a static program with libipt, and prints each instruction's address. */
+#include <elf.h>
+#include <err.h>
+#include <fcntl.h>
+#include <intel-pt.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static uint8_t *map_file(const char *path, size_t *size)
+{
+	int file = open(path, O_RDONLY);
+	struct stat status;
+	void *bytes;
+
+	if (file < 0 || fstat(file, &status) < 0)
+		err(1, "%s", path);
+	*size = status.st_size;
+	bytes = mmap(NULL, *size, PROT_READ, MAP_PRIVATE, file, 0);
+	if (bytes == MAP_FAILED)
+		err(1, "%s", path);
+	close(file);
+	return bytes;
+}
+
+static void add_program(struct pt_image *image, const char *path)
+{
+	size_t size;
+	const uint8_t *bytes = map_file(path, &size);
+	const Elf64_Ehdr *header = (const void *)bytes;
+	const Elf64_Phdr *segment = (const void *)(bytes + header->e_phoff);
+
+	for (unsigned left = header->e_phnum; left > 0; left--, segment++)
+		if (segment->p_type == PT_LOAD && segment->p_flags & PF_X &&
+		    pt_image_add_file(image, path, segment->p_offset, segment->p_filesz, NULL,
+				      segment->p_vaddr) < 0)
+			errx(1, "cannot load %s", path);
+}
+
+int main(int argc, char **argv)
+{
+	struct pt_insn_decoder *decoder;
+	struct pt_insn instruction = { 0 };
+	struct pt_config config;
+	struct pt_event event;
+	uint64_t offset = 0;
+	size_t size;
+	int status;
+
+	if (argc != 3)
+		errx(2, "usage: libipt PROGRAM TRACE");
+	pt_config_init(&config);
+	config.begin = map_file(argv[2], &size);
+	config.end = config.begin + size;
+	decoder = pt_insn_alloc_decoder(&config);
+	if (!decoder)
+		errx(1, "cannot make a decoder");
+	add_program(pt_insn_get_image(decoder), argv[1]);
+
+	/* One synchronisation only: any error is the end. */
+	for (status = pt_insn_sync_forward(decoder); status >= 0;) {
+		if (status & pts_event_pending) {
+			status = pt_insn_event(decoder, &event, sizeof(event));
+			continue;
+		}
+		instruction.iclass = ptic_error;
+		status = pt_insn_next(decoder, &instruction, sizeof(instruction));
+		if (instruction.iclass != ptic_error)
+			printf("%" PRIx64 "\n", instruction.ip);
+	}
+	pt_insn_get_offset(decoder, &offset);
+	if (status != -pte_eos)
+		errx(1, "%s at offset %#" PRIx64 ", address %#" PRIx64,
+		     pt_errstr(pt_errcode(status)), offset, instruction.ip);
+	pt_insn_free_decoder(decoder);
+	return 0;
+}

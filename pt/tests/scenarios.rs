@@ -1,0 +1,120 @@
+//! Short flows and the packets that the SDM prescribes for them.
+
+mod common;
+
+use common::{KERNEL, PLAIN, USER};
+use ptvmm_pt::encoder::{Config, Encoder};
+use ptvmm_pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
+use ptvmm_pt::packet::Packet::{self, *};
+use ptvmm_pt::packet::{Reader, whole_prefix};
+use x86::CodeSize;
+
+const TIMED: Config = Config { tsc: true, mtc_frequency: Some(3), ..PLAIN };
+const MTC_PERIOD: u64 = 80 << 3;
+
+fn record(kind: Kind, address: u64) -> Branch {
+    Branch::new(Outcomes::NONE, kind, address)
+}
+
+/// The packets that follow those which open the stream, at time 0.
+fn packets(config: Config, start: Place, batches: &[(&[Branch], Event, u64)]) -> Vec<Packet> {
+    let mut encoder = Encoder::new(config, start, 0);
+    let mut bytes = encoder.begin().to_vec();
+    let opening = Reader::new(&bytes).count();
+    for &(branches, end, tsc) in batches {
+        bytes.extend(encoder.encode(Batch { branches, end, tsc }));
+    }
+    Reader::new(&bytes).skip(opening).collect()
+}
+
+#[test]
+fn bytes_of_a_whole_stream() {
+    let mut encoder = Encoder::new(TIMED, KERNEL, 0x1234 * 80 + 7);
+    let mut expected = [0x02, 0x82].repeat(8);
+    expected.extend([0x19, 0x47, 0xB0, 0x05, 0, 0, 0, 0]); // TSC
+    expected.extend([0x02, 0x73, 0x34, 0x12, 0, 7, 0]); // TMA
+    expected.extend([0x02, 0x43, 0x00, 0x05, 0, 0, 0, 0]); // PIP
+    expected.extend([0x02, 0x03, 20, 0, 0x02, 0x23]); // CBR, PSBEND
+    expected.extend([0x99, 0x01, 0x71, 0, 0, 0, 0x81, 0xFF, 0xFF]); // MODE.Exec, TIP.PGE
+    assert_eq!(encoder.begin(), expected);
+
+    let outcomes = Outcomes::NONE.then(true).then(false);
+    let branches = [
+        Branch::new(outcomes, Kind::Jump, KERNEL.ip + 0xABCD),
+        record(Kind::Jump, KERNEL.ip + 0x12_0000),
+    ];
+    let batch =
+        Batch { branches: &branches, end: Event::At(KERNEL.ip + 0x12_0004), tsc: 0x1238 * 80 };
+    assert_eq!(encoder.encode(batch), [0x0C, 0x2D, 0xCD, 0xAB, 0x4D, 0, 0, 0x12, 0x81, 0x59, 0x47]);
+    assert_eq!(encoder.end(), [0x3D, 0x04, 0x00, 0x01]);
+}
+
+#[test]
+fn user_tracing_pauses_in_the_kernel() {
+    let in_kernel = [record(Kind::Jump, KERNEL.ip + 8)];
+    let flow = [
+        (&[][..], Event::FarJump(KERNEL), 1),
+        (&in_kernel, Event::Cr3(Place { cr3: 0x9000, ..KERNEL }), 2),
+        (&in_kernel, Event::FarJump(USER), 85),
+        (&[], Event::Interrupt { from: USER.ip + 2, to: KERNEL }, 86),
+    ];
+    let stamp = Tma { crystal: 1, fast_counter: 5 };
+    assert_eq!(
+        packets(Config { kernel: false, ..TIMED }, USER, &flow),
+        [TipPgd, Tsc(85), stamp, TipPge(USER.ip), Fup(USER.ip + 2), TipPgd]
+    );
+}
+
+#[test]
+fn mode_comes_between_fup_and_tip() {
+    let start = Place { code_size: CodeSize::Bits32, ..USER };
+    assert_eq!(
+        packets(PLAIN, start, &[(&[], Event::Interrupt { from: 0x1234, to: KERNEL }, 0)]),
+        [Fup(0x1234), ModeExec(CodeSize::Bits64), Tip(KERNEL.ip)]
+    );
+}
+
+#[test]
+fn only_the_newest_64_returns_are_compressed() {
+    let calls = (1..=66).map(|n| record(Kind::Call, n));
+    let branches: Vec<_> = calls.chain((1..=66).rev().map(|n| record(Kind::Return, n))).collect();
+    let found = packets(PLAIN, USER, &[(&branches, Event::At(1), 0)]);
+    let (tnts, tips) = found.split_at(found.len() - 2);
+    let taken = |packet: &Packet| match packet {
+        Tnt(bits) => bits.count_ones() - 1,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!((tnts.iter().map(taken).sum::<u32>(), tips), (64, &[Tip(2), Tip(1)][..]));
+}
+
+#[test]
+fn an_indirect_call_keeps_its_return_compressed() {
+    let branches = [record(Kind::Call, 5), record(Kind::Jump, 9), record(Kind::Return, 5)];
+    let flow = [(&branches[..], Event::FarJump(USER), 0)];
+    assert_eq!(packets(PLAIN, USER, &flow), [Tip(9), Tnt(0b11), Tip(USER.ip)]);
+    let config = Config { compress_returns: false, ..PLAIN };
+    assert_eq!(packets(config, USER, &flow), [Tip(9), Tip(5), Tip(USER.ip)]);
+}
+
+#[test]
+fn a_stall_costs_one_report() {
+    let stall =
+        |config, periods| packets(config, USER, &[(&[], Event::At(1), periods * MTC_PERIOD)]);
+    assert_eq!(stall(TIMED, 255), [Mtc(255)]);
+    assert_eq!(stall(TIMED, 256), [Tsc(256 * MTC_PERIOD), Tma { crystal: 2048, fast_counter: 0 }]);
+    assert_eq!(stall(Config { tsc: false, ..TIMED }, (1 << 30) + 3), [Mtc(3)]);
+}
+
+#[test]
+fn a_cut_leaves_no_half_of_a_compound_event() {
+    let mut encoder = Encoder::new(PLAIN, USER, 0);
+    let opening = encoder.begin().to_vec();
+    let status = opening.len() - 9;
+    for len in 0..opening.len() {
+        assert_eq!(whole_prefix(&opening[..len]), if len < status { 0 } else { status });
+    }
+    let end = Event::Interrupt { from: USER.ip, to: KERNEL };
+    let interrupt = encoder.encode(Batch { branches: &[], end, tsc: 0 });
+    assert_eq!(whole_prefix(&interrupt[..interrupt.len() - 1]), 0);
+    assert_eq!(whole_prefix(interrupt), interrupt.len());
+}
