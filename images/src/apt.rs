@@ -74,11 +74,11 @@ impl<'a> Apt<'a> {
     pub fn unpack(&self, names: &[&str], dependencies: Dependencies, root: &Path) -> Result<()> {
         let archives = self.scratch.join("archives");
         let mut command = self.command("apt-get");
+        command.arg("download").current_dir(&archives);
         match dependencies {
-            Dependencies::None => command.arg("download"),
-            Dependencies::Missing => command.args(["install", "--download-only", "--reinstall"]),
+            Dependencies::None => command.args(names),
+            Dependencies::Missing => command.args(self.plan(names)?),
         };
-        command.args(names).current_dir(&archives);
         self.download(&mut command, &format!("Fetching {}", self.goal))?;
 
         let files = archives.read_dir().doing("read", &archives)?;
@@ -92,6 +92,22 @@ impl<'a> Apt<'a> {
             progress.set_percent(((index + 1) * 100 / debs.len()) as u64);
         }
         Ok(())
+    }
+
+    /// What installing `names` would bring in, as `NAME=VERSION`. `install --download-only` would not
+    /// do: it leaves the files of a local mirror where they are.
+    fn plan(&self, names: &[&str]) -> Result<Vec<String>> {
+        let _progress = Progress::spinner(&format!("Looking for {}", self.goal));
+        let mut plan = Vec::new();
+        let mut command = self.command("apt-get");
+        command.args(["install", "--simulate", "--reinstall"]).args(names);
+        self.run(&mut command, |line| plan.extend(planned_package(line)))?;
+        // A package that is installed, but that no source offers, is no error to apt.
+        let is_planned = |name: &str| plan.iter().any(|it| it.split('=').next() == Some(name));
+        match names.iter().find(|name| !is_planned(name)) {
+            Some(name) => Err(self.failure(&format!("no source offers a package named {name}"))),
+            None => Ok(plan),
+        }
     }
 
     fn update(&mut self) -> Result<()> {
@@ -173,4 +189,27 @@ impl<'a> Apt<'a> {
 fn download_percent(line: &str) -> Option<u64> {
     let percent = line.strip_prefix("dlstatus:")?.split(':').nth(1)?;
     percent.split(['.', ',']).next()?.parse().ok()
+}
+
+/// Reads a line of the form `Inst NAME [OLD VERSION] (VERSION SOURCE...)`.
+fn planned_package(line: &str) -> Option<String> {
+    let mut words = line.strip_prefix("Inst ")?.split(' ');
+    let name = words.next()?;
+    let version = words.find_map(|word| word.strip_prefix('('))?;
+    Some(format!("{name}={version}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_what_apt_prints() {
+        assert_eq!(download_percent("dlstatus:1:37.5000:Retrieving file 1 of 2"), Some(37));
+        assert_eq!(download_percent("pmstatus:dpkg-exec:0.0000:Running dpkg"), None);
+        for line in ["Inst a (1:2-3 Debian:12/stable [amd64])", "Inst a [1:1] (1:2-3 x [all]) []"] {
+            assert_eq!(planned_package(line).as_deref(), Some("a=1:2-3"));
+        }
+        assert_eq!(planned_package("Conf a (1:2-3 Debian:12/stable [amd64])"), None);
+    }
 }

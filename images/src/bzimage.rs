@@ -59,3 +59,78 @@ pub(crate) fn vmlinux(image: &[u8]) -> Result<Option<Vec<u8>>, String> {
 fn field<const N: usize>(image: &[u8], offset: usize) -> Result<[u8; N], &'static str> {
     image.get(offset..).and_then(|rest| rest.first_chunk()).copied().ok_or(TRUNCATED)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    fn plain() -> Vec<u8> {
+        (0..5000u32).flat_map(|n| (n / 3).to_le_bytes()).collect()
+    }
+
+    /// As `scripts/Makefile.lib` makes them.
+    fn payloads() -> [Vec<u8>; 4] {
+        let plain = plain();
+        let size = (plain.len() as u32).to_le_bytes();
+        let all = |encoder: &mut dyn Read| {
+            let mut bytes = Vec::new();
+            encoder.read_to_end(&mut bytes).unwrap();
+            bytes
+        };
+        let lz4_block = |part| {
+            let block = lz4_flex::block::compress(part);
+            [&(block.len() as u32).to_le_bytes()[..], &block].concat()
+        };
+        let lz4_blocks: Vec<_> = plain.chunks(8000).flat_map(lz4_block).collect();
+        [
+            all(&mut flate2::read::GzEncoder::new(&plain[..], flate2::Compression::fast())),
+            [all(&mut liblzma::read::XzEncoder::new(&plain[..], 1)), size.into()].concat(),
+            [&[0x02, 0x21, 0x4c, 0x18][..], &lz4_blocks, &size].concat(),
+            [zstd::encode_all(&plain[..], 1).unwrap(), size.into()].concat(),
+        ]
+    }
+
+    fn image_with(payload: &[u8]) -> Vec<u8> {
+        let mut image = vec![0; 2 * SECTOR + 16];
+        let mut set =
+            |offset: usize, bytes: &[u8]| image[offset..][..bytes.len()].copy_from_slice(bytes);
+        set(SETUP_SECTS, &[1]);
+        set(MAGIC, b"HdrS");
+        set(VERSION, &[0x0f, 0x02]);
+        set(KERNEL_VERSION, &[0x00, 0x01]);
+        set(0x300, b"6.12.1-test (user@host) #1");
+        set(XLOADFLAGS, &[1]);
+        set(PAYLOAD_OFFSET, &[16]);
+        set(PAYLOAD_LENGTH, &(payload.len() as u32).to_le_bytes());
+        [&image, payload].concat()
+    }
+
+    #[test]
+    fn unpacks_gzip_xz_lz4_and_zstd() {
+        for payload in payloads() {
+            let image = image_with(&payload);
+            assert!(is_bzimage(&image[..HEADER_SIZE]));
+            assert_eq!(release(&image), Some("6.12.1-test"));
+            assert_eq!(vmlinux(&image), Ok(Some(plain())), "{:?}", Compression::of(&payload));
+        }
+    }
+
+    #[test]
+    fn leaves_other_compression_to_the_kernel() {
+        assert_eq!(vmlinux(&image_with(b"BZh91AY&SY")), Ok(None));
+    }
+
+    #[test]
+    fn refuses_a_file_or_a_payload_that_is_cut_short() {
+        for payload in payloads() {
+            let image = image_with(&payload);
+            for length in 0..image.len() {
+                assert_eq!(vmlinux(&image[..length]), Err(TRUNCATED.into()), "{length}");
+            }
+            let error = vmlinux(&image_with(&payload[..payload.len() / 2])).unwrap_err();
+            assert!(error.contains("damaged"), "{error}");
+        }
+    }
+}

@@ -41,17 +41,10 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     if let Some(cache) = &job.build_id_cache {
         mount_share(BUILD_ID_TAG, Path::new(OsStr::from_bytes(cache)), MountFlags::empty())?;
     }
-    if !works_in_root && !belongs_to_kernel(directory) {
+    if !works_in_root && job.shares_directory() {
         mount_share(CWD_TAG, directory, MountFlags::empty())?;
     }
     std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
-}
-
-/// Whether the guest's own directory of this name must stay in view.
-fn belongs_to_kernel(directory: &Path) -> bool {
-    directory.starts_with("/proc")
-        || directory.starts_with("/sys")
-        || directory.starts_with("/dev") && !directory.starts_with("/dev/shm")
 }
 
 fn switch_root() -> rustix::io::Result<()> {

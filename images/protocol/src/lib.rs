@@ -14,6 +14,10 @@
 
 mod wire;
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
 use borsh::{BorshDeserialize, BorshSerialize};
 
 pub use wire::{receive, send};
@@ -58,6 +62,14 @@ pub struct Job {
     pub joined_output: bool,
     /// The terminal, if any stream is one.
     pub terminal: Option<Terminal>,
+}
+
+impl Job {
+    /// Whether [`CWD_TAG`] exists. Among the kernel's own files, the guest's must stay in view.
+    pub fn shares_directory(&self) -> bool {
+        let is_under = |top| Path::new(OsStr::from_bytes(&self.directory)).starts_with(top);
+        is_under("/dev/shm") || !["/dev", "/proc", "/sys"].into_iter().any(is_under)
+    }
 }
 
 /// The host's terminal, for which the command gets a pseudo-terminal.

@@ -28,3 +28,40 @@ pub fn receive<T: BorshDeserialize>(mut port: impl Read) -> io::Result<T> {
     port.read_exact(&mut frame)?;
     borsh::from_slice(&frame).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::{Stream, ToHost};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_message_arrives_whole_or_not_at_all(bytes: Vec<u8>, cut: prop::sample::Index) {
+            let message = ToHost::Output(Stream::Stderr, bytes);
+            let mut frame = Vec::new();
+            send(&mut frame, &message)?;
+            prop_assert_eq!(receive::<ToHost>(&frame[..])?, message);
+            let error = receive::<ToHost>(&frame[..cut.index(frame.len())]).unwrap_err();
+            prop_assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+        }
+    }
+
+    #[test]
+    fn malformed_frames_are_invalid_data() {
+        for (what, frame) in [
+            ("a huge frame", &[0xff, 0xff, 0xff, 0xff][..]),
+            ("an empty frame", &[0, 0, 0, 0]),
+            ("an unknown message", &[1, 0, 0, 0, 99]),
+            ("bytes left over", &[2, 0, 0, 0, 0, 0]),
+            ("output longer than its frame", &[6, 0, 0, 0, 1, 0, 0xff, 0xff, 0xff, 0xff]),
+        ] {
+            let error = receive::<ToHost>(frame).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidData, "{what}");
+        }
+    }
+}

@@ -42,7 +42,8 @@ pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
 pub fn shares(job: &Job) -> Vec<Share> {
     let share =
         |tag, path: &[u8], writable| Share { tag, path: OsStr::from_bytes(path).into(), writable };
-    let mut shares = vec![share(ROOT_TAG, b"/", false), share(CWD_TAG, &job.directory, true)];
+    let mut shares = vec![share(ROOT_TAG, b"/", false)];
+    shares.extend(job.shares_directory().then(|| share(CWD_TAG, &job.directory, true)));
     shares.extend(job.build_id_cache.iter().map(|path| share(BUILD_ID_TAG, path, true)));
     shares
 }
