@@ -1,0 +1,197 @@
+//! virtio-console with named ports (virtio 1.2, 5.3).
+
+mod port;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
+use vm_memory::GuestMemory;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use self::port::Port;
+use crate::device::{Description, Device};
+use crate::queue::{Fault, Queue};
+use crate::{Error, is_printable};
+
+pub const MAX_PORTS: usize = 31;
+const MAX_NAME_LEN: usize = 255;
+
+/// Linux gives every receive descriptor a page as it boots, so more would cost time and memory.
+const QUEUE_SIZE: u16 = 64;
+
+const CLASS_OTHER_COMMUNICATION: u32 = 0x07_80_00;
+const FEATURE_MULTIPORT: u64 = 1 << 1;
+
+const CONTROL_RECEIVE: usize = 2;
+const CONTROL_TRANSMIT: usize = 3;
+
+const DEVICE_READY: u16 = 0;
+const DEVICE_ADD: u16 = 1;
+const PORT_READY: u16 = 3;
+const PORT_OPEN: u16 = 6;
+const PORT_NAME: u16 = 7;
+
+/// `virtio_console_control`.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Control {
+    port: u32,
+    event: u16,
+    value: u16,
+}
+
+/// A set of lossless byte streams between the guest and sockets on the host.
+///
+/// Linux lists the ports with their names in `/sys/class/virtio-ports`; one whose name shows there
+/// is connected. Data from the host waits in the socket until the guest has the port open.
+///
+/// A port cannot be half closed. The guest reads the end of the stream once the host has closed
+/// its end of the socket in both directions; the host reads it after [`crate::PciBus::drain`].
+#[derive(Default)]
+pub struct Console {
+    ports: Vec<Port>,
+    /// Control messages that wait for a buffer. None is here twice, which bounds them.
+    announcements: VecDeque<Control>,
+}
+
+impl Console {
+    /// Makes a console with no ports.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a port, numbered from 0, that talks to whoever holds the other end of `socket`.
+    pub fn add_port(&mut self, name: &str, socket: UnixStream) -> Result<(), Error> {
+        if !is_printable(name, MAX_NAME_LEN) || self.ports.iter().any(|port| port.name == name) {
+            return Err(Error::PortName(name.into()));
+        }
+        if self.ports.len() == MAX_PORTS {
+            return Err(Error::TooManyPorts);
+        }
+        socket
+            .set_nonblocking(true)
+            .map_err(|source| Error::Host { action: "set up a port's socket", source })?;
+        self.ports.push(Port::new(name, socket));
+        Ok(())
+    }
+
+    fn announce(&mut self, port: usize, event: u16, value: bool) {
+        let message = Control { port: port as u32, event, value: value.into() };
+        if !self.announcements.contains(&message) {
+            self.announcements.push_back(message);
+        }
+    }
+
+    fn obey(&mut self, Control { port: index, event, value }: Control) {
+        let index = index as usize;
+        match (event, value, self.ports.get_mut(index)) {
+            (DEVICE_READY, 1, _) => {
+                (0..self.ports.len()).for_each(|index| self.announce(index, DEVICE_ADD, true));
+            }
+            (PORT_READY, 1, Some(port)) => {
+                // In this order, a program that finds the name cannot read a false end of file.
+                port.connect();
+                self.announce(index, PORT_OPEN, true);
+                self.announce(index, PORT_NAME, true);
+            }
+            (PORT_OPEN, _, Some(port)) => port.is_open_in_guest = value != 0,
+            _ => {}
+        }
+    }
+
+    fn take_orders<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+        while let Some(mut request) = queue.pop(memory)? {
+            if let Some(message) = request.readable.read_value() {
+                self.obey(message);
+            }
+            queue.complete(memory, request.head, 0)?;
+        }
+        Ok(())
+    }
+
+    fn publish<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+        while let Some(&message) = self.announcements.front()
+            && let Some(mut request) = queue.pop(memory)?
+        {
+            let mut written = request.writable.write(message.as_bytes());
+            if message.event == PORT_NAME {
+                written +=
+                    request.writable.write(self.ports[message.port as usize].name.as_bytes());
+            }
+            queue.complete(memory, request.head, written)?;
+            self.announcements.pop_front();
+        }
+        Ok(())
+    }
+}
+
+/// The control queues lie between those of the first two ports.
+fn receive_queue(port: usize) -> usize {
+    if port == 0 { 0 } else { 2 * port + 2 }
+}
+
+fn transmit_queue(port: usize) -> usize {
+    receive_queue(port) + 1
+}
+
+impl<M: GuestMemory> Device<M> for Console {
+    fn describe(&self) -> Description {
+        // The driver sets up the queues of port 0 even if there is no such port.
+        let ports = self.ports.len().max(1);
+        let (columns_and_rows, emergency_write) = (0, 0);
+        Description {
+            id: VIRTIO_ID_CONSOLE,
+            class: CLASS_OTHER_COMMUNICATION,
+            features: FEATURE_MULTIPORT,
+            queue_sizes: vec![QUEUE_SIZE; 2 * ports + 2],
+            config: [columns_and_rows, ports as u32, emergency_write].as_bytes().to_vec(),
+        }
+    }
+
+    fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault> {
+        self.take_orders(memory, &mut queues[CONTROL_TRANSMIT])?;
+        for index in 0..self.ports.len() {
+            let port = &mut self.ports[index];
+            port.transmit(memory, &mut queues[transmit_queue(index)])?;
+            port.receive(memory, &mut queues[receive_queue(index)])?;
+            if port.take_hang_up() {
+                self.announce(index, PORT_OPEN, false);
+            }
+        }
+        self.publish(memory, &mut queues[CONTROL_RECEIVE])
+    }
+
+    fn reset(&mut self, memory: &M, queues: &mut [Queue]) {
+        self.announcements.clear();
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            port.disconnect(memory, &mut queues[transmit_queue(index)]);
+        }
+    }
+
+    fn sources(&self) -> Vec<BorrowedFd<'_>> {
+        self.ports.iter().map(Port::as_fd).collect()
+    }
+
+    fn source_changed(&mut self, index: usize) {
+        self.ports[index].socket_changed();
+    }
+
+    /// Feeds all sockets at once, so the order in which the host reads them does not matter.
+    fn drain(&mut self, memory: &M, queues: &mut [Queue]) {
+        self.reset(memory, queues);
+        let mut unfinished: Vec<_> = self.ports.iter_mut().collect();
+        loop {
+            unfinished.retain_mut(|port| !port.try_finish());
+            if unfinished.is_empty() {
+                return;
+            }
+            let mut sockets: Vec<_> =
+                unfinished.iter().map(|port| PollFd::new(&**port, PollFlags::OUT)).collect();
+            // After a failed wait, such as an interrupted one, the next round tries again.
+            _ = poll(&mut sockets, None);
+        }
+    }
+}

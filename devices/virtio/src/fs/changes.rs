@@ -1,0 +1,163 @@
+//! Making, moving and removing files, and changing their attributes.
+
+use std::ffi::CStr;
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps};
+use rustix::io::{Errno, Result};
+
+use super::contents::Opening;
+use super::host::{self, Identity};
+use super::nodes::{NodeId, Place};
+use super::protocol::{AttrOut, Changes, CreateIn, CreateOut, EntryOut, SetattrIn};
+use super::share::Share;
+
+/// The guest's user on whose behalf a file is made.
+#[derive(Clone, Copy)]
+pub struct Maker {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Share {
+    pub fn create(&mut self, place: Place, args: CreateIn, maker: Maker) -> Result<CreateOut> {
+        let opening = Opening::new(args.flags)?;
+        let mode = permissions(args.mode, FileType::RegularFile);
+        // With O_EXCL, this opens nothing that is there already, be it a link or a FIFO.
+        let flags = opening.flags | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let made = fs::openat(self.directory(place.parent)?, place.name.as_c_str(), flags, mode);
+        let (entry, file) = match made {
+            Ok(file) => (self.adopt(place, &file, Some(mode), maker)?, Ok(file)),
+            Err(Errno::EXIST) if args.flags & OFlags::EXCL.bits() == 0 => {
+                let entry = self.lookup(place.parent, place.name)?;
+                (entry, self.reopen(entry.node, opening.flags))
+            }
+            Err(error) => return Err(error),
+        };
+        let open = file.and_then(|file| self.hold(entry.node, file, opening));
+        Ok(CreateOut { entry, open: open.inspect_err(|_| self.forget(entry.node, 1))? })
+    }
+
+    pub fn make_directory(&mut self, place: Place, mode: u32, maker: Maker) -> Result<EntryOut> {
+        let directory = self.directory(place.parent)?;
+        let mode = permissions(mode, FileType::Directory);
+        fs::mkdirat(&directory, place.name.as_c_str(), mode)?;
+        let file = host::open_path(directory, &place.name)?;
+        self.adopt(place, file, Some(mode), maker)
+    }
+
+    pub fn make_node(&mut self, place: Place, mode: u32, maker: Maker) -> Result<EntryOut> {
+        let kind = FileType::from_raw_mode(mode);
+        if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
+            return Err(Errno::PERM);
+        }
+        let directory = self.directory(place.parent)?;
+        let mode = permissions(mode, kind);
+        fs::mknodat(&directory, place.name.as_c_str(), kind, mode, 0)?;
+        let file = host::open_path(directory, &place.name)?;
+        self.adopt(place, file, Some(mode), maker)
+    }
+
+    pub fn make_symlink(&mut self, place: Place, target: &CStr, maker: Maker) -> Result<EntryOut> {
+        let directory = self.directory(place.parent)?;
+        fs::symlinkat(target, &directory, place.name.as_c_str())?;
+        let file = host::open_path(directory, &place.name)?;
+        self.adopt(place, file, None, maker)
+    }
+
+    pub fn link(&mut self, node: NodeId, place: Place) -> Result<EntryOut> {
+        let (file, directory) = (self.file(node)?, self.directory(place.parent)?);
+        let name = place.name.as_c_str();
+        fs::linkat(CWD, host::path_of(&file), directory, name, AtFlags::SYMLINK_FOLLOW)?;
+        self.lookup(place.parent, place.name)
+    }
+
+    pub fn remove(&mut self, place: Place, flags: AtFlags) -> Result<()> {
+        fs::unlinkat(self.directory(place.parent)?, place.name.as_c_str(), flags)
+    }
+
+    pub fn rename(&mut self, from: Place, to: Place, flags: u32) -> Result<()> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        // The other flag would leave a device node behind.
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+            return Err(Errno::INVAL);
+        }
+        let (source, target) = (self.directory(from.parent)?, self.directory(to.parent)?);
+        fs::renameat_with(&source, from.name.as_c_str(), &target, to.name.as_c_str(), flags)?;
+        for (directory, place) in [(target, to), (source, from)] {
+            if let Ok(status) = host::status_at(directory, &place.name)
+                && let Some(node) = self.nodes.find(Identity::of(&status))
+            {
+                // The rename is done. A node that cannot follow is found again by its next lookup.
+                _ = self.nodes.relocate(node, place);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn set_attributes(&mut self, node: NodeId, new: SetattrIn) -> Result<AttrOut> {
+        let changes = Changes::from(new.changes);
+        let file = self.file(node)?;
+        if changes.uid() || changes.gid() {
+            let uid = self.numbering.host_uid(new.uid).filter(|_| changes.uid());
+            let gid = self.numbering.host_gid(new.gid).filter(|_| changes.gid());
+            fs::chownat(&file, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+        }
+        if changes.size() {
+            self.truncate(node, new.size)?;
+        }
+        if changes.mode() {
+            match self.kind(node)? {
+                FileType::Symlink => return Err(Errno::OPNOTSUPP),
+                kind => fs::chmod(host::path_of(&file), permissions(new.mode, kind))?,
+            }
+        }
+        if changes.atime() || changes.mtime() {
+            let time = |index: usize, is_set, is_now| Timespec {
+                tv_sec: new.seconds[index],
+                tv_nsec: match (is_set, is_now) {
+                    (false, _) => fs::UTIME_OMIT,
+                    (true, true) => fs::UTIME_NOW,
+                    (true, false) => new.nanoseconds[index].into(),
+                },
+            };
+            let times = Timestamps {
+                last_access: time(0, changes.atime(), changes.atime_is_now()),
+                last_modification: time(1, changes.mtime(), changes.mtime_is_now()),
+            };
+            fs::utimensat(CWD, host::path_of(&file), &times, AtFlags::empty())?;
+        }
+        self.attributes(node)
+    }
+
+    /// Finishes a new file and introduces it. Both touches are left out where the host refuses.
+    fn adopt(
+        &mut self,
+        place: Place,
+        file: impl AsFd,
+        mode: Option<Mode>,
+        maker: Maker,
+    ) -> Result<EntryOut> {
+        let mut status = host::status(&file)?;
+        if maker.uid != 0 {
+            let (uid, gid) =
+                (self.numbering.host_uid(maker.uid), self.numbering.host_gid(maker.gid));
+            _ = fs::chownat(&file, c"", uid, gid, AtFlags::EMPTY_PATH);
+            status = host::status(&file)?;
+        }
+        // The guest has applied its umask. Ours is not to apply as well.
+        let actual = Mode::from_raw_mode(status.stx_mode.into());
+        if let Some(mode) = mode.filter(|&mode| !actual.contains(mode)) {
+            _ = fs::chmod(host::path_of(&file), actual | mode);
+            status = host::status(&file)?;
+        }
+        self.nodes.supersede(Identity::of(&status));
+        self.enter(place, &status, false)
+    }
+}
+
+/// A guest may not leave programs on the host that run with the caller's rights for anyone.
+fn permissions(mode: u32, kind: FileType) -> Mode {
+    let mode = Mode::from_raw_mode(mode);
+    if kind == FileType::Directory { mode } else { mode - Mode::SUID - Mode::SGID }
+}

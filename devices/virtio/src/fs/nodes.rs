@@ -1,0 +1,138 @@
+//! The files that the guest knows, and where each was last seen.
+//!
+//! A guest remembers far more files than a process may have open, and opening by file handle needs
+//! privilege. So a node is a parent and a name, from which a descriptor can be made again.
+
+use std::collections::HashMap;
+
+use rustix::io::{Errno, Result};
+
+use super::host::{Identity, Name};
+
+/// Never used twice.
+pub type NodeId = u64;
+
+pub const ROOT: NodeId = 1;
+
+/// Bounds a guest that never forgets. Linux would need some 4 GiB to remember this many.
+const MAX_NODES: usize = 1 << 22;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Place {
+    pub parent: NodeId,
+    pub name: Name,
+}
+
+pub struct Node {
+    pub identity: Identity,
+    /// Only the root has none. Following the parents always leads there.
+    pub place: Option<Place>,
+    /// Set on the mount point of a file system that the guest must not see into.
+    pub is_sealed: bool,
+    /// A digest of the size and times with which the file was last opened.
+    pub version: Option<u64>,
+    lookups: u64,
+    children: usize,
+}
+
+pub struct Nodes {
+    nodes: HashMap<NodeId, Node>,
+    by_identity: HashMap<Identity, NodeId>,
+    last_id: NodeId,
+}
+
+impl Node {
+    fn new(identity: Identity, place: Option<Place>, is_sealed: bool) -> Self {
+        Self { identity, place, is_sealed, version: None, lookups: 1, children: 0 }
+    }
+}
+
+impl Nodes {
+    pub fn new(root: Identity) -> Self {
+        Self {
+            nodes: [(ROOT, Node::new(root, None, false))].into(),
+            by_identity: [(root, ROOT)].into(),
+            last_id: ROOT,
+        }
+    }
+
+    pub fn get(&self, id: NodeId) -> Result<&Node> {
+        self.nodes.get(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.nodes.get_mut(&id).ok_or(Errno::STALE)
+    }
+
+    pub fn find(&self, identity: Identity) -> Option<NodeId> {
+        self.by_identity.get(&identity).copied()
+    }
+
+    /// Counts one lookup of the file that was found at `place`.
+    pub fn remember(
+        &mut self,
+        identity: Identity,
+        place: Place,
+        is_sealed: bool,
+    ) -> Result<NodeId> {
+        if let Some(id) = self.find(identity) {
+            self.relocate(id, place)?;
+            self.get_mut(id)?.lookups += 1;
+            return Ok(id);
+        }
+        if self.nodes.len() == MAX_NODES {
+            return Err(Errno::NOMEM);
+        }
+        self.get_mut(place.parent)?.children += 1;
+        self.last_id += 1;
+        self.nodes.insert(self.last_id, Node::new(identity, Some(place), is_sealed));
+        self.by_identity.insert(identity, self.last_id);
+        Ok(self.last_id)
+    }
+
+    /// Notes that a new file has this identity, so any node with it stands for a deleted one.
+    pub fn supersede(&mut self, identity: Identity) {
+        self.by_identity.remove(&identity);
+    }
+
+    /// Fails if that would put a directory beneath itself, as moves on the host can make it seem.
+    pub fn relocate(&mut self, id: NodeId, place: Place) -> Result<()> {
+        let old_parent = self.parent(id).ok_or(Errno::LOOP)?;
+        let mut ancestors = std::iter::successors(Some(place.parent), |&id| self.parent(id));
+        if place.parent != old_parent && ancestors.any(|ancestor| ancestor == id) {
+            return Err(Errno::LOOP);
+        }
+        self.get_mut(place.parent)?.children += 1;
+        self.get_mut(id)?.place = Some(place);
+        self.get_mut(old_parent)?.children -= 1;
+        self.prune(old_parent);
+        Ok(())
+    }
+
+    /// Takes back `lookups`, and tells whether the guest is done with the node.
+    pub fn forget(&mut self, id: NodeId, lookups: u64) -> bool {
+        let Ok(node) = self.get_mut(id) else { return false };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        let is_forgotten = node.lookups == 0;
+        self.prune(id);
+        is_forgotten
+    }
+
+    fn parent(&self, id: NodeId) -> Option<NodeId> {
+        Some(self.nodes.get(&id)?.place.as_ref()?.parent)
+    }
+
+    /// Removes the node if nothing needs it, and then the ancestors that only it needed.
+    fn prune(&mut self, mut id: NodeId) {
+        while let Some(&Node { lookups: 0, children: 0, identity, .. }) = self.nodes.get(&id)
+            && let Some(parent) = self.parent(id)
+        {
+            self.nodes.remove(&id);
+            if self.find(identity) == Some(id) {
+                self.by_identity.remove(&identity);
+            }
+            self.nodes.entry(parent).and_modify(|parent| parent.children -= 1);
+            id = parent;
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The FUSE messages that the server knows, as of protocol 7.31, the first with virtio-fs.
+
+use bitfield_struct::bitfield;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const MAJOR: u32 = 7;
+pub const MINOR: u32 = 31;
+
+pub mod opcode {
+    pub const LOOKUP: u32 = 1;
+    pub const FORGET: u32 = 2;
+    pub const GETATTR: u32 = 3;
+    pub const SETATTR: u32 = 4;
+    pub const READLINK: u32 = 5;
+    pub const SYMLINK: u32 = 6;
+    pub const MKNOD: u32 = 8;
+    pub const MKDIR: u32 = 9;
+    pub const UNLINK: u32 = 10;
+    pub const RMDIR: u32 = 11;
+    pub const RENAME: u32 = 12;
+    pub const LINK: u32 = 13;
+    pub const OPEN: u32 = 14;
+    pub const READ: u32 = 15;
+    pub const WRITE: u32 = 16;
+    pub const STATFS: u32 = 17;
+    pub const RELEASE: u32 = 18;
+    pub const FSYNC: u32 = 20;
+    pub const INIT: u32 = 26;
+    pub const OPENDIR: u32 = 27;
+    pub const READDIR: u32 = 28;
+    pub const RELEASEDIR: u32 = 29;
+    pub const FSYNCDIR: u32 = 30;
+    pub const CREATE: u32 = 35;
+    pub const INTERRUPT: u32 = 36;
+    pub const DESTROY: u32 = 38;
+    pub const IOCTL: u32 = 39;
+    pub const BATCH_FORGET: u32 = 42;
+    pub const FALLOCATE: u32 = 43;
+    pub const READDIRPLUS: u32 = 44;
+    pub const RENAME2: u32 = 45;
+    pub const LSEEK: u32 = 46;
+}
+
+/// In `OpenOut::flags`: what the guest has cached of the file is still good.
+pub const KEEP_CACHE: u32 = 1 << 1;
+/// In `Transfer::flags`: the write comes from the page cache, not from a `write` call.
+pub const WRITE_FROM_CACHE: u32 = 1;
+/// In `FsyncIn::flags`.
+pub const SYNC_DATA_ONLY: u32 = 1;
+
+#[bitfield(u32)]
+pub struct InitFlags {
+    pub async_read: bool,
+    #[bits(2)]
+    __: u8,
+    pub atomic_truncate: bool,
+    __: bool,
+    pub big_writes: bool,
+    #[bits(6)]
+    __: u8,
+    pub auto_invalidate_data: bool,
+    pub readdirplus: bool,
+    pub readdirplus_auto: bool,
+    #[bits(3)]
+    __: u8,
+    pub parallel_directory_operations: bool,
+    #[bits(3)]
+    __: u8,
+    pub max_pages: bool,
+    pub cache_symlinks: bool,
+    __: u8,
+}
+
+/// Which fields of a [`SetattrIn`] count.
+#[bitfield(u32)]
+pub struct Changes {
+    pub mode: bool,
+    pub uid: bool,
+    pub gid: bool,
+    pub size: bool,
+    pub atime: bool,
+    pub mtime: bool,
+    __: bool,
+    pub atime_is_now: bool,
+    pub mtime_is_now: bool,
+    #[bits(23)]
+    __: u32,
+}
+
+macro_rules! messages {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub struct $name { $(pub $field: $type),* }
+    )*};
+}
+
+messages! {
+    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, unused: u64 }
+    OutHeader { len: u32, error: i32, unique: u64 }
+
+    InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }
+    InitOut {
+        major: u32, minor: u32, max_readahead: u32, flags: u32,
+        max_background: u16, congestion_threshold: u16, max_write: u32,
+        time_granularity: u32, max_pages: u16, unused: [u16; 17],
+    }
+
+    /// The times are those of access, modification and change.
+    Attr {
+        ino: u64, size: u64, blocks: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
+        mode: u32, links: u32, uid: u32, gid: u32, rdev: u32, block_size: u32, flags: u32,
+    }
+    AttrOut { valid_seconds: u64, valid_nanoseconds: u32, unused: u32, attr: Attr }
+    /// Node 0 says that the name does not exist.
+    EntryOut {
+        node: u64, generation: u64, name_valid_seconds: u64, attr_valid_seconds: u64,
+        valid_nanoseconds: [u32; 2], attr: Attr,
+    }
+    SetattrIn {
+        changes: u32, padding: u32, handle: u64, size: u64, lock_owner: u64,
+        seconds: [i64; 3], nanoseconds: [u32; 3],
+        mode: u32, unused: u32, uid: u32, gid: u32, reserved: u32,
+    }
+    StatfsOut {
+        blocks: u64, free_blocks: u64, available_blocks: u64, files: u64, free_files: u64,
+        block_size: u32, max_name_len: u32, fragment_size: u32, unused: [u32; 7],
+    }
+
+    BatchForgetIn { count: u32, unused: u32 }
+    Forget { node: u64, lookups: u64 }
+
+    MknodIn { mode: u32, rdev: u32, umask: u32, unused: u32 }
+    MkdirIn { mode: u32, umask: u32 }
+    CreateIn { flags: u32, mode: u32, umask: u32, unused: u32 }
+    CreateOut { entry: EntryOut, open: OpenOut }
+    Rename2In { new_parent: u64, flags: u32, unused: u32 }
+
+    OpenIn { flags: u32, unused: u32 }
+    OpenOut { handle: u64, flags: u32, unused: u32 }
+    /// The arguments of READ, WRITE, READDIR and READDIRPLUS.
+    Transfer {
+        handle: u64, offset: u64, size: u32, flags: u32, lock_owner: u64,
+        open_flags: u32, unused: u32,
+    }
+    WriteOut { size: u32, unused: u32 }
+    FsyncIn { handle: u64, flags: u32, unused: u32 }
+    FallocateIn { handle: u64, offset: u64, len: u64, mode: u32, unused: u32 }
+    LseekIn { handle: u64, offset: u64, whence: u32, unused: u32 }
+
+    /// Followed by the name, padded to eight bytes.
+    Dirent { ino: u64, next_offset: u64, name_len: u32, kind: u32 }
+}
