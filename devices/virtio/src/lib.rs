@@ -38,6 +38,8 @@ mod device;
 mod fs;
 mod pci;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 use std::io;

@@ -1,0 +1,219 @@
+//! What a well-behaved guest can do to a share.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::io::Errno;
+use rustix::process::{self, Resource, Rlimit};
+use tempfile::tempdir;
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{GuestMemoryBackend, MmapRegion};
+use zerocopy::IntoBytes;
+
+use super::fuse::{Mount, REQUESTS, ROOT, message, text};
+use crate::fs::protocol::opcode::*;
+use crate::fs::protocol::*;
+use crate::{Access, Error, FileSystem};
+
+#[test]
+fn messages_have_the_sizes_that_linux_expects() {
+    macro_rules! check {
+        ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
+    }
+    check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
+    check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
+}
+
+#[test]
+fn the_tag_is_in_the_configuration() {
+    let directory = tempdir().unwrap();
+    let driver = Mount::new(&directory, Access::ReadOnly).driver;
+    let config = driver.structure(4);
+    assert_eq!(driver.load(config, 8).as_bytes(), b"share\0\0\0");
+    assert_eq!(driver.load(config + 36, 4), 1);
+    for tag in ["", "a b", &"x".repeat(37)] {
+        let refusal = FileSystem::new(tag, directory.path(), Access::ReadOnly);
+        assert!(matches!(refusal, Err(Error::Tag(_))));
+    }
+}
+
+#[test]
+fn a_mebibyte_goes_each_way_in_one_request() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    assert_eq!((mount.terms.max_pages, mount.terms.max_write), (256, 1 << 20));
+    let data: Vec<_> = (0..1 << 20).map(|index| (index % 251) as u8).collect();
+    let node = mount.create(ROOT, "file", 0o644).unwrap().entry.node;
+    assert_eq!(mount.write(node, 3, &data), Ok(1 << 20));
+    assert!(fs::read(directory.path().join("file")).unwrap()[3..] == data);
+    assert!(mount.read(node, 3, 1 << 20).unwrap() == data);
+    assert_eq!(mount.read(node, 1 << 20, 4096).unwrap(), data[(1 << 20) - 3..]);
+}
+
+#[test]
+fn a_read_marks_just_the_pages_that_it_fills() {
+    let directory = tempdir().unwrap();
+    fs::write(directory.path().join("file"), [1; 10_000]).unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadOnly);
+    let transfer = Transfer { size: 16 << 10, ..<_>::default() };
+    let read = message(READ, mount.walk("file"), &[transfer.as_bytes()]);
+    let (output, _) = mount.driver.offer(REQUESTS, &read, 20_000);
+    let region: &MmapRegion<_> = mount.driver.memory.iter().next().unwrap();
+    region.bitmap().reset();
+    mount.driver.notify(REQUESTS);
+    let dirty = [0, 1, 2, 3].map(|page| region.bitmap().dirty_at(output as usize + page * 4096));
+    assert_eq!(dirty, [true, true, true, false]);
+}
+
+#[test]
+fn a_read_only_share_lets_the_guest_cache() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadOnly);
+    let missing = mount.lookup(ROOT, "missing").unwrap();
+    assert_eq!((missing.node, missing.name_valid_seconds), (0, 60));
+    assert_eq!(mount.open(ROOT, 0).unwrap_err(), Errno::NOSYS);
+}
+
+#[test]
+fn pages_stay_cached_until_the_host_changes_the_file() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let node = mount.create(ROOT, "file", 0o644).unwrap().entry.node;
+    assert_eq!(mount.open(node, 0).unwrap().flags, KEEP_CACHE);
+    fs::write(directory.path().join("file"), "new").unwrap();
+    assert_eq!(mount.open(node, 0).unwrap().flags, 0);
+}
+
+#[test]
+fn an_open_file_outlives_its_name_and_its_permissions() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let CreateOut { entry: EntryOut { node, .. }, open } = mount.create(ROOT, "file", 0).unwrap();
+    mount.call::<()>(UNLINK, ROOT, &[&text("file")]).unwrap();
+    mount.write(node, 0, b"still here").unwrap();
+    let attr =
+        mount.set(node, Changes::new().with_size(true), SetattrIn { size: 5, ..<_>::default() });
+    assert_eq!(attr.map(|attr| (attr.size, attr.links)), Ok((5, 0)));
+    assert_eq!(mount.read(node, 0, 99).unwrap(), b"still");
+    mount.release(node, open);
+    assert_eq!(mount.attr(node).unwrap_err(), Errno::STALE);
+}
+
+#[test]
+fn modes_and_times_are_as_the_guest_says_whatever_our_umask() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let host = |name| fs::symlink_metadata(directory.path().join(name)).unwrap();
+    let node = mount.create(ROOT, "file", 0o666).unwrap().entry.node;
+    let mkdir = MkdirIn { mode: 0o1777, umask: 0 };
+    mount.call::<EntryOut>(MKDIR, ROOT, &[mkdir.as_bytes(), &text("directory")]).unwrap();
+    assert_eq!([host("file").mode(), host("directory").mode()], [0o100_666, 0o41_777]);
+
+    let before = host("file").atime();
+    let new =
+        SetattrIn { mode: 0o640, seconds: [1, -2, 3], nanoseconds: [4, 5, 6], ..<_>::default() };
+    mount.set(node, Changes::new().with_mode(true).with_mtime(true), new).unwrap();
+    let file = host("file");
+    assert_eq!(
+        (file.mode(), file.atime(), file.mtime(), file.mtime_nsec()),
+        (0o100_640, before, -2, 5)
+    );
+}
+
+#[test]
+fn nodes_follow_renames_without_a_descriptor() {
+    let directory = tempdir().unwrap();
+    for name in ["a/deep", "b/deep"] {
+        fs::create_dir_all(directory.path().join(name)).unwrap();
+        fs::write(directory.path().join(name).join("file"), name).unwrap();
+    }
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let [a, b, in_a, in_b] = ["a", "b", "a/deep/file", "b/deep/file"].map(|path| mount.walk(path));
+    mount.rename((a, "deep"), (b, "deep"), libc::RENAME_EXCHANGE).unwrap();
+    mount.rename((ROOT, "a"), (b, "moved"), 0).unwrap();
+    // Forgetting closes descriptors, but a directory's node lasts while any beneath it does.
+    for path in ["b/moved/deep", "b/moved", "b/deep", "b"] {
+        let node = mount.walk(path);
+        mount.forget(node, u64::MAX);
+    }
+    assert_eq!(mount.read(in_a, 0, 99).unwrap(), b"a/deep");
+    assert_eq!(mount.read(in_b, 0, 99).unwrap(), b"b/deep");
+    [in_a, in_b].into_iter().for_each(|node| mount.forget(node, 1));
+    assert_eq!([a, b].map(|node| mount.attr(node).unwrap_err()), [Errno::STALE; 2]);
+}
+
+#[test]
+fn a_long_directory_is_listed_once_and_whole() {
+    let directory = tempdir().unwrap();
+    let mut names: Vec<_> = (0..700).map(|n| format!("{n:03}{}", "x".repeat(n % 253))).collect();
+    names.iter().for_each(|name| fs::write(directory.path().join(name), name).unwrap());
+    names.splice(0..0, [".".into(), "..".into()]);
+    let mut mount = Mount::new(&directory, Access::ReadOnly);
+    assert!(mount.list(READDIR, ROOT).unwrap().iter().map(|entry| &entry.0).eq(&names));
+
+    let entries = mount.list(READDIRPLUS, ROOT).unwrap();
+    assert!(entries.iter().map(|entry| &entry.0).eq(&names));
+    assert_eq!([entries[0].1.node, entries[1].1.node], [0, 0]);
+    for (name, entry) in &entries[2..] {
+        assert_eq!(entry.attr.size, name.len() as u64);
+        mount.forget(entry.node, 1);
+        assert_eq!(mount.attr(entry.node).unwrap_err(), Errno::STALE, "counted twice");
+    }
+}
+
+#[test]
+fn inode_numbers_differ_across_host_mounts() {
+    let mut mount = Mount::new("/", Access::ReadOnly);
+    // The roots of procfs and sysfs both have the number 1.
+    let [proc, sys] = ["proc", "sys"].map(|name| mount.lookup(ROOT, name).unwrap().attr.ino);
+    assert_ne!(proc, sys);
+    assert_eq!(mount.attr(ROOT).unwrap().ino, fs::metadata("/").unwrap().ino());
+}
+
+/// Runs in a process of its own, as it gives up descriptors and, if it has them, root's rights.
+#[test]
+fn an_ordinary_user_with_1024_descriptors_is_served() {
+    const MARK: &str = "PTVMM_TEST_IS_CHILD";
+    if std::env::var_os(MARK).is_none() {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let child = child.arg("an_ordinary_user_with_1024").env(MARK, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&child.stdout);
+        return assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    let limit = Rlimit { current: Some(1024), maximum: Some(1024) };
+    process::setrlimit(Resource::Nofile, limit).unwrap();
+    if process::geteuid().is_root() {
+        rustix::thread::set_thread_gid(process::Gid::from_raw(4321)).unwrap();
+        rustix::thread::set_thread_uid(process::Uid::from_raw(1234)).unwrap();
+    }
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+
+    let mut nodes = Vec::new();
+    for name in (0..3000).map(|index| index.to_string()) {
+        let CreateOut { entry, open } = mount.create(ROOT, &name, 0o444).unwrap();
+        assert_eq!((entry.attr.uid, entry.attr.gid), (0, 0));
+        mount.write(entry.node, 0, name.as_bytes()).unwrap();
+        mount.release(entry.node, open);
+        nodes.push((entry.node, name));
+    }
+    for (node, name) in &nodes {
+        assert_eq!(mount.read(*node, 0, 9).unwrap(), name.as_bytes());
+    }
+
+    let (first, owner) = (nodes[0].0, Changes::new().with_uid(true).with_gid(true));
+    mount.set(first, owner, SetattrIn::default()).unwrap();
+    let host = fs::metadata(directory.path().join("0")).unwrap();
+    assert_eq!(
+        (host.uid(), host.gid()),
+        (process::geteuid().as_raw(), process::getegid().as_raw())
+    );
+    assert_eq!(mount.open(first, libc::O_WRONLY).unwrap_err(), Errno::ACCESS);
+
+    (0..5000).for_each(|_| _ = mount.open(first, 0).unwrap());
+    let refused =
+        nodes.iter().position(|&(node, _)| mount.open(node, 0).err() == Some(Errno::NFILE));
+    assert_eq!(refused, Some(512));
+    let ours: Result<Vec<_>, _> = (0..400).map(|_| fs::File::open("/")).collect();
+    assert!(ours.is_ok(), "the guest has starved the process of descriptors");
+}
