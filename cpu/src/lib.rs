@@ -1,18 +1,36 @@
 //! A software x86-64 CPU that logs every branch.
+//!
+//! 64-bit code is translated, a block at a time, into host code that runs the guest's own
+//! instructions behind a software TLB. System instructions, other modes and every rare case are
+//! *stepped* in Rust. A [`Bus`] stands for the rest of the machine, and takes the branch log.
 
+mod allowlist;
 mod bus;
-#[allow(dead_code)]
+mod code_cache;
 mod code_pages;
-#[allow(dead_code)]
+mod dispatch;
+mod fpu;
+mod host;
+mod interrupt;
+mod log;
+mod mmu;
 mod ram;
+mod step;
+mod tlb;
+mod translate;
+mod vcpu;
 
 pub use bus::{Accepts, Bus, Signal};
 pub use ram::{CodeWatch, GuestRam, Ram};
-use x86::VcpuState;
+pub use vcpu::{Cpu, Exit};
 
 /// Why the software CPU cannot start.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
+    /// The guest's instructions run on the host's CPU, which cannot run them all.
+    #[error("this host's CPU lacks {0}; the software CPU needs an x86-64-v3 host")]
+    HostLacks(&'static str),
     /// The host refused memory.
     #[error("cannot map {bytes} bytes for {purpose}")]
     Map {
@@ -23,37 +41,4 @@ pub enum Error {
         /// The host's answer.
         source: std::io::Error,
     },
-}
-
-/// Why [`Cpu::run`] returned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// The vCPU is halted until a signal that it accepts. Wait for one, then run it again.
-    Halted(Accepts),
-    /// The bus answered [`Signal::Stop`].
-    Stopped,
-    /// A triple fault shut the processor down.
-    Shutdown,
-}
-
-/// One vCPU.
-pub struct Cpu {
-    state: VcpuState,
-}
-
-impl Cpu {
-    /// A vCPU that starts in `state`.
-    pub fn new(_ram: &Ram, state: VcpuState) -> Result<Self, Error> {
-        Ok(Self { state })
-    }
-
-    /// The registers.
-    pub fn state(&self) -> &VcpuState {
-        &self.state
-    }
-
-    /// Runs the guest on this thread.
-    pub fn run(&mut self, _bus: &mut dyn Bus) -> Exit {
-        unimplemented!("the translator")
-    }
 }

@@ -44,6 +44,7 @@ impl Ram {
                 .with_mmap_flags(libc::MAP_ANONYMOUS | libc::MAP_PRIVATE | libc::MAP_NORESERVE)
                 .build()
                 .map_err(io::Error::other)?;
+            crate::host::prefer_huge_pages(mapping.as_ptr(), size);
             GuestRegionMmap::new(mapping, start).ok_or(io::ErrorKind::InvalidInput.into())
         };
         let regions = ranges.iter().map(map).collect::<io::Result<_>>().map_err(failed)?;

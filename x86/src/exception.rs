@@ -24,6 +24,7 @@ pub enum Vector {
     GeneralProtection = 13,
     PageFault = 14,
     X87Error = 16,
+    AlignmentCheck = 17,
     SimdError = 19,
 }
 
@@ -51,7 +52,7 @@ impl Exception {
 
     /// Whether delivery outside real mode pushes the error code.
     pub fn has_error_code(&self) -> bool {
-        matches!(self.vector as u8, 8 | 10..=14)
+        matches!(self.vector as u8, 8 | 10..=14 | 17)
     }
 
     /// Whether meeting `second` while delivering this exception is a double fault.

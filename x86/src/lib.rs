@@ -6,6 +6,7 @@
 
 pub mod cpuid;
 mod exception;
+pub mod paging;
 mod registers;
 mod segment;
 mod state;

@@ -93,6 +93,11 @@ impl Segment {
         }
     }
 
+    /// This register after loading `selector` in real mode, which keeps the limit and attributes.
+    pub fn reloaded(self, selector: u16) -> Self {
+        Self { base: u64::from(selector) << 4, selector, ..self }
+    }
+
     /// A 4 GiB code segment at address 0, for 64-bit code if `long` and else for 32-bit code.
     pub fn flat_code(selector: u16, dpl: u8, long: bool) -> Self {
         let mut segment = Self::flat_data(selector, dpl);

@@ -1,0 +1,160 @@
+//! One vCPU's translations, by physical page.
+//!
+//! Code is only ever appended. Dropping a page's blocks makes them unreachable, since a block jumps
+//! directly only within its page. When code space or tables run out, everything is dropped.
+
+use std::collections::HashMap;
+
+use iced_x86::Instruction;
+use x86::PAGE_SIZE;
+
+use crate::host::frame::{BLOCK_TABLES, BlockTable};
+use crate::host::{Arena, CODE_CAPACITY};
+use crate::tlb::Privilege;
+use crate::translate::site::Sites;
+use crate::translate::{Setting, Translator, Variant, stub_key};
+
+/// More than the code of any block.
+const BLOCK_RESERVE: usize = 32 << 10;
+
+const CODE_ALIGNMENT: u32 = 16;
+
+/// The index of a [`BlockTable`] in the frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TableId(pub usize);
+
+struct Page {
+    physical: u64,
+    /// The entries of its table that are filled.
+    entries: Vec<u16>,
+}
+
+pub struct CodeCache {
+    pub translator: Translator,
+    pub sites: Sites,
+    /// User code is entered with the vector registers loaded, and so never asks for them.
+    pub preloads_user_vectors: bool,
+    /// One for each table in use.
+    pages: Vec<Page>,
+    /// By physical page and privilege: one more than the index of the table, or 0.
+    tables: Vec<[u16; 2]>,
+    stubs: HashMap<Instruction, u32>,
+    code_end: u32,
+    generation: u32,
+}
+
+impl CodeCache {
+    pub fn new(arena: &mut Arena, physical_pages: usize) -> Self {
+        let mut cache = Self {
+            translator: Translator::new(),
+            sites: Sites::default(),
+            preloads_user_vectors: true,
+            pages: Vec::new(),
+            tables: vec![[0; 2]; physical_pages],
+            stubs: HashMap::new(),
+            code_end: 0,
+            generation: 0,
+        };
+        cache.drop_everything(arena);
+        cache
+    }
+
+    /// The table of a page of RAM. Making one may drop everything.
+    pub fn table(&mut self, arena: &mut Arena, physical: u64, privilege: Privilege) -> TableId {
+        let number = (physical / PAGE_SIZE) as usize;
+        if let Some(index) = self.tables[number][privilege as usize].checked_sub(1) {
+            return TableId(index.into());
+        }
+        if self.pages.len() == BLOCK_TABLES {
+            self.drop_everything(arena);
+        }
+        let index = self.pages.len();
+        self.pages.push(Page { physical, entries: Vec::new() });
+        self.tables[number][privilege as usize] = self.pages.len() as u16;
+        self.drop_table(arena, TableId(index));
+        TableId(index)
+    }
+
+    /// The table that a TLB found at a host address.
+    #[inline]
+    pub fn table_at(arena: &Arena, address: u64) -> TableId {
+        TableId((address - arena.tables.as_ptr() as u64) as usize / size_of::<BlockTable>())
+    }
+
+    pub fn physical(&self, table: TableId) -> u64 {
+        self.pages[table.0].physical
+    }
+
+    /// Drops everything unless there is space for another block, and says whether there was.
+    pub fn reserve(&mut self, arena: &mut Arena) -> bool {
+        let fits = self.code_end as usize + BLOCK_RESERVE <= CODE_CAPACITY;
+        if !fits {
+            self.drop_everything(arena);
+        }
+        fits
+    }
+
+    /// Generates the block that the translator decoded last, and returns its entry.
+    pub fn install(&mut self, arena: &mut Arena, table: TableId, setting: &Setting) -> u32 {
+        let blocks = &arena.tables[table.0];
+        let entry = self.translator.block(self.code_end, setting, blocks, &mut self.sites);
+        self.commit(arena);
+        if setting.variant != Variant::Careful {
+            arena.tables[table.0].blocks[usize::from(setting.start.offset)] = entry;
+            self.pages[table.0].entries.push(setting.start.offset);
+        }
+        entry
+    }
+
+    /// The entry of the stub that runs `instruction`. Making one may drop everything.
+    pub fn stub(&mut self, arena: &mut Arena, instruction: &Instruction) -> u32 {
+        let key = stub_key(instruction);
+        if let Some(&entry) = self.stubs.get(&key) {
+            return entry;
+        }
+        self.reserve(arena);
+        let entry = self.code_end;
+        self.translator.stub(entry, &key);
+        self.commit(arena);
+        self.stubs.insert(key, entry);
+        entry
+    }
+
+    pub fn drop_page(&mut self, arena: &mut Arena, physical: u64) {
+        for table in self.tables[(physical / PAGE_SIZE) as usize] {
+            if let Some(index) = table.checked_sub(1) {
+                self.drop_table(arena, TableId(index.into()));
+            }
+        }
+    }
+
+    pub fn drop_table(&mut self, arena: &mut Arena, id: TableId) {
+        let table = &mut arena.tables[id.0];
+        for entry in self.pages[id.0].entries.drain(..) {
+            table.blocks[usize::from(entry)] = 0;
+        }
+        self.generation = self.generation.wrapping_add(1);
+        table.generation = self.generation;
+    }
+
+    /// Flushes the TLBs too, which point at the tables.
+    pub fn drop_everything(&mut self, arena: &mut Arena) {
+        for index in 0..self.pages.len() {
+            self.drop_table(arena, TableId(index));
+            self.tables[(self.pages[index].physical / PAGE_SIZE) as usize] = [0; 2];
+        }
+        arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
+        self.pages.clear();
+        self.stubs.clear();
+        self.sites = Sites::default();
+        self.code_end = 0;
+        self.translator.untranslated();
+        self.commit(arena);
+    }
+
+    fn commit(&mut self, arena: &mut Arena) {
+        let code = self.translator.code();
+        arena.write_code(self.code_end, code);
+        self.code_end = (self.code_end + code.len() as u32).next_multiple_of(CODE_ALIGNMENT);
+    }
+}

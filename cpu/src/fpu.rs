@@ -1,0 +1,156 @@
+//! The x87, SSE and AVX registers while they are not in the host's.
+
+use std::ops::BitOr;
+
+use bytemuck::{Pod, Zeroable};
+use x86::VcpuState;
+
+/// A set of the register files that an instruction can need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Units(u8);
+
+impl Units {
+    pub const NONE: Self = Self(0);
+    /// MMX too, which shares its registers.
+    pub const X87: Self = Self(1);
+    pub const SSE: Self = Self(2);
+    pub const AVX: Self = Self(4);
+    pub const VECTORS: Self = Self(Self::SSE.0 | Self::AVX.0);
+
+    /// The units whose instructions cannot raise #UD or #NM in `state`.
+    #[inline]
+    pub fn enabled(state: &VcpuState) -> Self {
+        if state.cr0.emulation() || state.cr0.task_switched() {
+            return Self::NONE;
+        }
+        Self::X87 | Self::SSE.only_if(state.cr4.osfxsr()) | Self::AVX.only_if(avx_enabled(state))
+    }
+
+    /// The same bits as in XCR0.
+    pub const fn bits(self) -> u8 {
+        self.0
+    }
+
+    pub const fn contains(self, other: Self) -> bool {
+        other.0 & !self.0 == 0
+    }
+
+    pub const fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::NONE }
+    }
+
+    pub const fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    /// For each set of units, those that this set lacks.
+    #[inline]
+    pub fn missing(self) -> [u8; 8] {
+        (0x0706_0504_0302_0100 & !u64::from_ne_bytes([self.0; 8])).to_le_bytes()
+    }
+}
+
+impl BitOr for Units {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+pub fn avx_enabled(state: &VcpuState) -> bool {
+    state.cr4.osxsave() && Units(state.xcr0 as u8).contains(Units::VECTORS)
+}
+
+/// The image that FXSAVE64 writes (SDM vol. 1, "FXSAVE Area").
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Legacy {
+    pub control: u16,
+    pub status: u16,
+    /// A bit for each physical register that is not empty.
+    pub tags: u16,
+    pub opcode: u16,
+    pub instruction: u64,
+    pub operand: u64,
+    pub mxcsr: u32,
+    pub mxcsr_mask: u32,
+    /// In stack order.
+    pub registers: [[u8; 16]; 8],
+    pub xmm: [[u8; 16]; 16],
+    pub unused: [u8; 96],
+}
+
+/// The whole register state.
+#[repr(C, align(64))]
+pub struct Fpu {
+    /// The XMM registers in here mean nothing.
+    pub legacy: Legacy,
+    /// Each register's low half, then its high half.
+    pub ymm: [[[u8; 16]; 2]; 16],
+}
+
+impl Fpu {
+    pub const INITIAL_CONTROL: u16 = 0x37F;
+    pub const MXCSR_MASK: u32 = 0xFFFF;
+    /// The flags in the status word, and their masks in the control word.
+    const X87_EXCEPTIONS: u16 = 0x3F;
+    const INITIAL_MXCSR: u32 = 0x1F80;
+
+    pub fn new() -> Self {
+        let mut fpu = Self { legacy: Legacy::zeroed(), ymm: Default::default() };
+        fpu.initialise_x87();
+        fpu.legacy.mxcsr = Self::INITIAL_MXCSR;
+        fpu
+    }
+
+    /// FNINIT, which leaves the registers' bits as they are.
+    pub fn initialise_x87(&mut self) {
+        let Legacy { mxcsr, registers, status, .. } = self.legacy;
+        self.legacy =
+            Legacy { control: Self::INITIAL_CONTROL, mxcsr, registers, status, ..Legacy::zeroed() };
+        self.set_status(0);
+    }
+
+    /// A control word with its reserved bits as the processor keeps them.
+    pub fn valid_control(word: u16) -> u16 {
+        word & 0x1F3F | 0x40
+    }
+
+    pub fn mask_x87_exceptions(&mut self) {
+        self.legacy.control |= Self::X87_EXCEPTIONS;
+        self.summarise_exceptions();
+    }
+
+    /// The physical register that is ST(0).
+    pub fn top(&self) -> usize {
+        usize::from(self.legacy.status >> 11 & 7)
+    }
+
+    /// Replaces the status word, whose top of stack renames the registers.
+    pub fn set_status(&mut self, status: u16) {
+        let old_top = self.top();
+        self.legacy.status = status;
+        let rotation = (8 + self.top() - old_top) % 8;
+        self.legacy.registers.rotate_left(rotation);
+        self.summarise_exceptions();
+    }
+
+    /// What every MMX instruction does: the top of stack becomes 0, and every register valid.
+    pub fn enter_mmx(&mut self) {
+        self.set_status(self.legacy.status & !(7 << 11));
+        self.legacy.tags = 0xFF;
+    }
+
+    /// Derives the status word's ES and B bits, as loading either word does.
+    pub fn summarise_exceptions(&mut self) {
+        const SUMMARY: u16 = 0x8080;
+        let summary = if self.has_pending_exception() { SUMMARY } else { 0 };
+        self.legacy.status = self.legacy.status & !SUMMARY | summary;
+    }
+
+    /// Whether the next waiting x87 instruction raises #MF.
+    pub fn has_pending_exception(&self) -> bool {
+        self.legacy.status & !self.legacy.control & Self::X87_EXCEPTIONS != 0
+    }
+}

@@ -1,0 +1,160 @@
+//! One vCPU's host memory: a stack for signal handlers, the frame, and the code.
+//!
+//! They share one reservation, so that RSP reaches them all. The code is mapped a second time for
+//! writing: no address is both writable and executable.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE};
+
+use super::frame::Frame;
+use super::switch::switch;
+use super::traps::TrapScope;
+use crate::Error;
+use crate::fpu::{Fpu, Units};
+
+/// The size of the code cache.
+pub const CODE_CAPACITY: usize = 256 << 20;
+
+const HUGE_PAGE: usize = 2 << 20;
+/// Leaves room for a guard, and for the stack of any handler that interrupts translated code.
+const FRAME_START: usize = HUGE_PAGE + (256 << 10) + 16;
+const CODE_START: usize = (FRAME_START + size_of::<Frame>()).next_multiple_of(HUGE_PAGE);
+
+/// How far above the frame the code starts.
+pub const CODE_OFFSET: usize = CODE_START - FRAME_START;
+
+/// An address range that is unmapped when dropped.
+struct Reservation {
+    start: *mut u8,
+    len: usize,
+}
+
+impl Reservation {
+    fn new(len: usize) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a mapping at an address of the kernel's choice replaces nothing.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, PROT_NONE, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { start: start.cast(), len })
+    }
+
+    /// Maps `file`, or else zeroes, over a part that nothing uses yet.
+    fn map(&self, offset: usize, len: usize, access: i32, file: Option<&File>) -> io::Result<()> {
+        assert!(offset + len <= self.len);
+        let (sharing, descriptor) = match file {
+            Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
+        };
+        let (start, flags) = (self.start.wrapping_add(offset), sharing | libc::MAP_FIXED);
+        // SAFETY: the range lies inside this reservation, and nothing refers to it yet.
+        if unsafe { libc::mmap(start.cast(), len, access, flags, descriptor, 0) } != start.cast() {
+            return Err(io::Error::last_os_error());
+        }
+        super::prefer_huge_pages(start, len);
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and every reference into it borrows its owner.
+        unsafe { libc::munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// Dereferences to the frame.
+pub struct Arena {
+    frame: *mut Frame,
+    writable_code: *mut u8,
+    _reservation: Reservation,
+}
+
+// SAFETY: the arena owns all that it points to, and is tied to no thread.
+unsafe impl Send for Arena {}
+
+impl Arena {
+    pub fn new() -> Result<Self, Error> {
+        let bytes = HUGE_PAGE + CODE_START + 2 * CODE_CAPACITY;
+        Self::map(bytes).map_err(|source| Error::Map { purpose: "translated code", bytes, source })
+    }
+
+    fn map(bytes: usize) -> io::Result<Self> {
+        // SAFETY: the name is a C string.
+        let descriptor = unsafe { libc::memfd_create(c"ptvmm-code".as_ptr(), libc::MFD_CLOEXEC) };
+        if descriptor < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and has no other owner.
+        let code = unsafe { File::from_raw_fd(descriptor) };
+        code.set_len(CODE_CAPACITY as u64)?;
+
+        let reservation = Reservation::new(bytes)?;
+        let base = reservation.start.align_offset(HUGE_PAGE);
+        let writable_code = base + CODE_START + CODE_CAPACITY;
+        reservation.map(base + HUGE_PAGE, CODE_START - HUGE_PAGE, PROT_READ | PROT_WRITE, None)?;
+        reservation.map(base + CODE_START, CODE_CAPACITY, PROT_READ | PROT_EXEC, Some(&code))?;
+        reservation.map(writable_code, CODE_CAPACITY, PROT_READ | PROT_WRITE, Some(&code))?;
+        let mut arena = Self {
+            frame: reservation.start.wrapping_add(base + FRAME_START).cast(),
+            writable_code: reservation.start.wrapping_add(writable_code),
+            _reservation: reservation,
+        };
+        arena.tlbs.iter_mut().for_each(|tlb| tlb.initialise());
+        Ok(arena)
+    }
+
+    /// The host address at which the code at offset 0 runs.
+    pub fn code_address(&self) -> u64 {
+        self.frame as u64 + CODE_OFFSET as u64
+    }
+
+    pub fn write_code(&mut self, offset: u32, code: &[u8]) {
+        assert!(offset as usize + code.len() <= CODE_CAPACITY);
+        // SAFETY: the range was just checked, and none of the code runs while we hold `&mut self`.
+        unsafe { self.writable_code.add(offset as usize).copy_from(code.as_ptr(), code.len()) };
+    }
+
+    /// Runs the code at `offset` until it exits, with `units` loaded, and returns the exit's site.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be an entry or a resume point of a live translation. The frame's scratch
+    /// registers must hold what the code there expects, and every TLB entry must lead to live RAM.
+    #[inline]
+    pub unsafe fn enter(
+        &mut self,
+        offset: u32,
+        gpr: &mut [u64; 16],
+        fpu: &mut Fpu,
+        units: Units,
+        _traps: &TrapScope,
+    ) -> u32 {
+        let code = self.code_address() + u64::from(offset);
+        // SAFETY: the caller vouches for the code, and the pointers are valid and exclusive.
+        unsafe { switch(self.frame, gpr, fpu, code, units.bits().into()) }
+    }
+}
+
+impl Deref for Arena {
+    type Target = Frame;
+
+    #[inline]
+    fn deref(&self) -> &Frame {
+        // SAFETY: the frame is mapped and aligned for as long as we live, and starts as zeroes.
+        unsafe { &*self.frame }
+    }
+}
+
+impl DerefMut for Arena {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Frame {
+        // SAFETY: as for `deref`, and `&mut self` makes this the only reference.
+        unsafe { &mut *self.frame }
+    }
+}

@@ -1,0 +1,237 @@
+//! Runs one instruction at a time, in any mode.
+//!
+//! Computation still runs on the host's CPU, in a stub. An instruction changes no register until
+//! nothing can fault any more, and RIP stays on it until it is done.
+
+mod branch;
+mod decimal;
+mod far;
+mod fpu_image;
+mod lanes;
+mod msr;
+mod native;
+mod operand;
+mod segment;
+mod stack;
+mod string;
+mod system;
+
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
+use pt::flow::{Event, Kind, Outcomes};
+use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
+
+pub use self::segment::{is_null, selector_fault};
+pub use self::stack::Stack;
+use crate::allowlist::{is_no_op, native_units};
+use crate::interrupt::Cause;
+use crate::mmu::rest_of_page;
+use crate::vcpu::{Core, Fallible};
+
+pub const MAX_INSTRUCTION_LENGTH: usize = 15;
+
+/// DR6's bit for a single-step trap.
+const DR6_SINGLE_STEP: u64 = 1 << 14;
+
+/// How an instruction ended. Targets are offsets in the code segment.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Next,
+    /// Interrupts are held off until the next instruction has run.
+    Shadow,
+    /// A repeated string instruction has more to do.
+    Unfinished,
+    Conditional {
+        taken: bool,
+        target: u64,
+    },
+    Jump {
+        target: u64,
+        direct: bool,
+    },
+    Call {
+        target: u64,
+        direct: bool,
+    },
+    Return(u64),
+    /// RIP is set already.
+    FarJump,
+    /// RIP is set already.
+    FarCallOrReturn,
+    NewCr3,
+    /// An interrupt handler has been entered.
+    Interrupted,
+}
+
+impl Core<'_> {
+    pub fn step(&mut self) -> Fallible {
+        let instruction = self.fetch()?;
+        self.step_decoded(&instruction)
+    }
+
+    /// Steps the instruction at RIP.
+    pub fn step_decoded(&mut self, instruction: &Instruction) -> Fallible {
+        let mut traps = self.state.rflags.trap();
+        let shadowed = std::mem::take(&mut self.latches.shadow);
+        self.state.rflags.set_resume(false);
+        let next = self.next_ip(instruction);
+        let outcome = self.execute(instruction)?;
+        self.retire(outcome, next);
+        match outcome {
+            Outcome::Interrupted => traps = false,
+            Outcome::Shadow => {
+                // A chain of shadows must not keep signals out for ever.
+                self.latches.shadow = !shadowed;
+                traps &= instruction.mnemonic() == Mnemonic::Sti;
+            }
+            _ if matches!(
+                instruction.mnemonic(),
+                Mnemonic::Syscall | Mnemonic::Sysret | Mnemonic::Sysretq
+            ) =>
+            {
+                traps = self.state.rflags.trap();
+            }
+            _ => {}
+        }
+        if traps {
+            self.state.dr6 |= DR6_SINGLE_STEP;
+            self.latches.halted = false;
+            return Err(Exception::new(Vector::Debug, 0));
+        }
+        Ok(())
+    }
+
+    fn retire(&mut self, outcome: Outcome, next: u64) {
+        let none = Outcomes::NONE;
+        let (outcomes, kind, address, rip) = match outcome {
+            Outcome::Unfinished => return self.slice.poll_due = true,
+            Outcome::Next | Outcome::Shadow | Outcome::NewCr3 => (none, Kind::Conditional, 0, next),
+            Outcome::Conditional { taken, target } => {
+                (none.then(taken), Kind::Conditional, 0, if taken { target } else { next })
+            }
+            Outcome::Jump { target, direct: true } => (none, Kind::Conditional, 0, target),
+            Outcome::Jump { target, direct: false } => (none, Kind::Jump, target, target),
+            Outcome::Call { target, direct: true } if target == next => {
+                (none, Kind::Conditional, 0, next)
+            }
+            Outcome::Call { target, .. } => (none, Kind::Call, next, target),
+            Outcome::Return(target) => (none, Kind::Return, target, target),
+            Outcome::FarJump | Outcome::FarCallOrReturn | Outcome::Interrupted => {
+                (none, Kind::Conditional, 0, self.state.rip)
+            }
+        };
+        self.log(outcomes, kind, self.code_address(address), 1);
+        self.state.rip = rip;
+        match outcome {
+            Outcome::Call { direct: false, .. } => self.log(none, Kind::Jump, self.linear_ip(), 0),
+            Outcome::FarJump => self.report(Event::FarJump(self.place())),
+            Outcome::FarCallOrReturn => self.report(Event::FarCallOrReturn(self.place())),
+            Outcome::NewCr3 => self.report(Event::Cr3(self.place())),
+            _ => {}
+        }
+    }
+
+    fn fetch(&mut self) -> Fallible<Instruction> {
+        let (size, rip) = (self.state.code_size(), self.state.rip);
+        let in_segment = match size {
+            CodeSize::Bits64 => u64::MAX,
+            _ => (u64::from(self.state.cs.limit) + 1).saturating_sub(rip),
+        };
+        let limit = in_segment.min(MAX_INSTRUCTION_LENGTH as u64) as usize;
+        let mut bytes = [0xFF; MAX_INSTRUCTION_LENGTH];
+        let mut len = 0;
+        // A later page is only touched if the instruction reaches into it.
+        while len < limit {
+            let address = self.code_address(rip.wrapping_add(len as u64));
+            let end = limit.min(len + rest_of_page(address));
+            if let Some(table) = self.code_page(address)? {
+                let physical = self.cache.physical(table) + address % PAGE_SIZE;
+                self.ram.read_page(physical, &mut bytes[len..end]);
+            }
+            len = end;
+            let mut decoder =
+                Decoder::with_ip(size as u32, &bytes[..len], rip, DecoderOptions::NONE);
+            let instruction = decoder.decode();
+            match decoder.last_error() {
+                DecoderError::None => return Ok(instruction),
+                DecoderError::NoMoreBytes => {}
+                _ => return Err(Exception::UD),
+            }
+        }
+        Err(Exception::GP)
+    }
+
+    fn next_ip(&self, instruction: &Instruction) -> u64 {
+        instruction.next_ip() & operand::mask(self.state.code_size() as usize / 8)
+    }
+
+    fn execute(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
+        use Mnemonic::*;
+        let software = |vector| Cause::Software { vector, next: self.next_ip(instruction) };
+        let cause = match instruction.mnemonic() {
+            _ if instruction.is_string_instruction() => return self.string(instruction),
+            Syscall | Sysret | Sysretq | Sysenter | Sysexit | Sysexitq => {
+                return self.fast_system_call(instruction);
+            }
+            Iret | Iretd | Iretq | Retf => return self.far_return(instruction),
+            Jmp | Call if far::is_far(instruction) => return self.far_branch(instruction),
+            Jmp | Call | Ret => return self.near_branch(instruction),
+            _ if branch::is_conditional(instruction) => return self.conditional(instruction),
+            Int => software(instruction.immediate8()),
+            Int3 => software(Vector::Breakpoint as u8),
+            Into if self.state.rflags.overflow() => software(Vector::Overflow as u8),
+            Into => return Ok(Outcome::Next),
+            Int1 => Cause::Breakpoint { next: self.next_ip(instruction) },
+            Mov if system::moves_system_register(instruction) => {
+                return self.move_system_register(instruction);
+            }
+            Push | Pop => return self.push_or_pop(instruction),
+            Cli | Sti => return self.set_interrupt_flag(instruction.mnemonic() == Sti),
+            _ => return self.execute_in_line(instruction).map(|()| Outcome::Next),
+        };
+        self.deliver(cause).map(|()| Outcome::Interrupted)
+    }
+
+    /// Runs an instruction that can only go on to the next.
+    fn execute_in_line(&mut self, instruction: &Instruction) -> Fallible {
+        use Mnemonic::*;
+        match instruction.mnemonic() {
+            Pusha | Pushad => self.push_all(instruction),
+            Popa | Popad => self.pop_all(instruction),
+            Pushf | Pushfd | Pushfq => self.push_flags(instruction),
+            Popf | Popfd | Popfq => self.pop_flags(instruction),
+            Enter => self.enter_frame(instruction),
+            Leave => self.leave_frame(instruction),
+            Lds | Les | Lfs | Lgs | Lss => self.load_far_pointer(instruction),
+            Lgdt | Lidt | Sgdt | Sidt => self.move_table_register(instruction),
+            Lldt | Ltr | Sldt | Str => self.move_system_segment(instruction),
+            Lar | Lsl | Verr | Verw | Arpl => self.inspect_selector(instruction),
+            Rdmsr => self.read_msr(),
+            Wrmsr => self.write_msr(instruction),
+            Rdfsbase | Rdgsbase | Wrfsbase | Wrgsbase | Swapgs => self.move_base(instruction),
+            Rdtsc | Rdtscp | Rdpmc | Cpuid | Xgetbv => self.query(instruction),
+            Hlt | Clts | Lmsw | Invlpg | Invd | Wbinvd | Wbnoinvd | Xsetbv | Clac | Stac => {
+                self.privileged(instruction)
+            }
+            In | Out => self.port_io(instruction),
+            Smsw => self.write_operand(instruction, 0, self.state.cr0.into_bits()),
+            Cld | Std => {
+                self.state.rflags.set_direction(instruction.mnemonic() == Std);
+                Ok(())
+            }
+            Clflush => self.checked_operand(instruction, 0, 1, false).map(drop),
+            Lea => self.write_operand(instruction, 0, self.offset(instruction, 1)),
+            Xlatb => self.translate_byte(instruction),
+            Aaa | Aas | Aam | Aad | Daa | Das | Salc => self.decimal(instruction),
+            Bound => self.bound(instruction),
+            Xsave | Xsave64 | Fxsave | Fxsave64 => self.save_image(instruction),
+            Xrstor | Xrstor64 | Fxrstor | Fxrstor64 => self.restore_image(instruction),
+            Fninit | Fldenv | Fnstenv | Fnsave | Frstor => self.x87_environment(instruction),
+            Ldmxcsr | Vldmxcsr => self.load_mxcsr(instruction),
+            Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq => self.masked_move(instruction),
+            Maskmovq | Maskmovdqu | Vmaskmovdqu => self.masked_byte_store(instruction),
+            _ if instruction.is_vsib() => self.gather(instruction),
+            _ if is_no_op(instruction) => Ok(()),
+            _ => self.native(instruction, native_units(instruction).ok_or(Exception::UD)?),
+        }
+    }
+}

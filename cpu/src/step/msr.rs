@@ -1,0 +1,120 @@
+//! The MSRs of the core, and the instructions that reach the FS and GS bases. The bus has the rest.
+
+use iced_x86::{Instruction, Mnemonic, Register};
+use pt::flow::Event;
+use x86::{Efer, Exception, VcpuState};
+
+use crate::vcpu::{Core, Fallible};
+
+const SYSENTER_CS: u32 = 0x174;
+const SYSENTER_ESP: u32 = 0x175;
+const SYSENTER_EIP: u32 = 0x176;
+const PAT: u32 = 0x277;
+const EFER: u32 = 0xC000_0080;
+const STAR: u32 = 0xC000_0081;
+const LSTAR: u32 = 0xC000_0082;
+const CSTAR: u32 = 0xC000_0083;
+const SYSCALL_MASK: u32 = 0xC000_0084;
+const FS_BASE: u32 = 0xC000_0100;
+const GS_BASE: u32 = 0xC000_0101;
+const KERNEL_GS_BASE: u32 = 0xC000_0102;
+const TSC_AUX: u32 = 0xC000_0103;
+
+/// Says whether an MSR takes a value.
+type Rule = fn(u64) -> bool;
+
+/// An MSR that only holds a value.
+fn plain_msr(state: &mut VcpuState, index: u32) -> Option<(&mut u64, Rule)> {
+    let any: Rule = |_| true;
+    let narrow: Rule = |value| value >> 32 == 0;
+    let address: Rule = x86::is_canonical;
+    let memory_types: Rule =
+        |value| value.to_le_bytes().iter().all(|kind| matches!(kind, 0 | 1 | 4..=7));
+    let msrs = &mut state.msrs;
+    Some(match index {
+        SYSENTER_CS => (&mut msrs.sysenter_cs, any),
+        SYSENTER_ESP => (&mut msrs.sysenter_esp, address),
+        SYSENTER_EIP => (&mut msrs.sysenter_eip, address),
+        PAT => (&mut msrs.pat, memory_types),
+        STAR => (&mut msrs.star, any),
+        LSTAR => (&mut msrs.lstar, address),
+        CSTAR => (&mut msrs.cstar, address),
+        SYSCALL_MASK => (&mut msrs.syscall_mask, narrow),
+        FS_BASE => (&mut state.fs.base, address),
+        GS_BASE => (&mut state.gs.base, address),
+        KERNEL_GS_BASE => (&mut msrs.kernel_gs_base, address),
+        TSC_AUX => (&mut msrs.tsc_aux, narrow),
+        _ => return None,
+    })
+}
+
+impl Core<'_> {
+    pub(super) fn read_msr(&mut self) -> Fallible {
+        self.require_kernel()?;
+        let index = self.register(Register::ECX) as u32;
+        let value = match plain_msr(self.state, index) {
+            Some((value, _)) => *value,
+            None if index == EFER => self.state.efer.into_bits(),
+            None => {
+                self.report(Event::At(self.linear_ip()));
+                self.bus.read_msr(index)?
+            }
+        };
+        self.set_pair(value);
+        Ok(())
+    }
+
+    pub(super) fn write_msr(&mut self, instruction: &Instruction) -> Fallible {
+        self.require_kernel()?;
+        let (index, value) = (self.register(Register::ECX) as u32, self.pair());
+        match plain_msr(self.state, index) {
+            Some((register, takes)) if takes(value) => *register = value,
+            Some(_) => return Err(Exception::GP),
+            None if index == EFER => self.set_efer(Efer::from_bits(value))?,
+            None => {
+                self.report(Event::At(self.linear_ip()));
+                let next = self.code_address(self.next_ip(instruction));
+                self.bus.write_msr(index, value, self.place(), next)?;
+                // The write may have started or stopped a trace.
+                self.start_slice();
+            }
+        }
+        Ok(())
+    }
+
+    fn set_efer(&mut self, value: Efer) -> Fallible {
+        let old = self.state.efer;
+        let new = old
+            .with_syscall(value.syscall())
+            .with_long_mode_enable(value.long_mode_enable())
+            .with_no_execute(value.no_execute());
+        let reserved = new != value.with_long_mode_active(old.long_mode_active());
+        if reserved || self.state.cr0.paging() && new.long_mode_enable() != old.long_mode_enable() {
+            return Err(Exception::GP);
+        }
+        self.state.efer = new;
+        self.flush_tlbs();
+        Ok(())
+    }
+
+    pub(super) fn move_base(&mut self, instruction: &Instruction) -> Fallible {
+        use Mnemonic::*;
+        let (mnemonic, register) = (instruction.mnemonic(), instruction.op0_register());
+        if mnemonic == Swapgs {
+            self.require_kernel()?;
+            std::mem::swap(&mut self.state.gs.base, &mut self.state.msrs.kernel_gs_base);
+            return Ok(());
+        }
+        if !self.state.cr4.fsgsbase() {
+            return Err(Exception::UD);
+        }
+        match (mnemonic, self.register(register)) {
+            (Rdfsbase, _) => self.set_register(register, self.state.fs.base),
+            (Rdgsbase, _) => self.set_register(register, self.state.gs.base),
+            (_, base) if !x86::is_canonical(base) => return Err(Exception::GP),
+            (Wrfsbase, base) => self.state.fs.base = base,
+            (_, base) => self.state.gs.base = base,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Steps an allowed instruction: every check in Rust, then the computation in a stub.
+
+use iced_x86::{EncodingKind, Instruction, Mnemonic, OpAccess};
+use x86::{Exception, Vector};
+
+use super::operand::{address_size, mask, sign_extend};
+use crate::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
+use crate::dispatch::Operand;
+use crate::fpu::{Units, avx_enabled};
+use crate::translate::writes;
+use crate::vcpu::{Core, Fallible};
+
+pub const NOT_AVAILABLE: Exception = Exception::new(Vector::DeviceNotAvailable, 0);
+
+impl Core<'_> {
+    /// Raises the #UD or #NM with which the control registers withhold `units`.
+    pub(super) fn require_units(&self, instruction: &Instruction, units: Units) -> Fallible {
+        let (cr0, state) = (self.state.cr0, &*self.state);
+        let is_x87 = || instruction.cpuid_features().iter().any(is_x87);
+        let (undefined, withheld) = match units {
+            Units::NONE => (false, false),
+            Units::AVX => (!avx_enabled(state) || !cr0.protection(), cr0.task_switched()),
+            _ if instruction.mnemonic() == Mnemonic::Wait => {
+                (false, cr0.task_switched() && cr0.monitor_coprocessor())
+            }
+            Units::X87 if is_x87() => (false, cr0.task_switched() || cr0.emulation()),
+            _ => (
+                cr0.emulation() || units.contains(Units::SSE) && !state.cr4.osfxsr(),
+                cr0.task_switched(),
+            ),
+        };
+        match (undefined, withheld) {
+            (true, _) => Err(Exception::UD),
+            (_, true) => Err(NOT_AVAILABLE),
+            _ => Ok(()),
+        }
+    }
+
+    /// Raises the #MF of an earlier x87 instruction.
+    pub(super) fn wait_for_x87(&self) -> Fallible {
+        match self.fpu.has_pending_exception() {
+            true => Err(Exception::new(Vector::X87Error, 0)),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn native(&mut self, instruction: &Instruction, units: Units) -> Fallible {
+        self.require_units(instruction, units)?;
+        if units.contains(Units::X87) && !never_waits(instruction) {
+            self.wait_for_x87()?;
+        }
+        let mut operand = None;
+        let mut offset = self.fpu.legacy.operand;
+        if let Some(index) = memory_operand(instruction) {
+            let size = instruction.memory_size().size();
+            offset = self.offset(instruction, index);
+            if let Some(register) = bit_offset(instruction) {
+                let words = sign_extend(self.register(register), size) >> (8 * size).ilog2();
+                offset = offset.wrapping_add_signed(words * size as i64)
+                    & mask(address_size(instruction));
+            }
+            let access = self.cache.translator.access(instruction, index);
+            let (segment, writes) = (instruction.memory_segment(), writes(access));
+            let address = self.linear(segment, offset, size, writes)?;
+            if needs_alignment(instruction) && !address.is_multiple_of(size as u64) {
+                return Err(Exception::GP);
+            }
+            let span = self.checked(segment, offset, size, writes)?;
+            // An x87 store that raises an unmasked exception leaves its operand as it was.
+            let reads = access != OpAccess::Write || units == Units::X87;
+            operand = Some(Operand { address, span, reads, writes });
+        }
+        self.run_stub(instruction, units, operand)?;
+        if sets_x87_pointers(instruction) {
+            (self.fpu.legacy.instruction, self.fpu.legacy.operand) = (self.state.rip, offset);
+        }
+        Ok(())
+    }
+}
+
+/// The host would find the misalignment too, but it must come before a page fault.
+fn needs_alignment(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let mnemonic = instruction.mnemonic();
+    if instruction.encoding() == EncodingKind::VEX {
+        return matches!(
+            mnemonic,
+            Vmovaps | Vmovapd | Vmovdqa | Vmovntps | Vmovntpd | Vmovntdq | Vmovntdqa
+        );
+    }
+    instruction.memory_size().size() == 16
+        && !matches!(mnemonic, Movups | Movupd | Movdqu | Lddqu)
+        && !matches!(
+            mnemonic,
+            Pcmpistri | Pcmpistrm | Pcmpestri | Pcmpestri64 | Pcmpestrm | Pcmpestrm64
+        )
+}

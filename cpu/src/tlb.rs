@@ -1,0 +1,204 @@
+//! The software TLB, laid out so that translated code can probe it without touching the flags.
+//!
+//! A tag is minus its page's linear address, so `tag + address < 4096` means a hit, and probing
+//! with the address of an access's last byte catches page crossings too. An addend turns a linear
+//! address into a host address. All zeroes are a valid value, which [`Tlb::initialise`] empties.
+
+use x86::PAGE_SIZE;
+use x86::paging::Mapping;
+
+const SLOTS: usize = 1 << u16::BITS;
+
+/// INVLPG drops all of a large page. The largest has 4 MiB, and so covers this many slots.
+const SLOTS_PER_REGION: u64 = 1024;
+
+/// One cache line longer than needed, so that a slot's words fall into different cache sets.
+type Column = [u64; SLOTS + 8];
+
+/// Which of the two TLBs, and which kind of translation, serves a privilege level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Privilege {
+    Kernel,
+    User,
+}
+
+/// The cached mappings of one privilege.
+#[repr(C)]
+pub struct Tlb {
+    pub read_tags: Column,
+    pub write_tags: Column,
+    pub data_addends: Column,
+    pub code_tags: Column,
+    /// These lead from four times a linear address to its entry in a block table.
+    pub code_addends: Column,
+    local: SlotSet,
+    global: SlotSet,
+    /// Indexed by a hash of the address, which only ever makes INVLPG drop too much.
+    has_large_page: [bool; SLOTS],
+}
+
+/// The slots in use, so that a flush costs no more than the fills did.
+#[repr(C)]
+struct SlotSet {
+    len: usize,
+    members: [u16; SLOTS],
+    contains: [bool; SLOTS],
+}
+
+impl SlotSet {
+    fn insert(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.contains[slot], true) {
+            self.members[self.len] = slot as u16;
+            self.len += 1;
+        }
+    }
+
+    fn pop(&mut self) -> Option<usize> {
+        self.len = self.len.checked_sub(1)?;
+        let slot = usize::from(self.members[self.len]);
+        self.contains[slot] = false;
+        Some(slot)
+    }
+}
+
+pub fn slot_of(address: u64) -> usize {
+    (address / PAGE_SIZE) as usize % SLOTS
+}
+
+fn region_of(address: u64) -> usize {
+    (address / PAGE_SIZE / SLOTS_PER_REGION) as usize % SLOTS
+}
+
+fn tag_of(address: u64) -> u64 {
+    (address & !(PAGE_SIZE - 1)).wrapping_neg()
+}
+
+/// The tag of a page in which no access that starts in `slot` can end.
+fn empty_tag(slot: usize) -> u64 {
+    tag_of((slot as u64 + 2) * PAGE_SIZE)
+}
+
+impl Tlb {
+    /// Zero is the tag of page 0, which only accesses from these two slots can reach.
+    pub fn initialise(&mut self) {
+        self.clear(0);
+        self.clear(SLOTS - 1);
+    }
+
+    /// The host address for a read or a write at `address`.
+    #[inline]
+    pub fn data(&self, address: u64, write: bool) -> Option<u64> {
+        let slot = slot_of(address);
+        let tags = if write { &self.write_tags } else { &self.read_tags };
+        (tags[slot] == tag_of(address)).then(|| address.wrapping_add(self.data_addends[slot]))
+    }
+
+    /// The host address of the block table for the page of `address`.
+    #[inline]
+    pub fn code(&self, address: u64) -> Option<u64> {
+        let (slot, tag) = (slot_of(address), tag_of(address));
+        (self.code_tags[slot] == tag)
+            .then(|| self.code_addends[slot].wrapping_sub(tag.wrapping_mul(4)))
+    }
+
+    pub fn insert_data(&mut self, address: u64, mapping: &Mapping, host_page: u64, write: bool) {
+        let (slot, tag) = (self.claim(address, mapping), tag_of(address));
+        self.read_tags[slot] = tag;
+        self.write_tags[slot] = if write { tag } else { empty_tag(slot) };
+        self.data_addends[slot] = host_page.wrapping_add(tag);
+    }
+
+    pub fn insert_code(&mut self, address: u64, mapping: &Mapping, block_table: u64) {
+        let (slot, tag) = (self.claim(address, mapping), tag_of(address));
+        self.code_tags[slot] = tag;
+        self.code_addends[slot] = block_table.wrapping_add(tag.wrapping_mul(4));
+    }
+
+    /// Whether `slot` lets writes through to `host_page`.
+    pub fn writes_to(&self, slot: usize, host_page: u64) -> bool {
+        let tag = self.write_tags[slot];
+        tag != empty_tag(slot) && self.data_addends[slot].wrapping_sub(tag) == host_page
+    }
+
+    pub fn revoke_write(&mut self, slot: usize, host_page: u64) {
+        if self.writes_to(slot, host_page) {
+            self.write_tags[slot] = empty_tag(slot);
+        }
+    }
+
+    /// Searches every slot in use.
+    pub fn revoke_writes(&mut self, host_page: u64) {
+        for index in 0..self.local.len {
+            self.revoke_write(self.local.members[index].into(), host_page);
+        }
+        for index in 0..self.global.len {
+            self.revoke_write(self.global.members[index].into(), host_page);
+        }
+    }
+
+    pub fn flush_page(&mut self, address: u64) {
+        if std::mem::take(&mut self.has_large_page[region_of(address)]) {
+            let first = slot_of(address & !(SLOTS_PER_REGION * PAGE_SIZE - 1));
+            (first..first + SLOTS_PER_REGION as usize).for_each(|slot| self.clear(slot));
+        }
+        self.clear(slot_of(address));
+    }
+
+    pub fn flush_local(&mut self) {
+        while let Some(slot) = self.local.pop() {
+            self.clear(slot);
+        }
+    }
+
+    pub fn flush_all(&mut self) {
+        self.flush_local();
+        while let Some(slot) = self.global.pop() {
+            self.clear(slot);
+        }
+    }
+
+    fn claim(&mut self, address: u64, mapping: &Mapping) -> usize {
+        let slot = slot_of(address);
+        if mapping.global { &mut self.global } else { &mut self.local }.insert(slot);
+        if mapping.large {
+            self.has_large_page[region_of(address)] = true;
+        }
+        slot
+    }
+
+    fn clear(&mut self, slot: usize) {
+        let empty = empty_tag(slot);
+        self.read_tags[slot] = empty;
+        self.write_tags[slot] = empty;
+        self.code_tags[slot] = empty;
+    }
+}
+
+/// Remembers which slots can write to one physical page, which spares most revocations a search.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Writers {
+    /// The last slot in the TLB of each privilege.
+    slots: [u16; 2],
+    /// Some other slot may write to the page too.
+    untracked: bool,
+}
+
+impl Writers {
+    /// Call before the slot for `address` is filled.
+    pub fn add(&mut self, tlb: &Tlb, privilege: Privilege, address: u64, host_page: u64) {
+        let slot = slot_of(address) as u16;
+        let previous = std::mem::replace(&mut self.slots[privilege as usize], slot);
+        self.untracked |= previous != slot && tlb.writes_to(previous.into(), host_page);
+    }
+
+    pub fn revoke(&mut self, tlbs: &mut [Tlb; 2], host_page: u64) {
+        let Self { slots, untracked } = std::mem::take(self);
+        for (tlb, slot) in tlbs.iter_mut().zip(slots) {
+            if untracked {
+                tlb.revoke_writes(host_page);
+            } else {
+                tlb.revoke_write(slot.into(), host_page);
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Emits the ways into and out of a block, and the log records that they leave.
+
+use std::mem::offset_of;
+
+use iced_x86::Register::{ECX, R14, R15, RCX};
+use iced_x86::{Code, Instruction, MemoryOperand, Register};
+use pt::flow::{Branch, Kind, Outcomes};
+use x86::PAGE_SIZE;
+
+use super::address::{PAGE, home_of};
+use super::assembler::{Pending, at, element, indexed};
+use super::decode::{Class, Decoded};
+use super::emitter::Emitter;
+use super::sharing::Sharing;
+use super::site::{Position, Request};
+use crate::host::CODE_OFFSET;
+use crate::host::frame::{BlockTable, Frame, Home, LOG_POSITION, LOG_RECORDS};
+use crate::tlb::Tlb;
+
+/// A block's entry sets the page from R14. Jumps from the same page skip these bytes.
+pub const PAGE_SETUP_SIZE: u32 = 12;
+
+const RECORD_SIZE: usize = size_of::<Branch>();
+
+/// The side of a conditional branch that leaves the block.
+pub struct SideExit {
+    branch: Pending,
+    from: Position,
+    taken: bool,
+    target: i64,
+}
+
+/// What a way out of a block logs, beside the conditional branches on the way.
+#[derive(Clone, Copy)]
+enum Last {
+    /// Nothing: the instruction at the position is the next block's.
+    Nothing,
+    Conditional {
+        taken: bool,
+    },
+    Branch(Kind),
+}
+
+impl Emitter<'_> {
+    /// Emits the start of a block, and returns the code offset of its entry.
+    pub fn entry(&mut self) -> u32 {
+        let end_slice = self.asm.here();
+        self.exit(Request::EndSlice);
+        let entry = self.asm.here();
+        let page = MemoryOperand::with_base_displ_size(R14, -i64::from(self.position.offset), 8);
+        self.asm.lea(RCX, page);
+        self.asm.put(PAGE, RCX);
+        debug_assert_eq!(self.asm.here(), entry + PAGE_SETUP_SIZE);
+        self.asm.page_number(LOG_POSITION);
+        self.asm.loop_if_rcx_zero(end_slice);
+        self.own_entry = Some((self.position.offset, entry));
+        entry
+    }
+
+    /// Makes sure that the next page is still the one whose table had `generation`.
+    pub fn check_next_page(&mut self, generation: u32) {
+        let request = Request::NextPage { generation };
+        self.linear_address(R14, PAGE_SIZE as i64);
+        self.probe_code();
+        self.exit_unless_rcx_zero(request);
+        self.asm.load(ECX, indexed(R15, R14, 4, offset_of!(BlockTable, generation) as i64));
+        self.asm.lea(ECX, at(RCX, (generation.wrapping_neg() as i32).into()));
+        self.exit_unless_rcx_zero(request);
+    }
+
+    /// Emits a branch, and returns the page offset of the next instruction if the block runs on.
+    pub fn branch(&mut self, decoded: &Decoded, sharing: &Sharing, last: bool) -> Option<i64> {
+        let instruction = &decoded.instruction;
+        let (next, target) =
+            (instruction.next_ip() as i64, instruction.near_branch_target() as i64);
+        match decoded.class {
+            Class::Conditional => {
+                // A loop's way round stays in line. Any other branch does if it is not taken.
+                let stays = last && target < next;
+                let (stay, leave) = if stays { (target, next) } else { (next, target) };
+                let branch = self.asm.branch_if(instruction.condition_code(), !stays);
+                let from = self.position;
+                self.side_exits.push(SideExit { branch, from, taken: !stays, target: leave });
+                if !last {
+                    self.position.outcomes = from.outcomes.then(false);
+                    return Some(next);
+                }
+                self.go_to(stay, Last::Conditional { taken: stays }, 0);
+            }
+            Class::Jump if !last => return Some(target),
+            Class::Jump => self.go_to(target, Last::Branch(Kind::Conditional), 0),
+            Class::Call => {
+                self.push_return_address(decoded, sharing);
+                self.move_stack(-8);
+                // A call to the next instruction only wants its own address, and never returns.
+                if target == next {
+                    return Some(next);
+                }
+                self.log_address(0, RCX);
+                self.go_to(target, Last::Branch(Kind::Call), -8);
+            }
+            Class::IndirectCall => {
+                let source = self.source(decoded);
+                self.push_return_address(decoded, sharing);
+                self.asm.fetch(R14, source);
+                self.move_stack(-8);
+                self.log_address(0, RCX);
+                self.log_tag(0, self.tag(Last::Branch(Kind::Call)));
+                self.log_address(1, R14);
+                self.log_tag(1, Branch::tag(Outcomes::NONE, Kind::Jump, 0));
+                self.go_to_r14(2, -8);
+            }
+            Class::IndirectJump => {
+                match decoded.access {
+                    Some(_) => self.pop_into(Home::Host(R14), decoded, sharing),
+                    None => self.asm.fetch(R14, home_of(instruction.op0_register())),
+                }
+                self.log_and_go_to_r14(Kind::Jump, 0);
+            }
+            _ => {
+                let popped = instruction.stack_pointer_increment();
+                self.pop_into(Home::Host(R14), decoded, sharing);
+                self.move_stack(popped);
+                self.log_and_go_to_r14(Kind::Return, popped);
+            }
+        }
+        None
+    }
+
+    /// Ends a block whose last instruction is followed by the one at `next`.
+    pub fn run_on(&mut self, next: i64) {
+        self.position.offset = next as u16;
+        self.go_to(next, Last::Nothing, 0);
+    }
+
+    pub fn finish(&mut self) {
+        for SideExit { branch, from, taken, target } in std::mem::take(&mut self.side_exits) {
+            self.asm.bind(branch);
+            self.position = from;
+            self.go_to(target, Last::Conditional { taken }, 0);
+        }
+    }
+
+    /// Stores the return address below the stack, and leaves it in RCX.
+    fn push_return_address(&mut self, decoded: &Decoded, sharing: &Sharing) {
+        let top = self.reach(decoded.access, sharing);
+        self.linear_address(RCX, decoded.instruction.next_ip() as i64);
+        self.asm.store(top, RCX);
+    }
+
+    /// Logs a record and jumps to `target`, an offset from this block's page.
+    fn go_to(&mut self, target: i64, last: Last, stack_change: i32) {
+        self.log_tag(0, self.tag(last));
+        if !(0..PAGE_SIZE as i64).contains(&target) {
+            self.linear_address(R14, target);
+            return self.go_to_r14(1, stack_change);
+        }
+        self.advance_log(1);
+        let entry = match self.own_entry {
+            Some((offset, entry)) if i64::from(offset) == target => entry,
+            _ => self.table.blocks[target as usize],
+        };
+        if entry == 0 {
+            self.position = Position::start(target as u16);
+            self.exit(Request::Link);
+        } else {
+            self.asm.jump(entry + PAGE_SETUP_SIZE);
+        }
+    }
+
+    fn log_and_go_to_r14(&mut self, kind: Kind, stack_change: i32) {
+        self.log_address(0, R14);
+        self.log_tag(0, self.tag(Last::Branch(kind)));
+        self.go_to_r14(1, stack_change);
+    }
+
+    fn go_to_r14(&mut self, records: u8, stack_change: i32) {
+        self.advance_log(records);
+        self.probe_code();
+        self.exit_unless_rcx_zero(Request::Target { records, stack_change });
+        self.asm.load(ECX, indexed(R15, R14, 4, 0));
+        self.asm.lea(RCX, element(CODE_OFFSET, RCX, 1));
+        self.asm.emit(Instruction::with1(Code::Jmp_rm64, RCX));
+    }
+
+    fn probe_code(&mut self) {
+        self.probe(R14, 1, offset_of!(Tlb, code_tags), offset_of!(Tlb, code_addends));
+    }
+
+    fn tag(&self, last: Last) -> u16 {
+        let Position { outcomes, retired, .. } = self.position;
+        match last {
+            Last::Nothing => Branch::tag(outcomes, Kind::Conditional, retired),
+            Last::Conditional { taken } => {
+                Branch::tag(outcomes.then(taken), Kind::Conditional, retired + 1)
+            }
+            Last::Branch(kind) => Branch::tag(outcomes, kind, retired + 1),
+        }
+    }
+
+    /// Must come before the record's tag, which replaces the address's upper bytes.
+    fn log_address(&mut self, record: usize, address: Register) {
+        self.asm.store(log_byte(record * RECORD_SIZE), address);
+    }
+
+    fn log_tag(&mut self, record: usize, tag: u16) {
+        let place = log_byte(record * RECORD_SIZE + Branch::TAG_OFFSET);
+        self.asm.emit(Instruction::with2(Code::Mov_rm16_imm16, place, u32::from(tag)));
+    }
+
+    fn advance_log(&mut self, records: u8) {
+        self.asm.lea(LOG_POSITION, at(LOG_POSITION, i64::from(records) * RECORD_SIZE as i64));
+    }
+}
+
+fn log_byte(offset: usize) -> MemoryOperand {
+    element(offset_of!(Frame, log) + LOG_RECORDS * RECORD_SIZE + offset, LOG_POSITION, 1)
+}

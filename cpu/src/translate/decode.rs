@@ -1,0 +1,211 @@
+//! Chooses the instructions of a block, and how each is to run.
+
+use std::mem::offset_of;
+
+use iced_x86::{
+    Code, Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess, Register,
+};
+use pt::flow::{Branch, Outcomes};
+use x86::{Gpr, PAGE_SIZE};
+
+use super::address::{Access, Address};
+use super::site::Position;
+use crate::allowlist::{bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers};
+use crate::fpu::Units;
+use crate::host::frame::{Frame, SplitFlags};
+use crate::tlb::Privilege;
+
+/// How an instruction is translated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    NoOp,
+    Native(Units),
+    Push,
+    PushFlags,
+    Pop,
+    Leave,
+    /// Stores `value` in the part of the flags at this offset in the frame.
+    SetFlag {
+        field: usize,
+        value: u32,
+    },
+    Conditional,
+    Jump,
+    IndirectJump,
+    Call,
+    IndirectCall,
+    Return,
+    /// Left to Rust.
+    Step,
+}
+
+/// An instruction, with its IP as an offset in the block's page.
+pub struct Decoded {
+    pub instruction: Instruction,
+    pub class: Class,
+    pub operands: [OpAccess; 5],
+    /// A bit for each general register that it may change.
+    pub written: u16,
+    /// The explicit memory operand.
+    pub address: Option<Address>,
+    /// The access whose TLB check may be shared: the one to the stack, if there are two.
+    pub access: Option<Access>,
+}
+
+/// The instructions of a block, in the order in which they run.
+#[derive(Default)]
+pub struct Block {
+    pub instructions: Vec<Decoded>,
+    /// The offset after the last byte that was decoded.
+    pub end: usize,
+}
+
+/// Whether an operand that is accessed so may change.
+pub fn writes(access: OpAccess) -> bool {
+    use OpAccess::*;
+    matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
+}
+
+/// How `instruction` accesses each operand, and the general registers that it may change.
+pub fn effects(
+    factory: &mut InstructionInfoFactory,
+    instruction: &Instruction,
+) -> ([OpAccess; 5], u16) {
+    let info = factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE);
+    let written = info
+        .used_registers()
+        .iter()
+        .filter(|used| used.register().is_gpr() && writes(used.access()))
+        .fold(0, |mask, used| mask | 1 << used.register().full_register().number());
+    (std::array::from_fn(|operand| info.op_access(operand as u32)), written)
+}
+
+impl Block {
+    /// Decodes from `bytes`, which start at `start`. The block follows fall-throughs and forward
+    /// jumps, and stays empty if the first instruction is cut short.
+    pub fn decode(
+        &mut self,
+        factory: &mut InstructionInfoFactory,
+        bytes: &[u8],
+        start: Position,
+        privilege: Privilege,
+    ) {
+        let base = usize::from(start.offset);
+        let limit = (base + bytes.len()).min(PAGE_SIZE as usize);
+        let mut decoder = Decoder::with_ip(64, bytes, base as u64, DecoderOptions::NONE);
+        let mut conditionals = start.outcomes.count();
+        self.instructions.clear();
+        self.end = base;
+        while self.instructions.len() + usize::from(start.retired) < Branch::MAX_INSTRUCTIONS.into()
+        {
+            let instruction = decoder.decode();
+            if decoder.last_error() == DecoderError::NoMoreBytes {
+                break;
+            }
+            self.end = instruction.next_ip() as usize;
+            let decoded = Decoded::new(factory, instruction, privilege);
+            let class = decoded.class;
+            self.instructions.push(decoded);
+            let target = instruction.near_branch_target() as i64;
+            let next = match class {
+                Class::Conditional => {
+                    conditionals += 1;
+                    let loops = target <= instruction.ip() as i64;
+                    if loops || conditionals == Outcomes::CAPACITY {
+                        break;
+                    }
+                    self.end
+                }
+                Class::Jump if target >= self.end as i64 => target as usize,
+                Class::Call if target == self.end as i64 => self.end,
+                Class::Jump | Class::IndirectJump | Class::Call | Class::IndirectCall => break,
+                Class::Return | Class::Step => break,
+                _ => self.end,
+            };
+            if next >= limit || decoder.set_position(next - base).is_err() {
+                break;
+            }
+            decoder.set_ip(next as u64);
+        }
+        // The end of a block is a chance for an interrupt, which the end of STI must not be.
+        if let Some(last) = self.instructions.last_mut()
+            && last.instruction.code() == Code::Sti
+        {
+            last.class = Class::Step;
+        }
+    }
+}
+
+impl Decoded {
+    fn new(
+        factory: &mut InstructionInfoFactory,
+        instruction: Instruction,
+        privilege: Privilege,
+    ) -> Self {
+        let mut class = classify(&instruction, privilege);
+        let operand = memory_operand(&instruction).filter(|_| class != Class::NoOp);
+        let address = operand.and_then(|_| Address::of(&instruction));
+        if operand.is_some() && address.is_none() {
+            class = Class::Step;
+        }
+        let (operands, written) = match class {
+            Class::NoOp | Class::Conditional | Class::Jump | Class::Step => Default::default(),
+            _ => effects(factory, &instruction),
+        };
+        let stack = |base, displacement, write| {
+            Some(Access { address: Address::based(base, displacement), size: 8, write })
+        };
+        let access = match class {
+            Class::Push | Class::PushFlags | Class::Call | Class::IndirectCall => {
+                stack(Gpr::Rsp, -8, true)
+            }
+            Class::Pop | Class::Return => stack(Gpr::Rsp, 0, false),
+            Class::Leave => stack(Gpr::Rbp, 0, false),
+            Class::Native(_) | Class::IndirectJump if instruction.mnemonic() != Mnemonic::Lea => {
+                operand.zip(address).map(|(operand, address)| Access {
+                    address,
+                    size: instruction.memory_size().size() as u16,
+                    write: writes(operands[operand as usize]),
+                })
+            }
+            _ => None,
+        };
+        Self { instruction, class, operands, written, address, access }
+    }
+
+    /// Whether the translation needs the access's linear address itself, and so checks it alone.
+    pub fn needs_own_check(&self) -> bool {
+        bit_offset(&self.instruction).is_some() || sets_x87_pointers(&self.instruction)
+    }
+}
+
+fn classify(instruction: &Instruction, privilege: Privilege) -> Class {
+    let kernel = privilege == Privilege::Kernel;
+    let interrupt = offset_of!(Frame, flags.interrupt);
+    let direction = offset_of!(Frame, flags.direction);
+    let alignment_check = offset_of!(Frame, flags.alignment_check);
+    let reachable = i32::try_from(instruction.near_branch_target() as i64).is_ok();
+    match instruction.code() {
+        _ if instruction.is_jcc_short_or_near() && reachable => Class::Conditional,
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 if reachable => Class::Jump,
+        Code::Call_rel32_64 if reachable => Class::Call,
+        Code::Jmp_rm64 => Class::IndirectJump,
+        Code::Call_rm64 => Class::IndirectCall,
+        Code::Retnq | Code::Retnq_imm16 => Class::Return,
+        Code::Push_r64 | Code::Push_rm64 | Code::Pushq_imm8 | Code::Pushq_imm32 => Class::Push,
+        Code::Pushfq => Class::PushFlags,
+        Code::Pop_r64 if instruction.op0_register() != Register::RSP => Class::Pop,
+        Code::Leaveq => Class::Leave,
+        Code::Cld => Class::SetFlag { field: direction, value: 0 },
+        Code::Std => Class::SetFlag { field: direction, value: SplitFlags::DIRECTION },
+        Code::Cli if kernel => Class::SetFlag { field: interrupt, value: 0 },
+        Code::Sti if kernel => Class::SetFlag { field: interrupt, value: SplitFlags::INTERRUPT },
+        Code::Clac if kernel => Class::SetFlag { field: alignment_check, value: 0 },
+        Code::Stac if kernel => {
+            Class::SetFlag { field: alignment_check, value: SplitFlags::ALIGNMENT_CHECK }
+        }
+        _ if is_no_op(instruction) => Class::NoOp,
+        _ => native_units(instruction).map_or(Class::Step, Class::Native),
+    }
+}

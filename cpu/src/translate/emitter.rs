@@ -1,0 +1,279 @@
+//! Emits the body of a block: TLB checks, computation and the stack.
+
+use std::mem::offset_of;
+
+use iced_x86::Register::{CX, ECX, R14, R15, RCX};
+use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
+use x86::{Gpr, Rflags};
+
+use super::address::{Access, PAGE, home_of};
+use super::assembler::{Assembler, at, element, field, indexed};
+use super::branches::SideExit;
+use super::decode::{Class, Decoded};
+use super::native::emit_native;
+use super::sharing::Sharing;
+use super::site::{Check, Position, Request, Site, Sites};
+use crate::allowlist::{bit_offset, sets_x87_pointers};
+use crate::fpu::Units;
+use crate::host::frame::{BlockTable, Frame, HOMES, Home};
+use crate::tlb::{Privilege, Tlb};
+
+/// The home of the guest's RSP.
+pub const STACK: Register = match HOMES[Gpr::Rsp as usize] {
+    Home::Host(register) => register,
+    Home::Frame(_) => panic!("RSP is too busy to spill"),
+};
+
+pub const TEMPORARY: Home = Home::Frame(offset_of!(Frame, temporary));
+
+pub struct Emitter<'a> {
+    pub asm: &'a mut Assembler,
+    pub sites: &'a mut Sites,
+    pub table: &'a BlockTable,
+    pub privilege: Privilege,
+    /// This block's offset in its page, and its code offset, until the table has them.
+    pub own_entry: Option<(u16, u32)>,
+    pub position: Position,
+    /// The units that are sure to be loaded here.
+    pub units: Units,
+    /// The shared addend that R15 still holds.
+    pub addend_in_r15: Option<usize>,
+    pub side_exits: Vec<SideExit>,
+}
+
+impl Emitter<'_> {
+    /// Emits an instruction, and returns the page offset of the next if the block can run on.
+    pub fn instruction(&mut self, decoded: &Decoded, sharing: &Sharing, last: bool) -> Option<i64> {
+        let instruction = &decoded.instruction;
+        self.position.offset = instruction.ip() as u16;
+        let mut next = instruction.next_ip() as i64;
+        match decoded.class {
+            Class::NoOp => {}
+            Class::Native(units) => self.native(decoded, sharing, units),
+            Class::Push => self.push(decoded, sharing),
+            Class::PushFlags => self.push_flags(decoded, sharing),
+            Class::Pop => {
+                self.pop_into(home_of(instruction.op0_register()), decoded, sharing);
+                self.move_stack(8);
+            }
+            Class::Leave => {
+                let frame_pointer = HOMES[Gpr::Rbp as usize];
+                self.pop_into(Home::Host(RCX), decoded, sharing);
+                self.asm.fetch(STACK, frame_pointer);
+                self.asm.put(frame_pointer, RCX);
+                self.move_stack(8);
+            }
+            Class::SetFlag { field: part, value } => {
+                if instruction.code() == Code::Sti {
+                    self.asm.load(ECX, field(offset_of!(Frame, interrupt_window)));
+                    self.exit_unless_rcx_zero(Request::Step(None));
+                }
+                self.asm.emit(Instruction::with2(Code::Mov_rm32_imm32, field(part), value));
+            }
+            Class::Step => {
+                self.step(instruction);
+                return None;
+            }
+            _ => next = self.branch(decoded, sharing, last)?,
+        }
+        self.position.retired += 1;
+        Some(next)
+    }
+
+    pub fn exit(&mut self, request: Request) {
+        let exit = self.asm.here();
+        self.asm.exit(self.sites.exits.len() as u32);
+        let resume = self.asm.here();
+        self.sites.exits.push(Site { position: self.position, exit, resume, request });
+    }
+
+    pub fn exit_unless_rcx_zero(&mut self, request: Request) {
+        let done = self.asm.skip_if_rcx_zero();
+        self.exit(request);
+        self.asm.bind(done);
+    }
+
+    /// Leaves the addend for `address` in R15, and zero in RCX if `size` bytes there hit the TLB.
+    /// `tags` and `addends` are offsets in a [`Tlb`].
+    pub fn probe(&mut self, address: Register, size: u16, tags: usize, addends: usize) {
+        let tlb = offset_of!(Frame, tlbs) + self.privilege as usize * size_of::<Tlb>();
+        self.asm.page_number(address);
+        self.asm.emit(Instruction::with2(Code::Movzx_r32_rm16, ECX, CX));
+        self.asm.load(R15, element(tlb + addends, RCX, 8));
+        self.asm.load(RCX, element(tlb + tags, RCX, 8));
+        self.asm.lea(RCX, indexed(RCX, address, 1, i64::from(size) - 1));
+        self.asm.page_number(RCX);
+        self.addend_in_r15 = None;
+    }
+
+    /// Leaves the addend for the bytes at `address` in R15.
+    fn check(&mut self, address: Register, check: Check) {
+        let tags =
+            if check.write { offset_of!(Tlb, write_tags) } else { offset_of!(Tlb, read_tags) };
+        self.probe(address, check.size, tags, offset_of!(Tlb, data_addends));
+        let hit = self.asm.skip_if_rcx_zero();
+        self.asm.copy(R14, address);
+        self.exit(Request::Data(check));
+        self.asm.bind(hit);
+    }
+
+    fn check_alone(&mut self, address: Register, access: &Access) -> MemoryOperand {
+        let Access { size, write, .. } = *access;
+        self.check(address, Check { size, write, shared: false, speculative: false });
+        indexed(address, R15, 1, 0)
+    }
+
+    /// Checks `access`, and returns an operand for its bytes in the host. RCX is free afterwards.
+    pub fn reach(&mut self, access: Option<Access>, sharing: &Sharing) -> MemoryOperand {
+        let access = access.expect("the instruction's class has an access");
+        let addend = |slot: usize| field(offset_of!(Frame, shared_addends) + 8 * slot);
+        let slot = match *sharing {
+            Sharing::Alone => {
+                let address = access.address.register(self.asm);
+                return self.check_alone(address, &access);
+            }
+            Sharing::Leads { slot, ref bytes, write } => {
+                let mut first = access.address;
+                first.displacement += bytes.start as i32;
+                let address = first.register(self.asm);
+                let (size, speculative) =
+                    ((bytes.end - bytes.start) as u16, write && !access.write);
+                self.check(address, Check { size, write, shared: true, speculative });
+                self.asm.store(addend(slot), R15);
+                self.addend_in_r15 = Some(slot);
+                return indexed(address, R15, 1, -bytes.start);
+            }
+            Sharing::Follows { slot } => slot,
+        };
+        if self.addend_in_r15.replace(slot) != Some(slot) {
+            self.asm.load(R15, addend(slot));
+        }
+        let base = access.address.operand(self.asm);
+        indexed(base.base, R15, 1, base.displacement)
+    }
+
+    fn native(&mut self, decoded: &Decoded, sharing: &Sharing, units: Units) {
+        let instruction = &decoded.instruction;
+        if !self.units.contains(units) {
+            let missing = field(offset_of!(Frame, missing_units) + usize::from(units.bits()));
+            self.asm.emit(Instruction::with2(Code::Movzx_r32_rm8, ECX, missing));
+            self.exit_unless_rcx_zero(Request::Load(units));
+            self.units = self.units | units;
+        }
+        let memory = match (decoded.access, decoded.address) {
+            (Some(access), _) => Some(match bit_offset(instruction) {
+                Some(offset) => self.reach_bit(&access, offset),
+                None => self.reach(decoded.access, sharing),
+            }),
+            (None, Some(address)) => {
+                let operand = address.operand(self.asm);
+                self.addend_in_r15 = self.addend_in_r15.filter(|_| !address.may_use_r15());
+                Some(operand)
+            }
+            (None, None) => None,
+        };
+        let (trap_offset, loses_r15) =
+            emit_native(self.asm, instruction, &decoded.operands, memory);
+        self.sites.natives.push((trap_offset, self.position));
+        self.addend_in_r15 = self.addend_in_r15.filter(|_| !loses_r15);
+        if units == Units::X87 && sets_x87_pointers(instruction) {
+            if let Some(operand) = memory {
+                self.asm.store(field(offset_of!(Frame, x87_operand)), operand.base);
+            }
+            self.linear_address(RCX, instruction.ip() as i64);
+            self.asm.store(field(offset_of!(Frame, x87_instruction)), RCX);
+        }
+    }
+
+    /// Checks the word that holds the bit which the signed `offset` selects.
+    fn reach_bit(&mut self, access: &Access, offset: Register) -> MemoryOperand {
+        let base = access.address.register(self.asm);
+        self.asm.fetch(RCX, home_of(offset));
+        match offset.size() {
+            2 => self.asm.emit(Instruction::with2(Code::Movsx_r64_rm16, RCX, CX)),
+            4 => self.asm.emit(Instruction::with2(Code::Movsxd_r64_rm32, RCX, ECX)),
+            _ => {}
+        }
+        self.asm.set(R15, (offset.size() * 8).ilog2());
+        self.asm.emit(Instruction::with3(Code::VEX_Sarx_r64_rm64_r64, RCX, RCX, R15));
+        self.asm.lea(R14, indexed(base, RCX, offset.size() as u32, 0));
+        self.check_alone(R14, access)
+    }
+
+    /// Sets `to` to the linear address of `offset` in this block's page.
+    pub fn linear_address(&mut self, to: Register, offset: i64) {
+        self.asm.fetch(to, PAGE);
+        self.asm.lea(to, at(to, offset));
+    }
+
+    pub fn move_stack(&mut self, distance: i32) {
+        self.asm.lea(STACK, at(STACK, distance.into()));
+    }
+
+    /// The home of a 64-bit register operand, or of a copy of a memory operand that a check of the
+    /// stack does not disturb.
+    pub fn source(&mut self, decoded: &Decoded) -> Home {
+        let Some(address) = decoded.address else {
+            return home_of(decoded.instruction.op0_register());
+        };
+        let operand = self.reach(Some(Access { address, size: 8, write: false }), &Sharing::Alone);
+        self.asm.load(RCX, operand);
+        self.asm.put(TEMPORARY, RCX);
+        TEMPORARY
+    }
+
+    fn push(&mut self, decoded: &Decoded, sharing: &Sharing) {
+        if matches!(decoded.instruction.op0_kind(), OpKind::Register | OpKind::Memory) {
+            let source = self.source(decoded);
+            return self.push_from(source, decoded, sharing);
+        }
+        let top = self.reach(decoded.access, sharing);
+        let value = decoded.instruction.immediate(0) as i32;
+        self.asm.emit(Instruction::with2(Code::Mov_rm64_imm32, top, value));
+        self.move_stack(-8);
+    }
+
+    fn push_from(&mut self, source: Home, decoded: &Decoded, sharing: &Sharing) {
+        let top = self.reach(decoded.access, sharing);
+        let value = self.asm.borrow(source, RCX);
+        self.asm.store(top, value);
+        self.move_stack(-8);
+    }
+
+    fn push_flags(&mut self, decoded: &Decoded, sharing: &Sharing) {
+        self.asm.emit(Ok(Instruction::with(Code::Pushfq)));
+        self.asm.emit(Instruction::with1(Code::Pop_r64, R14));
+        self.asm.set(RCX, Rflags::STATUS as u32);
+        self.asm.emit(Instruction::with3(Code::VEX_Pext_r64_r64_rm64, R14, R14, RCX));
+        self.asm.emit(Instruction::with3(Code::VEX_Pdep_r64_r64_rm64, R14, R14, RCX));
+        for part in [
+            offset_of!(Frame, flags.interrupt),
+            offset_of!(Frame, flags.direction),
+            offset_of!(Frame, flags.alignment_check),
+            offset_of!(Frame, flags.others),
+        ] {
+            self.asm.load(ECX, field(part));
+            self.asm.lea(R14, indexed(R14, RCX, 1, 0));
+        }
+        self.asm.put(TEMPORARY, R14);
+        self.push_from(TEMPORARY, decoded, sharing);
+    }
+
+    /// Loads the instruction's 64-bit access into `home`.
+    pub fn pop_into(&mut self, home: Home, decoded: &Decoded, sharing: &Sharing) {
+        let top = self.reach(decoded.access, sharing);
+        let value = if let Home::Host(register) = home { register } else { RCX };
+        self.asm.load(value, top);
+        self.asm.put(home, value);
+    }
+
+    fn step(&mut self, instruction: &Instruction) {
+        let knows_its_place = instruction.is_ip_rel_memory_operand()
+            || instruction.op_kinds().any(|kind| kind == OpKind::NearBranch64);
+        let index = (!knows_its_place && !instruction.is_invalid()).then(|| {
+            self.sites.stepped.push(*instruction);
+            self.sites.stepped.len() as u32 - 1
+        });
+        self.exit(Request::Step(index));
+    }
+}

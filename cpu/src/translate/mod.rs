@@ -1,0 +1,154 @@
+//! Turns 64-bit guest code into host code, a block at a time.
+//!
+//! A block lies in one physical page and knows nothing of its linear address. The guest's status
+//! flags stay in the host's, and a guest instruction changes nothing until all its checks have
+//! passed, so every exit finds the precise state of the instruction that it stands before.
+
+mod address;
+mod assembler;
+mod branches;
+mod decode;
+mod emitter;
+mod native;
+mod sharing;
+pub mod site;
+
+use iced_x86::{Instruction, InstructionInfoFactory, InstructionInfoOptions, OpAccess, Register};
+
+pub use self::assembler::jump;
+use self::assembler::{Assembler, at};
+pub use self::branches::PAGE_SETUP_SIZE;
+pub use self::decode::writes;
+use self::decode::{Block, effects};
+use self::emitter::Emitter;
+pub use self::native::is_high_byte;
+use self::native::{emit_native, set_memory_operand};
+use self::sharing::Planner;
+use self::site::{Position, STUB_SITE, Sites, UNTRANSLATED_SITE};
+use crate::allowlist::memory_operand;
+use crate::fpu::Units;
+use crate::host::frame::BlockTable;
+use crate::tlb::Privilege;
+
+/// How a block is entered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    /// Through its page's table.
+    Normal,
+    /// Through its page's table, and its one instruction ends in the page with this generation.
+    Straddling { next_generation: u32 },
+    /// From the middle of a block whose shared check failed. It checks each access by itself.
+    Careful,
+}
+
+/// What a block may take for granted.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub start: Position,
+    pub variant: Variant,
+    pub privilege: Privilege,
+    pub loaded_units: Units,
+}
+
+/// Each method that generates code takes the code offset for it, and leaves it in `code`.
+pub struct Translator {
+    asm: Assembler,
+    factory: InstructionInfoFactory,
+    block: Block,
+    planner: Planner,
+}
+
+impl Translator {
+    pub fn new() -> Self {
+        Self {
+            asm: Assembler::new(),
+            factory: InstructionInfoFactory::new(),
+            block: Block::default(),
+            planner: Planner::default(),
+        }
+    }
+
+    pub fn code(&self) -> &[u8] {
+        self.asm.code()
+    }
+
+    /// Decodes a block from the start of `bytes`, and returns how many of them it depends on:
+    /// none, if they do not hold a whole instruction.
+    pub fn decode(&mut self, bytes: &[u8], setting: &Setting) -> usize {
+        self.block.decode(&mut self.factory, bytes, setting.start, setting.privilege);
+        self.block.end - usize::from(setting.start.offset)
+    }
+
+    /// Generates the block that was decoded last, and returns the code offset of its entry.
+    pub fn block(
+        &mut self,
+        origin: u32,
+        setting: &Setting,
+        table: &BlockTable,
+        sites: &mut Sites,
+    ) -> u32 {
+        let instructions = &self.block.instructions;
+        self.asm.start(origin);
+        let mut emitter = Emitter {
+            asm: &mut self.asm,
+            sites,
+            table,
+            privilege: setting.privilege,
+            own_entry: None,
+            position: setting.start,
+            units: setting.loaded_units,
+            addend_in_r15: None,
+            side_exits: Vec::new(),
+        };
+        let entry = if setting.variant == Variant::Careful {
+            self.planner.share_nothing(instructions);
+            origin
+        } else {
+            self.planner.share(instructions);
+            emitter.entry()
+        };
+        if let Variant::Straddling { next_generation } = setting.variant {
+            emitter.check_next_page(next_generation);
+        }
+        let mut next = None;
+        for (index, (decoded, sharing)) in instructions.iter().zip(&self.planner.plan).enumerate() {
+            next = emitter.instruction(decoded, sharing, index + 1 == instructions.len());
+        }
+        if let Some(next) = next {
+            emitter.run_on(next);
+        }
+        emitter.finish();
+        entry
+    }
+
+    /// Generates the code for offset 0.
+    pub fn untranslated(&mut self) {
+        self.asm.start(0);
+        self.asm.exit(UNTRANSLATED_SITE);
+    }
+
+    /// Generates a stub, which runs one native instruction on the bytes that R15 points to.
+    pub fn stub(&mut self, origin: u32, instruction: &Instruction) {
+        let (accesses, _) = effects(&mut self.factory, instruction);
+        let memory = memory_operand(instruction).map(|_| at(Register::R15, 0));
+        self.asm.start(origin);
+        emit_native(&mut self.asm, instruction, &accesses, memory);
+        self.asm.exit(STUB_SITE);
+    }
+
+    /// How `instruction` accesses its `operand`.
+    pub fn access(&mut self, instruction: &Instruction, operand: u32) -> OpAccess {
+        let options =
+            InstructionInfoOptions::NO_MEMORY_USAGE | InstructionInfoOptions::NO_REGISTER_USAGE;
+        self.factory.info_options(instruction, options).op_access(operand)
+    }
+}
+
+/// What all the instructions that one stub can run have in common.
+pub fn stub_key(instruction: &Instruction) -> Instruction {
+    let mut key = *instruction;
+    if memory_operand(instruction).is_some() {
+        set_memory_operand(&mut key, at(Register::RAX, 0));
+    }
+    key
+}

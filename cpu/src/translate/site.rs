@@ -1,0 +1,77 @@
+//! The places where translated code leaves, and what it wants there.
+
+use iced_x86::Instruction;
+use pt::flow::Outcomes;
+
+use crate::fpu::Units;
+
+/// The site of the code at offset 0, which every empty entry of a block table leads to. R14 holds
+/// the address to go on from.
+pub const UNTRANSLATED_SITE: u32 = u32::MAX - 1;
+
+/// The site at which a stub ends.
+pub const STUB_SITE: u32 = u32::MAX - 2;
+
+/// A guest instruction that has not run yet, and what its block has run but not logged.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    /// The instruction's offset in its page.
+    pub offset: u16,
+    pub outcomes: Outcomes,
+    pub retired: u8,
+}
+
+impl Position {
+    /// The start of a block.
+    pub fn start(offset: u16) -> Self {
+        Self { offset, outcomes: Outcomes::NONE, retired: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub position: Position,
+    /// The code offset of the exit, which a jump may replace.
+    pub exit: u32,
+    /// The code offset after it.
+    pub resume: u32,
+    pub request: Request,
+}
+
+/// The TLB check of one access, or of the bytes that a group of them covers.
+#[derive(Clone, Copy, Debug)]
+pub struct Check {
+    pub size: u16,
+    pub write: bool,
+    pub shared: bool,
+    /// The write belongs to a later instruction, which may never run.
+    pub speculative: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Request {
+    /// The log is full.
+    EndSlice,
+    /// Go on at the position, and replace this exit with a jump there.
+    Link,
+    /// The TLB has no entry for the address in R14. Resume with its addend in R15.
+    Data(Check),
+    /// The TLB has no entry for the target in R14. The branch at the position has already logged
+    /// `records` and moved RSP by `stack_change`.
+    Target { records: u8, stack_change: i32 },
+    /// Resume with these units loaded.
+    Load(Units),
+    /// The instruction runs on into a page that is not the one it was translated from.
+    NextPage { generation: u32 },
+    /// Step the instruction, which has this index if it need not be decoded again.
+    Step(Option<u32>),
+}
+
+/// All that is known about the code in the cache.
+#[derive(Default)]
+pub struct Sites {
+    pub exits: Vec<Site>,
+    /// The code offset of each guest instruction that runs natively, in ascending order.
+    pub natives: Vec<(u32, Position)>,
+    pub stepped: Vec<Instruction>,
+}

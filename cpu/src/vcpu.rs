@@ -1,0 +1,179 @@
+//! One vCPU, and the loop that runs it.
+
+use std::sync::Arc;
+
+use x86::{Exception, VcpuState};
+
+use crate::code_cache::CodeCache;
+use crate::code_pages::{Mailbox, Notice};
+use crate::fpu::Fpu;
+use crate::host::{self, Arena, TrapScope};
+use crate::interrupt::Cause;
+use crate::log::Slice;
+use crate::tlb::Writers;
+use crate::{Accepts, Bus, Error, Ram, Signal};
+
+/// The result of something that the guest may be refused.
+pub type Fallible<T = ()> = Result<T, Exception>;
+
+/// Why [`Cpu::run`] returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// The vCPU is halted until a signal that it accepts. Wait for one, then run it again.
+    Halted(Accepts),
+    /// The bus answered [`Signal::Stop`].
+    Stopped,
+    /// A triple fault shut the processor down.
+    Shutdown,
+}
+
+/// The state that lies between instructions.
+#[derive(Default)]
+pub struct Latches {
+    pub halted: bool,
+    /// The last instruction holds off interrupts until the next has run.
+    pub shadow: bool,
+    /// An NMI's handler has not reached an IRET yet.
+    pub nmi_blocked: bool,
+}
+
+/// One vCPU. Any number can share one [`Ram`], each run by a thread of its own.
+///
+/// The first run installs handlers for SIGFPE, SIGILL, SIGSEGV and SIGBUS. They pass on every
+/// signal that translated code did not raise.
+pub struct Cpu {
+    state: VcpuState,
+    fpu: Box<Fpu>,
+    latches: Latches,
+    arena: Arena,
+    cache: CodeCache,
+    writers: Vec<Writers>,
+    mailbox: Arc<Mailbox>,
+    ram: Ram,
+}
+
+impl Cpu {
+    /// A vCPU that starts in `state`.
+    pub fn new(ram: &Ram, state: VcpuState) -> Result<Self, Error> {
+        if let Some(feature) = host::missing_feature() {
+            return Err(Error::HostLacks(feature));
+        }
+        let pages = ram.code().len();
+        let mut arena = Arena::new()?;
+        Ok(Self {
+            state,
+            fpu: Box::new(Fpu::new()),
+            latches: Latches::default(),
+            cache: CodeCache::new(&mut arena, pages),
+            arena,
+            writers: vec![Writers::default(); pages],
+            mailbox: ram.code().subscribe(),
+            ram: ram.clone(),
+        })
+    }
+
+    /// The registers.
+    pub fn state(&self) -> &VcpuState {
+        &self.state
+    }
+
+    /// Replaces the registers, and wakes the vCPU if it is halted. The x87 and vector registers
+    /// stay as they are.
+    pub fn set_state(&mut self, state: VcpuState) {
+        self.state = state;
+        self.latches = Latches::default();
+        self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
+    }
+
+    /// Runs the guest on this thread. All flow has been delivered when it returns.
+    pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
+        let Self { state, fpu, latches, arena, cache, writers, mailbox, ram } = self;
+        let traps = TrapScope::new(arena);
+        let slice = Slice::default();
+        let mut core =
+            Core { state, fpu, latches, arena, cache, writers, mailbox, ram, bus, traps, slice };
+        core.mailbox.set_running(true);
+        core.collect_notices();
+        core.start_slice();
+        let exit = core.run();
+        core.end_slice();
+        core.mailbox.set_running(false);
+        exit
+    }
+}
+
+/// A vCPU while it runs. Most of this crate is methods of it, in a module for each job.
+pub struct Core<'a> {
+    pub state: &'a mut VcpuState,
+    pub fpu: &'a mut Fpu,
+    pub latches: &'a mut Latches,
+    pub arena: &'a mut Arena,
+    pub cache: &'a mut CodeCache,
+    /// One for each physical page.
+    pub writers: &'a mut [Writers],
+    pub mailbox: &'a Mailbox,
+    pub ram: &'a Ram,
+    pub bus: &'a mut dyn Bus,
+    pub traps: TrapScope,
+    pub slice: Slice,
+}
+
+impl Core<'_> {
+    fn run(&mut self) -> Exit {
+        loop {
+            if self.log_is_full() {
+                self.end_slice();
+            }
+            let window_opened = self.slice.awaits_window && self.state.rflags.interrupt();
+            if (self.slice.poll_due || window_opened)
+                && !self.latches.shadow
+                && let Err(exit) = self.poll()
+            {
+                return exit;
+            }
+            self.collect_notices();
+            if let Err(exception) = self.advance()
+                && let Err(exit) = self.raise(Cause::Exception(exception))
+            {
+                return exit;
+            }
+        }
+    }
+
+    /// Delivers the most urgent signal, if there is one.
+    fn poll(&mut self) -> Result<(), Exit> {
+        let accepts =
+            Accepts { interrupts: self.state.rflags.interrupt(), nmi: !self.latches.nmi_blocked };
+        self.slice.poll_due = false;
+        self.slice.awaits_window = !accepts.interrupts;
+        let vector = match self.bus.take_signal(accepts) {
+            None if self.latches.halted => return Err(Exit::Halted(accepts)),
+            None => return Ok(()),
+            Some(Signal::Stop) => return Err(Exit::Stopped),
+            Some(Signal::Interrupt(vector)) => vector,
+            Some(Signal::Nmi) => {
+                self.latches.nmi_blocked = true;
+                x86::Vector::Nmi as u8
+            }
+        };
+        self.latches.halted = false;
+        // Another signal may be waiting behind this one.
+        self.slice.awaits_window = true;
+        self.raise(Cause::External(vector))
+    }
+
+    /// Acts on what has happened to pages with code. Translations may be gone afterwards.
+    #[inline]
+    pub fn collect_notices(&mut self) {
+        if !self.mailbox.has_notices() {
+            return;
+        }
+        for notice in self.mailbox.collect() {
+            match notice {
+                Notice::RevokeWrites(page) => self.revoke_writes(page),
+                Notice::DropCode(page) => self.cache.drop_page(self.arena, page),
+                Notice::DropEverything => self.cache.drop_everything(self.arena),
+            }
+        }
+    }
+}
