@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::image_command::ImageCommand;
 use crate::layout::{GIB, MAX_MEMORY, MIB};
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
@@ -21,6 +22,9 @@ pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
     #[command(after_help = STATUSES)]
     Run(RunOptions),
+    /// Manage the cache of kernels and packages
+    #[command(subcommand)]
+    Image(ImageCommand),
 }
 
 const STATUSES: &str = "\

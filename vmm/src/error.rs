@@ -3,12 +3,20 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{boot, status};
+use crate::{boot, image_command, session};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
-    Usage(String),
+    #[error("{0:?} is not a Linux kernel, so it cannot run a command")]
+    NotLinux(PathBuf),
+    #[error(transparent)]
+    Images(#[from] images::Error),
+    #[error(transparent)]
+    ImageCommand(#[from] image_command::Error),
+    #[error(transparent)]
+    Session(#[from] session::Error),
+    #[error(transparent)]
+    Virtio(#[from] virtio::Error),
     #[error(transparent)]
     Boot(#[from] boot::Error),
     #[error(transparent)]
@@ -25,13 +33,6 @@ impl Error {
     /// For `map_err`: the host refused to do `action`.
     pub fn host(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Host { action, source }
-    }
-
-    pub fn status(&self) -> u8 {
-        match self {
-            Self::Usage(_) => status::USAGE,
-            _ => status::FAILURE,
-        }
     }
 
     /// The message, followed by those of its causes.

@@ -4,9 +4,11 @@ mod boot;
 mod cli;
 mod devices;
 mod error;
+mod image_command;
 mod layout;
 mod machine;
 mod run;
+mod session;
 mod status;
 mod text;
 
@@ -15,14 +17,16 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
+use error::Error;
 
 /// Does what the process's arguments say, and gives its exit status.
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
+        Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         text::report(&error.with_causes());
-        error.status()
+        status::FAILURE
     }))
 }

@@ -1,13 +1,18 @@
 //! `ptvmm run`.
 
 use std::io::{self, Read};
-use std::path::Path;
+use std::sync::Arc;
+
+use images::{Cache, KernelChoice};
+use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
 use crate::cli::RunOptions;
-use crate::devices::console::{Console, Terminal};
+use crate::devices::Devices;
+use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{self, Machine, Outcome};
+use crate::machine::{self, Crash, Machine, Outcome, Switch};
+use crate::session::{self, Session};
 use crate::{status, text};
 
 /// What every kernel is told. `--cmdline` follows it, and so can overrule it.
@@ -17,33 +22,91 @@ const COMMAND_LINE: &[&str] = &[
     "panic=-1 reboot=panic_warm",
 ];
 
+/// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
-    let kernel = options.kernel.as_ref().ok_or(Error::Usage("give --kernel".into()))?;
-    let kernel = Kernel::open(Path::new(kernel))?;
-    let initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
-    let terminal = if kernel.is_linux() { Terminal::Programs } else { Terminal::Everything };
+    let mut machine = Machine::new(options.memory)?;
+    let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
+    let cache = Cache::for_user()?;
+    let choice = options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from);
+    let image = cache.kernel(&choice)?;
+    let kernel = Kernel::open(image.path())?;
 
-    let machine = Machine::new(options.memory)?;
-    let switch = machine.switch();
-    let initramfs = initramfs.unwrap_or_default();
+    let (terminal, initramfs) = match (kernel.is_linux(), own_initramfs) {
+        (true, None) => (Terminal::Elsewhere, image.initramfs()?),
+        (true, Some(initramfs)) => (Terminal::Programs, initramfs),
+        (false, initramfs) if options.command.is_empty() => {
+            (Terminal::Everything, initramfs.unwrap_or_default())
+        }
+        (false, _) => return Err(Error::NotLinux(image.original().into())),
+    };
     let state = boot::load(machine.memory(), kernel, &initramfs, &command_line(options))?;
+    drop(initramfs);
+
+    let switch = machine.switch();
     let mut console = Console::new(terminal, options.verbose, switch.clone());
     if let Some(path) = &options.console {
         console.copy_to(path)?;
     }
     let tail = console.tail();
-    let running = machine.start(state, console)?;
-    let devices = running.devices.clone();
-    machine::spawn("stdin", &switch, move || {
+
+    let outcome = if terminal == Terminal::Elsewhere {
+        let session = attach(Session::new(&options.command, &cache)?, &mut machine)?;
+        let outcome = machine.start(state, console)?.wait(options.timeout);
+        match (outcome, session.finish()?) {
+            (outcome @ (Outcome::Crash(_) | Outcome::Failed(_)), _) => outcome,
+            (_, Some(status)) => Outcome::Exit(status),
+            (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
+            (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
+            (outcome, None) => outcome,
+        }
+    } else {
+        let running = machine.start(state, console)?;
+        relay_stdin(running.devices.clone(), &switch)?;
+        running.wait(options.timeout)
+    };
+    conclude(outcome, &tail, options)
+}
+
+fn command_line(options: &RunOptions) -> String {
+    let mut words = COMMAND_LINE.to_vec();
+    if !options.verbose && options.console.is_none() {
+        // Nobody reads the log unless the guest crashes, and then warnings and worse are enough.
+        words.push("loglevel=5");
+    }
+    words.extend(options.cmdline.as_deref());
+    words.join(" ")
+}
+
+/// Gives the machine the devices that `session` needs, and hands stdio over to it.
+fn attach(session: Session, machine: &mut Machine) -> Result<session::Running, Error> {
+    for share in session.shares() {
+        let access = if share.writable { Access::ReadWrite } else { Access::ReadOnly };
+        machine.pci().add_file_system(FileSystem::new(share.tag, &share.path, access)?)?;
+    }
+    let switch = machine.switch();
+    // The session knows why it gives up, and its word counts for more than this outcome.
+    let (running, socket) = session.start(move || switch.end(Outcome::Exit(status::FAILURE)))?;
+    let mut console = virtio::Console::new();
+    console.add_port(session::PORT, socket)?;
+    machine.pci().add_console(console)?;
+    Ok(running)
+}
+
+fn relay_stdin(devices: Arc<Devices>, switch: &Switch) -> Result<(), Error> {
+    let relay = move || {
         let mut buffer = [0; 4096];
         while let Ok(count @ 1..) = io::stdin().read(&mut buffer) {
             devices.serial.receive(&buffer[..count]);
         }
         Ok(())
-    })?;
+    };
+    machine::spawn("stdin", switch, relay).map(drop)
+}
 
-    match running.wait(options.timeout) {
+fn conclude(outcome: Outcome, tail: &Tail, options: &RunOptions) -> Result<u8, Error> {
+    match outcome {
         Outcome::PowerOff | Outcome::Reset => Ok(0),
+        Outcome::Exit(status) => Ok(status),
         Outcome::Crash(crash) => {
             tail.show();
             text::report(&format!("the guest crashed: {crash}"));
@@ -56,14 +119,4 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         }
         Outcome::Failed(error) => Err(error),
     }
-}
-
-fn command_line(options: &RunOptions) -> String {
-    let mut words = COMMAND_LINE.to_vec();
-    if !options.verbose && options.console.is_none() {
-        // Nobody reads the log unless the guest crashes, and then warnings and worse are enough.
-        words.push("loglevel=5");
-    }
-    words.extend(options.cmdline.as_deref());
-    words.join(" ")
 }

@@ -1,7 +1,5 @@
-//! The exit statuses that are ptvmm's own. Any other is the guest command's.
+//! The exit statuses that are ptvmm's own. clap gives 2 for a wrong command line.
 
-/// The command line is wrong.
-pub const USAGE: u8 = 2;
 /// The guest crashed.
 pub const CRASH: u8 = 123;
 /// `--timeout` ran out.

@@ -86,11 +86,12 @@ fn dsdt() -> impl Aml {
 
     dsdt.append_slice(&device("RTC_", "PNP0B00", vec![&ports(rtc::INDEX_PORT, 2)]));
 
+    let configuration = ports(*virtio::CONFIG_PORTS.start(), 8);
     let buses = AddressSpace::new_bus_number(0u16, 0);
     let (first, last) = (PCI_WINDOW.start as u32, PCI_WINDOW.end as u32 - 1);
     let bars =
         AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
-    dsdt.append_slice(&device("PCI0", "PNP0A03", vec![&buses, &ports(0xCF8, 8), &bars]));
+    dsdt.append_slice(&device("PCI0", "PNP0A03", vec![&buses, &configuration, &bars]));
 
     dsdt.append_slice(&encode(&Name::new("_S5_".into(), &Package::new(vec![&power::SOFT_OFF]))));
     dsdt

@@ -10,7 +10,9 @@ use std::time::SystemTime;
 
 use apic::{ApicBus, IoApic};
 use cpu::GuestRam;
+use virtio::{CONFIG_PORTS, PciBus};
 
+use crate::layout::PCI_WINDOW;
 use crate::machine::Switch;
 use console::Console;
 use power::Power;
@@ -24,25 +26,42 @@ const OPEN_BUS: u8 = 0xFF;
 
 pub struct Devices {
     pub serial: SerialPort,
+    pci: Arc<PciBus<GuestRam>>,
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
     power: Power,
 }
 
 impl Devices {
-    pub fn new(memory: &GuestRam, apics: &ApicBus, console: Console, switch: &Switch) -> Self {
+    pub fn new(
+        memory: &GuestRam,
+        apics: &ApicBus,
+        pci: Arc<PciBus<GuestRam>>,
+        console: Console,
+        switch: &Switch,
+    ) -> Self {
         let io_apic = Arc::default();
         let pin = Pin { number: serial::PIN, io_apic: Arc::clone(&io_apic), apics: apics.clone() };
         Self {
             serial: SerialPort::new(pin, console),
+            pci,
             io_apic,
             rtc: Mutex::default(),
             power: Power::new(memory.clone(), switch.clone()),
         }
     }
 
+    /// Passes on the output that a guest left behind. Blocks while nobody reads it.
+    pub fn flush(&self) {
+        self.serial.flush();
+        self.pci.drain();
+    }
+
     /// A wide access to the byte-wide devices reaches consecutive ports, as on the ISA bus.
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        if CONFIG_PORTS.contains(&port) {
+            return self.pci.read_port(port, data);
+        }
         for (offset, byte) in (0..).zip(data) {
             *byte = match port.wrapping_add(offset) {
                 port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.read(port),
@@ -54,6 +73,9 @@ impl Devices {
     }
 
     pub fn write_port(&self, port: u16, data: &[u8]) {
+        if CONFIG_PORTS.contains(&port) {
+            return self.pci.write_port(port, data);
+        }
         for (offset, &byte) in (0..).zip(data) {
             match port.wrapping_add(offset) {
                 port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.write(port, byte),
@@ -71,12 +93,15 @@ impl Devices {
             Some(offset) if data.len() == 4 => {
                 data.copy_from_slice(&lock(&self.io_apic).read(offset).to_le_bytes());
             }
+            _ if PCI_WINDOW.contains(&address) => self.pci.read_mmio(address, data),
             _ => data.fill(OPEN_BUS),
         }
     }
 
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
-        if let Some(offset) = io_apic_offset(address)
+        if PCI_WINDOW.contains(&address) {
+            self.pci.write_mmio(address, data);
+        } else if let Some(offset) = io_apic_offset(address)
             && let Ok(value) = data.try_into()
         {
             lock(&self.io_apic).write(offset, u32::from_le_bytes(value));

@@ -2,6 +2,7 @@
 
 mod msrs;
 mod switch;
+mod tracing;
 mod tsc;
 mod vcpu;
 
@@ -12,9 +13,10 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use apic::ApicBus;
+use apic::{ApicBus, Msi};
 use cpu::{Cpu, GuestRam, Ram};
-use event_manager::{EventManager, MutEventSubscriber};
+use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
+use virtio::{MsiSink, PciBus};
 use x86::VcpuState;
 
 use crate::devices::Devices;
@@ -33,6 +35,8 @@ type Subscriber = Box<dyn MutEventSubscriber + Send>;
 /// A machine that has not started yet.
 pub struct Machine {
     ram: Ram,
+    apics: ApicBus,
+    pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
     calibration: Calibration,
     switch: Switch,
@@ -43,13 +47,20 @@ impl Machine {
     pub fn new(memory_size: u64) -> Result<Self, Error> {
         let calibration = Calibration::start();
         let ram = Ram::new(&layout::ram(memory_size))?;
+        let apics = ApicBus::new(1);
+        let pci =
+            PciBus::new(ram.memory().clone(), layout::PCI_WINDOW, Arc::new(Msis(apics.clone())));
         let events = EventManager::new().map_err(event_loop_error)?;
         let (switch, outcome) = Switch::new();
-        Ok(Self { ram, events, calibration, switch, outcome })
+        Ok(Self { ram, apics, pci, events, calibration, switch, outcome })
     }
 
     pub fn memory(&self) -> &GuestRam {
         self.ram.memory()
+    }
+
+    pub fn pci(&mut self) -> &mut PciBus<GuestRam> {
+        &mut self.pci
     }
 
     pub fn switch(&self) -> Switch {
@@ -58,10 +69,12 @@ impl Machine {
 
     /// Starts the vCPU in `state`.
     pub fn start(self, state: VcpuState, console: Console) -> Result<Running, Error> {
-        let Self { ram, mut events, calibration, switch, outcome } = self;
-        let apics = ApicBus::new(1);
-        let devices = Arc::new(Devices::new(ram.memory(), &apics, console, &switch));
+        let Self { ram, apics, pci, mut events, calibration, switch, outcome } = self;
+        let pci = Arc::new(pci);
+        events.add_subscriber(Box::new(pci.clone()));
+        let devices = Arc::new(Devices::new(ram.memory(), &apics, pci, console, &switch));
         let board = Board {
+            memory: ram.memory().clone(),
             devices: devices.clone(),
             apics,
             clock: calibration.finish(),
@@ -78,7 +91,7 @@ impl Machine {
         let vcpu = spawn("vcpu", &switch, move || {
             let mut cpu = Cpu::new(&ram, state)?;
             Vcpu::new(0, board.clone()).run(&mut cpu);
-            board.devices.serial.flush();
+            board.devices.flush();
             _ = stopped.send(());
             Ok(())
         })?;
@@ -103,6 +116,15 @@ impl Running {
         self.vcpu.unpark();
         _ = self.vcpu_stopped.recv_timeout(GRACE);
         outcome.unwrap_or(Outcome::Timeout)
+    }
+}
+
+/// Takes the interrupts of PCI devices to the local APICs.
+struct Msis(ApicBus);
+
+impl MsiSink for Msis {
+    fn send(&self, address: u64, data: u32) {
+        self.0.send_msi(Msi { address, data });
     }
 }
 

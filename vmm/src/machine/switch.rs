@@ -11,6 +11,8 @@ use crate::error::Error;
 pub enum Outcome {
     PowerOff,
     Reset,
+    /// ptvmm is to exit with this status.
+    Exit(u8),
     Crash(Crash),
     Timeout,
     Failed(Error),
@@ -24,6 +26,10 @@ pub enum Crash {
     TripleFault(u64),
     #[error("its processor halted with interrupts off at {0:#x}")]
     Halted(u64),
+    #[error("it powered off before the command ended")]
+    EarlyPowerOff,
+    #[error("it rebooted before the command ended")]
+    EarlyReset,
 }
 
 /// Ends the run from any thread. The first outcome is the one that counts.

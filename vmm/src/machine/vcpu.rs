@@ -5,12 +5,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use apic::{ApicBus, LocalApic};
-use cpu::{Accepts, Bus, Cpu, Exit, Signal};
+use cpu::{Accepts, Bus, Cpu, Exit, GuestRam, Signal};
 use pt::flow::{Batch, Demand, Place};
 use x86::GeneralProtection;
 use x86::cpuid::{self, Clock, Leaf};
 
 use super::msrs::{self, PlainMsrs};
+use super::tracing::Tracing;
 use super::tsc::GuestTsc;
 use super::{Crash, Outcome, Switch};
 use crate::devices::Devices;
@@ -22,6 +23,7 @@ const POLL: Duration = Duration::from_micros(200);
 /// What the vCPUs of a machine have in common.
 #[derive(Clone)]
 pub struct Board {
+    pub memory: GuestRam,
     pub devices: Arc<Devices>,
     pub apics: ApicBus,
     pub clock: Clock,
@@ -36,6 +38,7 @@ pub struct Vcpu {
     tsc: GuestTsc,
     cpuid: cpuid::Table,
     msrs: PlainMsrs,
+    tracing: Tracing,
 }
 
 impl Vcpu {
@@ -44,7 +47,8 @@ impl Vcpu {
         Self {
             apic: LocalApic::new(&board.apics, id, board.clock.crystal_ratio(), thread::current()),
             tsc: GuestTsc::new(board.tsc_origin),
-            cpuid: cpuid::Table::new(id, board.clock),
+            cpuid: Tracing::advertise(cpuid::Table::new(id, board.clock)),
+            tracing: Tracing::new(board.memory.clone(), board.clock),
             msrs: PlainMsrs::new(board.clock),
             board,
         }
@@ -120,7 +124,9 @@ impl Bus for Vcpu {
         match index {
             msrs::TSC => Ok(self.tsc.now()),
             msrs::TSC_ADJUST => Ok(self.tsc.adjust()),
-            _ if LocalApic::has_msr(index) => self.apic.read_msr(index, self.tsc.now()),
+            _ if LocalApic::owns_msr(index) => self.apic.read_msr(index, self.tsc.now()),
+            _ if intel_pt::owns_msr(index) => self.tracing.unit.read_msr(index),
+            _ if pmu::owns_msr(index) => self.tracing.pmu.read_msr(index),
             _ => self.msrs.read(index),
         }
     }
@@ -129,20 +135,26 @@ impl Bus for Vcpu {
         &mut self,
         index: u32,
         value: u64,
-        _at: Place,
-        _next_ip: u64,
+        at: Place,
+        next_ip: u64,
     ) -> Result<(), GeneralProtection> {
         match index {
             msrs::TSC => self.tsc.set(value),
             msrs::TSC_ADJUST => self.tsc.set_adjust(value),
-            _ if LocalApic::has_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
+            _ if LocalApic::owns_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
+            _ if intel_pt::owns_msr(index) => {
+                let next = Place { ip: next_ip, ..at };
+                self.tracing.unit.write_msr(index, value, next, self.tsc.now())?;
+                self.tracing.route_pmi(&mut self.apic);
+            }
+            _ if pmu::owns_msr(index) => self.tracing.pmu.write_msr(index, value)?,
             _ => self.msrs.write(index, value)?,
         }
         Ok(())
     }
 
-    fn read_counter(&mut self, _index: u32) -> Result<u64, GeneralProtection> {
-        Err(GeneralProtection)
+    fn read_counter(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+        self.tracing.pmu.read_counter(index)
     }
 
     fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf {
@@ -174,8 +186,11 @@ impl Bus for Vcpu {
     }
 
     fn demand(&self) -> Demand {
-        Demand::Off
+        self.tracing.unit.demand()
     }
 
-    fn flow(&mut self, _batch: Batch<'_>) {}
+    fn flow(&mut self, batch: Batch<'_>) {
+        self.tracing.unit.flow(batch);
+        self.tracing.route_pmi(&mut self.apic);
+    }
 }

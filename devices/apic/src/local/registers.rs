@@ -17,7 +17,7 @@ const VERSION_VALUE: u32 = 5 << 16 | 0x14;
 
 impl LocalApic {
     /// Whether the MSR `index` is one of the APIC's.
-    pub fn has_msr(index: u32) -> bool {
+    pub fn owns_msr(index: u32) -> bool {
         matches!(index, APIC_BASE | TSC_DEADLINE | FIRST_X2APIC_MSR..=LAST_X2APIC_MSR)
     }
 
