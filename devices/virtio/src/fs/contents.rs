@@ -3,8 +3,9 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
+use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom, Statx};
 use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
 
@@ -15,6 +16,9 @@ use super::nodes::NodeId;
 use super::protocol::{self, FallocateIn, LseekIn, OpenOut, Transfer, WriteOut};
 use super::share::Share;
 use crate::buffers::{Buffers, Position};
+
+/// Twice the longest tick of the clock with which Linux stamps files.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 /// The part of a guest's open flags that the host acts on.
 pub struct Opening {
@@ -53,10 +57,9 @@ impl Share {
 
     /// Keeps `file` until the guest releases the handle, which is just the set of its uses.
     pub fn hold(&mut self, node: NodeId, file: OwnedFd, opening: Opening) -> Result<OpenOut> {
-        let status = host::status(&file)?;
-        let times = [status.stx_mtime, status.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
-        let version = BuildHasherDefault::<DefaultHasher>::new().hash_one((status.stx_size, times));
-        let is_unchanged = self.nodes.get_mut(node)?.version.replace(version) == Some(version);
+        let version = version(&host::status(&file)?);
+        let previous = std::mem::replace(&mut self.nodes.get_mut(node)?.version, version);
+        let is_unchanged = version.is_some() && version == previous;
 
         let file = Arc::new(file);
         let mut handle = 0;
@@ -176,4 +179,14 @@ impl Share {
     fn require_opens(&self) -> Result<()> {
         if self.access == Access::ReadOnly { Err(Errno::NOSYS) } else { Ok(()) }
     }
+}
+
+/// A digest that any later change to the file will alter. There is none just after a change, since
+/// the next may get the same time stamp.
+fn version(status: &Statx) -> Option<u64> {
+    let times = [status.stx_mtime, status.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
+    let changed = Duration::new(status.stx_ctime.tv_sec.try_into().ok()?, status.stx_ctime.tv_nsec);
+    let age = UNIX_EPOCH.elapsed().ok()?.checked_sub(changed)?;
+    (age > CLOCK_TICK)
+        .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one((status.stx_size, times)))
 }

@@ -79,9 +79,14 @@ fn pages_stay_cached_until_the_host_changes_the_file() {
     let directory = tempdir().unwrap();
     let mut mount = Mount::new(&directory, Access::ReadWrite);
     let node = mount.create(ROOT, "file", 0o644).unwrap().entry.node;
+    std::thread::sleep(std::time::Duration::from_millis(30));
+    mount.open(node, 0).unwrap();
     assert_eq!(mount.open(node, 0).unwrap().flags, KEEP_CACHE);
-    fs::write(directory.path().join("file"), "new").unwrap();
-    assert_eq!(mount.open(node, 0).unwrap().flags, 0);
+    // These are of one size, and come faster than the host's clock ticks.
+    for round in 0..100 {
+        fs::write(directory.path().join("file"), [round]).unwrap();
+        assert_eq!(mount.open(node, 0).unwrap().flags, 0);
+    }
 }
 
 #[test]
