@@ -121,16 +121,17 @@ impl Branch {
         x86::canonical(self.0)
     }
 
-    /// The kind and the address alone, as a number to compare.
+    /// How many values [`shape`](Self::shape) has.
+    pub(crate) const SHAPES: usize = 1 << 10;
+
+    /// The kind and the outcomes, as an index for tables.
     #[inline]
-    pub(crate) const fn transfer(self) -> u64 {
-        self.0 & (3 << 56 | ((1 << 48) - 1))
+    pub(crate) const fn shape(self) -> usize {
+        (self.0 >> 48) as usize % Self::SHAPES
     }
 
-    /// For a call, the [`transfer`](Self::transfer) of the return that matches it.
-    #[inline]
-    pub(crate) const fn matching_return(self) -> u64 {
-        self.transfer() ^ (Kind::Call as u64 ^ Kind::Return as u64) << 56
+    pub(crate) const fn with_shape(shape: usize) -> Self {
+        Self((shape as u64) << 48)
     }
 }
 
@@ -160,15 +161,6 @@ impl Outcomes {
     #[inline]
     pub const fn bits(self) -> u8 {
         self.0 & !(1 << self.count())
-    }
-
-    pub(crate) const fn from_raw(raw: u8) -> Self {
-        Self(raw)
-    }
-
-    #[inline]
-    pub(crate) const fn raw(self) -> u8 {
-        self.0
     }
 }
 

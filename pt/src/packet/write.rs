@@ -85,7 +85,7 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     fn put(&mut self, bytes: u64, len: usize) {
-        self.buffer[self.len..][..Self::SLACK].copy_from_slice(&bytes.to_le_bytes());
+        *self.buffer[self.len..].first_chunk_mut().expect("slack") = bytes.to_le_bytes();
         self.len = self.len.wrapping_add(len);
     }
 
