@@ -94,12 +94,12 @@ impl NearBranches {
                 let entry = stack_entry(record);
                 let matches_call = COMPRESS_RETURNS && returns[usize::from(top)] == entry;
                 let effects = &EFFECTS[record.shape()];
- let effect = &effects[usize::from(matches_call)];
+                let effect = &effects[usize::from(matches_call)];
                 if COMPRESS_RETURNS {
                     // Written whatever the kind: only a call makes this slot the top.
                     returns[usize::from(top.wrapping_add(1))] = entry;
                     // Both effects move it alike, so the next record need not wait for the match.
-top = top.wrapping_add_signed(effects[0].stack_move);
+                    top = top.wrapping_add_signed(effects[0].stack_move);
                     returns[usize::from(top.wrapping_sub(RETURN_DEPTH))] = BARRIER;
                 }
                 tnt.push(effect.tnt_count, effect.tnt_bits);
