@@ -1,17 +1,13 @@
 //! `ptvmm run`.
 
-use std::io::{self, Read};
-use std::sync::Arc;
-
 use images::{Cache, KernelChoice};
 use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
 use crate::cli::RunOptions;
-use crate::devices::Devices;
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{self, Crash, Machine, Outcome, Switch};
+use crate::machine::{Crash, Machine, Outcome};
 use crate::session::{self, Session};
 use crate::{status, text};
 
@@ -61,7 +57,11 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         }
     } else {
         let running = machine.start(state, console)?;
-        relay_stdin(running.devices.clone(), &switch)?;
+        let devices = running.devices.clone();
+        let _raw_mode = session::relay_stdin(
+            move |bytes| devices.serial.receive(bytes),
+            move |status| switch.end(Outcome::Exit(status)),
+        )?;
         running.wait(options.timeout)
     };
     conclude(outcome, &tail, options)
@@ -90,17 +90,6 @@ fn attach(session: Session, machine: &mut Machine) -> Result<session::Running, E
     console.add_port(session::PORT, socket)?;
     machine.pci().add_console(console)?;
     Ok(running)
-}
-
-fn relay_stdin(devices: Arc<Devices>, switch: &Switch) -> Result<(), Error> {
-    let relay = move || {
-        let mut buffer = [0; 4096];
-        while let Ok(count @ 1..) = io::stdin().read(&mut buffer) {
-            devices.serial.receive(&buffer[..count]);
-        }
-        Ok(())
-    };
-    machine::spawn("stdin", switch, relay).map(drop)
 }
 
 fn conclude(outcome: Outcome, tail: &Tail, options: &RunOptions) -> Result<u8, Error> {

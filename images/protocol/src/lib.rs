@@ -116,7 +116,7 @@ pub enum ToGuest {
     Run(Job),
     /// Bytes for the command's stdin.
     Input(Vec<u8>),
-    /// End of file on stdin. On a terminal, more input may follow.
+    /// End of file on stdin.
     InputEnded,
     /// Nobody reads this stream any more.
     OutputClosed(Stream),

@@ -2,19 +2,21 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{self, SyncSender};
 
 use protocol::{CHUNK, INPUT_WINDOW, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
 
-use super::keys::{CTRL_C, Keys, Quit};
+use super::keys::{CTRL_C, Keys};
 use super::link::Link;
 use super::{spawn, terminal};
 
 /// The status after Ctrl-A x: that of a command ended by Ctrl-C.
 const QUIT_STATUS: u8 = 130;
+
+pub type Chunks = Box<dyn Iterator<Item = Vec<u8>> + Send>;
 
 /// Permits to send one `Input` each. However many a guest grants, only a window's worth are kept.
 pub struct Window(SyncSender<()>);
@@ -32,44 +34,49 @@ impl Window {
 /// Nothing is sent until the window opens.
 pub fn start(link: Arc<Link>, is_raw: bool) -> io::Result<Window> {
     let (window, permits) = mpsc::sync_channel(INPUT_WINDOW);
-    if is_raw {
-        // Keys have a reader of their own, so that Ctrl-A x works when the guest takes nothing.
-        let (typed, queued) = mpsc::channel();
-        let keys_link = link.clone();
-        spawn("keys", move || read_keys(&keys_link, &typed))?;
-        spawn("stdin", move || {
-            for ((), bytes) in permits.iter().zip(queued) {
-                link.send(&ToGuest::Input(bytes));
-            }
-        })?;
+    let (booting, quitting) = (link.clone(), link.clone());
+    let mut chunks = if is_raw {
+        // While the guest boots, Ctrl-C has no command to interrupt.
+        keys(move || !booting.has_started(), move |status| quitting.abort(Ok(status)))?
     } else {
-        spawn("stdin", move || send_stdin(&link, &permits))?;
-    }
+        bytes()
+    };
+    spawn("stdin", move || {
+        for () in permits {
+            match chunks.next() {
+                Some(chunk) => link.send(&ToGuest::Input(chunk)),
+                None => return link.send(&ToGuest::InputEnded),
+            }
+        }
+    })?;
     Ok(Window(window))
 }
 
-fn send_stdin(link: &Link, permits: &Receiver<()>) {
-    for () in permits {
-        // Reading the terminal would stop a background job, whether or not the command wants input.
-        let may_read = !stdin().is_terminal() || terminal::is_foreground();
-        match may_read.then(read_chunk).flatten() {
-            Some(bytes) => link.send(&ToGuest::Input(bytes)),
-            None => return link.send(&ToGuest::InputEnded),
-        }
-    }
+/// Stdin as it is, read only when asked for.
+pub fn bytes() -> Chunks {
+    // Reading the terminal would stop a background job, whether or not the guest wants input.
+    let may_read = || !stdin().is_terminal() || terminal::is_foreground();
+    Box::new(std::iter::from_fn(move || may_read().then(read_chunk).flatten()))
 }
 
-fn read_keys(link: &Link, typed: &Sender<Vec<u8>>) {
-    let mut keys = Keys::default();
-    while let Some(bytes) = read_chunk() {
-        match keys.filter(&bytes) {
-            // While the guest boots, there is no command to interrupt.
-            Ok(bytes) if link.has_started() || !bytes.contains(&CTRL_C) => _ = typed.send(bytes),
-            Ok(_) | Err(Quit) => break,
+/// What is typed on a raw terminal. It has a reader of its own, so that Ctrl-A x leads to `quit`
+/// even when the guest takes nothing.
+pub fn keys(
+    ctrl_c_quits: impl Fn() -> bool + Send + 'static,
+    quit: impl FnOnce(u8) + Send + 'static,
+) -> io::Result<Chunks> {
+    let (typed, queued) = mpsc::channel();
+    spawn("keys", move || {
+        let mut keys = Keys::default();
+        // A raw terminal has no end of file, unless it is gone.
+        while let Some(Ok(chunk)) = read_chunk().map(|chunk| keys.filter(&chunk))
+            && !(chunk.contains(&CTRL_C) && ctrl_c_quits())
+        {
+            _ = typed.send(chunk);
         }
-    }
-    // A raw terminal has no end of file, unless it is gone.
-    link.abort(Ok(QUIT_STATUS));
+        quit(QUIT_STATUS);
+    })?;
+    Ok(Box::new(queued.into_iter()))
 }
 
 /// `None` at the end of stdin, or if it cannot be read.

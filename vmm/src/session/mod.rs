@@ -41,7 +41,7 @@ pub enum Error {
         source: io::Error,
     },
     /// The init gave up, for this reason.
-    #[error("the guest could not start the command: {}", printable(.0))]
+    #[error("the guest could not start the command: {}", crate::text::printable(.0.as_bytes()))]
     Guest(String),
     /// Something other than the init wrote to its port.
     #[error("the guest sent a message that makes no sense")]
@@ -101,8 +101,7 @@ impl Session {
         if is_raw && self.is_shell {
             eprintln!("ptvmm: this shell runs in the guest; leave with `exit` or Ctrl-A x");
         }
-        let raw_mode =
-            is_raw.then(RawMode::enter).transpose().map_err(host("set up the terminal"))?;
+        let raw_mode = raw_mode_if(is_raw)?;
         signals::forward(link.clone(), is_raw).map_err(host("watch for signals"))?;
         let window = input::start(link.clone(), is_raw).map_err(host("relay stdin"))?;
 
@@ -127,6 +126,25 @@ impl Running {
     }
 }
 
+/// For a guest without our init: hands stdin to `to_guest`, which may block. A terminal is raw for as
+/// long as the result lives, and Ctrl-A x calls `quit` with the status to exit with.
+pub fn relay_stdin(
+    mut to_guest: impl FnMut(&[u8]) + Send + 'static,
+    quit: impl FnOnce(u8) + Send + 'static,
+) -> Result<Option<RawMode>, Error> {
+    let is_raw = terminal::describe().is_some_and(|terminal| terminal.raw);
+    let raw_mode = raw_mode_if(is_raw)?;
+    let chunks = if is_raw { input::keys(|| false, quit) } else { Ok(input::bytes()) };
+    chunks
+        .and_then(|chunks| spawn("stdin", move || chunks.for_each(|chunk| to_guest(&chunk))))
+        .map_err(host("relay stdin"))?;
+    Ok(raw_mode)
+}
+
+fn raw_mode_if(is_raw: bool) -> Result<Option<RawMode>, Error> {
+    is_raw.then(RawMode::enter).transpose().map_err(host("set up the terminal"))
+}
+
 fn host(action: &'static str) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Host { action, source }
 }
@@ -134,9 +152,4 @@ fn host(action: &'static str) -> impl FnOnce(io::Error) -> Error {
 /// The session's threads block on stdio, which nothing can interrupt, so they are never joined.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop)
-}
-
-/// Keeps a guest's words from acting on the user's terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }

@@ -1,0 +1,187 @@
+//! `ptvmm image`, with the real apt on a small archive of the test's own.
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use common::{Output, PTVMM};
+use tempfile::TempDir;
+
+/// A machine whose apt has never fetched a list, and one of whose two sources is unreachable. The
+/// other offers `tool`, which needs `library` and `base`. Only `base` is installed.
+struct Host(TempDir);
+
+impl Host {
+    fn new() -> Self {
+        let host = Self(TempDir::with_prefix("ptvmm-test-").unwrap());
+        let top = host.0.path().display();
+        host.write(
+            "apt.conf",
+            &format!(
+                "Dir::Etc \"{top}/etc\"; Dir::State::status \"{top}/status\";
+             APT::Update::Pre-Invoke {{ \"touch {top}/hook-ran\"; }};"
+            ),
+        );
+        let sources =
+            ["unreachable", "archive"].map(|it| format!("deb [trusted=yes] file:{top}/{it} ./\n"));
+        host.write("etc/sources.list", &sources.concat());
+        host.write(
+            "status",
+            &format!("{}Status: install ok installed\n", control("base", "1", "")),
+        );
+        host.publish("1");
+        host
+    }
+
+    /// Replaces the archive's packages by those of another version.
+    fn publish(&self, version: &str) {
+        _ = fs::remove_dir_all(self.path("archive"));
+        fs::create_dir(self.path("archive")).unwrap();
+        let mut index = String::new();
+        for (name, depends) in [("tool", "library, base"), ("library", ""), ("base", "")] {
+            let (control, deb) =
+                (control(name, version, depends), format!("{name}_{version}_all.deb"));
+            self.write(&format!("{name}/DEBIAN/control"), &control);
+            self.write(&format!("{name}/usr/share/{name}"), version);
+            let path = self.path("archive").join(&deb);
+            succeed(
+                Command::new("dpkg-deb")
+                    .args(["--nocheck", "--build"])
+                    .arg(self.path(name))
+                    .arg(&path),
+            );
+            let hash = succeed(Command::new("sha256sum").arg(&path));
+            let (hash, size) = (&hash[..64], path.metadata().unwrap().len());
+            index += &format!("{control}Filename: {deb}\nSize: {size}\nSHA256: {hash}\n\n");
+        }
+        self.write("archive/Packages", &index);
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn image(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(PTVMM);
+        command.arg("image").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .env("APT_CONFIG", self.path("apt.conf"))
+            .env("PTVMM_CACHE_DIR", self.path("the cache"));
+        command
+    }
+
+    fn build(&self, package: &str) -> Command {
+        self.image(&["build", "--package", package])
+    }
+
+    /// A PATH on which `script` runs after each `dpkg-deb`.
+    fn path_with_hook(&self, script: &str) -> String {
+        self.write("bin/dpkg-deb", &format!("#!/bin/sh\n/usr/bin/dpkg-deb \"$@\" && {script}\n"));
+        fs::set_permissions(self.path("bin/dpkg-deb"), fs::Permissions::from_mode(0o755)).unwrap();
+        format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap())
+    }
+}
+
+fn control(name: &str, version: &str, depends: &str) -> String {
+    let depends = if depends.is_empty() { String::new() } else { format!("Depends: {depends}\n") };
+    format!("Package: {name}\nVersion: {version}\nArchitecture: all\n{depends}")
+}
+
+fn run(command: &mut Command) -> Output {
+    command.output().unwrap().into()
+}
+
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    run(command).success()
+}
+
+/// Each package in the tree that `image build` printed, with its version.
+fn contents(printed: &str) -> Vec<String> {
+    let files = Path::new(printed.trim_end()).join("usr/share").read_dir().unwrap();
+    let describe = |file: fs::DirEntry| {
+        format!("{} {}", file.file_name().display(), fs::read_to_string(file.path()).unwrap())
+    };
+    let mut contents: Vec<_> = files.map(|file| describe(file.unwrap())).collect();
+    contents.sort();
+    contents
+}
+
+#[test]
+fn unpacks_a_package_with_its_missing_dependencies_and_then_needs_no_apt() {
+    let host = Host::new();
+    let tree = succeed(&mut host.build("tool"));
+    assert_eq!(contents(&tree), ["library 1", "tool 1"]);
+    assert!(!host.path("hook-ran").exists());
+    assert_eq!(succeed(host.build("tool").env("PATH", "/nonexistent")), tree);
+
+    let output = run(host.build("base").env("PATH", "/nonexistent")).expect_status(125);
+    assert!(output.stderr.contains("this machine has no apt"), "{output:?}");
+    assert_eq!(contents(&succeed(&mut host.build("base"))), ["base 1"]);
+}
+
+#[test]
+fn lists_that_the_archive_has_outrun_are_fetched_again() {
+    let host = Host::new();
+    succeed(&mut host.build("library"));
+    host.publish("2");
+    assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 2", "tool 2"]);
+}
+
+#[test]
+fn a_killed_build_leaves_nothing_and_the_next_is_whole() {
+    let host = Host::new();
+    let path = host.path_with_hook("kill -KILL $PPID");
+    run(host.build("tool").env("PATH", path)).expect_status(128 + 9);
+    assert_eq!(succeed(&mut host.image(&["list"])), "");
+    assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 1", "tool 1"]);
+    assert!(!host.path("the cache/scratch").exists());
+}
+
+#[test]
+fn concurrent_builds_do_the_work_once() {
+    let host = Host::new();
+    let path = host.path_with_hook(&format!("echo >> '{}'", host.path("unpacked").display()));
+    let builds: Vec<_> =
+        (0..6).map(|_| host.build("tool").env("PATH", &path).spawn().unwrap()).collect();
+    for build in builds {
+        let tree = Output::from(build.wait_with_output().unwrap()).success();
+        assert_eq!(contents(&tree), ["library 1", "tool 1"]);
+    }
+    assert_eq!(fs::read_to_string(host.path("unpacked")).unwrap().lines().count(), 2);
+}
+
+#[test]
+fn list_shows_entries_and_clean_removes_only_them() {
+    let host = Host::new();
+    let tree = succeed(&mut host.build("tool"));
+    assert_eq!(succeed(&mut host.image(&["list"])), format!("packages  tool         2 B  {tree}"));
+    host.write("the cache/notes", "the user's");
+    succeed(&mut host.image(&["clean"]));
+    let left = host.path("the cache").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let mut left: Vec<_> = left.collect();
+    left.sort();
+    assert_eq!(left, ["lock", "notes"]);
+}
+
+#[test]
+fn failures_name_their_cause() {
+    let host = Host::new();
+    for (argument, causes) in [
+        ("--package=absent", &["cannot fetch absent", "unreachable"][..]),
+        ("--package=../tool", &["not the name of a Debian package"]),
+        ("--kernel=5.4", &["Linux 5.4", "unreachable"]),
+    ] {
+        let output = run(host.image(&["build", argument]).env("LC_ALL", "C")).expect_status(125);
+        assert!(causes.iter().all(|cause| output.stderr.contains(cause)), "{output:?}");
+    }
+    assert_eq!(succeed(&mut host.image(&["list"])), "");
+}

@@ -1,0 +1,208 @@
+//! `ptvmm run -- COMMAND` feels like running COMMAND here.
+
+mod common;
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::thread;
+
+use common::{KERNELS, Output, Vm};
+use rustix::process::{Pid, Signal, kill_process};
+
+const FUSE_MAGIC: u32 = 0x6573_5546;
+const TRACEFS_MAGIC: u32 = 0x7472_6163;
+
+fn output_of(command: &mut Command) -> Output {
+    command.output().unwrap().into()
+}
+
+fn spawn_reading(command: &mut Command) -> (Child, BufReader<ChildStdout>) {
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let stdout = BufReader::new(child.stdout.take().unwrap());
+    (child, stdout)
+}
+
+fn line(reader: &mut impl BufRead) -> String {
+    let mut line = String::new();
+    reader.read_line(&mut line).unwrap();
+    line
+}
+
+#[test]
+fn stdio_passes_byte_for_byte_and_separately() {
+    // Every byte value, in a pattern that does not repeat with the size of any buffer.
+    let input: Vec<u8> = (0..3_000_001u32).map(|n| (n.wrapping_mul(n) >> 7 ^ n) as u8).collect();
+    for kernel in KERNELS {
+        let vm = Vm::new().kernel(kernel);
+        let mut command = vm.command(&["sh", "-c", "tee copy; tail -c 100000 copy >&2"]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let (mut stdin, input) = (child.stdin.take().unwrap(), &input);
+        let output = thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input).unwrap());
+            child.wait_with_output().unwrap()
+        });
+        assert_eq!(output.status.code(), Some(0), "{kernel}");
+        assert!(output.stdout == *input, "{kernel}: stdout differs");
+        assert!(output.stderr == input[input.len() - 100_000..], "{kernel}: stderr differs");
+        assert!(fs::read(vm.dir().join("copy")).unwrap() == *input, "{kernel}: the file differs");
+    }
+}
+
+#[test]
+fn input_and_output_flow_while_the_command_runs() {
+    let vm = Vm::new();
+    let (mut child, mut stdout) = spawn_reading(vm.command(&["cat"]).stdin(Stdio::piped()));
+    for text in ["one\n", "two\n"] {
+        child.stdin.as_ref().unwrap().write_all(text.as_bytes()).unwrap();
+        assert_eq!(line(&mut stdout), text);
+    }
+    drop(child.stdin.take());
+    assert_eq!(child.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn output_to_one_file_keeps_its_order() {
+    let vm = Vm::new();
+    let log = File::create(vm.dir().join("log")).unwrap();
+    let script = "for n in $(seq 200); do echo out $n; echo err $n >/dev/stderr; done";
+    let mut command = vm.command(&["sh", "-c", script]);
+    output_of(command.stdout(log.try_clone().unwrap()).stderr(log)).success();
+    let expected: String = (1..=200).map(|n| format!("out {n}\nerr {n}\n")).collect();
+    assert_eq!(vm.read("log"), expected);
+}
+
+#[test]
+fn a_closed_stdout_raises_sigpipe_in_the_command() {
+    let vm = Vm::new();
+    let mut command = vm.command(&["sh", "-c", "yes; echo yes ended with $? >&2"]);
+    let (child, mut stdout) = spawn_reading(command.stderr(Stdio::piped()));
+    assert_eq!(line(&mut stdout), "y\n");
+    drop(stdout);
+    let output = Output::from(child.wait_with_output().unwrap()).expect_status(0);
+    assert_eq!(output.stderr, "yes ended with 141\n");
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_run() {
+    let vm = Vm::new();
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let output = output_of(vm.command(&["echo", "lost"]).stdout(full)).expect_status(125);
+    assert!(output.stderr.contains("No space left on device"), "{output:?}");
+}
+
+#[test]
+fn endless_input_and_leftover_processes_do_not_delay_the_end() {
+    let vm = Vm::new();
+    let mut command = vm.command(&["sh", "-c", "sleep 1000 & echo done"]);
+    assert_eq!(output_of(command.stdin(File::open("/dev/zero").unwrap())).success(), "done\n");
+}
+
+#[test]
+fn statuses_are_those_of_a_shell() {
+    let vm = Vm::new();
+    vm.write("data", "not a program");
+    for (command, status, stderr) in [
+        (&["sh", "-c", "exit 42"][..], 42, ""),
+        (&["sh", "-c", "kill -TERM $$"], 128 + 15, ""),
+        (&["no-such-command"], 127, "ptvmm: no-such-command: command not found\n"),
+        (&["./data"], 126, "ptvmm: ./data: cannot execute: Permission denied (os error 13)\n"),
+    ] {
+        let output = vm.run(command).expect_status(status);
+        assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("", stderr));
+    }
+}
+
+#[test]
+fn the_first_sigint_goes_to_the_command_and_the_second_ends_ptvmm() {
+    let vm = Vm::new();
+    let script = "trap 'echo caught' INT; echo ready; while :; do sleep 0.1; done";
+    let (mut child, mut stdout) = spawn_reading(&mut vm.command(&["sh", "-c", script]));
+    for expected in ["ready\n", "caught\n"] {
+        assert_eq!(line(&mut stdout), expected);
+        kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    }
+    assert_eq!(child.wait().unwrap().signal(), Some(Signal::INT.as_raw()));
+}
+
+#[test]
+fn arguments_and_the_environment_are_unchanged() {
+    let vm = Vm::new();
+    let odd = OsStr::from_bytes(b"a 'b'\n\"c\" $d \xff=");
+    let large = "x".repeat(100_000);
+    let mut command = vm.command(&["env", "-0"]);
+    command.arg(OsStr::from_bytes(&[b"ARGUMENT=", odd.as_bytes()].concat()));
+    command.env("ODD", odd).env("EMPTY", "").envs((0..5).map(|n| (format!("LARGE{n}"), &large)));
+    let mut native = Command::new("env");
+    native.args(command.get_args().skip_while(|&word| word != "-0"));
+    native.envs(command.get_envs().map(|(name, value)| (name, value.unwrap())));
+
+    // PATH gains a directory on a host without perf.
+    let [guest, native] = [command, native].map(|mut command| {
+        let output = command.output().unwrap();
+        assert!(output.status.success());
+        let variables = output.stdout.split(|&byte| byte == 0).map(<[u8]>::to_vec);
+        let mut variables: Vec<_> = variables.filter(|it| !it.starts_with(b"PATH=")).collect();
+        variables.sort();
+        variables
+    });
+    assert!(guest == native, "the environments differ");
+}
+
+#[test]
+fn only_the_working_directory_and_the_build_id_cache_reach_the_host() {
+    let home = tempfile::tempdir().unwrap();
+    let elsewhere = tempfile::tempdir_in("/tmp").unwrap();
+    fs::write(elsewhere.path().join("file"), "host\n").unwrap();
+    let script = r#"
+        id -u; stat -c %u:%g . "$HOME/.debug"; umask; uname -n
+        echo work > result; echo vdso > "$HOME/.debug/saved"
+        echo guest >> "$ELSEWHERE/file"; cat "$ELSEWHERE/file"
+        touch /etc/ptvmm-test /var/ptvmm-test /run/ptvmm-test /dev/shm/ptvmm-test
+        touch /usr/ptvmm-test 2>&1 | grep -o Read-only
+        stat -f -c %t /usr/bin /sys/kernel/tracing; cat /sys/class/net/lo/flags"#;
+    let here = output_of(Command::new("sh").args(["-c", "umask; uname -n"])).success();
+    let cache = images::Cache::for_user().unwrap();
+    for kernel in KERNELS {
+        let vm = Vm::new().kernel(kernel);
+        let mut command = vm.command(&["sh", "-ec", script]);
+        command.env("HOME", home.path()).env("PTVMM_CACHE_DIR", cache.root()).env("LC_ALL", "C");
+        assert_eq!(
+            output_of(command.env("ELSEWHERE", elsewhere.path())).success(),
+            format!(
+                "0\n0:0\n0:0\n{here}host\nguest\nRead-only\n{FUSE_MAGIC:x}\n{TRACEFS_MAGIC:x}\n0x9\n"
+            )
+        );
+        assert_eq!(vm.read("result"), "work\n");
+        assert_eq!(fs::read(home.path().join(".debug/saved")).unwrap(), b"vdso\n");
+        assert_eq!(fs::read(elsewhere.path().join("file")).unwrap(), b"host\n");
+        assert!(!fs::exists("/etc/ptvmm-test").unwrap());
+    }
+}
+
+#[test]
+fn any_working_directory_is_the_same_in_the_guest() {
+    let vm = Vm::new();
+    let odd = vm.dir().canonicalize().unwrap().join(OsStr::from_bytes(b"a b,c\xff"));
+    fs::create_dir(&odd).unwrap();
+    for directory in [odd.as_path(), "/".as_ref(), "/tmp".as_ref(), "/sys/kernel".as_ref()] {
+        let mut command = vm.command(&["readlink", "-n", "/proc/self/cwd"]);
+        let output = command.current_dir(directory).output().unwrap();
+        assert_eq!(OsStr::from_bytes(&output.stdout), directory, "{output:?}");
+    }
+}
+
+#[test]
+fn without_a_command_a_shell_reads_stdin() {
+    let vm = Vm::new();
+    let script = File::open(vm.write("script", "echo $((6 * 7))\nexit 3\n")).unwrap();
+    let (mut child, mut stdout) =
+        spawn_reading(vm.command(&[]).env("SHELL", "/bin/sh").stdin(script));
+    let mut text = String::new();
+    stdout.read_to_string(&mut text).unwrap();
+    assert_eq!((text.as_str(), child.wait().unwrap().code()), ("42\n", Some(3)));
+}
