@@ -16,6 +16,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+#[doc(hidden)]
+pub use boot::kernel_command_line;
 use cli::{Cli, Command};
 use error::Error;
 

@@ -11,13 +11,6 @@ use crate::machine::{Crash, Machine, Outcome};
 use crate::session::{self, Session};
 use crate::{status, text};
 
-/// What every kernel is told. `--cmdline` follows it, and so can overrule it.
-const COMMAND_LINE: &[&str] = &[
-    "console=ttyS0 earlyprintk=ttyS0",
-    // Reset at once after a panic, and in a way that tells it from a reboot.
-    "panic=-1 reboot=panic_warm",
-];
-
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
     let mut machine = Machine::new(options.memory)?;
@@ -68,13 +61,8 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 }
 
 fn command_line(options: &RunOptions) -> String {
-    let mut words = COMMAND_LINE.to_vec();
-    if !options.verbose && options.console.is_none() {
-        // Nobody reads the log unless the guest crashes, and then warnings and worse are enough.
-        words.push("loglevel=5");
-    }
-    words.extend(options.cmdline.as_deref());
-    words.join(" ")
+    let ours = boot::kernel_command_line(options.verbose || options.console.is_some());
+    options.cmdline.iter().fold(ours, |ours, theirs| ours + " " + theirs)
 }
 
 /// Gives the machine the devices that `session` needs, and hands stdio over to it.

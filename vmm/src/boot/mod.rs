@@ -1,6 +1,7 @@
 //! Does the work of firmware and a boot loader: fills RAM and gives the vCPU its first state.
 
 mod acpi;
+mod command_line;
 mod kernel;
 mod long_mode;
 
@@ -16,6 +17,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::layout::{self, MIB};
+pub use command_line::kernel_command_line;
 pub use kernel::Kernel;
 
 #[derive(Debug, thiserror::Error)]

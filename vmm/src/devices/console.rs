@@ -103,7 +103,8 @@ impl Console {
 
     fn end_line(&mut self) {
         let line = text::printable(&std::mem::take(&mut self.line));
-        let ends_panic = line.contains(END_OF_PANIC);
+        let timed = line.strip_prefix('[').and_then(|line| line.split_once("] "));
+        let ends_panic = timed.map_or(&*line, |(_time, message)| message).starts_with(END_OF_PANIC);
         if self.verbose {
             text::show(&line);
         } else {

@@ -115,7 +115,10 @@ impl Running {
         self.switch.end(Outcome::Timeout);
         self.vcpu.unpark();
         _ = self.vcpu_stopped.recv_timeout(GRACE);
-        outcome.unwrap_or(Outcome::Timeout)
+        let outcomes = outcome.into_iter().chain(self.outcome.try_iter());
+        let (failures, others): (Vec<_>, _) =
+            outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
+        failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout)
     }
 }
 

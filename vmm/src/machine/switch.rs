@@ -32,7 +32,7 @@ pub enum Crash {
     EarlyReset,
 }
 
-/// Ends the run from any thread. The first outcome is the one that counts.
+/// Ends the run from any thread. The first outcome counts, unless ptvmm fails in winding up.
 #[derive(Clone)]
 pub struct Switch {
     off: Arc<AtomicBool>,
@@ -46,7 +46,7 @@ impl Switch {
     }
 
     pub fn end(&self, outcome: Outcome) {
-        if !self.off.swap(true, Ordering::SeqCst) {
+        if !self.off.swap(true, Ordering::SeqCst) || matches!(outcome, Outcome::Failed(_)) {
             _ = self.outcomes.send(outcome);
         }
     }

@@ -1,0 +1,113 @@
+//! The four ways of running the workloads.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use images::{Cache, KernelChoice};
+
+use crate::qemu::Qemu;
+use crate::shell::Shell;
+use crate::{Result, perf_data, workload};
+
+/// No guest runs for longer, in seconds.
+pub const TIME_LIMIT: &str = "240";
+
+/// Traces user and kernel code. The buffer is large enough that perf, which shares the one vCPU
+/// with the workload, always drains it in time.
+const PERF_RECORD: &str = "perf record --quiet --no-buildid -e intel_pt// -m ,16M -o perf.data --";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Platform {
+    Native,
+    Qemu,
+    Untraced,
+    Traced,
+}
+
+impl Platform {
+    pub const ALL: [Self; 4] = [Self::Native, Self::Qemu, Self::Untraced, Self::Traced];
+
+    pub fn name(self) -> &'static str {
+        ["native", "qemu", "ptvmm", "traced"][self as usize]
+    }
+
+    pub fn heading(self) -> &'static str {
+        ["native", "QEMU, untraced", "ptvmm, untraced", "ptvmm, traced"][self as usize]
+    }
+}
+
+pub struct Bench<'a> {
+    directory: &'a Path,
+    qemu: Option<Qemu>,
+}
+
+impl<'a> Bench<'a> {
+    /// Fetches and writes everything beforehand, so that none of it is timed.
+    pub fn prepare(directory: &'a Path, with_qemu: bool) -> Result<Self> {
+        let cache = Cache::for_user()?;
+        let kernel = cache.kernel(&KernelChoice::Default)?;
+        cache.perf_directory()?;
+        workload::write_inputs(directory)?;
+        let qemu = with_qemu.then(|| Qemu::prepare(&cache, &kernel, directory)).transpose()?;
+        Ok(Self { directory, qemu })
+    }
+
+    /// The time from launch to exit, on the platforms that have such a row.
+    pub fn boot(&self, platform: Platform) -> Result<Option<Duration>> {
+        let mut command = match platform {
+            Platform::Native | Platform::Traced => return Ok(None),
+            Platform::Qemu => self.qemu()?.power_off(),
+            Platform::Untraced => ptvmm(["true"]),
+        };
+        command.current_dir(self.directory).stdin(Stdio::null());
+        let start = Instant::now();
+        let output = command.output()?;
+        let time = start.elapsed();
+        // QEMU's status does not tell a panic from a power-off, but its console does.
+        let clean = platform != Platform::Qemu || Qemu::powered_off(&output.stdout);
+        if !output.status.success() || !clean {
+            return Err(format!("{} did not boot: {output:?}", platform.name()).into());
+        }
+        Ok(Some(time))
+    }
+
+    /// A shell in the directory of the inputs. A guest is freshly booted.
+    pub fn shell(&self, platform: Platform) -> Result<Shell> {
+        let server = ["/bin/sh", "-c", Shell::SERVER];
+        let mut command = match platform {
+            Platform::Native => time_limited(server),
+            Platform::Qemu => self.qemu()?.shell(),
+            Platform::Untraced => ptvmm(server),
+            Platform::Traced => ptvmm(PERF_RECORD.split(' ').chain(server)),
+        };
+        let mut shell = Shell::start(command.current_dir(self.directory))?;
+        shell.run(workload::ENVIRONMENT)?;
+        Ok(shell)
+    }
+
+    /// Checks that the last trace is whole, deletes it and gives its size.
+    pub fn take_trace(&self) -> Result<u64> {
+        let path = self.directory.join("perf.data");
+        let size = perf_data::whole_trace_size(&File::open(&path)?)?;
+        fs::remove_file(path)?;
+        Ok(size)
+    }
+
+    fn qemu(&self) -> Result<&Qemu> {
+        Ok(self.qemu.as_ref().ok_or("QEMU was not prepared")?)
+    }
+}
+
+fn ptvmm<'a>(guest_command: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ptvmm"));
+    command.args(["run", "--memory", "1G", "--timeout", TIME_LIMIT, "--"]).args(guest_command);
+    command
+}
+
+pub fn time_limited(words: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["--foreground", TIME_LIMIT]).args(words);
+    command
+}

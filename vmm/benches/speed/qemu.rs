@@ -1,0 +1,101 @@
+//! QEMU's software CPU on ptvmm's kernel, with copies of the host's programs in its initramfs.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use cpio::NewcBuilder;
+use images::{Cache, Kernel, Packages};
+
+use crate::platform::time_limited;
+use crate::shell::Shell;
+use crate::{Result, workload};
+
+const POWER_OFF_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/speed/power_off.c");
+const POWER_OFF_INITRAMFS: &str = "power-off.cpio";
+const SHELL_INITRAMFS: &str = "shell.cpio";
+
+pub struct Qemu {
+    packages: Packages,
+    kernel: PathBuf,
+}
+
+impl Qemu {
+    /// Adds two initramfs files to the `directory` of the inputs.
+    pub fn prepare(cache: &Cache, kernel: &Kernel, directory: &Path) -> Result<Self> {
+        let power_off = directory.join("power-off");
+        let mut cc = Command::new("cc");
+        cc.args(["-static", "-O2", "-Wall", "-Wextra", "-Werror", "-fanalyzer", POWER_OFF_SOURCE]);
+        if !cc.arg("-o").arg(&power_off).status()?.success() {
+            return Err("cannot compile QEMU's init".into());
+        }
+
+        let mut files = Vec::new();
+        for path in workload::host_files()? {
+            files.push((path.clone(), path));
+        }
+        for entry in fs::read_dir(directory)? {
+            let entry = entry?;
+            files.push((Path::new("/").join(entry.file_name()), entry.path()));
+        }
+        let init = format!("#!/bin/sh\n{}\nexec /power-off\n", Shell::SERVER);
+        let shell = [images::minimal_initramfs(init.as_bytes()), archive(&files)?].concat();
+        fs::write(directory.join(SHELL_INITRAMFS), shell)?;
+        let power_off = images::minimal_initramfs(&fs::read(power_off)?);
+        fs::write(directory.join(POWER_OFF_INITRAMFS), power_off)?;
+
+        Ok(Self { packages: cache.packages(&["qemu-system-x86"])?, kernel: kernel.path().into() })
+    }
+
+    pub fn shell(&self) -> Command {
+        self.boot(SHELL_INITRAMFS)
+    }
+
+    pub fn power_off(&self) -> Command {
+        self.boot(POWER_OFF_INITRAMFS)
+    }
+
+    pub fn powered_off(console: &[u8]) -> bool {
+        String::from_utf8_lossy(console).contains("reboot: Power down")
+    }
+
+    fn boot(&self, initramfs: &str) -> Command {
+        let mut command = time_limited([self.packages.path("/usr/bin/qemu-system-x86_64")]);
+        command.env("LD_LIBRARY_PATH", self.packages.library_path());
+        command.env("QEMU_MODULE_DIR", self.packages.path("/usr/lib/x86_64-linux-gnu/qemu"));
+        for firmware in ["/usr/share/qemu", "/usr/share/seabios"] {
+            command.arg("-L").arg(self.packages.path(firmware));
+        }
+        command.args(["-accel", "tcg", "-cpu", "max,la57=off", "-m", "1G", "-no-reboot"]);
+        command.args(["-nodefaults", "-display", "none", "-serial", "stdio"]);
+        command.args(["-initrd", initramfs, "-append", &ptvmm::kernel_command_line(false)]);
+        command.arg("-kernel").arg(&self.kernel);
+        command
+    }
+}
+
+/// A cpio archive of `files`, each given by its name in the guest and its name here.
+fn archive(files: &[(PathBuf, PathBuf)]) -> Result<Vec<u8>> {
+    const DIRECTORY: u32 = 0o040755;
+    const PROGRAM: u32 = 0o100755;
+
+    let mut archive = Vec::new();
+    let mut add = |name: &Path, mode, mtime, contents: &[u8]| {
+        let entry = NewcBuilder::new(&name.to_string_lossy()).mode(mode).mtime(mtime);
+        let mut writer = entry.write(&mut archive, contents.len() as u32);
+        writer.write_all(contents)?;
+        writer.finish().map(drop)
+    };
+    let directories: BTreeSet<_> = files.iter().flat_map(|it| it.0.ancestors().skip(1)).collect();
+    for directory in directories {
+        add(directory, DIRECTORY, 0, &[])?;
+    }
+    for (name, source) in files {
+        // Python trusts its compiled modules only if their sources keep their times.
+        let modified = std::os::unix::fs::MetadataExt::mtime(&source.metadata()?);
+        add(name, PROGRAM, modified as u32, &fs::read(source)?)?;
+    }
+    Ok(archive)
+}

@@ -1,0 +1,17 @@
+//! What every kernel is told. `--cmdline` follows it, and so can overrule it.
+
+const PARAMETERS: &[&str] = &[
+    "console=ttyS0 earlyprintk=ttyS0",
+    // Reset at once after a panic, and in a way that tells it from a reboot.
+    "panic=-1 reboot=panic_warm",
+    // The guest's defences against speculation act on predictors and buffers that a translator
+    // does not give it. They would only slow it, and fill its traces with thunks.
+    "mitigations=off",
+];
+
+/// The kernel command line of every guest. Unless somebody wants its `whole_log`, the kernel prints
+/// only warnings and worse, which is enough to explain a crash.
+pub fn kernel_command_line(whole_log: bool) -> String {
+    let level: &[_] = if whole_log { &[] } else { &["loglevel=5"] };
+    [PARAMETERS, level].concat().join(" ")
+}

@@ -1,0 +1,142 @@
+//! Debian's kernels, booted into `init.c`.
+
+use std::fs::{self, File};
+use std::sync::LazyLock;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::common::{KERNELS, Output, Vm};
+use crate::{compile, packaged};
+
+static INITRAMFS: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/boot/init.c");
+    images::minimal_initramfs(&compile(source.as_ref(), &[]))
+});
+
+/// A guest whose init gets the words of `cmdline` that follow `--`.
+fn vm(cmdline: &str) -> Vm {
+    let vm = Vm::new().arg("--initramfs=initramfs").arg("--cmdline").arg(cmdline);
+    vm.write("initramfs", &*INITRAMFS);
+    vm
+}
+
+#[track_caller]
+fn assert_has(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "no {wanted:?} in:\n{text}");
+}
+
+#[test]
+fn a_bzimage_and_a_vmlinux_boot_and_only_the_init_is_heard() {
+    for kernel in KERNELS.map(packaged) {
+        for path in [kernel.original(), kernel.path()] {
+            let output = vm("-- hello").kernel(path).boot().expect_status(0);
+            assert_eq!((&*output.stdout, &*output.stderr), ("hello\r\n", ""), "{path:?}");
+        }
+    }
+}
+
+#[test]
+fn a_bzimage_that_the_host_cannot_unpack_unpacks_itself() {
+    const PAYLOAD_OFFSET_FIELD: usize = 0x248;
+    for kernel in KERNELS.map(packaged) {
+        // Only boot loaders read this field; the kernel's decompressor knows where its payload is.
+        let mut image = fs::read(kernel.original()).unwrap();
+        image[PAYLOAD_OFFSET_FIELD..][..4].fill(0);
+        let vm = vm("-- hello").kernel("bzImage");
+        vm.write("bzImage", &image);
+        let mut command = vm.command(&[]);
+        let output = Output::from(command.env("XDG_CACHE_HOME", vm.dir()).output().unwrap());
+        assert_eq!(output.success(), "hello\r\n");
+        let cached = fs::read_dir(vm.dir().join("ptvmm/vmlinux")).unwrap().next().unwrap();
+        assert!(fs::read(cached.unwrap().path().join("vmlinux")).unwrap() == image);
+    }
+}
+
+#[test]
+fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
+    for kernel in KERNELS {
+        let log = vm("-- log").kernel(kernel).boot().success();
+        assert_has(&log, &format!("Linux version {kernel}."));
+        for line in [
+            "x2apic enabled",
+            "TSC deadline timer available",
+            "Switched to clocksource tsc",
+            "ttyS0 at I/O 0x3f8",
+            "PCI host bridge to bus 0000:00",
+            "Intel PMU driver",
+        ] {
+            assert_has(&log, line);
+        }
+        for complaint in
+            ["WARNING", "Call Trace", "unchecked MSR", "ACPI Error", "Firmware Bug", "TSC unstable"]
+        {
+            assert!(!log.contains(complaint), "{complaint:?} in:\n{log}");
+        }
+    }
+}
+
+#[test]
+fn the_guest_has_the_hosts_time_and_its_memory_with_every_kind_of_timer() {
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    for (cmdline, megabytes) in [
+        ("-- machine", 128),
+        ("nox2apic lapic=notscdeadline -- machine", 4096),
+        ("lapic=notscdeadline nohz=off highres=off -- machine", 512),
+    ] {
+        let before = now();
+        let shown = vm(cmdline).arg(format!("--memory={megabytes}M")).boot().success();
+        let (time, ram) = shown.trim().split_once(' ').unwrap();
+        assert!((before..=now()).contains(&time.parse().unwrap()), "{before}: {shown}");
+        let reserved = megabytes - ram.parse::<i64>().unwrap();
+        assert!((0..64 + megabytes / 32).contains(&reserved), "{megabytes}: {shown}");
+    }
+}
+
+#[test]
+fn input_that_is_ready_before_the_boot_arrives_whole() {
+    let vm = vm("-- count");
+    let input = vm.write("input", "0123456789\n".repeat(1000) + "end\n");
+    let output = vm.command(&[]).stdin(File::open(input).unwrap()).output().unwrap();
+    assert_has(&Output::from(output).success(), "read 11000 bytes");
+}
+
+#[test]
+fn a_panic_is_a_crash_and_shows_the_kernels_last_words() {
+    for kernel in KERNELS {
+        for cmdline in ["-- exit", "panic=0 -- exit"] {
+            let output = vm(cmdline).kernel(kernel).boot().expect_status(123);
+            assert_has(&output.stderr, "Attempted to kill init! exitcode=0x00000700");
+            assert!(output.stderr.ends_with("ptvmm: the guest crashed: its kernel panicked\n"));
+            assert_eq!(output.stdout, "");
+        }
+    }
+}
+
+#[test]
+fn a_reboot_is_no_crash_and_nor_is_talk_of_a_panic() {
+    let output = vm(r#"-- "---[ end Kernel panic" reboot"#).boot();
+    assert_eq!(output.success(), "---[ end Kernel panic\r\n");
+}
+
+#[test]
+fn an_idle_guest_times_out() {
+    let output = vm("-- pause").time_limit(3).boot().expect_status(124);
+    assert_eq!(output.stderr, "ptvmm: the guest timed out after 3s\n");
+}
+
+#[test]
+fn the_console_file_gets_everything_and_stderr_nothing() {
+    let vm = vm("-- marker").arg("--console=log");
+    let output = vm.boot().expect_status(0);
+    assert_eq!((&*output.stdout, &*output.stderr), ("marker\r\n", ""));
+    for text in ["] Linux version", "\nmarker\n", "reboot: Power down\n"] {
+        assert_has(&vm.read("log"), text);
+    }
+}
+
+#[test]
+fn verbose_shows_kernel_messages_on_stderr_as_plain_text() {
+    let output = vm("colour=\x1b[31m -- hello").arg("-v").boot().expect_status(0);
+    assert_eq!(output.stderr.matches("] Linux version").count(), 1, "{output:?}");
+    assert_has(&output.stderr, r"colour=\u{1b}[31m");
+    assert_eq!(output.stdout, "hello\r\n");
+}
