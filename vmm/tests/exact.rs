@@ -47,7 +47,7 @@ fn assert_same(decoder: &str, program: &str, decoded: &str, native: &str) {
 
 /// Records each program in the guest with `options`, and has both decoders read its trace.
 fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording> {
-    let vm = Vm::new().kernel(kernel).time_limit(300);
+    let vm = Vm::new().kernel(kernel).time_limit(180);
     let (libipt, single_step) = (build_libipt_judge(&vm), vm.dir().join("single_step"));
     on_host(&mut cc("judges/single_step.c", &single_step));
     for program in programs {
@@ -56,7 +56,8 @@ fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording
 
     vm.shell(&format!(
         "for program in {}; do
-            perf record --no-buildid {options} -o $program.data -- ./$program
+            perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
+            mv /tmp/$program.data .
             perf script -i $program.data --itrace=i1ie -F ip >$program.decoded
         done",
         programs.join(" ")

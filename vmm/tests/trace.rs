@@ -38,8 +38,9 @@ fn record<const N: usize>(kernel: &str, arguments: [&str; N]) -> [Run; N] {
     let mut script = format!("{MAKE_INPUT}\n");
     for (n, arguments) in arguments.iter().enumerate() {
         script += &format!(
-            "perf record -o {n}.data {arguments} >/dev/null
-            perf script -i {n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded\n"
+            "perf record -o /tmp/{n}.data {arguments} >/dev/null
+            perf script -i /tmp/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
+            cp -r /tmp/{n}.data .\n"
         );
     }
     assert_clean(&vm.shell(&(script + "dmesg")).success());
