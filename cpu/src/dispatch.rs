@@ -4,7 +4,7 @@
 
 use iced_x86::Instruction;
 use pt::flow::Kind;
-use x86::{CodeSize, Exception, Gpr, PAGE_SIZE, Vector};
+use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
 
 use crate::code_cache::TableId;
 use crate::fpu::Units;
@@ -146,16 +146,6 @@ impl Core<'_> {
 
     /// Finishes with an exit after which the block does not resume.
     fn leave(&mut self, site: &Site) -> Fallible {
-        if let Request::Target { records, stack_change } = site.request {
-            if x86::is_canonical(self.arena.r14) {
-                self.state.rip = self.arena.r14;
-                return Ok(());
-            }
-            self.unlog(records);
-            self.state[Gpr::Rsp] = self.state[Gpr::Rsp].wrapping_add_signed((-stack_change).into());
-            self.stop_at(site.position);
-            return Err(Exception::GP);
-        }
         self.stop_at(site.position);
         match site.request {
             Request::EndSlice => Ok(()),
@@ -180,7 +170,7 @@ impl Core<'_> {
             Request::Step(Some(index)) => {
                 let mut instruction = self.cache.sites.stepped[index as usize];
                 instruction.set_ip(self.state.rip);
-                self.step_decoded(&instruction)
+                self.step_decoded(instruction)
             }
             _ => self.step(),
         }

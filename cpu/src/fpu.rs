@@ -82,6 +82,7 @@ pub struct Legacy {
 }
 
 /// The whole register state.
+#[derive(Clone)]
 #[repr(C, align(64))]
 pub struct Fpu {
     /// The XMM registers in here mean nothing.

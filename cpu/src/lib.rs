@@ -16,6 +16,8 @@ mod log;
 mod mmu;
 mod ram;
 mod step;
+#[cfg(test)]
+mod tests;
 mod tlb;
 mod translate;
 mod vcpu;

@@ -72,11 +72,6 @@ impl Core<'_> {
         self.arena.log_position += RECORD_SIZE;
     }
 
-    /// Takes back the newest records.
-    pub fn unlog(&mut self, records: u8) {
-        self.arena.log_position -= i64::from(records) * RECORD_SIZE;
-    }
-
     fn next_record(&self) -> usize {
         (LOG_RECORDS as i64 + self.arena.log_position / RECORD_SIZE) as usize
     }

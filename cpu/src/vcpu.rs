@@ -42,9 +42,9 @@ pub struct Latches {
 /// The first run installs handlers for SIGFPE, SIGILL, SIGSEGV and SIGBUS. They pass on every
 /// signal that translated code did not raise.
 pub struct Cpu {
-    state: VcpuState,
-    fpu: Box<Fpu>,
-    latches: Latches,
+    pub(crate) state: VcpuState,
+    pub(crate) fpu: Box<Fpu>,
+    pub(crate) latches: Latches,
     arena: Arena,
     cache: CodeCache,
     writers: Vec<Writers>,

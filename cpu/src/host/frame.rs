@@ -71,6 +71,8 @@ pub struct Frame {
     pub fs_base: u64,
     pub gs_base: u64,
     pub shared_addends: [u64; SHARED_CHECKS],
+    /// Holds an indirect call's code address across the check of its push.
+    pub callee: u64,
     pub flags: SplitFlags,
     /// Nonzero at each set of [`Units`](crate::fpu::Units) that is not all in the host's registers.
     pub missing_units: [u8; 8],

@@ -61,6 +61,8 @@ impl Core<'_> {
         if units == Units::X87 {
             self.wait_for_x87()?;
         }
+        // Unlike the newer masked moves, these fault whatever the mask says.
+        self.checked_operand(instruction, 0, instruction.memory_size().size(), true)?;
         self.store_lanes(instruction, instruction.op1_register(), instruction.op2_register(), 1)?;
         if units == Units::X87 {
             self.fpu.enter_mmx();

@@ -16,7 +16,7 @@ mod stack;
 mod string;
 mod system;
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
 use pt::flow::{Event, Kind, Outcomes};
 use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
 
@@ -65,11 +65,18 @@ enum Outcome {
 impl Core<'_> {
     pub fn step(&mut self) -> Fallible {
         let instruction = self.fetch()?;
-        self.step_decoded(&instruction)
+        self.step_decoded(instruction)
     }
 
     /// Steps the instruction at RIP.
-    pub fn step_decoded(&mut self, instruction: &Instruction) -> Fallible {
+    pub fn step_decoded(&mut self, mut instruction: Instruction) -> Fallible {
+        if self.in_64_bit_mode()
+            && !matches!(instruction.segment_prefix(), Register::FS | Register::GS)
+        {
+            // The other overrides do not even choose between #SS and #GP.
+            instruction.set_segment_prefix(Register::None);
+        }
+        let instruction = &instruction;
         let mut traps = self.state.rflags.trap();
         let shadowed = std::mem::take(&mut self.latches.shadow);
         self.state.rflags.set_resume(false);

@@ -1,6 +1,6 @@
 //! Steps an allowed instruction: every check in Rust, then the computation in a stub.
 
-use iced_x86::{EncodingKind, Instruction, Mnemonic, OpAccess};
+use iced_x86::{CpuidFeature, EncodingKind, Instruction, Mnemonic, OpAccess};
 use x86::{Exception, Vector};
 
 use super::operand::{address_size, mask, sign_extend};
@@ -61,7 +61,7 @@ impl Core<'_> {
             }
             let access = self.cache.translator.access(instruction, index);
             let (segment, writes) = (instruction.memory_segment(), writes(access));
-            let address = self.linear(segment, offset, size, writes)?;
+            let address = offset.wrapping_add(self.segment_base(segment));
             if needs_alignment(instruction) && !address.is_multiple_of(size as u64) {
                 return Err(Exception::GP);
             }
@@ -70,7 +70,12 @@ impl Core<'_> {
             let reads = access != OpAccess::Write || units == Units::X87;
             operand = Some(Operand { address, span, reads, writes });
         }
+        // The stub runs in 64-bit mode, where VZEROUPPER and VZEROALL reach eight more registers.
+        let unreachable = (units == Units::AVX && !self.in_64_bit_mode()).then_some(self.fpu.ymm);
         self.run_stub(instruction, units, operand)?;
+        if let Some(before) = unreachable {
+            self.fpu.ymm[8..].copy_from_slice(&before[8..]);
+        }
         if sets_x87_pointers(instruction) {
             (self.fpu.legacy.instruction, self.fpu.legacy.operand) = (self.state.rip, offset);
         }
@@ -88,7 +93,9 @@ fn needs_alignment(instruction: &Instruction) -> bool {
             Vmovaps | Vmovapd | Vmovdqa | Vmovntps | Vmovntpd | Vmovntdq | Vmovntdqa
         );
     }
+    // Vendors differ on the SHA instructions, so there the host decides.
     instruction.memory_size().size() == 16
+        && instruction.cpuid_features() != [CpuidFeature::SHA]
         && !matches!(mnemonic, Movups | Movupd | Movdqu | Lddqu)
         && !matches!(
             mnemonic,

@@ -60,6 +60,11 @@ impl Core<'_> {
         }
     }
 
+    pub(super) fn segment_base(&self, register: Register) -> u64 {
+        let flat = self.in_64_bit_mode() && !matches!(register, Register::FS | Register::GS);
+        if flat { 0 } else { self.segment(register).base }
+    }
+
     /// A general register, or a segment register's selector.
     pub(super) fn register(&self, register: Register) -> u64 {
         if register.is_segment_register() {
@@ -94,8 +99,7 @@ impl Core<'_> {
     ) -> Fallible<u64> {
         let segment = self.segment(register);
         let address = if self.in_64_bit_mode() {
-            let based = matches!(register, Register::FS | Register::GS);
-            canonical_range(offset.wrapping_add(if based { segment.base } else { 0 }), size)
+            canonical_range(offset.wrapping_add(self.segment_base(register)), size)
         } else {
             let attributes = segment.attributes;
             let allowed = if write { attributes.is_writable() } else { attributes.is_readable() };

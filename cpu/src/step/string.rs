@@ -90,7 +90,7 @@ impl Core<'_> {
     fn one_element(&mut self, operation: &Operation) -> Fallible {
         let Operation { first, second, size, .. } = *operation;
         if operation.compares {
-            let (minuend, subtrahend) = (self.read_end(first, size)?, self.read_end(second, size)?);
+            let (subtrahend, minuend) = (self.read_end(second, size)?, self.read_end(first, size)?);
             self.state.rflags = subtraction_flags(self.state.rflags, minuend, subtrahend, size);
         } else if let End::Memory { segment, pointer } = first {
             // A port must not be read for nothing, but memory faults in the order of its use.
@@ -115,11 +115,10 @@ impl Core<'_> {
     /// Copies or fills upwards, as far as one page of RAM goes. Returns the elements done, or 0.
     fn many_elements(&mut self, operation: &Operation, count: u64) -> Fallible<u64> {
         let Operation { first, second, size, .. } = *operation;
-        let plain = first == End::Memory { segment: Register::ES, pointer: Register::RDI }
-            && !operation.compares
-            && !self.state.rflags.direction()
-            && !(self.state.rflags.alignment_check() && self.state.cpl() == 3);
-        if !plain {
+        let flags = self.state.rflags;
+        let checks_alignment = flags.alignment_check() && self.state.cpl() == 3;
+        let flat = first == End::Memory { segment: Register::ES, pointer: Register::RDI };
+        if !flat || operation.compares || flags.direction() || checks_alignment {
             return Ok(0);
         }
         let target = self.state[Gpr::Rdi];

@@ -8,7 +8,7 @@ use pt::flow::{Branch, Kind, Outcomes};
 use x86::PAGE_SIZE;
 
 use super::address::{PAGE, home_of};
-use super::assembler::{Pending, at, element, indexed};
+use super::assembler::{Pending, at, element, field, indexed};
 use super::decode::{Class, Decoded};
 use super::emitter::Emitter;
 use super::sharing::Sharing;
@@ -91,24 +91,28 @@ impl Emitter<'_> {
             Class::Jump => self.go_to(target, Last::Branch(Kind::Conditional), 0),
             Class::Call => {
                 self.push_return_address(decoded, sharing);
-                self.move_stack(-8);
                 // A call to the next instruction only wants its own address, and never returns.
                 if target == next {
+                    self.move_stack(-8);
                     return Some(next);
                 }
                 self.log_address(0, RCX);
                 self.go_to(target, Last::Branch(Kind::Call), -8);
             }
             Class::IndirectCall => {
-                let source = self.source(decoded);
-                self.push_return_address(decoded, sharing);
+                // The target comes first: if it is refused, nothing may have been pushed.
+                let (source, entry) = (self.source(decoded), field(offset_of!(Frame, callee)));
                 self.asm.fetch(R14, source);
-                self.move_stack(-8);
+                self.find_block();
+                self.asm.store(entry, RCX);
+                self.push_return_address(decoded, sharing);
                 self.log_address(0, RCX);
                 self.log_tag(0, self.tag(Last::Branch(Kind::Call)));
+                self.asm.fetch(R14, source);
                 self.log_address(1, R14);
                 self.log_tag(1, Branch::tag(Outcomes::NONE, Kind::Jump, 0));
-                self.go_to_r14(2, -8);
+                self.commit(2, -8);
+                self.asm.emit(Instruction::with1(Code::Jmp_rm64, entry));
             }
             Class::IndirectJump => {
                 match decoded.access {
@@ -118,10 +122,8 @@ impl Emitter<'_> {
                 self.log_and_go_to_r14(Kind::Jump, 0);
             }
             _ => {
-                let popped = instruction.stack_pointer_increment();
                 self.pop_into(Home::Host(R14), decoded, sharing);
-                self.move_stack(popped);
-                self.log_and_go_to_r14(Kind::Return, popped);
+                self.log_and_go_to_r14(Kind::Return, instruction.stack_pointer_increment());
             }
         }
         None
@@ -153,9 +155,9 @@ impl Emitter<'_> {
         self.log_tag(0, self.tag(last));
         if !(0..PAGE_SIZE as i64).contains(&target) {
             self.linear_address(R14, target);
-            return self.go_to_r14(1, stack_change);
+            return self.go_to_r14(stack_change);
         }
-        self.advance_log(1);
+        self.commit(1, stack_change);
         let entry = match self.own_entry {
             Some((offset, entry)) if i64::from(offset) == target => entry,
             _ => self.table.blocks[target as usize],
@@ -171,16 +173,21 @@ impl Emitter<'_> {
     fn log_and_go_to_r14(&mut self, kind: Kind, stack_change: i32) {
         self.log_address(0, R14);
         self.log_tag(0, self.tag(Last::Branch(kind)));
-        self.go_to_r14(1, stack_change);
+        self.go_to_r14(stack_change);
     }
 
-    fn go_to_r14(&mut self, records: u8, stack_change: i32) {
-        self.advance_log(records);
+    fn go_to_r14(&mut self, stack_change: i32) {
+        self.find_block();
+        self.commit(1, stack_change);
+        self.asm.emit(Instruction::with1(Code::Jmp_rm64, RCX));
+    }
+
+    /// Sets RCX to the code for the address in R14. A branch that misses the TLB is stepped.
+    fn find_block(&mut self) {
         self.probe_code();
-        self.exit_unless_rcx_zero(Request::Target { records, stack_change });
+        self.exit_unless_rcx_zero(Request::Step(None));
         self.asm.load(ECX, indexed(R15, R14, 4, 0));
         self.asm.lea(RCX, element(CODE_OFFSET, RCX, 1));
-        self.asm.emit(Instruction::with1(Code::Jmp_rm64, RCX));
     }
 
     fn probe_code(&mut self) {
@@ -208,8 +215,12 @@ impl Emitter<'_> {
         self.asm.emit(Instruction::with2(Code::Mov_rm16_imm16, place, u32::from(tag)));
     }
 
-    fn advance_log(&mut self, records: u8) {
-        self.asm.lea(LOG_POSITION, at(LOG_POSITION, i64::from(records) * RECORD_SIZE as i64));
+    /// Makes a branch happen: until now, its records lay beyond the log's end.
+    fn commit(&mut self, records: usize, stack_change: i32) {
+        self.asm.lea(LOG_POSITION, at(LOG_POSITION, (records * RECORD_SIZE) as i64));
+        if stack_change != 0 {
+            self.move_stack(stack_change);
+        }
     }
 }
 

@@ -56,9 +56,6 @@ pub enum Request {
     Link,
     /// The TLB has no entry for the address in R14. Resume with its addend in R15.
     Data(Check),
-    /// The TLB has no entry for the target in R14. The branch at the position has already logged
-    /// `records` and moved RSP by `stack_change`.
-    Target { records: u8, stack_change: i32 },
     /// Resume with these units loaded.
     Load(Units),
     /// The instruction runs on into a page that is not the one it was translated from.

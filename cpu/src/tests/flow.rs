@@ -1,0 +1,115 @@
+//! What the bus hears of the guest's control flow.
+
+use iced_x86::code_asm::*;
+use pt::flow::{Demand, Event, Kind, Place};
+use x86::CodeSize;
+
+use super::machine::*;
+
+const FUNCTION: u64 = KERNEL_CODE + 0x1000;
+
+#[derive(Debug, PartialEq)]
+enum Step {
+    Taken(bool),
+    Near(Kind, u64),
+    Far(Event),
+}
+
+/// The flow, however it was cut into records and batches, and the instructions that it counts.
+fn flatten(bus: &TestBus) -> (Vec<Step>, u64) {
+    let (mut steps, mut instructions) = (Vec::new(), 0);
+    for (branches, end) in &bus.batches {
+        for branch in branches {
+            let outcomes = branch.outcomes();
+            steps.extend(
+                (0..outcomes.count()).rev().map(|bit| Step::Taken(outcomes.bits() >> bit & 1 == 1)),
+            );
+            steps.extend(
+                (branch.kind() != Kind::Conditional)
+                    .then(|| Step::Near(branch.kind(), branch.address())),
+            );
+            instructions += u64::from(branch.instructions());
+        }
+        steps.extend((!matches!(end, Event::At(_))).then_some(Step::Far(*end)));
+    }
+    (steps, instructions)
+}
+
+fn handler(vector: u64) -> Place {
+    Place {
+        ip: HANDLERS + 16 * vector,
+        cpl: 0,
+        code_size: CodeSize::Bits64,
+        cr3: kernel_state().cr3,
+    }
+}
+
+#[test]
+fn translated_and_stepped_code_log_the_same_branches_and_counts() {
+    let mut machine = Machine::new();
+    let end = machine.load(KERNEL_CODE, |a| {
+        let mut again = a.create_label();
+        a.mov(ebp, 3)?;
+        a.set_label(&mut again)?;
+        a.call(FUNCTION)?;
+        a.dec(ebp)?;
+        a.jnz(again)?;
+        // A call to the next instruction, which is not logged.
+        a.db(&[0xE8, 0, 0, 0, 0])?;
+        a.pop(rax)?;
+        a.mov(rax, FUNCTION)?;
+        a.call(rax)
+    });
+    machine.load(end, |a| a.ud2());
+    machine.load(FUNCTION, |a| {
+        let mut done = a.create_label();
+        a.test(ebp, 1)?;
+        a.jz(done)?;
+        a.push(rax)?;
+        a.pop(rax)?;
+        a.set_label(&mut done)?;
+        a.ret()
+    });
+    let back = KERNEL_CODE + 10;
+    let mut expected = Vec::new();
+    for round in [3, 2, 1] {
+        expected.extend([Step::Near(Kind::Call, back), Step::Taken(round == 2)]);
+        expected.extend([Step::Near(Kind::Return, back), Step::Taken(round != 1)]);
+    }
+    expected.extend([Step::Near(Kind::Call, end), Step::Near(Kind::Jump, FUNCTION)]);
+    expected.extend([Step::Taken(true), Step::Near(Kind::Return, end)]);
+    expected.push(Step::Far(Event::Interrupt { from: end, to: handler(6) }));
+    for (cpl, room) in [(0, u64::MAX), (0, u64::MAX), (0, 0), (1, u64::MAX)] {
+        machine.bus = TestBus { demand: Demand::Branches { room }, ..TestBus::default() };
+        machine.enter(cpl, KERNEL_CODE);
+        machine.run_to_trap();
+        let (steps, instructions) = flatten(&machine.bus);
+        assert_eq!(steps, expected);
+        assert_eq!(instructions, 1 + (8 + 6 + 8) + 4 + 3 + 1);
+    }
+}
+
+#[test]
+fn a_branch_that_faults_is_not_logged() {
+    let mut machine = Machine::with_kernel(|a| a.mov(rax, 1u64 << 60).and_then(|()| a.call(rax)));
+    machine.bus.demand = Demand::Branches { room: u64::MAX };
+    assert_eq!(machine.run_to_trap().rsp, KERNEL_STACK);
+    let fault = Event::Interrupt { from: KERNEL_CODE + 10, to: handler(13) };
+    assert_eq!(flatten(&machine.bus), (vec![Step::Far(fault)], 2));
+}
+
+#[test]
+fn batches_shrink_with_the_room_and_stop_with_the_demand() {
+    for (demand, longest) in [(Demand::Off, None), (Demand::Branches { room: 800 }, Some(100))] {
+        let mut machine = Machine::with_kernel(|a| {
+            let mut again = a.create_label();
+            a.mov(ecx, 10_000)?;
+            a.set_label(&mut again)?;
+            a.dec(ecx)?;
+            a.jnz(again)
+        });
+        machine.bus.demand = demand;
+        machine.run_to_halt();
+        assert_eq!(machine.bus.batches.iter().map(|batch| batch.0.len()).max(), longest);
+    }
+}

@@ -1,0 +1,114 @@
+//! Whatever a guest runs, the vCPU comes back, and the host's memory is none of its business.
+
+use fastrand::Rng;
+use iced_x86::{Code, Decoder, DecoderOptions, InstructionInfoFactory, Register};
+use pt::flow::Demand;
+use x86::{Gpr, PAGE_SIZE, Segment};
+
+use super::machine::*;
+use crate::allowlist::{memory_operand, native_units};
+
+/// Every handler moves the return address on by a byte, so that the guest plods through anything.
+fn skip_faults(machine: &Machine) {
+    use iced_x86::code_asm::*;
+    for vector in 0..=255 {
+        machine.set_gate(vector, HANDLERS + 16 * u64::from(vector), true, true);
+        machine.load(HANDLERS + 16 * u64::from(vector), |a| {
+            if matches!(vector, 8 | 10..=14 | 17) {
+                a.add(rsp, 8)?;
+            }
+            a.inc(qword_ptr(rsp))?;
+            a.iretq()
+        });
+    }
+}
+
+#[test]
+fn random_bytes_run_in_every_mode_without_harm() {
+    const ARENA: u64 = 0x1_0000;
+    const PAGES: u64 = 16;
+    let mut rng = super::seeded();
+    let canary = vec![0x5Au8; 1 << 20];
+    let mut stopped = 0;
+    for _ in 0..60 {
+        let mut machine = Machine::new();
+        for page in 0..PAGES {
+            // In reverse, so that no two pages are neighbours in the host.
+            machine.map(
+                ARENA + page * PAGE_SIZE,
+                FRAMES + (PAGES - page) * PAGE_SIZE,
+                USER | WRITABLE,
+            );
+        }
+        for _ in 0..20 {
+            let mut bytes = vec![0; (PAGES * PAGE_SIZE) as usize];
+            rng.fill(&mut bytes);
+            machine.write(FRAMES + PAGE_SIZE, &bytes);
+            machine.write(ARENA, &bytes);
+            skip_faults(&machine);
+            let mut state = kernel_state();
+            let inside = |rng: &mut Rng| ARENA + rng.u64(..PAGES * PAGE_SIZE);
+            state.gpr = std::array::from_fn(|_| match rng.u8(..4) {
+                0 => canary.as_ptr() as u64 + rng.u64(..4096),
+                1 => rng.u64(..) >> rng.u32(..64),
+                _ => inside(&mut rng),
+            });
+            (state.rip, state[Gpr::Rsp]) = (inside(&mut rng), inside(&mut rng));
+            match rng.u8(..6) {
+                0 | 1 => {}
+                2 => state.cs = Segment::flat_code(0x08, 0, false),
+                3 => {
+                    state = x86::VcpuState { gpr: state.gpr, rip: 0, ..x86::VcpuState::reset() };
+                    state.cs = state.cs.reloaded((ARENA >> 4) as u16);
+                }
+                mode => {
+                    state.cs = Segment::flat_code(
+                        if mode == 4 { USER_CS } else { USER_CS_32 },
+                        3,
+                        mode == 4,
+                    );
+                    state.ss = Segment::flat_data(USER_SS, 3);
+                }
+            }
+            machine.cpu.set_state(state);
+            // Short slices keep the guests that loop from taking long.
+            let demand = Demand::Branches { room: 0 };
+            machine.bus = TestBus { polls_left: 1000, demand, ..TestBus::default() };
+            stopped += usize::from(machine.cpu.run(&mut machine.bus) == crate::Exit::Stopped);
+        }
+    }
+    assert!(stopped > 300, "only {stopped} guests lived long enough to be stopped");
+    assert!(canary.iter().all(|&byte| byte == 0x5A));
+}
+
+/// The translator's promises about native instructions, checked against the decoder's own tables.
+#[test]
+fn native_instructions_touch_only_their_operand_and_the_registers_in_place() {
+    let mut factory = InstructionInfoFactory::new();
+    let mut allowed = 0;
+    for (code, samples) in super::judged::POOL.iter() {
+        let instruction = Decoder::new(64, &samples[0], DecoderOptions::NONE).decode();
+        if native_units(&instruction).is_none() {
+            continue;
+        }
+        allowed += 1;
+        let info = factory.info(&instruction);
+        assert!(info.used_memory().len() <= memory_operand(&instruction).iter().len(), "{code:?}");
+        assert!(instruction.memory_size().size() <= 32, "{code:?}");
+        let named: Vec<_> = (0..5)
+            .map(|operand| instruction.op_register(operand))
+            .chain([instruction.memory_base(), instruction.memory_index()])
+            .chain([Register::RAX, Register::RDX, Register::RBX])
+            .map(Register::full_register)
+            .collect();
+        let moves_rcx = matches!(code, Code::Cmpxchg8b_m64 | Code::Cmpxchg16b_m128)
+            || format!("{code:?}").contains("stri");
+        for used in info.used_registers().iter().map(|used| used.register().full_register()) {
+            assert!(
+                !used.is_gpr() || named.contains(&used) || used == Register::RCX && moves_rcx,
+                "{code:?} uses {used:?}"
+            );
+        }
+    }
+    assert!(allowed > 1500, "{allowed}");
+}

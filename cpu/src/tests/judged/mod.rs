@@ -1,0 +1,195 @@
+//! The host's CPU judges ours: both run the same generated code from the same state, and must end
+//! with the same registers, flags, memory and exception.
+
+mod case;
+mod generate;
+mod guest;
+mod host;
+mod pool;
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register, RflagsBits};
+use x86::Rflags;
+
+use self::case::{Case, DATA, Ending, Outcome};
+use self::guest::{Guest, Path};
+use self::host::Host;
+use self::pool::Pool;
+use super::seeded;
+use crate::allowlist::{bit_offset, native_units};
+
+pub static POOL: LazyLock<Pool> = LazyLock::new(|| pool::sample(&mut seeded(), 64, 24));
+
+struct Court {
+    host: Host,
+    guest: Guest,
+    disagreements: Vec<String>,
+}
+
+impl Court {
+    fn new() -> Self {
+        Self { host: Host::new(), guest: Guest::new(), disagreements: Vec::new() }
+    }
+
+    /// Runs a case on the host and on each of `paths`, and returns how it ended on the host.
+    fn hear(&mut self, case: &Case, paths: &[Path]) -> Ending {
+        let mut expected = self.host.run(case);
+        let ending = expected.ending;
+        blank_unspecified(case, &mut expected);
+        for &path in paths {
+            let mut outcome = self.guest.run(case, path);
+            blank_unspecified(case, &mut outcome);
+            let differences = outcome.differences(&expected);
+            if !differences.is_empty() {
+                self.disagreements.push(format!(
+                    "{path:?}: {}  {}",
+                    case.describe(),
+                    differences.join("\n  ")
+                ));
+                break;
+            }
+        }
+        ending
+    }
+
+    fn verdict(self) {
+        let shown = &self.disagreements[..self.disagreements.len().min(20)];
+        assert!(
+            shown.is_empty(),
+            "{} disagreements:\n{}",
+            self.disagreements.len(),
+            shown.join("\n")
+        );
+    }
+}
+
+/// Blanks what the architecture leaves to each processor.
+fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
+    use Mnemonic::*;
+    let [instruction] = case.instructions()[..] else { return };
+    let (state, faulted) = (&mut outcome.state, outcome.ending != Ending::Breakpoint);
+    let registers = |register: Register, _, _| match register {
+        Register::FS => Some(case.start.fs_base),
+        Register::GS => Some(case.start.gs_base),
+        _ => Some(if register.is_gpr() {
+            case.start.gpr[register.full_register().number()]
+        } else {
+            0
+        }),
+    };
+    let mut blank_operand = |ranges: &[std::ops::Range<u64>]| {
+        let start = instruction.virtual_address(0, 0, registers).unwrap().wrapping_sub(DATA);
+        for offset in ranges.iter().cloned().flatten() {
+            if let Some(byte) = state.data.get_mut(start.wrapping_add(offset) as usize) {
+                *byte = 0;
+            }
+        }
+    };
+    match instruction.mnemonic() {
+        // The x87 pointers and opcode, MXCSR_MASK, and which components count as in use.
+        Fxsave | Fxsave64 if !faulted => blank_operand(&[6..24, 28..32]),
+        Xsave | Xsave64 if !faulted => blank_operand(&[6..24, 28..32, 512..513]),
+        Fnstenv | Fnsave if !faulted => {
+            let field = if instruction.memory_size().size() % 80 == 14 { 2 } else { 4 };
+            blank_operand(&[3 * field..5 * field, 5 * field..7 * field]);
+        }
+        Rdrand | Rdseed => {
+            state.gpr[instruction.op0_register().number()] = 0;
+            state.rflags.set_carry(false);
+        }
+        Aaa | Aas | Aam | Aad | Daa | Das => {
+            let undefined = |bit| instruction.rflags_undefined() & bit != 0;
+            let mask = Rflags::from_bits(0)
+                .with_overflow(undefined(RflagsBits::OF))
+                .with_sign(undefined(RflagsBits::SF))
+                .with_zero(undefined(RflagsBits::ZF))
+                .with_adjust(undefined(RflagsBits::AF))
+                .with_carry(undefined(RflagsBits::CF))
+                .with_parity(undefined(RflagsBits::PF));
+            state.rflags = state.rflags.merge(0, mask.into_bits());
+        }
+        _ => {}
+    }
+    if faulted && works_in_pieces(&instruction) {
+        // Which piece faults first, and how many were done by then.
+        (state.data, state.fpu) = (case.start.data.clone(), case.start.fpu.clone());
+        if let Ending::PageFault { .. } | Ending::StackFault = outcome.ending {
+            outcome.ending = Ending::Protection;
+        }
+    }
+}
+
+fn works_in_pieces(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    instruction.is_vsib()
+        || instruction.memory_size().size() > 32
+        || matches!(instruction.mnemonic(), Maskmovq | Maskmovdqu | Vmaskmovdqu)
+        || matches!(instruction.mnemonic(), Xsave | Xsave64 | Xrstor | Xrstor64 | Fnstenv | Fldenv)
+        || matches!(instruction.mnemonic(), Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq)
+}
+
+const ALL_PATHS: [Path; 3] = [Path::Cold, Path::Warm, Path::Stepped];
+
+#[test]
+fn every_64_bit_instruction_agrees_with_the_host() {
+    assert_eq!(pool::missed(&POOL), []);
+    let (mut rng, mut court) = (seeded(), Court::new());
+    let mut endings = BTreeSet::new();
+    for (code, samples) in POOL.iter() {
+        let mut completed = 0;
+        for sample in samples.iter().cycle().take(32) {
+            let ending = court.hear(&generate::alone(&mut rng, 64, sample), &ALL_PATHS);
+            completed += usize::from(matches!(ending, Ending::Breakpoint | Ending::InvalidOpcode));
+            endings.insert(format!("{ending:?}").split(' ').next().unwrap().to_owned());
+        }
+        assert!(completed > 0, "{code:?} only ever faulted");
+    }
+    court.verdict();
+    let expected = [
+        "Breakpoint",
+        "DivideError",
+        "FloatingPointError",
+        "InvalidOpcode",
+        "PageFault",
+        "Protection",
+        "StackFault",
+    ];
+    assert_eq!(Vec::from_iter(endings), expected);
+}
+
+#[test]
+fn every_32_bit_instruction_agrees_with_the_host() {
+    let (mut rng, mut court) = (seeded(), Court::new());
+    for sample in pool::sample(&mut rng, 32, 12).values().flatten() {
+        court.hear(&generate::alone(&mut rng, 32, sample), &[Path::Cold]);
+    }
+    court.verdict();
+}
+
+#[test]
+fn programs_agree_with_the_host() {
+    let (mut rng, mut court) = (seeded(), Court::new());
+    let mut samples = Vec::new();
+    for sample in POOL.values().flatten() {
+        let instruction = Decoder::new(64, sample, DecoderOptions::NONE).decode();
+        let unpredictable = matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed);
+        let ends_early = matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv)
+            || bit_offset(&instruction).is_some();
+        if let Some(units) = native_units(&instruction)
+            .filter(|_| !(unpredictable || ends_early || works_in_pieces(&instruction)))
+        {
+            // Integer instructions are few in kind, but they are the ones whose registers move.
+            samples.extend([&sample[..]].repeat(if units.bits() == 0 { 8 } else { 1 }));
+        }
+    }
+    const PROGRAMS: usize = 10_000;
+    let completed = (0..PROGRAMS)
+        .filter(|_| {
+            court.hear(&generate::program(&mut rng, &samples), &ALL_PATHS) == Ending::Breakpoint
+        })
+        .count();
+    court.verdict();
+    assert!((PROGRAMS / 4..PROGRAMS * 9 / 10).contains(&completed), "{completed} ran to their end");
+}

@@ -1,0 +1,133 @@
+//! Samples of every user instruction that the guest is offered, found by decoding random bytes.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use iced_x86::{
+    Code, CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
+};
+
+use crate::allowlist::native_units;
+
+/// The encodings of each instruction form.
+pub type Pool = BTreeMap<Code, Vec<Vec<u8>>>;
+
+/// Whether the host's CPU can judge `code`: it is offered to guests, and acts alike for any user
+/// process on any vendor's CPU.
+fn is_judged(code: Code) -> bool {
+    use {CpuidFeature::*, Mnemonic::*};
+    #[rustfmt::skip]
+    let offered = |feature: &CpuidFeature| matches!(
+        feature,
+        INTEL8086 | INTEL186 | INTEL386 | INTEL486 | X64 | CMOV | CX8 | CMPXCHG16B | MOVBE | POPCNT
+            | LZCNT | BMI1 | BMI2 | ADX | RDRAND | RDSEED | FPU | FPU287 | FPU387 | MMX | SSE | SSE2
+            | SSE3 | SSSE3 | SSE4_1 | SSE4_2 | AES | PCLMULQDQ | SHA | AVX | AVX2 | FMA | F16C
+            | MULTIBYTENOP | PAUSE | PREFETCHW | CLFSH | FSGSBASE | FXSR | XSAVE
+    );
+    #[rustfmt::skip]
+    let shows_the_system = matches!(
+        code.mnemonic(),
+        Syscall | Int | Int1 | Int3 | Iret | Iretd | Iretq | Retf | Lds | Les | Lfs | Lgs | Lss
+            | Xgetbv | Popf | Popfd | Popfq | Sgdt | Sidt | Sldt | Str | Smsw | Lar | Lsl | Verr | Verw
+    );
+    let form = code.op_code();
+    code.cpuid_features().iter().all(offered)
+        && !format!("{code:?}").ends_with("_0F0D")
+        && form.is_instruction()
+        && form.decoder_option() == DecoderOptions::NONE
+        && !(form.fwait() || form.is_privileged() || shows_the_system)
+        && !(code.is_jmp_far()
+            || code.is_jmp_far_indirect()
+            || code.is_call_far()
+            || code.is_call_far_indirect())
+}
+
+/// Whether this encoding of a judged form acts alike on every vendor's CPU, and in both processes.
+fn is_judged_sample(instruction: &Instruction, encoding: &[u8], bitness: u32) -> bool {
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+    let disputed = match instruction.mnemonic() {
+        // Intel ignores VEX.W on these two outside 64-bit mode, and AMD does not.
+        Mnemonic::Vpextrd | Mnemonic::Vpinsrd => {
+            bitness == 32 && encoding.windows(3).any(|vex| vex[0] == 0xC4 && vex[2] >= 0x80)
+        }
+        // AMD takes PAUSE with REX.B for an exchange.
+        Mnemonic::Pause => encoding.iter().any(|byte| byte & 0xF1 == 0x41),
+        // These registers select the components, of which the host has more.
+        Mnemonic::Xsave | Mnemonic::Xsave64 | Mnemonic::Xrstor | Mnemonic::Xrstor64 => {
+            let parts = [instruction.memory_base(), instruction.memory_index()];
+            parts.iter().any(|part| matches!(part.full_register(), Register::RAX | Register::RDX))
+        }
+        _ if instruction.is_string_instruction() => false,
+        // A stray repeat prefix may mean something new tomorrow.
+        _ if repeats && (encoding.contains(&0x0F) || instruction.is_loopcc()) => true,
+        // Vendors disagree on the operand-size prefix of a branch in 64-bit mode.
+        _ if instruction.flow_control() != FlowControl::Next => {
+            let amd = Decoder::new(bitness, encoding, DecoderOptions::AMD).decode();
+            amd.code() != instruction.code() && instruction.mnemonic() != Mnemonic::Ud0
+        }
+        _ => false,
+    };
+    let names_segment =
+        (0..5).any(|operand| instruction.op_register(operand).is_segment_register());
+    let uses_null_segment =
+        bitness == 32 && matches!(instruction.segment_prefix(), Register::FS | Register::GS);
+    !(disputed || names_segment || uses_null_segment)
+}
+
+/// Bytes with the shape of an instruction.
+fn candidate(rng: &mut Rng, bitness: u32) -> [u8; 24] {
+    let mut bytes = [0; 24];
+    rng.fill(&mut bytes);
+    let mut len = 0;
+    let mut add = |new: &[u8]| {
+        bytes[len..][..new.len()].copy_from_slice(new);
+        len += new.len();
+    };
+    let choice = rng.u64(..);
+    let pick = |shift: u32, count: usize| (choice >> shift) as usize % count;
+    if let Some(&prefix) = [0x67, 0x64, 0x65, 0xF0, 0x67].get(pick(0, 16)) {
+        add(&[prefix]);
+    }
+    if pick(4, 4) == 0 {
+        let unused_register = if pick(6, 2) == 0 { 0x78 } else { 0 };
+        add(&[0xC4, rng.u8(..) & 0xE0 | rng.u8(1..4), rng.u8(..) | unused_register]);
+    } else {
+        add([&[][..], &[], &[], &[0x66], &[0x66], &[0xF2], &[0xF3], &[0x66, 0xF2], &[0x66, 0xF3]]
+            [pick(24, 9)]);
+        if bitness == 64 && pick(12, 2) == 0 {
+            add(&[rng.u8(0x40..0x50)]);
+        }
+        add([&[][..], &[], &[], &[], &[0x0F], &[0x0F], &[0x0F, 0x38], &[0x0F, 0x3A]][pick(16, 8)]);
+    }
+    bytes
+}
+
+pub fn sample(rng: &mut Rng, bitness: u32, each: usize) -> Pool {
+    let mut samples = vec![Vec::new(); Code::values().len()];
+    let mut judged = vec![None; samples.len()];
+    for _ in 0..12_000_000 {
+        let bytes = candidate(rng, bitness);
+        let instruction = Decoder::new(bitness, &bytes, DecoderOptions::NONE).decode();
+        let (code, encoding) = (instruction.code(), &bytes[..instruction.len()]);
+        if samples[code as usize].len() == each || judged[code as usize] == Some(false) {
+            continue;
+        }
+        if !*judged[code as usize].get_or_insert_with(|| is_judged(code)) {
+            assert!(native_units(&instruction).is_none(), "{instruction} runs natively, unjudged");
+        } else if is_judged_sample(&instruction, encoding, bitness) {
+            samples[code as usize].push(encoding.to_vec());
+        }
+    }
+    Code::values().zip(samples).filter(|(_, samples)| !samples.is_empty()).collect()
+}
+
+/// The forms that 64-bit code can use, that the host can judge, and that `pool` lacks.
+pub fn missed(pool: &Pool) -> Vec<Code> {
+    let wanted = |code: &Code| {
+        let (form, name) = (code.op_code(), format!("{code:?}"));
+        let names_segment = ["Sreg", "_FS", "_GS"].iter().any(|part| name.contains(part));
+        let narrow_branch = code.flow_control() != FlowControl::Next && form.operand_size() == 16;
+        is_judged(*code) && form.intel_decoder64() && !(names_segment || narrow_branch)
+    };
+    Code::values().filter(wanted).filter(|code| !pool.contains_key(code)).collect()
+}

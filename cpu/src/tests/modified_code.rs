@@ -1,0 +1,198 @@
+//! Code that changes: by its own hand, a device's, or another vCPU's.
+
+use iced_x86::code_asm::*;
+use x86::{Gpr, PAGE_SIZE};
+
+use super::machine::*;
+use crate::host::frame::BLOCK_TABLES;
+use crate::{Cpu, Exit};
+
+const FUNCTION: u64 = KERNEL_CODE + 0x1000;
+
+fn returning(value: u32) -> Vec<u8> {
+    assemble(64, 0, |a| a.mov(eax, value).and_then(|()| a.ret()))
+}
+
+/// Runs `body` with EBP counting down from `times` to 1.
+fn repeat(a: &mut Asm, times: u32, body: impl FnOnce(&mut Asm) -> Assembled) -> Assembled {
+    let mut again = a.create_label();
+    a.mov(ebp, times)?;
+    a.set_label(&mut again)?;
+    body(a)?;
+    a.dec(ebp)?;
+    a.jnz(again)
+}
+
+fn call_again(machine: &mut Machine) -> u64 {
+    machine.enter(0, KERNEL_CODE);
+    machine.run_to_halt();
+    machine.register(Gpr::Rax)
+}
+
+#[test]
+fn a_store_changes_the_very_next_instruction() {
+    let mut machine = Machine::with_kernel(|a| {
+        repeat(a, 100, |a| {
+            // mov [rip + 1], ebp: the immediate below.
+            a.db(&[0x89, 0x2D, 1, 0, 0, 0])?;
+            a.mov(eax, 0)?;
+            a.add(ebx, eax)
+        })
+    });
+    machine.run_to_halt();
+    assert_eq!(machine.register(Gpr::Rbx), 5050);
+}
+
+#[test]
+fn code_changes_through_any_mapping_and_any_kind_of_store() {
+    const ALIAS: u64 = 0x40_0000;
+    let stores: [fn(&mut Asm) -> Assembled; 4] = [
+        |a| a.mov(ptr(rdi), ebp),
+        |a| a.mov(eax, ebp).and_then(|()| a.lock().xchg(ptr(rdi), eax)),
+        |a| {
+            a.mov(eax, ebp)?;
+            a.mov(ecx, 1)?;
+            a.rep().stosd()
+        },
+        |a| {
+            a.mov(rsi, KERNEL_DATA)?;
+            a.mov(ptr(rsi), ebp)?;
+            a.mov(ecx, 4)?;
+            a.rep().movsb()
+        },
+    ];
+    for store in stores {
+        let mut machine = Machine::with_kernel(|a| {
+            repeat(a, 100, |a| {
+                // Both mappings hold a write entry by the time that the page is translated.
+                for (mapping, offset) in [(FUNCTION, 1), (ALIAS, 1), (FUNCTION, 0x800)] {
+                    a.mov(rdi, mapping + offset)?;
+                    store(a)?;
+                }
+                a.call(FUNCTION)?;
+                a.add(ebx, eax)
+            })
+        });
+        machine.map(ALIAS, FUNCTION - KERNEL, WRITABLE);
+        machine.write(FUNCTION, &returning(0));
+        machine.run_to_halt();
+        assert_eq!(machine.register(Gpr::Rbx), 5050);
+    }
+}
+
+#[test]
+fn a_device_changes_either_half_of_an_instruction_that_crosses_pages() {
+    let start = FUNCTION + PAGE_SIZE - 3;
+    let mut machine = Machine::with_kernel(|a| a.call(start));
+    machine.write(start, &returning(0x0101_0101));
+    assert_eq!([call_again(&mut machine), call_again(&mut machine)], [0x0101_0101; 2]);
+    machine.write(start + 4, &[2]);
+    assert_eq!([call_again(&mut machine), call_again(&mut machine)], [0x0201_0101; 2]);
+    machine.write(start + 1, &[3]);
+    assert_eq!([call_again(&mut machine), call_again(&mut machine)], [0x0201_0103; 2]);
+}
+
+#[test]
+fn one_page_of_code_runs_at_any_address_and_before_any_page() {
+    let mut machine = Machine::with_kernel(|a| a.call(rbx));
+    let code = assemble(64, 0, |a| {
+        // lea rdx, [rip]
+        a.db(&[0x48, 0x8D, 0x15, 0, 0, 0, 0])?;
+        a.mov(eax, 0)
+    });
+    machine.write(FRAMES + PAGE_SIZE - 11, &code[..11]);
+    for number in 1..=2 {
+        let frame = FRAMES + 2 * number * PAGE_SIZE;
+        machine.write(frame, &[number as u8, 0xC3]);
+        machine.map(number << 24, FRAMES, 0);
+        machine.map((number << 24) + PAGE_SIZE, frame, 0);
+    }
+    for number in [1, 1, 2, 2, 1] {
+        machine.cpu.state[Gpr::Rbx] = (number << 24) + PAGE_SIZE - 11;
+        assert_eq!(call_again(&mut machine), number << 24);
+        assert_eq!(machine.register(Gpr::Rdx), (number << 24) + PAGE_SIZE - 4);
+    }
+}
+
+#[test]
+fn code_in_more_pages_than_the_cache_has_tables_still_runs() {
+    const START: u64 = 1 << 30;
+    let pages = BLOCK_TABLES as u64 + 100;
+    let mut machine = Machine::with_ram(FRAMES + pages * PAGE_SIZE);
+    machine.load(KERNEL_CODE, |a| {
+        repeat(a, pages as u32, |a| {
+            a.lea(eax, ptr(rbp - 1))?;
+            a.shl(rax, 12)?;
+            a.add(rax, START as i32)?;
+            a.call(rax)?;
+            a.add(rbx, rax)
+        })?;
+        a.hlt()
+    });
+    for page in 0..pages {
+        machine.map(START + page * PAGE_SIZE, FRAMES + page * PAGE_SIZE, 0);
+        machine.write(FRAMES + page * PAGE_SIZE, &returning(page as u32));
+    }
+    machine.run_to_halt();
+    assert_eq!(machine.register(Gpr::Rbx), pages * (pages - 1) / 2);
+}
+
+/// Runs the machine's vCPU beside a second one that starts at `rip`, and returns that one.
+fn run_two(machine: &mut Machine, rip: u64) -> Cpu {
+    let mut state = kernel_state();
+    (state.rip, state[Gpr::Rsp]) = (rip, INTERRUPT_STACK);
+    let mut second = Cpu::new(&machine.ram, state).unwrap();
+    let patient = || TestBus { polls_left: 20_000_000, ..TestBus::default() };
+    machine.bus = patient();
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert!(matches!(second.run(&mut patient()), Exit::Halted(_))));
+        machine.run_to_halt();
+    });
+    second
+}
+
+#[test]
+fn one_vcpu_runs_what_another_has_just_written() {
+    const ROUNDS: u32 = 300;
+    const RUNNER: u64 = KERNEL_CODE + 0x2000;
+    let wait_for = |a: &mut Asm, offset: i32| {
+        let mut again = a.create_label();
+        a.set_label(&mut again)?;
+        a.cmp(ptr(rsi + offset), ebp)?;
+        a.jne(again)
+    };
+    let mut machine = Machine::with_kernel(|a| {
+        a.mov(rsi, KERNEL_DATA)?;
+        a.mov(rdi, FUNCTION + 1)?;
+        repeat(a, ROUNDS, |a| {
+            // The first store ends the page's life as code, so the second makes a write entry.
+            a.mov(dword_ptr(rdi), 0)?;
+            a.mov(ptr(rdi), ebp)?;
+            a.mov(ptr(rsi), ebp)?;
+            wait_for(a, 64)
+        })
+    });
+    machine.load(RUNNER, |a| {
+        repeat(a, ROUNDS, |a| {
+            a.mov(rsi, KERNEL_DATA)?;
+            wait_for(a, 0)?;
+            a.cpuid()?;
+            a.call(FUNCTION)?;
+            a.add(edi, eax)?;
+            a.mov(ptr(rsi + 64), ebp)
+        })?;
+        a.hlt()
+    });
+    machine.write(FUNCTION, &returning(0));
+    assert_eq!(run_two(&mut machine, RUNNER).state[Gpr::Rdi], u64::from(ROUNDS * (ROUNDS + 1) / 2));
+}
+
+#[test]
+fn locked_instructions_are_atomic_between_vcpus() {
+    let mut machine = Machine::with_kernel(|a| {
+        a.mov(rsi, KERNEL_DATA)?;
+        repeat(a, 3_000_000, |a| a.lock().inc(qword_ptr(rsi)))
+    });
+    run_two(&mut machine, KERNEL_CODE);
+    assert_eq!(machine.word(KERNEL_DATA), 6_000_000);
+}
