@@ -148,7 +148,7 @@ pub fn alone(rng: &mut Rng, bitness: u32, encoding: &[u8]) -> Case {
     if flow == FlowControl::Return {
         target = gpr[Gpr::Rsp as usize];
     }
-    let destination = if rng.u8(..4) == 0 { rng.u64(..) >> rng.u32(..2) * 24 } else { elsewhere };
+    let destination = if rng.u8(..4) == 0 { rng.u64(..) >> (rng.u32(..2) * 24) } else { elsewhere };
     let indirect = matches!(
         flow,
         FlowControl::IndirectBranch | FlowControl::IndirectCall | FlowControl::Return
@@ -249,8 +249,7 @@ pub fn program(rng: &mut Rng, samples: &[&[u8]]) -> Case {
     let mut start = random_state(rng, code.len());
     start.gpr[Gpr::Rcx as usize] = rng.u64(1..5);
     for register in pointers {
-        start.gpr[register.number()] =
-            DATA + (rng.u64(1..=3) * PAGE_SIZE + 200 - rng.u64(..700) & !31);
+        start.gpr[register.number()] = DATA + rng.u64(1..=3) * PAGE_SIZE + 32 * rng.u64(..22) - 512;
     }
     Case { bitness: 64, code, start }
 }

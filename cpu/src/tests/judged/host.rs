@@ -142,10 +142,8 @@ impl Host {
             (libc::SIGBUS, _) => Ending::Misaligned,
             (libc::SIGSEGV, code) => {
                 // SAFETY: a SIGSEGV carries an address.
-                Ending::PageFault {
-                    address: unsafe { info.si_addr() } as u64,
-                    present: code == SEGV_ACCERR,
-                }
+                let address = unsafe { info.si_addr() } as u64;
+                Ending::PageFault { address, present: code == SEGV_ACCERR }
             }
             _ => panic!("signal {signal} from {}", case.describe()),
         };
