@@ -76,15 +76,47 @@ fn output_to_one_file_keeps_its_order() {
     assert_eq!(vm.read("log"), expected);
 }
 
+/// perf takes a pipe on stdout or stdin for its data file.
+#[test]
+fn only_a_piped_stdin_is_a_pipe_and_every_stream_opens_by_name() {
+    let script = "for fd in 0 1 2; do test ! -p /proc/$$/fd/$fd || echo $fd is a pipe; done
+                  cat /dev/stdin > /dev/stdout; echo plain; echo appended >> /dev/stdout
+                  sh -c 'echo redirected > /dev/stdout' | tr a-z A-Z
+                  sh -c 'echo error > /dev/stdout' >&2";
+    for kernel in KERNELS {
+        let vm = Vm::new().kernel(kernel);
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(b"piped\n").unwrap();
+        drop(writer);
+        for (stdin, start) in [(Stdio::null(), ""), (reader.into(), "0 is a pipe\npiped\n")] {
+            let output = output_of(vm.command(&["sh", "-ec", script]).stdin(stdin));
+            assert_eq!(output.stderr, "error\n");
+            assert_eq!(output.success(), format!("{start}plain\nappended\nREDIRECTED\n"));
+        }
+    }
+}
+
+/// It ends only after a pass in which its own writes have caused no context switch.
+#[test]
+fn perf_can_stream_a_recording_to_stdout() {
+    let vm = Vm::new();
+    let mut record = vm.command(&["perf", "record", "-e", "intel_pt//u", "-o", "-", "true"]);
+    output_of(record.stdout(File::create(vm.dir().join("stream")).unwrap())).success();
+    let mut decode = vm.command(&["perf", "script", "--itrace=b", "-F", "comm"]);
+    let decoded = output_of(decode.stdin(File::open(vm.dir().join("stream")).unwrap())).success();
+    assert!(decoded.lines().filter(|line| line.trim() == "true").count() > 1000, "{decoded}");
+}
+
 #[test]
 fn a_closed_stdout_raises_sigpipe_in_the_command() {
     let vm = Vm::new();
-    let mut command = vm.command(&["sh", "-c", "yes; echo yes ended with $? >&2"]);
+    let script = "yes; echo yes ended with $? >&2; yes > /dev/stdout; echo and with $? >&2";
+    let mut command = vm.command(&["sh", "-c", script]);
     let (child, mut stdout) = spawn_reading(command.stderr(Stdio::piped()));
     assert_eq!(line(&mut stdout), "y\n");
     drop(stdout);
     let output = Output::from(child.wait_with_output().unwrap()).expect_status(0);
-    assert_eq!(output.stderr, "yes ended with 141\n");
+    assert_eq!(output.stderr, "yes ended with 141\nand with 141\n");
 }
 
 #[test]

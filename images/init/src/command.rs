@@ -28,7 +28,7 @@ pub fn spawn(job: &Job, ends: CommandEnds) -> Result<Pid, u8> {
             ErrorKind::NotFound => (NOT_FOUND, "command not found".into()),
             _ => (CANNOT_EXECUTE, format!("cannot execute: {error}")),
         };
-        // Nothing reads the pipe yet, so the name must not fill it.
+        // Nothing reads the terminal yet, so the name must not fill it.
         let message = format!("ptvmm: {:.1024}: {reason}\n", program.to_string_lossy());
         let _ = stderr.and_then(|mut stderr| stderr.write_all(message.as_bytes()));
         status
@@ -66,8 +66,9 @@ pub fn wait(command: Pid) -> u8 {
     }
 }
 
-/// Kills what the command left behind, which closes its files and our pipes.
+/// Kills what the command left behind, and waits until its files and its terminal are closed.
 pub fn end_all_processes() {
     // SAFETY: `kill` touches no memory. Pid -1 is every process of the guest but this one.
     unsafe { libc::kill(-1, libc::SIGKILL) };
+    while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
 }

@@ -6,12 +6,12 @@ mod error;
 mod modules;
 mod mounts;
 mod network;
+mod output;
 mod port;
 mod relay;
 mod stdio;
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use protocol::{Job, ToGuest, ToHost};
 use rustix::system::{RebootCommand, reboot, sethostname};
@@ -37,20 +37,20 @@ fn serve() -> Result<()> {
     mounts::mount_early()?;
     let watcher = PortWatcher::new()?;
     modules::load_all()?;
-    let port = Arc::new(watcher.open()?);
+    let port: &'static Port = Box::leak(Box::new(watcher.open()?));
     port.send(&ToHost::Ready)?;
     let ToGuest::Run(job) = port.receive()? else { return Err("the host sent no job".into()) };
 
-    match set_up(&job).and_then(|()| stdio::connect(&job)) {
+    match set_up(&job).and_then(|()| stdio::connect(port, &job)) {
         Ok((ours, theirs)) => {
             let child = command::spawn(&job, theirs);
-            let relay = Relay::start(&port, ours, child.ok());
+            let relay = Relay::start(port, ours, child.ok());
             let status = child.map_or_else(|status| status, command::wait);
             command::end_all_processes();
             rustix::fs::sync();
             relay.finish(status)
         }
-        Err(error) => report_failure(&port, error),
+        Err(error) => report_failure(port, error),
     }
 }
 

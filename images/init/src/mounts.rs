@@ -66,12 +66,9 @@ fn mount_kernel_file_systems() -> Result<()> {
             mount(kind, target, c"")?;
         }
     }
-    for (link, target) in [
-        ("/dev/fd", "/proc/self/fd"),
-        ("/dev/stdin", "fd/0"),
-        ("/dev/stdout", "fd/1"),
-        ("/dev/stderr", "fd/2"),
-    ] {
+    for (link, target) in
+        [("/dev/fd", "/proc/self/fd"), ("/dev/stdin", "fd/0"), ("/dev/stderr", "fd/2")]
+    {
         symlink(target, link).doing(format_args!("create {link}"))?;
     }
     Ok(())

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use protocol::{ToGuest, ToHost};
+use protocol::{Stream, ToGuest, ToHost};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketType};
 
@@ -48,7 +48,8 @@ impl PortWatcher {
             let _ = rustix::io::read(&self.events, &mut [0]);
         };
         let file = File::options().read(true).write(true).open(&device);
-        Ok(Port { file: file.doing("open the port")?, sending: Mutex::new(()) })
+        let (sending, closed_outputs) = Default::default();
+        Ok(Port { file: file.doing("open the port")?, sending, closed_outputs })
     }
 }
 
@@ -63,16 +64,31 @@ fn find_device() -> Option<PathBuf> {
 pub struct Port {
     file: File,
     sending: Mutex<()>,
+    closed_outputs: Mutex<Vec<Stream>>,
 }
 
 impl Port {
     pub fn send(&self, message: &ToHost) -> Result<()> {
-        let _whole_frames = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        let _whole_frames = lock(&self.sending);
         protocol::send(&self.file, message).doing("write to the host")
+    }
+
+    /// Whether anybody still reads the stream.
+    pub fn send_output(&self, stream: Stream, bytes: &[u8]) -> bool {
+        let is_closed = lock(&self.closed_outputs).contains(&stream);
+        !is_closed && self.send(&ToHost::Output(stream, bytes.into())).is_ok()
+    }
+
+    pub fn close_output(&self, stream: Stream) {
+        lock(&self.closed_outputs).push(stream);
     }
 
     /// For one thread at a time.
     pub fn receive(&self) -> Result<ToGuest> {
         protocol::receive(&self.file).doing("read from the host")
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic aborts")
 }

@@ -1,16 +1,19 @@
-//! The pipes and the pseudo-terminal between the init and the command.
+//! What the command has as stdin, stdout and stderr.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
-use protocol::{Job, Stream, Terminal, WindowSize};
+use protocol::{Job, Sink, Source, Terminal, WindowSize};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Winsize,
 };
 
 use crate::error::{Doing, Result};
+use crate::output::Output;
+use crate::port::Port;
 
 /// The command's ends.
 pub struct CommandEnds {
@@ -22,59 +25,49 @@ pub struct CommandEnds {
 
 /// The init's ends.
 pub struct InitEnds {
-    pub input: Input,
-    pub outputs: Vec<(Stream, File)>,
+    pub input: Option<Input>,
+    pub output: Output,
     pub pty: Option<Pty>,
 }
 
 pub enum Input {
-    Pipe(File),
-    Terminal(File),
+    Stream(File),
+    Terminal(&'static File),
 }
 
 pub struct Pty {
-    pub master: File,
+    pub master: &'static File,
     /// While this is open, reading the master does not end, even if the command closes its stdio.
     pub slave: OwnedFd,
 }
 
-pub fn connect(job: &Job) -> Result<(InitEnds, CommandEnds)> {
-    try_connect(job).doing("create the command's stdio")
+pub fn connect(port: &'static Port, job: &Job) -> Result<(InitEnds, CommandEnds)> {
+    try_connect(port, job).doing("create the command's stdio")
 }
 
-fn try_connect(job: &Job) -> io::Result<(InitEnds, CommandEnds)> {
+fn try_connect(port: &'static Port, job: &Job) -> io::Result<(InitEnds, CommandEnds)> {
     let pty = job.terminal.as_ref().map(Pty::open).transpose()?;
-    let pty_if = |uses: fn(&Terminal) -> bool| {
-        pty.as_ref().filter(|_| job.terminal.as_ref().is_some_and(uses))
-    };
+    let slave = || pty.as_ref().ok_or(io::ErrorKind::NotFound)?.slave.try_clone();
+    let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+    let stream = |theirs, ours: OwnedFd| (theirs, Some(Input::Stream(ours.into())));
 
-    let (input, stdin) = match pty_if(|terminal| terminal.stdin) {
-        Some(pty) => (Input::Terminal(pty.master.try_clone()?), pty.slave.try_clone()?),
-        None => {
-            let (reader, writer) = io::pipe()?;
-            (Input::Pipe(OwnedFd::from(writer).into()), reader.into())
+    let (stdin, input) = match job.stdin {
+        Source::Null => (null()?, None),
+        Source::Terminal => (slave()?, pty.as_ref().map(|pty| Input::Terminal(pty.master))),
+        Source::Pipe => io::pipe().map(|(theirs, ours)| stream(theirs.into(), ours.into()))?,
+        Source::Socket => {
+            UnixStream::pair().map(|(theirs, ours)| stream(theirs.into(), ours.into()))?
         }
     };
-
-    let mut outputs = Vec::new();
-    let mut output = |stream, pty: Option<&Pty>| match pty {
-        Some(pty) => pty.slave.try_clone(),
-        None => {
-            let (reader, writer) = io::pipe()?;
-            outputs.push((stream, OwnedFd::from(reader).into()));
-            Ok(writer.into())
-        }
+    let output = Output::start(port)?;
+    let open = |sink, relayed: fn(Output) -> io::Result<OwnedFd>| match sink {
+        Sink::Null => null(),
+        Sink::Terminal => slave(),
+        Sink::Relayed => relayed(output),
     };
-    let stdout = output(Stream::Stdout, pty_if(|terminal| terminal.stdout))?;
-    let stderr = match job.joined_output {
-        true => stdout.try_clone()?,
-        false => output(Stream::Stderr, pty_if(|terminal| terminal.stderr))?,
-    };
-    if let Some(pty) = &pty {
-        outputs.push((Stream::Terminal, pty.master.try_clone()?));
-    }
-    let terminal = pty.as_ref().map(|pty| pty.slave.try_clone()).transpose()?;
-    Ok((InitEnds { input, outputs, pty }, CommandEnds { stdin, stdout, stderr, terminal }))
+    let (stdout, stderr) = (open(job.stdout, Output::stdout)?, open(job.stderr, Output::stderr)?);
+    let terminal = pty.is_some().then(slave).transpose()?;
+    Ok((InitEnds { input, output, pty }, CommandEnds { stdin, stdout, stderr, terminal }))
 }
 
 impl Pty {
@@ -94,7 +87,7 @@ impl Pty {
             modes.output_modes -= OutputModes::OPOST;
         }
         termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
-        Ok(Self { master, slave })
+        Ok(Self { master: Box::leak(Box::new(master)), slave })
     }
 }
 

@@ -36,9 +36,8 @@ pub const BUILD_ID_TAG: &str = "build-id";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.
 pub const MODULE_DIRECTORY: &str = "/modules";
 
-/// The most bytes in one `Input` or `Output`. With its header, that fits in the 32 KiB that Linux
-/// sends through a port at once.
-pub const CHUNK: usize = 32 * 1024 - 64;
+/// The most bytes in one `Input`.
+pub const CHUNK: usize = 32 * 1024;
 /// How many `Input`s may await their `InputTaken`. The init can therefore always read on, and a
 /// command that ignores its stdin does not hold up other messages.
 pub const INPUT_WINDOW: usize = 4;
@@ -58,8 +57,12 @@ pub struct Job {
     pub hostname: Text,
     /// The file mode creation mask.
     pub umask: u32,
-    /// Stdout and stderr are one file on the host. They share a pipe, which keeps their order.
-    pub joined_output: bool,
+    /// What stdin is.
+    pub stdin: Source,
+    /// What stdout is.
+    pub stdout: Sink,
+    /// What stderr is.
+    pub stderr: Sink,
     /// The terminal, if any stream is one.
     pub terminal: Option<Terminal>,
 }
@@ -72,15 +75,33 @@ impl Job {
     }
 }
 
+/// What the command gets as stdin. Programs tell these apart: perf reads a pipe as its data file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Source {
+    /// `/dev/null`.
+    Null,
+    /// The pseudo-terminal.
+    Terminal,
+    /// A socket.
+    Socket,
+    /// A pipe, which also stands for files.
+    Pipe,
+}
+
+/// What the command gets as stdout or stderr.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Sink {
+    /// `/dev/null`.
+    Null,
+    /// The pseudo-terminal.
+    Terminal,
+    /// Something whose bytes the init sends as `Output`.
+    Relayed,
+}
+
 /// The host's terminal, for which the command gets a pseudo-terminal.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Terminal {
-    /// Whether stdin is the terminal.
-    pub stdin: bool,
-    /// Whether stdout is the terminal.
-    pub stdout: bool,
-    /// Whether stderr is the terminal.
-    pub stderr: bool,
     /// The host's terminal is raw, so echo, line editing and newlines are the guest's job.
     pub raw: bool,
     /// The key that erases a character.

@@ -3,13 +3,15 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{IsTerminal, Read};
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use images::Cache;
-use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG, Text};
-use rustix::fs::{Access, Mode};
+use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG, Sink, Source, Text};
+use rustix::fs::{Access, FileType, Mode, makedev};
+use rustix::stdio::{stderr, stdin, stdout};
 
 use super::{Error, Share, host, terminal};
 
@@ -34,7 +36,9 @@ pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
         build_id_cache: build_id_cache().map(text),
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         umask: umask(),
-        joined_output: output_is_joined(),
+        stdin: source(stdin()),
+        stdout: sink(stdout()),
+        stderr: sink(stderr()),
         terminal: terminal::describe(),
     })
 }
@@ -95,10 +99,21 @@ fn umask() -> u32 {
     mask.bits()
 }
 
-/// As after `2>&1`.
-fn output_is_joined() -> bool {
-    match (rustix::fs::fstat(io::stdout()), rustix::fs::fstat(io::stderr())) {
-        (Ok(out), Ok(err)) => (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino),
-        _ => false,
+fn source(fd: BorrowedFd) -> Source {
+    let kind =
+        rustix::fs::fstat(fd).map(|file| (FileType::from_raw_mode(file.st_mode), file.st_rdev));
+    match kind {
+        _ if fd.is_terminal() => Source::Terminal,
+        Ok((FileType::CharacterDevice, device)) if device == makedev(1, 3) => Source::Null,
+        Ok((FileType::Socket, _)) => Source::Socket,
+        _ => Source::Pipe,
+    }
+}
+
+fn sink(fd: BorrowedFd) -> Sink {
+    match source(fd) {
+        Source::Null => Sink::Null,
+        Source::Terminal => Sink::Terminal,
+        Source::Socket | Source::Pipe => Sink::Relayed,
     }
 }

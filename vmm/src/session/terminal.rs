@@ -22,13 +22,9 @@ pub fn descriptor() -> Option<BorrowedFd<'static>> {
 
 pub fn describe() -> Option<Terminal> {
     let modes = termios::tcgetattr(descriptor()?).ok()?;
-    let [stdin, stdout, stderr] = [stdin(), stdout(), stderr()].map(|fd| fd.is_terminal());
     Some(Terminal {
-        stdin,
-        stdout,
-        stderr,
         // In a pipeline or in the background, other programs rely on the terminal's modes.
-        raw: stdin && stdout && is_foreground(),
+        raw: stdin().is_terminal() && stdout().is_terminal() && is_foreground(),
         erase: modes.special_codes[SpecialCodeIndex::VERASE],
         size: size(),
     })
