@@ -12,11 +12,16 @@ use crate::shell::Shell;
 use crate::{Result, perf_data, workload};
 
 /// No guest runs for longer, in seconds.
-pub const TIME_LIMIT: &str = "240";
+const TIME_LIMIT: &str = "240";
+/// The RAM of each guest, with room for a round's trace in its tmpfs.
+pub const MEMORY: &str = "2G";
 
 /// Traces user and kernel code. The buffer is large enough that perf, which shares the one vCPU
 /// with the workload, always drains it in time.
-const PERF_RECORD: &str = "perf record --quiet --no-buildid -e intel_pt// -m ,16M -o perf.data --";
+const TRACE: &str = r#"
+    perf record --quiet --no-buildid -e intel_pt// -m ,16M -o /tmp/perf.data -- "$@"
+    cp /tmp/perf.data .
+"#;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Platform {
@@ -80,7 +85,7 @@ impl<'a> Bench<'a> {
             Platform::Native => time_limited(server),
             Platform::Qemu => self.qemu()?.shell(),
             Platform::Untraced => ptvmm(server),
-            Platform::Traced => ptvmm(PERF_RECORD.split(' ').chain(server)),
+            Platform::Traced => ptvmm(["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server)),
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
         shell.run(workload::ENVIRONMENT)?;
@@ -102,7 +107,7 @@ impl<'a> Bench<'a> {
 
 fn ptvmm<'a>(guest_command: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ptvmm"));
-    command.args(["run", "--memory", "1G", "--timeout", TIME_LIMIT, "--"]).args(guest_command);
+    command.args(["run", "--memory", MEMORY, "--timeout", TIME_LIMIT, "--"]).args(guest_command);
     command
 }
 

@@ -9,7 +9,7 @@ use std::process::Command;
 use cpio::NewcBuilder;
 use images::{Cache, Kernel, Packages};
 
-use crate::platform::time_limited;
+use crate::platform::{MEMORY, time_limited};
 use crate::shell::Shell;
 use crate::{Result, workload};
 
@@ -68,7 +68,7 @@ impl Qemu {
         for firmware in ["/usr/share/qemu", "/usr/share/seabios"] {
             command.arg("-L").arg(self.packages.path(firmware));
         }
-        command.args(["-accel", "tcg", "-cpu", "max,la57=off", "-m", "1G", "-no-reboot"]);
+        command.args(["-accel", "tcg", "-cpu", "max,la57=off", "-m", MEMORY, "-no-reboot"]);
         command.args(["-nodefaults", "-display", "none", "-serial", "stdio"]);
         command.args(["-initrd", initramfs, "-append", &ptvmm::kernel_command_line(false)]);
         command.arg("-kernel").arg(&self.kernel);

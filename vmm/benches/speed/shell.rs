@@ -4,6 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::Result;
 
 /// Begins the line that follows a script's output, and is followed by its status.
@@ -61,7 +63,10 @@ impl Shell {
 
 impl Drop for Shell {
     fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
+        // `timeout` passes SIGTERM on to QEMU, where SIGKILL would leave QEMU running.
+        if let Ok(None) = self.child.try_wait() {
+            _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+            _ = self.child.wait();
+        }
     }
 }

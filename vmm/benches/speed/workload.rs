@@ -19,7 +19,7 @@ pub const WORKLOADS: &[Workload] = &[
     Workload { name: "sha256sum", script: "set -- words words words; sha256sum $@ $@ $@ >out" },
     Workload { name: "sort", script: "sort --parallel=1 -S 64M words >out" },
     Workload { name: "python3", script: "python3 -S count.py >out" },
-    Workload { name: "gcc", script: "gcc -O2 -pipe -c program.c -o out" },
+    Workload { name: "gcc", script: "gcc -O2 -pipe -nostdinc -c program.c -o out" },
     Workload {
         name: "exec",
         script: "i=0; while [ $i -lt 300 ]; do /bin/echo $i; i=$((i + 1)); done >out",
@@ -55,7 +55,7 @@ pub fn write_inputs(directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// About 5 MB of lines, in which some words are much commoner than others.
+/// About 6 MB of lines, in which some words are much commoner than others.
 fn words() -> String {
     const SYLLABLES: [&str; 8] = ["ka", "ren", "to", "mil", "us", "po", "dre", "sa"];
     let mut seed = 1u64;
@@ -73,7 +73,7 @@ fn words() -> String {
 /// Functions with loops and switches, each a little different. It includes no header.
 fn program() -> Result<String> {
     let mut text = String::new();
-    for n in 0..60 {
+    for n in 0..30 {
         writeln!(
             text,
             "long f{n}(long *a, int size) {{

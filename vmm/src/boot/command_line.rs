@@ -1,12 +1,14 @@
 //! What every kernel is told. `--cmdline` follows it, and so can overrule it.
 
 const PARAMETERS: &[&str] = &[
-    "console=ttyS0 earlyprintk=ttyS0",
+    "console=ttyS0 earlyprintk=ttyS0 8250.nr_uarts=1",
     // Reset at once after a panic, and in a way that tells it from a reboot.
     "panic=-1 reboot=panic_warm",
     // The guest's defences against speculation act on predictors and buffers that a translator
     // does not give it. They would only slow it, and fill its traces with thunks.
     "mitigations=off",
+    // The self-tests of the ciphers take a tenth of the boot.
+    "cryptomgr.notests",
 ];
 
 /// The kernel command line of every guest. Unless somebody wants its `whole_log`, the kernel prints
