@@ -45,15 +45,25 @@ fn assert_same(decoder: &str, program: &str, decoded: &str, native: &str) {
     );
 }
 
+/// Builds the programs in the guest's directory. Gives the instructions of each, as run natively.
+fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
+    let single_step = vm.dir().join("single_step");
+    on_host(&mut cc("judges/single_step.c", &single_step));
+    let step = |program| {
+        let path = vm.dir().join(program);
+        on_host(cc(&format!("exact/{program}.c"), &path).args(FREESTANDING));
+        let native = on_host(Command::new(&single_step).arg(&path));
+        assert!(native.lines().count() > 1000, "{program} hardly ran");
+        native
+    };
+    programs.iter().map(step).collect()
+}
+
 /// Records each program in the guest with `options`, and has both decoders read its trace.
 fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording> {
     let vm = Vm::new().kernel(kernel).time_limit(180);
-    let (libipt, single_step) = (build_libipt_judge(&vm), vm.dir().join("single_step"));
-    on_host(&mut cc("judges/single_step.c", &single_step));
-    for program in programs {
-        on_host(cc(&format!("exact/{program}.c"), &vm.dir().join(program)).args(FREESTANDING));
-    }
-
+    let libipt = build_libipt_judge(&vm);
+    let native = build_and_step(&vm, programs);
     vm.shell(&format!(
         "for program in {}; do
             perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
@@ -64,23 +74,17 @@ fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording
     ))
     .success();
 
-    let judge = |&program: &&str| {
-        let path = vm.dir().join(program);
-        let native = on_host(Command::new(&single_step).arg(&path));
-        assert!(native.lines().count() > 1000, "{program} hardly ran");
+    let judge = |(program, native): (&&str, String)| {
         assert_same("perf", program, &vm.read(&format!("{program}.decoded")), &native);
 
+        let path = vm.dir().join(program);
         let recording = Recording::read(&path.with_extension("data"));
         let raw = vm.write("raw", &recording.trace);
-        assert_same(
-            "libipt",
-            program,
-            &on_host(Command::new(&libipt).arg(&path).arg(raw)),
-            &native,
-        );
+        let decoded = on_host(Command::new(&libipt).arg(&path).arg(raw));
+        assert_same("libipt", program, &decoded, &native);
         recording
     };
-    programs.iter().map(judge).collect()
+    programs.iter().zip(native).map(judge).collect()
 }
 
 #[test]
@@ -104,4 +108,17 @@ fn through_a_buffer_a_tenth_of_the_trace() {
     // perf shares the one vCPU with the program, and must get it whenever there is trace to save.
     let recordings = assert_exact("6.1", "--realtime=1 -m,32K -e intel_pt//u", &["dense"]);
     assert!(recordings[0].trace.len() >= 10 * (32 << 10), "{}", recordings[0].trace.len());
+}
+
+#[test]
+fn between_stretches_of_traced_kernel() {
+    let vm = Vm::new().time_limit(180);
+    let native = build_and_step(&vm, &["signal"]).remove(0);
+    let script = "perf record --kcore -e intel_pt// -o /tmp/data -- ./signal
+        perf script -i /tmp/data --itrace=i1ie -F ip";
+    let decoded = vm.shell(script).success();
+    let (kernel, user): (Vec<_>, Vec<_>) =
+        decoded.lines().partition(|line| line.trim_start().starts_with("ffff"));
+    assert!(kernel.len() > user.len());
+    assert_same("perf", "signal", &user.join("\n"), &native);
 }

@@ -10,7 +10,7 @@ use tracing::Recording;
 const SAMPLE_PERIOD: usize = 1000;
 
 /// Text that keeps gzip busy for some tens of millions of instructions.
-const MAKE_INPUT: &str = "seq 60000 >input";
+const MAKE_INPUT: &str = "seq 20000 >input";
 
 /// One `perf record` and what became of it.
 struct Run {
@@ -74,7 +74,7 @@ fn dynamic_programs_decode(kernel: &str) {
         kernel,
         [
             "-e intel_pt//u -- ls -l /",
-            "-e intel_pt//u -m,32M -- gzip -c input",
+            "-e intel_pt//u -- gzip -c input",
             "-e intel_pt//u -m,32M -- /usr/bin/python3 -Sc 'import time; print(sum(range(9999)), time.time())'",
         ],
     );
@@ -114,17 +114,32 @@ fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
     let [small, tiny] = record(
         kernel,
         [
-            "-e intel_pt//u -m,128K --realtime=1 -- gzip -c input",
+            "-e intel_pt//u -m,64K --realtime=1 -- gzip -c input",
             "-e intel_pt//u -m,8K -- chrt --fifo 1 sh -c 'gzip -c input; sleep 0.1; gzip -c input'",
         ],
     );
     small.assert_whole();
-    assert!(small.recording.trace.len() >= 10 * (128 << 10), "{}", small.recording.trace.len());
+    assert!(small.recording.trace.len() >= 10 * (64 << 10), "{}", small.recording.trace.len());
     assert!(small.instructions_in("/gzip") >= 10_000_000);
 
     assert!(tiny.recording.truncations > 0 && !tiny.samples.is_empty());
     assert_eq!(tiny.errors.len(), tiny.recording.truncations, "{}", tiny.errors.join("\n"));
     assert!(tiny.errors.iter().all(|error| error.contains("Lost trace data")));
+}
+
+fn the_newest_trace_can_be_sampled(kernel: &str) {
+    // An overwritten buffer of one page is the driver's only use of single-range output.
+    let runs = record(
+        kernel,
+        [
+            "-e intel_pt//u -m,4K --snapshot=e -- gzip -c input",
+            "--aux-sample -e '{intel_pt//u,cpu-clock/period=10000000/u}' -- gzip -c input",
+        ],
+    );
+    for run in runs {
+        run.assert_whole();
+        assert!(run.instructions_in("/gzip") > 0);
+    }
 }
 
 fn perf_can_convert_time(kernel: &str) {
@@ -153,5 +168,6 @@ on_both_kernels!(
     dynamic_programs_decode,
     the_kernel_decodes,
     small_buffers_wrap_and_tiny_ones_lose_data,
+    the_newest_trace_can_be_sampled,
     perf_can_convert_time,
 );
