@@ -118,3 +118,44 @@ fn the_guest_may_know_more_files_than_the_host_may_open() {
         assert!(output.success() == natively(vm.dir(), "seq 3000; seq 3000"));
     }
 }
+
+#[test]
+fn each_open_sees_what_the_host_last_wrote() {
+    for vm in each_kernel() {
+        let script =
+            "echo ready; while read -r _; do echo guest >>file; tr '\n' . <file; echo; done";
+        let mut command = vm.command(&["sh", "-c", script]);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        for text in ["short", "a good deal longer", "", "one", "two"] {
+            vm.write("file", text);
+            child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+            assert_eq!(lines.next().unwrap().unwrap(), format!("{text}guest."));
+            assert_eq!(vm.read("file"), format!("{text}guest\n"));
+        }
+        assert!(child.wait().unwrap().success());
+    }
+}
+
+/// perf records its own context switches, so it ends only if its writes do not sleep.
+#[test]
+fn perf_can_record_into_the_working_directory() {
+    for vm in each_kernel() {
+        vm.shell("perf record -e intel_pt//u -- true").success();
+        assert!(vm.read("perf.data").starts_with("PERFILE2"));
+    }
+}
+
+#[test]
+fn what_a_lingering_process_wrote_reaches_the_host() {
+    for vm in each_kernel() {
+        vm.shell(
+            "mkfifo /run/written
+             (exec 3>/run/written >log 2>&1; echo unclosed; echo >&3; exec sleep 999) &
+             read -r _ </run/written",
+        )
+        .success();
+        assert_eq!(vm.read("log"), "unclosed\n");
+    }
+}

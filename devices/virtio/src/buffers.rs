@@ -14,13 +14,6 @@ use zerocopy::{FromBytes, IntoBytes};
 /// The most that one vectored system call takes.
 pub const MAX_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
 
-/// Where in a file a write goes.
-#[derive(Clone, Copy)]
-pub enum Position {
-    At(u64),
-    End,
-}
-
 pub struct Buffers<'m, B> {
     slices: VecDeque<VolatileSlice<'m, B>>,
     len: usize,
@@ -75,14 +68,11 @@ impl<'m, B: BitmapSlice> Buffers<'m, B> {
     }
 
     /// Writes once to `file`.
-    pub fn empty_into(&mut self, file: impl AsFd, position: Position) -> Result<usize, Errno> {
-        let (offset, flags) = match position {
-            Position::At(offset) => (file_offset(offset)?, 0),
-            Position::End => (0, libc::RWF_APPEND),
-        };
+    pub fn empty_into(&mut self, file: impl AsFd, offset: u64) -> Result<usize, Errno> {
+        let offset = file_offset(offset)?;
         let count = self.with_iovecs(|iovecs, count| {
             // SAFETY: The iovecs describe guest memory, which is mapped, and is only read.
-            unsafe { libc::pwritev2(file.as_fd().as_raw_fd(), iovecs, count, offset, flags) }
+            unsafe { libc::pwritev(file.as_fd().as_raw_fd(), iovecs, count, offset) }
         })?;
         Ok(self.consume(count, |_, _| ()))
     }

@@ -26,15 +26,17 @@ impl Share {
         // With O_EXCL, this opens nothing that is there already, be it a link or a FIFO.
         let flags = opening.flags | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let made = fs::openat(self.directory(place.parent)?, place.name.as_c_str(), flags, mode);
-        let (entry, file) = match made {
-            Ok(file) => (self.adopt(place, &file, Some(mode), maker)?, Ok(file)),
+        let (entry, open) = match made {
+            Ok(file) => {
+                let entry = self.adopt(place, &file, Some(mode), maker)?;
+                (entry, self.hold(entry.node, file, opening))
+            }
             Err(Errno::EXIST) if args.flags & OFlags::EXCL.bits() == 0 => {
                 let entry = self.lookup(place.parent, place.name)?;
-                (entry, self.reopen(entry.node, opening.flags))
+                (entry, self.open_existing(entry.node, opening))
             }
             Err(error) => return Err(error),
         };
-        let open = file.and_then(|file| self.hold(entry.node, file, opening));
         Ok(CreateOut { entry, open: open.inspect_err(|_| self.forget(entry.node, 1))? })
     }
 
@@ -73,6 +75,7 @@ impl Share {
     }
 
     pub fn remove(&mut self, place: Place, flags: AtFlags) -> Result<()> {
+        self.keep_in_reach(&place);
         fs::unlinkat(self.directory(place.parent)?, place.name.as_c_str(), flags)
     }
 
@@ -83,11 +86,10 @@ impl Share {
             return Err(Errno::INVAL);
         }
         let (source, target) = (self.directory(from.parent)?, self.directory(to.parent)?);
+        self.keep_in_reach(&to);
         fs::renameat_with(&source, from.name.as_c_str(), &target, to.name.as_c_str(), flags)?;
-        for (directory, place) in [(target, to), (source, from)] {
-            if let Ok(status) = host::status_at(directory, &place.name)
-                && let Some(node) = self.nodes.find(Identity::of(&status))
-            {
+        for place in [to, from] {
+            if let Some(node) = self.node_at(&place) {
                 // The rename is done. A node that cannot follow is found again by its next lookup.
                 _ = self.nodes.relocate(node, place);
             }
@@ -96,6 +98,11 @@ impl Share {
     }
 
     pub fn set_attributes(&mut self, node: NodeId, new: SetattrIn) -> Result<AttrOut> {
+        self.modify(node, |share| share.apply(node, new))?;
+        self.attributes(node)
+    }
+
+    fn apply(&mut self, node: NodeId, new: SetattrIn) -> Result<()> {
         let changes = Changes::from(new.changes);
         let file = self.file(node)?;
         if changes.uid() || changes.gid() {
@@ -112,22 +119,28 @@ impl Share {
                 kind => fs::chmod(host::path_of(&file), permissions(new.mode, kind))?,
             }
         }
-        if changes.atime() || changes.mtime() {
-            let time = |index: usize, is_set, is_now| Timespec {
-                tv_sec: new.seconds[index],
-                tv_nsec: match (is_set, is_now) {
-                    (false, _) => fs::UTIME_OMIT,
-                    (true, true) => fs::UTIME_NOW,
-                    (true, false) => new.nanoseconds[index].into(),
-                },
-            };
-            let times = Timestamps {
-                last_access: time(0, changes.atime(), changes.atime_is_now()),
-                last_modification: time(1, changes.mtime(), changes.mtime_is_now()),
-            };
-            fs::utimensat(CWD, host::path_of(&file), &times, AtFlags::empty())?;
+        // After a link or a rename, the guest writes back the time that it has. The host's may be
+        // newer.
+        let is_echo = !changes.atime()
+            && !changes.size()
+            && self.nodes.get(node)?.view.has_mtime(new.seconds[1], new.nanoseconds[1]);
+        if (changes.atime() || changes.mtime()) && !is_echo {
+            set_times(&host::path_of(&file), new)?;
         }
-        self.attributes(node)
+        Ok(())
+    }
+
+    fn node_at(&mut self, place: &Place) -> Option<NodeId> {
+        let status = host::status_at(self.directory(place.parent).ok()?, &place.name).ok()?;
+        self.nodes.find(Identity::of(&status))
+    }
+
+    /// Caches a descriptor for a file that is about to lose its name. The guest will write back
+    /// its times, and would report a failure to whoever next closes another link to it.
+    fn keep_in_reach(&mut self, place: &Place) {
+        if let Some(node) = self.node_at(place) {
+            _ = self.nodes.relocate(node, place.clone()).and_then(|()| self.file(node));
+        }
     }
 
     /// Finishes a new file and introduces it. Both touches are left out where the host refuses.
@@ -153,6 +166,27 @@ impl Share {
         }
         self.nodes.supersede(Identity::of(&status));
         self.enter(place, &status, false)
+    }
+}
+
+fn set_times(path: &str, new: SetattrIn) -> Result<()> {
+    let changes = Changes::from(new.changes);
+    let set = |[atime, mtime]: [Timespec; 2]| {
+        let times = Timestamps { last_access: atime, last_modification: mtime };
+        fs::utimensat(CWD, path, &times, AtFlags::empty())
+    };
+    let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+    let time = |index: usize, is_set, is_now| match (is_set, is_now) {
+        (false, _) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        (true, true) => now,
+        _ => Timespec { tv_sec: new.seconds[index], tv_nsec: new.nanoseconds[index].into() },
+    };
+    let atime = time(0, changes.atime(), changes.atime_is_now());
+    match set([atime, time(1, changes.mtime(), changes.mtime_is_now())]) {
+        // Only a file's owner may name a time, yet the guest names one for each write and `touch`.
+        Err(Errno::PERM) if changes.atime_is_now() => set([now; 2]),
+        Err(Errno::PERM) if !changes.atime() => Ok(()),
+        outcome => outcome,
     }
 }
 

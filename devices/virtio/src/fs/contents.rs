@@ -1,11 +1,9 @@
 //! Opening files, and what is in them.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom, Statx};
+use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
 
@@ -13,36 +11,48 @@ use super::Access;
 use super::descriptors::{self, Descriptor, Use};
 use super::host::{self, Permit};
 use super::nodes::NodeId;
-use super::protocol::{self, FallocateIn, LseekIn, OpenOut, Transfer, WriteOut};
+use super::protocol::{self, FallocateIn, LseekIn, OpenOut, WriteOut};
 use super::share::Share;
-use crate::buffers::{Buffers, Position};
-
-/// Twice the longest tick of the clock with which Linux stamps files.
-const CLOCK_TICK: Duration = Duration::from_millis(20);
+use crate::buffers::Buffers;
 
 /// The part of a guest's open flags that the host acts on.
 pub struct Opening {
     pub flags: OFlags,
+    is_write_only: bool,
     permits: Vec<(Use, Permit)>,
 }
 
 impl Opening {
     pub fn new(guest_flags: u32) -> Result<Self> {
         let guest_flags = OFlags::from_bits_retain(guest_flags);
+        // To write part of a page, the guest reads the rest.
         let (mode, uses): (_, &[_]) = match guest_flags & OFlags::ACCMODE {
             OFlags::RDONLY => (OFlags::RDONLY, &[Use::Read]),
-            OFlags::WRONLY => (OFlags::WRONLY, &[Use::Write]),
             _ => (OFlags::RDWR, &[Use::Read, Use::Write]),
         };
-        Ok(Self { flags: mode | guest_flags & OFlags::TRUNC, permits: descriptors::reserve(uses)? })
+        Ok(Self {
+            flags: mode | guest_flags & OFlags::TRUNC,
+            is_write_only: guest_flags & OFlags::ACCMODE == OFlags::WRONLY,
+            permits: descriptors::reserve(uses)?,
+        })
     }
 }
 
 impl Share {
-    pub fn open(&mut self, node: NodeId, guest_flags: u32) -> Result<OpenOut> {
+    pub fn open(&mut self, node: NodeId, guest_flags: u32, thread: u32) -> Result<OpenOut> {
         self.require_opens()?;
-        let opening = Opening::new(guest_flags)?;
-        let file = self.reopen(node, opening.flags)?;
+        self.require_current(node, thread)?;
+        self.open_existing(node, Opening::new(guest_flags)?)
+    }
+
+    pub fn open_existing(&mut self, node: NodeId, mut opening: Opening) -> Result<OpenOut> {
+        let file = self.modify(node, |share| match share.reopen(node, opening.flags) {
+            Err(Errno::ACCESS) if opening.is_write_only => {
+                opening.permits.retain(|(offered, _)| *offered == Use::Write);
+                share.reopen(node, (opening.flags - OFlags::RDWR) | OFlags::WRONLY)
+            }
+            file => file,
+        })?;
         self.hold(node, file, opening)
     }
 
@@ -57,10 +67,7 @@ impl Share {
 
     /// Keeps `file` until the guest releases the handle, which is just the set of its uses.
     pub fn hold(&mut self, node: NodeId, file: OwnedFd, opening: Opening) -> Result<OpenOut> {
-        let version = version(&host::status(&file)?);
-        let previous = std::mem::replace(&mut self.nodes.get_mut(node)?.version, version);
-        let is_unchanged = version.is_some() && version == previous;
-
+        let is_unchanged = self.nodes.get_mut(node)?.view.keeps_pages(&host::status(&file)?);
         let file = Arc::new(file);
         let mut handle = 0;
         for (offered, permit) in opening.permits {
@@ -103,20 +110,16 @@ impl Share {
     pub fn write(
         &mut self,
         node: NodeId,
-        transfer: Transfer,
+        offset: u64,
         mut data: Buffers<'_, impl BitmapSlice>,
     ) -> Result<WriteOut> {
-        // The guest's idea of the end is out of date if the host appends too.
-        let appends = OFlags::from_bits_retain(transfer.open_flags).contains(OFlags::APPEND)
-            && transfer.flags & protocol::WRITE_FROM_CACHE == 0;
-        let position = if appends { Position::End } else { Position::At(transfer.offset) };
-        let size = data.empty_into(self.writer(node)?, position)?;
+        let size = self.modify(node, |share| data.empty_into(share.writer(node)?, offset))?;
         Ok(WriteOut { size: size as u32, unused: 0 })
     }
 
     pub fn allocate(&mut self, node: NodeId, range: FallocateIn) -> Result<()> {
         let mode = FallocateFlags::from_bits_retain(range.mode);
-        fs::fallocate(self.writer(node)?, mode, range.offset, range.len)
+        self.modify(node, |share| fs::fallocate(share.writer(node)?, mode, range.offset, range.len))
     }
 
     pub fn seek(&mut self, node: NodeId, seek: LseekIn) -> Result<u64> {
@@ -166,7 +169,7 @@ impl Share {
     }
 
     /// Opens regular files only. The guest's kernel runs FIFOs, sockets and devices by itself.
-    pub fn reopen(&mut self, node: NodeId, flags: OFlags) -> Result<OwnedFd> {
+    fn reopen(&mut self, node: NodeId, flags: OFlags) -> Result<OwnedFd> {
         match self.kind(node)? {
             FileType::RegularFile => host::reopen(self.file(node)?, flags),
             FileType::Directory => Err(Errno::ISDIR),
@@ -179,14 +182,4 @@ impl Share {
     fn require_opens(&self) -> Result<()> {
         if self.access == Access::ReadOnly { Err(Errno::NOSYS) } else { Ok(()) }
     }
-}
-
-/// A digest that any later change to the file will alter. There is none just after a change, since
-/// the next may get the same time stamp.
-fn version(status: &Statx) -> Option<u64> {
-    let times = [status.stx_mtime, status.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
-    let changed = Duration::new(status.stx_ctime.tv_sec.try_into().ok()?, status.stx_ctime.tv_nsec);
-    let age = UNIX_EPOCH.elapsed().ok()?.checked_sub(changed)?;
-    (age > CLOCK_TICK)
-        .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one((status.stx_size, times)))
 }

@@ -50,6 +50,10 @@ impl Descriptors {
         Some(descriptor)
     }
 
+    pub fn has_writer(&self, node: NodeId) -> bool {
+        self.held.contains_key(&(node, Use::Write))
+    }
+
     pub fn cache(&mut self, node: NodeId, offered: Use, descriptor: OwnedFd) -> Descriptor {
         let descriptor = Arc::new(descriptor);
         self.recent.truncate(RECENT - 1);

@@ -1,6 +1,7 @@
 //! virtio-fs: a host directory, served over FUSE (virtio 1.2, 5.11).
 
 mod changes;
+mod coherence;
 mod contents;
 mod descriptors;
 mod host;
@@ -34,7 +35,7 @@ const QUEUE_SIZES: [u16; 2] = [128, 512];
 pub enum Access {
     /// The guest can change nothing, and may take a minute to see a change on the host.
     ReadOnly,
-    /// The guest's writes reach the host at once, and it sees the host's within a second.
+    /// Each side sees the other's writes by the time it opens a file that the other has closed.
     ReadWrite,
 }
 

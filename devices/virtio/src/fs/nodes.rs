@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use rustix::io::{Errno, Result};
 
+use super::coherence::View;
 use super::host::{Identity, Name};
 
 /// Never used twice.
@@ -29,8 +30,7 @@ pub struct Node {
     pub place: Option<Place>,
     /// Set on the mount point of a file system that the guest must not see into.
     pub is_sealed: bool,
-    /// A digest of the size and times with which the file was last opened.
-    pub version: Option<u64>,
+    pub view: View,
     lookups: u64,
     children: usize,
 }
@@ -43,7 +43,7 @@ pub struct Nodes {
 
 impl Node {
     fn new(identity: Identity, place: Option<Place>, is_sealed: bool) -> Self {
-        Self { identity, place, is_sealed, version: None, lookups: 1, children: 0 }
+        Self { identity, place, is_sealed, view: View::default(), lookups: 1, children: 0 }
     }
 }
 
@@ -90,7 +90,7 @@ impl Nodes {
         Ok(self.last_id)
     }
 
-    /// Notes that a new file has this identity, so any node with it stands for a deleted one.
+    /// Has the next lookup of this identity make a new node. The old one lasts until forgotten.
     pub fn supersede(&mut self, identity: Identity) {
         self.by_identity.remove(&identity);
     }

@@ -43,8 +43,6 @@ pub mod opcode {
 
 /// In `OpenOut::flags`: what the guest has cached of the file is still good.
 pub const KEEP_CACHE: u32 = 1 << 1;
-/// In `Transfer::flags`: the write comes from the page cache, not from a `write` call.
-pub const WRITE_FROM_CACHE: u32 = 1;
 /// In `FsyncIn::flags`.
 pub const SYNC_DATA_ONLY: u32 = 1;
 
@@ -61,8 +59,9 @@ pub struct InitFlags {
     pub auto_invalidate_data: bool,
     pub readdirplus: bool,
     pub readdirplus_auto: bool,
-    #[bits(3)]
-    __: u8,
+    __: bool,
+    pub writeback_cache: bool,
+    __: bool,
     pub parallel_directory_operations: bool,
     #[bits(3)]
     __: u8,
@@ -97,7 +96,7 @@ macro_rules! messages {
 }
 
 messages! {
-    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, unused: u64 }
+    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, thread: u32, unused: u32 }
     OutHeader { len: u32, error: i32, unique: u64 }
 
     InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }

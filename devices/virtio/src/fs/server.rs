@@ -88,7 +88,7 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
             STATFS => self.reply(&share.statistics(node)?),
             OPEN => {
                 let OpenIn { flags, .. } = self.argument()?;
-                self.reply(&share.open(node, flags)?)
+                self.reply(&share.open(node, flags, self.header.thread)?)
             }
             OPENDIR => self.reply(&share.open_directory(node)?),
             RELEASE => {
@@ -162,9 +162,9 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
                 share.rename(place(node, &from)?, place(new_parent, &to)?, flags).map(|()| 0)
             }
             WRITE => {
-                let transfer = self.transfer()?;
-                let data = self.input.split_off_front(transfer.size as usize);
-                self.reply(&share.write(node, transfer, data)?)
+                let Transfer { offset, size, .. } = self.transfer()?;
+                let data = self.input.split_off_front(size as usize);
+                self.reply(&share.write(node, offset, data)?)
             }
             FALLOCATE => share.allocate(node, self.argument()?).map(|()| 0),
             _ => Err(Errno::NOSYS),
@@ -209,7 +209,8 @@ fn place(parent: NodeId, name: &CStr) -> Result<Place> {
     Ok(Place { parent, name: Name::new(name)? })
 }
 
-/// There is no write-back cache: what a guest's `write` has returned from is on the host.
+/// Without the write-back cache, every `write` would sleep. `perf record` would then never end: it
+/// records its own context switches, and goes on until it finds nothing more to write.
 fn negotiate(guest: InitIn, access: Access) -> Result<InitOut> {
     if guest.major != MAJOR || guest.minor < MINOR {
         return Err(Errno::PROTO);
@@ -222,6 +223,7 @@ fn negotiate(guest: InitIn, access: Access) -> Result<InitOut> {
         .with_readdirplus(true)
         .with_readdirplus_auto(true)
         .with_parallel_directory_operations(true)
+        .with_writeback_cache(access == Access::ReadWrite)
         .with_atomic_truncate(access == Access::ReadWrite)
         .with_cache_symlinks(access == Access::ReadOnly);
     Ok(InitOut {

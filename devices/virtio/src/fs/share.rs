@@ -9,18 +9,20 @@ use rustix::fs::{self, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
 
 use super::Access;
+use super::coherence::Retries;
 use super::descriptors::{Descriptor, Descriptors, Use};
 use super::host::{self, Identity, KernelFiles, Name};
 use super::nodes::{NodeId, Nodes, Place};
 use super::numbering::Numbering;
 use super::protocol::{AttrOut, EntryOut, StatfsOut};
 
-/// The operations are spread by topic over this module, `changes`, `contents` and `listing`.
+/// The operations are spread by topic over this module and its siblings.
 pub struct Share {
     pub access: Access,
     pub nodes: Nodes,
     pub descriptors: Descriptors,
     pub numbering: Numbering,
+    pub retries: Retries,
     root: Descriptor,
     root_identity: Identity,
     kernel_files: KernelFiles,
@@ -41,6 +43,7 @@ impl Share {
             nodes: Nodes::new(root_identity),
             descriptors: Descriptors::default(),
             numbering: Numbering::new(root_identity.device),
+            retries: Retries::default(),
             root: Arc::new(root),
             root_identity,
             kernel_files,
@@ -88,7 +91,7 @@ impl Share {
     pub fn enter(&mut self, place: Place, status: &Statx, is_sealed: bool) -> Result<EntryOut> {
         Ok(EntryOut {
             attr: self.numbering.attr(status)?,
-            node: self.nodes.remember(Identity::of(status), place, is_sealed)?,
+            node: self.remember(place, status, is_sealed)?,
             name_valid_seconds: self.cache_seconds(),
             attr_valid_seconds: self.cache_seconds(),
             ..EntryOut::default()

@@ -102,9 +102,10 @@ fn a_link_put_in_the_place_of_a_known_file_is_not_followed() {
     let mut scene = Scene::new(Access::ReadWrite);
     let mount = &mut scene.mount;
     let [file, directory] = ["file", "directory"].map(|name| mount.walk(name));
-    mount.rename((ROOT, "to-file"), (ROOT, "file"), 0).unwrap();
-    mount.call::<()>(RMDIR, ROOT, &[&text("directory")]).unwrap();
-    mount.rename((ROOT, "to-directory"), (ROOT, "directory"), 0).unwrap();
+    let path = |name| scene.top.path().join("share").join(name);
+    fs::rename(path("to-file"), path("file")).unwrap();
+    fs::remove_dir(path("directory")).unwrap();
+    fs::rename(path("to-directory"), path("directory")).unwrap();
     assert_eq!(mount.read(file, 0, 99), Err(Errno::STALE));
     assert_eq!(mount.lookup(directory, "secret").unwrap_err(), Errno::STALE);
 }

@@ -105,6 +105,45 @@ fn an_open_file_outlives_its_name_and_its_permissions() {
 }
 
 #[test]
+fn only_the_hosts_changes_make_a_file_a_new_node() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("file");
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let CreateOut { entry: EntryOut { node, .. }, open } =
+        mount.create(ROOT, "file", 0o644).unwrap();
+    mount.write(node, 0, b"the guest's").unwrap();
+    mount.release(node, open);
+    assert_eq!(mount.walk("file"), node);
+
+    let open = mount.open(node, libc::O_WRONLY | libc::O_TRUNC).unwrap();
+    fs::write(&path, "the host's").unwrap();
+    assert_eq!(mount.walk("file"), node, "the guest may have dirty pages");
+    mount.write(node, 0, b"T").unwrap();
+    mount.release(node, open);
+    assert_eq!(mount.open(node, 0).unwrap_err(), Errno::STALE);
+    let successor = mount.walk("file");
+    assert_ne!(successor, node);
+
+    fs::write(&path, "the host's again").unwrap();
+    assert!(mount.open(successor, 0).is_ok(), "Linux tries only twice");
+    assert_eq!(mount.open(successor, 0).unwrap_err(), Errno::STALE);
+}
+
+#[test]
+fn the_times_written_back_after_an_unlink_neither_fail_nor_undo_the_hosts() {
+    let directory = tempdir().unwrap();
+    let file = fs::File::create(directory.path().join("file")).unwrap();
+    fs::hard_link(directory.path().join("file"), directory.path().join("link")).unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let EntryOut { node, attr: Attr { seconds, nanoseconds, .. }, .. } =
+        mount.lookup(ROOT, "link").unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    mount.call::<()>(UNLINK, ROOT, &[&text("link")]).unwrap();
+    let echo = SetattrIn { seconds, nanoseconds, ..<_>::default() };
+    assert_eq!(mount.set(node, Changes::new().with_mtime(true), echo).unwrap().seconds[1], 0);
+}
+
+#[test]
 fn modes_and_times_are_as_the_guest_says_whatever_our_umask() {
     let directory = tempdir().unwrap();
     let mut mount = Mount::new(&directory, Access::ReadWrite);
@@ -214,6 +253,13 @@ fn an_ordinary_user_with_1024_descriptors_is_served() {
         (process::geteuid().as_raw(), process::getegid().as_raw())
     );
     assert_eq!(mount.open(first, libc::O_WRONLY).unwrap_err(), Errno::ACCESS);
+
+    let write_only = SetattrIn { mode: 0o200, ..<_>::default() };
+    let last = nodes[2999].0;
+    mount.set(last, Changes::new().with_mode(true), write_only).unwrap();
+    let open = mount.open(last, libc::O_WRONLY).unwrap();
+    assert_eq!(mount.write(last, 0, b"x"), Ok(1));
+    mount.release(last, open);
 
     (0..5000).for_each(|_| _ = mount.open(first, 0).unwrap());
     let refused =
