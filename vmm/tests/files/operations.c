@@ -100,7 +100,8 @@ static void nameless(int file)
 static void sparse(int file)
 {
 	SHOW(pwrite(file, "far", 3, 5L << 30));
-	SHOW(lseek(file, 0, SEEK_DATA));
+	// A file system may call holes data, but never the reverse.
+	SHOW(lseek(file, 5L << 30, SEEK_DATA));
 	SHOW(lseek(file, 5L << 30, SEEK_HOLE));
 	SHOW(ftruncate(file, 0));
 	SHOW(fallocate(file, 0, 0, 100000));

@@ -122,13 +122,18 @@ impl Share {
         self.modify(node, |share| fs::fallocate(share.writer(node)?, mode, range.offset, range.len))
     }
 
+    /// On a writable share the host would take the guest's dirty pages for holes. After ENOSYS,
+    /// Linux says that all of a file is data, which is always safe.
     pub fn seek(&mut self, node: NodeId, seek: LseekIn) -> Result<u64> {
+        if self.access == Access::ReadWrite {
+            return Err(Errno::NOSYS);
+        }
         let target = match seek.whence as i32 {
             libc::SEEK_DATA => SeekFrom::Data(seek.offset),
             libc::SEEK_HOLE => SeekFrom::Hole(seek.offset),
             _ => return Err(Errno::INVAL),
         };
-        fs::seek(self.reader_or_writer(node)?, target)
+        fs::seek(self.reader(node)?, target)
     }
 
     pub fn sync(&mut self, node: NodeId, flags: u32) -> Result<()> {

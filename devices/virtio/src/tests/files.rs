@@ -66,6 +66,19 @@ fn a_read_marks_just_the_pages_that_it_fills() {
 }
 
 #[test]
+fn holes_are_reported_only_where_the_guest_has_no_dirty_pages() {
+    let directory = tempdir().unwrap();
+    fs::write(directory.path().join("file"), "data").unwrap();
+    let seek = LseekIn { whence: libc::SEEK_HOLE as u32, ..<_>::default() };
+    for (access, answer) in [(Access::ReadOnly, Ok(4_u64)), (Access::ReadWrite, Err(Errno::NOSYS))]
+    {
+        let mut mount = Mount::new(&directory, access);
+        let node = mount.walk("file");
+        assert_eq!(mount.call(LSEEK, node, &[seek.as_bytes()]), answer);
+    }
+}
+
+#[test]
 fn a_read_only_share_lets_the_guest_cache() {
     let directory = tempdir().unwrap();
     let mut mount = Mount::new(&directory, Access::ReadOnly);
