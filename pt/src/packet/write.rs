@@ -1,4 +1,4 @@
-//! Lays packets down in a flat buffer, eight bytes at a store and without branching on their data.
+//! Lays packets down in a flat buffer, eight bytes at a store whatever their length.
 
 use x86::CodeSize;
 
@@ -100,6 +100,10 @@ impl<'a> Writer<'a> {
     #[inline(always)]
     pub fn tnt(&mut self, tnt: &mut Tnt) {
         let bits = std::mem::replace(tnt, Tnt::EMPTY).0;
+        // Code that is dense in TIPs has one packet here, or none.
+        if bits < 1 << 7 {
+            return self.put(bits << 1, usize::from(bits != Tnt::EMPTY.0));
+        }
         let layout = TNT_LAYOUTS[(bits | 1).ilog2() as usize];
         // Spread the groups of six bits over bytes.
         let bits = bits & 0xFF_FFFF | (bits & 0xFFFF_FF00_0000) << 8;
