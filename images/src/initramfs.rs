@@ -1,7 +1,7 @@
 //! The initramfs: the init built into this program, and one kernel's modules. It is put together at
 //! each start, so a cache never holds the init of another ptvmm.
 
-use crate::cpio::Archive;
+use crate::archive::Archive;
 use crate::modules::Module;
 
 const INIT: &[u8] = include_bytes!(env!("PTVMM_INIT"));

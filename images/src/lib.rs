@@ -14,10 +14,10 @@
 //! ```
 
 mod apt;
+mod archive;
 mod bzimage;
 mod cache;
 mod compression;
-mod cpio;
 mod error;
 mod initramfs;
 mod kernel;
