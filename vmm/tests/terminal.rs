@@ -168,3 +168,15 @@ fn in_a_pipeline_only_the_streams_on_the_terminal_get_one() {
     assert_eq!(piped, "0\n2\ntyped\n");
     assert_eq!(terminal.wait().code(), Some(0));
 }
+
+#[test]
+fn ctrl_a_x_also_leaves_a_guest_with_its_own_initramfs() {
+    let vm = Vm::new().arg("-v").arg("--initramfs=initramfs");
+    vm.write("initramfs", images::minimal_initramfs(b""));
+    let vm = vm.arg("--cmdline=rdinit=/absent root=/dev/vda rootwait");
+    let mut terminal = Terminal::run(vm.command(&[]));
+    terminal.expect("Waiting for root device");
+    assert!(terminal.is_raw());
+    terminal.type_keys("\x01x");
+    assert_eq!(terminal.wait().code(), Some(130));
+}
