@@ -73,16 +73,12 @@ impl Entry {
 }
 
 impl Cache {
-    /// The user's cache: `$PTVMM_CACHE_DIR`, `$XDG_CACHE_HOME/ptvmm` or `~/.cache/ptvmm`.
+    /// The user's cache: `$XDG_CACHE_HOME/ptvmm`, or `~/.cache/ptvmm`.
     pub fn for_user() -> Result<Self> {
-        let variable =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let base = || {
-            let xdg = variable("XDG_CACHE_HOME").filter(|path| path.is_absolute());
-            xdg.or_else(|| Some(std::env::home_dir()?.join(".cache")))
-        };
-        let root = variable("PTVMM_CACHE_DIR").or_else(|| Some(base()?.join("ptvmm")));
-        Self::at(root.ok_or(Error::NoCacheDirectory)?)
+        let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let home = || Some(std::env::home_dir()?.join(".cache"));
+        let base = xdg.filter(|path| path.is_absolute()).or_else(home);
+        Self::at(base.ok_or(Error::NoCacheDirectory)?.join("ptvmm"))
     }
 
     /// The cache in `root`, which is created when something is first stored.

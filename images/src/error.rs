@@ -8,7 +8,7 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Error {
-    #[error("there is no cache directory: set HOME, XDG_CACHE_HOME or PTVMM_CACHE_DIR")]
+    #[error("there is no cache directory: set HOME or XDG_CACHE_HOME")]
     NoCacheDirectory,
     #[error("cannot {action} {}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },

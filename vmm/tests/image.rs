@@ -102,7 +102,7 @@ fn a_user_without_root_perf_or_a_cache_gets_a_decoded_trace() {
     let mut command = Command::new(home.join("ptvmm"));
     command.args(["run", "--timeout", "300", "--", "sh", "-c", script]).current_dir(home);
     command.env("HOME", home).env("PATH", &bin);
-    command.env_remove("XDG_CACHE_HOME").env_remove("PTVMM_CACHE_DIR");
+    command.env_remove("XDG_CACHE_HOME");
     if rustix::process::getuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }

@@ -74,7 +74,7 @@ impl Host {
         command.arg("image").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
             .env("APT_CONFIG", self.path("apt.conf"))
-            .env("PTVMM_CACHE_DIR", self.path("the cache"));
+            .env("XDG_CACHE_HOME", self.path("the cache"));
         command
     }
 
@@ -143,7 +143,7 @@ fn a_killed_build_leaves_nothing_and_the_next_is_whole() {
     run(host.build("tool").env("PATH", path)).expect_status(128 + 9);
     assert_eq!(succeed(&mut host.image(&["list"])), "");
     assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 1", "tool 1"]);
-    assert!(!host.path("the cache/scratch").exists());
+    assert!(!host.path("the cache/ptvmm/scratch").exists());
 }
 
 #[test]
@@ -164,9 +164,10 @@ fn list_shows_entries_and_clean_removes_only_them() {
     let host = Host::new();
     let tree = succeed(&mut host.build("tool"));
     assert_eq!(succeed(&mut host.image(&["list"])), format!("packages  tool         2 B  {tree}"));
-    host.write("the cache/notes", "the user's");
+    host.write("the cache/ptvmm/notes", "the user's");
     succeed(&mut host.image(&["clean"]));
-    let left = host.path("the cache").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let left =
+        host.path("the cache/ptvmm").read_dir().unwrap().map(|file| file.unwrap().file_name());
     let mut left: Vec<_> = left.collect();
     left.sort();
     assert_eq!(left, ["lock", "notes"]);

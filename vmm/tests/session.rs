@@ -202,7 +202,10 @@ fn only_the_working_directory_and_the_build_id_cache_reach_the_host() {
     for kernel in KERNELS {
         let vm = Vm::new().kernel(kernel);
         let mut command = vm.command(&["sh", "-ec", script]);
-        command.env("HOME", home.path()).env("PTVMM_CACHE_DIR", cache.root()).env("LC_ALL", "C");
+        command
+            .env("HOME", home.path())
+            .env("XDG_CACHE_HOME", cache.root().parent().unwrap())
+            .env("LC_ALL", "C");
         assert_eq!(
             output_of(command.env("ELSEWHERE", elsewhere.path())).success(),
             format!(
