@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread;
+use std::time::UNIX_EPOCH;
 
 use common::{KERNELS, Output, Vm};
 use rustix::process::{Pid, Signal, kill_process};
@@ -217,6 +218,17 @@ fn only_the_working_directory_and_the_build_id_cache_reach_the_host() {
         assert_eq!(fs::read(elsewhere.path().join("file")).unwrap(), b"host\n");
         assert!(!fs::exists("/etc/ptvmm-test").unwrap());
     }
+}
+
+/// Otherwise `make` would take a file that the guest has just written for old, or for one from the future.
+#[test]
+fn the_clock_is_never_ahead_of_the_host_nor_behind_the_launch() {
+    let now = || UNIX_EPOCH.elapsed().unwrap().as_nanos();
+    let (vm, launch) = (Vm::new(), now());
+    let (mut child, mut stdout) = spawn_reading(&mut vm.command(&["date", "+%s%N"]));
+    let guest: u128 = line(&mut stdout).trim_end().parse().unwrap();
+    assert!((launch..now()).contains(&guest), "{guest} after a launch at {launch}");
+    assert!(child.wait().unwrap().success());
 }
 
 #[test]

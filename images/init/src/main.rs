@@ -12,9 +12,11 @@ mod relay;
 mod stdio;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use protocol::{Job, ToGuest, ToHost};
 use rustix::system::{RebootCommand, reboot, sethostname};
+use rustix::time::{ClockId, clock_settime};
 
 use crate::error::{Doing, Result};
 use crate::port::{Port, PortWatcher};
@@ -55,12 +57,19 @@ fn serve() -> Result<()> {
 }
 
 fn set_up(job: &Job) -> Result<()> {
+    set_clock(job.time_ns)?;
     mounts::enter_host_root(job)?;
     sethostname(&job.hostname).doing("set the host name")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
     // A kernel without networking can still run the command.
     let _ = network::raise_loopback();
     Ok(())
+}
+
+/// The RTC counts whole seconds, and the files that the guest writes get their times from it.
+fn set_clock(time_ns: u64) -> Result<()> {
+    let time = Duration::from_nanos(time_ns).try_into().doing("read the host's time")?;
+    clock_settime(ClockId::Realtime, time).doing("set the clock")
 }
 
 fn report_failure(port: &Port, reason: String) -> Result<()> {

@@ -35,6 +35,7 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     }
     switch_root().doing("switch to the host's root")?;
     mount_kernel_file_systems()?;
+    hasten_write_back();
     for directory in OVERLAID {
         overlay(directory)?;
     }
@@ -72,6 +73,14 @@ fn mount_kernel_file_systems() -> Result<()> {
         symlink(target, link).doing(format_args!("create {link}"))?;
     }
     Ok(())
+}
+
+/// Lets a write to a file that stays open reach the host in two seconds, not thirty-five.
+fn hasten_write_back() {
+    for setting in ["dirty_expire_centisecs", "dirty_writeback_centisecs"] {
+        // A kernel without sysctls is only slower.
+        _ = fs::write(format!("/proc/sys/vm/{setting}"), "100");
+    }
 }
 
 fn overlay(target: &str) -> Result<()> {

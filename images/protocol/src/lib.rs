@@ -55,6 +55,8 @@ pub struct Job {
     pub build_id_cache: Option<Text>,
     /// The host's name.
     pub hostname: Text,
+    /// The host's time as this is sent, in nanoseconds since 1970.
+    pub time_ns: u64,
     /// The file mode creation mask.
     pub umask: u32,
     /// What stdin is.

@@ -7,6 +7,7 @@ use std::io::{IsTerminal, Read};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use images::Cache;
 use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG, Sink, Source, Text};
@@ -35,12 +36,22 @@ pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
         directory: text(directory),
         build_id_cache: build_id_cache().map(text),
         hostname: rustix::system::uname().nodename().to_bytes().into(),
+        time_ns: time_ns(),
         umask: umask(),
         stdin: source(stdin()),
         stdout: sink(stdout()),
         stderr: sink(stderr()),
         terminal: terminal::describe(),
     })
+}
+
+/// Brings up to date what has changed while the guest booted.
+pub fn refresh(mut job: Job) -> Job {
+    job.time_ns = time_ns();
+    if let Some(terminal) = &mut job.terminal {
+        terminal.size = terminal::size();
+    }
+    job
 }
 
 pub fn shares(job: &Job) -> Vec<Share> {
@@ -91,6 +102,10 @@ fn build_id_cache() -> Option<PathBuf> {
     let cache = home.is_absolute().then(|| home.join(".debug"))?;
     _ = fs::create_dir(&cache);
     cache.canonicalize().ok().filter(|path| path.is_dir())
+}
+
+fn time_ns() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
 fn umask() -> u32 {

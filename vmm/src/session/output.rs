@@ -10,7 +10,7 @@ use rustix::stdio;
 
 use super::input::Window;
 use super::link::Link;
-use super::{Error, host, terminal};
+use super::{Error, host, job, terminal};
 
 pub fn serve(link: &Link, job: Job, window: &Window) {
     if let Err(error) = try_serve(link, job, window) {
@@ -29,10 +29,7 @@ fn try_serve(link: &Link, job: Job, window: &Window) -> Result<(), Error> {
         };
         match message {
             ToHost::Ready => {
-                let mut job = job.take().ok_or(Error::Protocol)?;
-                // The window may have changed while the guest booted.
-                job.terminal.iter_mut().for_each(|terminal| terminal.size = terminal::size());
-                link.send(&ToGuest::Run(job));
+                link.send(&ToGuest::Run(job::refresh(job.take().ok_or(Error::Protocol)?)));
                 link.set_started();
                 window.open();
             }
