@@ -143,7 +143,7 @@ fn the_newest_trace_can_be_sampled(kernel: &str) {
 }
 
 fn perf_can_convert_time(kernel: &str) {
-    let script = "perf record -e intel_pt//u -- true; perf script -D | grep -m1 'Cap Time Zero'";
+    let script = "perf record -e intel_pt//u -- true; perf script -D | grep '^ *Cap Time Zero'";
     let line = Vm::new().kernel(kernel).shell(script).success();
     assert_eq!(line.split_whitespace().collect::<Vec<_>>(), ["Cap", "Time", "Zero", "1"]);
 }
