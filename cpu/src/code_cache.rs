@@ -17,6 +17,9 @@ use crate::translate::{Setting, Translator, Variant, stub_key};
 /// More than the code of any block.
 const BLOCK_RESERVE: usize = 32 << 10;
 
+/// Stubs are small, so without this their index could outgrow the code.
+const MAX_STUBS: usize = 1 << 16;
+
 const CODE_ALIGNMENT: u32 = 16;
 
 /// The index of a [`BlockTable`] in the frame.
@@ -111,6 +114,9 @@ impl CodeCache {
         let key = stub_key(instruction);
         if let Some(&entry) = self.stubs.get(&key) {
             return entry;
+        }
+        if self.stubs.len() == MAX_STUBS {
+            self.drop_everything(arena);
         }
         self.reserve(arena);
         let entry = self.code_end;

@@ -130,11 +130,15 @@ impl Core<'_> {
                 index => self.cache.sites.exits[index as usize],
             };
             code = match site.request {
-                Request::Data(check) if self.serve(check).is_some() => site.resume,
-                Request::Data(Check { shared: true, .. }) => match self.careful_block(&site) {
-                    Some(entry) => entry,
-                    None => return self.leave(&site),
-                },
+                Request::Data { check, holder } if self.serve(check, holder).is_some() => {
+                    site.resume
+                }
+                Request::Data { check: Check { shared: true, .. }, .. } => {
+                    match self.careful_block(&site) {
+                        Some(entry) => entry,
+                        None => return self.leave(&site),
+                    }
+                }
                 Request::Load(needed) if Units::enabled(self.state).contains(needed) => {
                     units = units | needed | Units::enabled(self.state).within(Units::VECTORS);
                     site.resume
@@ -187,8 +191,9 @@ impl Core<'_> {
 
     /// Finds the addend for a missed check, unless the access needs more than one.
     #[inline]
-    fn serve(&mut self, check: Check) -> Option<()> {
-        let (address, size, accessor) = (self.arena.r14, usize::from(check.size), self.accessor());
+    fn serve(&mut self, check: Check, holder: Option<u8>) -> Option<()> {
+        let address = holder.map_or(self.arena.r14, |number| self.state.gpr[usize::from(number)]);
+        let (size, accessor) = (usize::from(check.size), self.accessor());
         if check.shared && size > rest_of_page(address) {
             return None;
         }

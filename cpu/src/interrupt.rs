@@ -15,6 +15,10 @@ use crate::vcpu::{Core, Fallible};
 const TSS_STACKS: u64 = 4;
 const TSS_INTERRUPT_STACKS: u64 = 0x24;
 
+/// A delivery can become a #GP, that a page fault, and that a double fault. Only an #AC that raises
+/// itself goes on for longer, and a real processor hangs on that.
+const MAX_NESTING: usize = 8;
+
 #[derive(Clone, Copy)]
 pub enum Cause {
     External(u8),
@@ -66,7 +70,7 @@ impl Core<'_> {
     pub fn raise(&mut self, mut cause: Cause) -> Result<(), Exit> {
         // A guest that does nothing but fault must still be stoppable.
         self.slice.poll_due = true;
-        loop {
+        for _ in 0..MAX_NESTING {
             if let Cause::Exception(Exception { vector: Vector::PageFault, address, .. }) = cause {
                 self.state.cr2 = address;
             }
@@ -78,15 +82,14 @@ impl Core<'_> {
                 second.error_code |= 1;
             }
             cause = Cause::Exception(match cause {
-                Cause::Exception(first) if first.vector == Vector::DoubleFault => {
-                    return Err(Exit::Shutdown);
-                }
+                Cause::Exception(first) if first.vector == Vector::DoubleFault => break,
                 Cause::Exception(first) if first.doubles_with(&second) => {
                     Exception::new(Vector::DoubleFault, 0)
                 }
                 _ => second,
             });
         }
+        Err(Exit::Shutdown)
     }
 
     pub fn deliver(&mut self, cause: Cause) -> Fallible {

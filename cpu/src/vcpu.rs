@@ -46,7 +46,7 @@ pub struct Cpu {
     pub(crate) fpu: Box<Fpu>,
     pub(crate) latches: Latches,
     arena: Arena,
-    cache: CodeCache,
+    pub(crate) cache: CodeCache,
     writers: Vec<Writers>,
     mailbox: Arc<Mailbox>,
     ram: Ram,

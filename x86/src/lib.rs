@@ -23,11 +23,13 @@ pub const PAGE_SIZE: u64 = 4096;
 pub const PHYSICAL_ADDRESS_BITS: u32 = 40;
 
 /// Copies bit 47 of a linear address into the bits above it.
+#[inline]
 pub const fn canonical(address: u64) -> u64 {
     ((address << 16) as i64 >> 16) as u64
 }
 
 /// Whether four-level paging can map `address`.
+#[inline]
 pub const fn is_canonical(address: u64) -> bool {
     canonical(address) == address
 }

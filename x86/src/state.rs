@@ -111,11 +111,13 @@ impl VcpuState {
     }
 
     /// The current privilege level, which the processor keeps in SS.
+    #[inline]
     pub fn cpl(&self) -> u8 {
         self.ss.attributes.dpl()
     }
 
     /// The width of the code at RIP.
+    #[inline]
     pub fn code_size(&self) -> CodeSize {
         if self.efer.long_mode_active() && self.cs.attributes.long() {
             CodeSize::Bits64

@@ -139,3 +139,21 @@ fn a_segment_has_a_base_and_a_limit_in_32_bit_code() {
         [42, 0xF, 0x40_F100]
     );
 }
+
+#[test]
+fn an_alignment_check_that_raises_itself_does_not_hang() {
+    let mut machine = Machine::new();
+    machine.write(FRAMES, &assemble(32, 0, |a| a.push(eax)));
+    // A protected-mode gate to user code, which therefore keeps the misaligned stack.
+    machine.set_word(IDT + 17 * 8, 0x8E00 << 32 | u64::from(USER_CS_32) << 16);
+    let mut state = kernel_state();
+    (state.efer, state.cr0) = (Default::default(), state.cr0.with_paging(false));
+    (state.gdt.base, state.idt.base) = (GDT - KERNEL, IDT - KERNEL);
+    (state.cs, state.ss) =
+        (Segment::flat_code(USER_CS_32, 3, false), Segment::flat_data(USER_SS, 3));
+    (state.rip, state[Gpr::Rsp]) = (FRAMES, 0x7001);
+    state.rflags.set_alignment_check(true);
+    machine.cpu.set_state(state);
+    assert_eq!(machine.cpu.run(&mut machine.bus), crate::Exit::Shutdown);
+    assert_eq!(machine.cpu.state.rip, FRAMES);
+}

@@ -1,14 +1,24 @@
 //! The host instructions that surround the guest's. None of them changes a flag.
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOperand, Register};
 
+use super::glue;
 use crate::host::frame::{Frame, Home, RSP_BIAS};
+use crate::step::MAX_INSTRUCTION_LENGTH;
 
+const JMP_REL8: u8 = 0xEB;
 const JMP_REL32: u8 = 0xE9;
 const JRCXZ: u8 = 0xE3;
+const LOOP: u8 = 0xE2;
 const UD2: [u8; 2] = [0x0F, 0x0B];
+
+const EXIT_SIZE: usize = 9;
+
+/// How many exits an island sets aside for the guards that follow it.
+const SPARE_EXITS: usize = 2;
 
 /// `[base + displacement]`.
 pub fn at(base: Register, displacement: i64) -> MemoryOperand {
@@ -49,42 +59,71 @@ pub fn jump(from: u32, to: u32) -> [u8; 5] {
     [JMP_REL32, a, b, c, d]
 }
 
-/// A forward branch whose target is not known yet.
-#[must_use]
-pub struct Pending {
-    /// The index of the byte after its displacement.
-    end: usize,
-    short: bool,
+/// `mov ecx, site; jmp [exit]`.
+fn exit(site: u32) -> [u8; EXIT_SIZE] {
+    const DISPLACEMENT: u8 = (RSP_BIAS + offset_of!(Frame, exit)) as u8;
+    let [a, b, c, d] = site.to_le_bytes();
+    [0xB9, a, b, c, d, 0xFF, 0x64, 0x24, DISPLACEMENT]
 }
 
+/// A forward branch whose target is not known yet. This is the index of the byte after it.
+#[must_use]
+pub struct Pending(usize);
+
+/// Builds one piece of code at a time.
+///
+/// A *guard* leaves for an exit when a check fails. It must not be taken when the check passes:
+/// a predictor assumes that of every branch that it has no room to remember, and there is a guard
+/// for most memory accesses. The branches that leave the flags alone reach only 127 bytes, so
+/// exits lie in *islands*: before the code, after it, and if need be in the middle.
 pub struct Assembler {
     encoder: Encoder,
     code: Vec<u8>,
     origin: u32,
+    /// Whether guards use LOOP, which is shorter, but slow except on AMD's processors.
+    pub guards_with_loop: bool,
+    /// The bytes of the last island that no guard has taken yet.
+    spare: Range<usize>,
+    /// The guards whose exits go into the next island, and their sites.
+    stranded: Vec<(Pending, u32)>,
+    /// The site and the code offset of each guard's exit.
+    pub guard_exits: Vec<(u32, u32)>,
 }
 
 impl Assembler {
     pub fn new() -> Self {
-        Self { encoder: Encoder::new(64), code: Vec::new(), origin: 0 }
+        Self {
+            encoder: Encoder::new(64),
+            code: Vec::new(),
+            origin: 0,
+            guards_with_loop: std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            spare: 0..0,
+            stranded: Vec::new(),
+            guard_exits: Vec::new(),
+        }
     }
 
     /// Starts on code that will stand at the offset `origin`.
     pub fn start(&mut self, origin: u32) {
         self.code.clear();
-        self.origin = origin;
+        self.guard_exits.clear();
+        (self.origin, self.spare) = (origin, 0..0);
     }
 
     pub fn code(&self) -> &[u8] {
+        assert!(self.stranded.is_empty());
         &self.code
     }
 
-    /// The code offset of the next instruction.
+    /// The code offset of the next byte.
     pub fn here(&self) -> u32 {
         self.origin + self.code.len() as u32
     }
 
-    /// An instruction that cannot be encoded becomes UD2, and so the guest's #UD.
-    pub fn emit(&mut self, instruction: Result<Instruction, IcedError>) {
+    /// Emits any instruction, and returns its code offset. One that cannot be encoded becomes UD2,
+    /// and so the guest's #UD.
+    pub fn emit(&mut self, instruction: Result<Instruction, IcedError>) -> u32 {
+        self.make_room(MAX_INSTRUCTION_LENGTH);
         let start = self.code.len();
         self.encoder.set_buffer(std::mem::take(&mut self.code));
         let encoded = instruction.and_then(|instruction| self.encoder.encode(&instruction, 0));
@@ -94,25 +133,34 @@ impl Assembler {
             self.code.truncate(start);
             self.code.extend(UD2);
         }
+        self.origin + start as u32
+    }
+
+    #[inline]
+    fn append(&mut self, bytes: &[u8]) {
+        self.make_room(bytes.len());
+        self.code.extend_from_slice(bytes);
     }
 
     pub fn lea(&mut self, to: Register, address: MemoryOperand) {
-        let code = if to.is_gpr64() { Code::Lea_r64_m } else { Code::Lea_r32_m };
-        self.emit(Instruction::with2(code, to, address));
+        self.append(&glue::lea(to, address));
     }
 
     pub fn load(&mut self, to: Register, from: MemoryOperand) {
-        let code = if to.is_gpr64() { Code::Mov_r64_rm64 } else { Code::Mov_r32_rm32 };
-        self.emit(Instruction::with2(code, to, from));
+        self.append(&glue::load(to, from));
     }
 
     pub fn store(&mut self, to: MemoryOperand, from: Register) {
-        self.emit(Instruction::with2(Code::Mov_rm64_r64, to, from));
+        self.append(&glue::store(to, from));
+    }
+
+    pub fn store_word(&mut self, to: MemoryOperand, value: u16) {
+        self.append(&glue::store_word(to, value));
     }
 
     pub fn copy(&mut self, to: Register, from: Register) {
         if to != from {
-            self.emit(Instruction::with2(Code::Mov_r64_rm64, to, from));
+            self.append(&glue::copy(to, from));
         }
     }
 
@@ -151,17 +199,81 @@ impl Assembler {
 
     /// Sets RCX to `from` divided by the page size.
     pub fn page_number(&mut self, from: Register) {
-        let code = Code::VEX_Shrx_r64_rm64_r64;
-        self.emit(Instruction::with3(code, Register::RCX, from, Register::RSP));
+        self.append(&glue::page_number(from));
     }
 
-    /// Leaves translated code through `site`.
-    pub fn exit(&mut self, site: u32) {
-        self.set(Register::RCX, site);
-        self.emit(Instruction::with1(Code::Jmp_rm64, field(offset_of!(Frame, exit))));
+    /// Sets RCX to the TLB slot of the address in `from`.
+    pub fn slot_number(&mut self, from: Register) {
+        self.page_number(from);
+        self.append(&glue::KEEP_CX);
+    }
+
+    /// Leaves translated code through `site`, and returns the exit's code offset.
+    pub fn exit(&mut self, site: u32) -> u32 {
+        self.append(&exit(site));
+        self.here() - EXIT_SIZE as u32
+    }
+
+    /// The value of RCX that passes a guard.
+    pub fn pass(&self) -> i64 {
+        self.guards_with_loop.into()
+    }
+
+    /// Leaves through `site` unless RCX, which must be below 2^56, [passes](Self::pass).
+    pub fn guard(&mut self, site: u32) {
+        if !self.guards_with_loop {
+            self.append(&glue::NONZERO_IF_ZERO);
+        }
+        self.make_room(2 + EXIT_SIZE);
+        self.code.extend([if self.guards_with_loop { LOOP } else { JRCXZ }, 0]);
+        let guard = Pending(self.code.len());
+        if !self.spare.is_empty() && guard.0 - self.spare.start <= 128 {
+            let place = self.spare.start;
+            self.spare.start += EXIT_SIZE;
+            self.code[place..][..EXIT_SIZE].copy_from_slice(&exit(site));
+            self.connect(guard, site, place);
+        } else {
+            self.stranded.push((guard, site));
+        }
+    }
+
+    /// Places the waiting exits here, where execution must not fall through. With `more_follows`,
+    /// sets aside some more.
+    pub fn island(&mut self, more_follows: bool) {
+        let mut stranded = std::mem::take(&mut self.stranded);
+        for (guard, site) in stranded.drain(..) {
+            self.connect(guard, site, self.code.len());
+            self.code.extend(exit(site));
+        }
+        self.stranded = stranded;
+        let start = self.code.len();
+        self.spare = start..start + if more_follows { SPARE_EXITS * EXIT_SIZE } else { 0 };
+        self.code.resize(self.spare.end, 0xCC);
+    }
+
+    fn connect(&mut self, guard: Pending, site: u32, place: usize) {
+        let distance = i8::try_from(place as isize - guard.0 as isize).expect("an exit in reach");
+        self.code[guard.0 - 1] = distance as u8;
+        self.guard_exits.push((site, self.origin + place as u32));
+    }
+
+    /// Jumps over an island now, if after `size` more bytes that would be too late. Guards lie
+    /// further apart than their exits, so the oldest is the one to watch.
+    #[inline]
+    fn make_room(&mut self, size: usize) {
+        if self
+            .stranded
+            .first()
+            .is_some_and(|(guard, _)| self.code.len() + size + 2 - guard.0 > 127)
+        {
+            let island = (self.stranded.len() + SPARE_EXITS) * EXIT_SIZE;
+            self.code.extend([JMP_REL8, i8::try_from(island).expect("a small island") as u8]);
+            self.island(true);
+        }
     }
 
     pub fn jump(&mut self, target: u32) {
+        self.make_room(5);
         self.code.extend(jump(self.here(), target));
     }
 
@@ -170,24 +282,16 @@ impl Assembler {
         self.code.extend([JRCXZ, target.wrapping_sub(self.here() + 2) as u8]);
     }
 
-    /// Branches forward, by less than 128 bytes, if RCX is zero.
-    pub fn skip_if_rcx_zero(&mut self) -> Pending {
-        self.code.extend([JRCXZ, 0]);
-        Pending { end: self.code.len(), short: true }
-    }
-
     /// Branches forward if the truth of `condition` is `wanted`.
     pub fn branch_if(&mut self, condition: ConditionCode, wanted: bool) -> Pending {
         let number = condition as u8 - ConditionCode::o as u8;
-        self.code.extend([0x0F, 0x80 | number ^ u8::from(!wanted), 0, 0, 0, 0]);
-        Pending { end: self.code.len(), short: false }
+        self.append(&[0x0F, 0x80 | number ^ u8::from(!wanted), 0, 0, 0, 0]);
+        Pending(self.code.len())
     }
 
     /// Makes `branch` land here.
-    pub fn bind(&mut self, branch: Pending) {
-        let distance = (self.code.len() - branch.end) as u32;
-        let width = if branch.short { 1 } else { 4 };
-        assert!(!branch.short || distance < 128);
-        self.code[branch.end - width..branch.end].copy_from_slice(&distance.to_le_bytes()[..width]);
+    pub fn bind(&mut self, Pending(end): Pending) {
+        let distance = (self.code.len() - end) as u32;
+        self.code[end - 4..end].copy_from_slice(&distance.to_le_bytes());
     }
 }

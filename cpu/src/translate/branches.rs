@@ -44,6 +44,7 @@ enum Last {
 impl Emitter<'_> {
     /// Emits the start of a block, and returns the code offset of its entry.
     pub fn entry(&mut self) -> u32 {
+        self.asm.island(true);
         let end_slice = self.asm.here();
         self.exit(Request::EndSlice);
         let entry = self.asm.here();
@@ -61,11 +62,9 @@ impl Emitter<'_> {
     pub fn check_next_page(&mut self, generation: u32) {
         let request = Request::NextPage { generation };
         self.linear_address(R14, PAGE_SIZE as i64);
-        self.probe_code();
-        self.exit_unless_rcx_zero(request);
+        self.probe_code(request);
         self.asm.load(ECX, indexed(R15, R14, 4, offset_of!(BlockTable, generation) as i64));
-        self.asm.lea(ECX, at(RCX, (generation.wrapping_neg() as i32).into()));
-        self.exit_unless_rcx_zero(request);
+        self.exit_unless(generation, request);
     }
 
     /// Emits a branch, and returns the page offset of the next instruction if the block runs on.
@@ -137,9 +136,14 @@ impl Emitter<'_> {
 
     pub fn finish(&mut self) {
         for SideExit { branch, from, taken, target } in std::mem::take(&mut self.side_exits) {
+            self.asm.island(false);
             self.asm.bind(branch);
             self.position = from;
             self.go_to(target, Last::Conditional { taken }, 0);
+        }
+        self.asm.island(false);
+        for &(site, exit) in &self.asm.guard_exits {
+            self.sites.exits[site as usize].exit = exit;
         }
     }
 
@@ -184,14 +188,13 @@ impl Emitter<'_> {
 
     /// Sets RCX to the code for the address in R14. A branch that misses the TLB is stepped.
     fn find_block(&mut self) {
-        self.probe_code();
-        self.exit_unless_rcx_zero(Request::Step(None));
+        self.probe_code(Request::Step(None));
         self.asm.load(ECX, indexed(R15, R14, 4, 0));
         self.asm.lea(RCX, element(CODE_OFFSET, RCX, 1));
     }
 
-    fn probe_code(&mut self) {
-        self.probe(R14, 1, offset_of!(Tlb, code_tags), offset_of!(Tlb, code_addends));
+    fn probe_code(&mut self, request: Request) {
+        self.probe(R14, 1, [offset_of!(Tlb, code_tags), offset_of!(Tlb, code_addends)], request);
     }
 
     fn tag(&self, last: Last) -> u16 {
@@ -212,7 +215,7 @@ impl Emitter<'_> {
 
     fn log_tag(&mut self, record: usize, tag: u16) {
         let place = log_byte(record * RECORD_SIZE + Branch::TAG_OFFSET);
-        self.asm.emit(Instruction::with2(Code::Mov_rm16_imm16, place, u32::from(tag)));
+        self.asm.store_word(place, tag);
     }
 
     /// Makes a branch happen: until now, its records lay beyond the log's end.

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use iced_x86::Register::{CX, ECX, R14, R15, RCX};
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
-use x86::{Gpr, Rflags};
+use x86::{Gpr, PAGE_SIZE, Rflags};
 
 use super::address::{Access, PAGE, home_of};
 use super::assembler::{Assembler, at, element, field, indexed};
@@ -66,7 +66,7 @@ impl Emitter<'_> {
             Class::SetFlag { field: part, value } => {
                 if instruction.code() == Code::Sti {
                     self.asm.load(ECX, field(offset_of!(Frame, interrupt_window)));
-                    self.exit_unless_rcx_zero(Request::Step(None));
+                    self.exit_unless(0, Request::Step(None));
                 }
                 self.asm.emit(Instruction::with2(Code::Mov_rm32_imm32, field(part), value));
             }
@@ -81,28 +81,36 @@ impl Emitter<'_> {
     }
 
     pub fn exit(&mut self, request: Request) {
-        let exit = self.asm.here();
-        self.asm.exit(self.sites.exits.len() as u32);
+        let exit = self.asm.exit(self.sites.exits.len() as u32);
+        self.sites.exits.push(Site { position: self.position, exit, resume: 0, request });
+    }
+
+    /// The site learns where its exit lies when the block is finished.
+    fn guard(&mut self, request: Request) {
+        self.asm.guard(self.sites.exits.len() as u32);
         let resume = self.asm.here();
-        self.sites.exits.push(Site { position: self.position, exit, resume, request });
+        self.sites.exits.push(Site { position: self.position, exit: 0, resume, request });
     }
 
-    pub fn exit_unless_rcx_zero(&mut self, request: Request) {
-        let done = self.asm.skip_if_rcx_zero();
-        self.exit(request);
-        self.asm.bind(done);
+    /// Leaves with `request` unless ECX is `expected`.
+    pub fn exit_unless(&mut self, expected: u32, request: Request) {
+        let offset = (self.asm.pass() as u32).wrapping_sub(expected) as i32;
+        self.asm.lea(ECX, at(RCX, offset.into()));
+        self.guard(request);
     }
 
-    /// Leaves the addend for `address` in R15, and zero in RCX if `size` bytes there hit the TLB.
-    /// `tags` and `addends` are offsets in a [`Tlb`].
-    pub fn probe(&mut self, address: Register, size: u16, tags: usize, addends: usize) {
+    /// Leaves with `request` unless `size` bytes at `address` hit the TLB, and else loads R15 with
+    /// their addend. `columns` are the offsets of the tags and the addends in a [`Tlb`].
+    pub fn probe(&mut self, address: Register, size: u16, columns: [usize; 2], request: Request) {
         let tlb = offset_of!(Frame, tlbs) + self.privilege as usize * size_of::<Tlb>();
-        self.asm.page_number(address);
-        self.asm.emit(Instruction::with2(Code::Movzx_r32_rm16, ECX, CX));
-        self.asm.load(R15, element(tlb + addends, RCX, 8));
-        self.asm.load(RCX, element(tlb + tags, RCX, 8));
-        self.asm.lea(RCX, indexed(RCX, address, 1, i64::from(size) - 1));
+        let [tags, addends] = columns.map(|column| element(tlb + column, RCX, 8));
+        let last_byte = i64::from(size) - 1 + self.asm.pass() * PAGE_SIZE as i64;
+        self.asm.slot_number(address);
+        self.asm.load(R15, addends);
+        self.asm.load(RCX, tags);
+        self.asm.lea(RCX, indexed(RCX, address, 1, last_byte));
         self.asm.page_number(RCX);
+        self.guard(request);
         self.addend_in_r15 = None;
     }
 
@@ -110,11 +118,9 @@ impl Emitter<'_> {
     fn check(&mut self, address: Register, check: Check) {
         let tags =
             if check.write { offset_of!(Tlb, write_tags) } else { offset_of!(Tlb, read_tags) };
-        self.probe(address, check.size, tags, offset_of!(Tlb, data_addends));
-        let hit = self.asm.skip_if_rcx_zero();
-        self.asm.copy(R14, address);
-        self.exit(Request::Data(check));
-        self.asm.bind(hit);
+        let holder = HOMES.iter().position(|&home| home == Home::Host(address));
+        let request = Request::Data { check, holder: holder.map(|number| number as u8) };
+        self.probe(address, check.size, [tags, offset_of!(Tlb, data_addends)], request);
     }
 
     fn check_alone(&mut self, address: Register, access: &Access) -> MemoryOperand {
@@ -157,7 +163,7 @@ impl Emitter<'_> {
         if !self.units.contains(units) {
             let missing = field(offset_of!(Frame, missing_units) + usize::from(units.bits()));
             self.asm.emit(Instruction::with2(Code::Movzx_r32_rm8, ECX, missing));
-            self.exit_unless_rcx_zero(Request::Load(units));
+            self.exit_unless(0, Request::Load(units));
             self.units = self.units | units;
         }
         let memory = match (decoded.access, decoded.address) {
@@ -190,8 +196,8 @@ impl Emitter<'_> {
         let base = access.address.register(self.asm);
         self.asm.fetch(RCX, home_of(offset));
         match offset.size() {
-            2 => self.asm.emit(Instruction::with2(Code::Movsx_r64_rm16, RCX, CX)),
-            4 => self.asm.emit(Instruction::with2(Code::Movsxd_r64_rm32, RCX, ECX)),
+            2 => _ = self.asm.emit(Instruction::with2(Code::Movsx_r64_rm16, RCX, CX)),
+            4 => _ = self.asm.emit(Instruction::with2(Code::Movsxd_r64_rm32, RCX, ECX)),
             _ => {}
         }
         self.asm.set(R15, (offset.size() * 8).ilog2());

@@ -9,6 +9,7 @@ mod assembler;
 mod branches;
 mod decode;
 mod emitter;
+mod glue;
 mod native;
 mod sharing;
 pub mod site;
@@ -66,6 +67,12 @@ impl Translator {
             block: Block::default(),
             planner: Planner::default(),
         }
+    }
+
+    /// Goes over to the other kind of guard, so that one host can test both.
+    #[cfg(test)]
+    pub fn switch_guards(&mut self) {
+        self.asm.guards_with_loop ^= true;
     }
 
     pub fn code(&self) -> &[u8] {

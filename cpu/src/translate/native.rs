@@ -106,8 +106,7 @@ pub fn emit_native(
             spilled => asm.fetch(stand_in.scratch, spilled),
         }
     }
-    let trap_offset = asm.here();
-    asm.emit(Ok(host));
+    let trap_offset = asm.emit(Ok(host));
     for stand_in in stand_ins.iter().flatten().filter(|stand_in| stand_in.store) {
         match stand_in.home {
             Home::Host(whole) => {

@@ -33,7 +33,7 @@ pub struct Site {
     pub position: Position,
     /// The code offset of the exit, which a jump may replace.
     pub exit: u32,
-    /// The code offset after it.
+    /// For a guard's exit, the code offset after the guard.
     pub resume: u32,
     pub request: Request,
 }
@@ -54,8 +54,9 @@ pub enum Request {
     EndSlice,
     /// Go on at the position, and replace this exit with a jump there.
     Link,
-    /// The TLB has no entry for the address in R14. Resume with its addend in R15.
-    Data(Check),
+    /// The TLB has no entry for the address in the guest register `holder`, or else in R14. Resume
+    /// with its addend in R15.
+    Data { check: Check, holder: Option<u8> },
     /// Resume with these units loaded.
     Load(Units),
     /// The instruction runs on into a page that is not the one it was translated from.
