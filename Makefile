@@ -3,7 +3,7 @@
 CARGO ?= cargo
 PTVMM = $(CARGO) run --quiet --locked --release --package ptvmm --
 
-.PHONY: build run test bench
+.PHONY: build run test bench lab
 .NOTPARALLEL:
 
 build:
@@ -19,3 +19,11 @@ test:
 # `make bench ONLY="gzip ptvmm"` runs only the named rows and columns; ROUNDS=1 is quicker.
 bench:
 	$(CARGO) bench --locked --package ptvmm --bench speed -- $(if $(ROUNDS),--rounds $(ROUNDS)) $(ONLY)
+
+# `make lab CMD='ptvmm run -- ls /'` runs a shell command beside a real /dev/kvm; LAB_FLAGS go to lab/run.sh.
+# The command travels in the environment, so that make leaves its quotes and dollars alone.
+unexport CMD
+lab: export LAB_COMMAND = $(value CMD)
+lab: build
+	@test -n "$$LAB_COMMAND" || { echo "usage: make lab CMD='...' [LAB_FLAGS='...']" >&2; exit 2; }
+	@PTVMM="$${CARGO_TARGET_DIR:-target}/release/ptvmm" lab/run.sh $(LAB_FLAGS) -- sh -c "$$LAB_COMMAND"

@@ -1,0 +1,177 @@
+#!/bin/sh
+# Runs a command on a Linux that has a real /dev/kvm, inside QEMU's software CPU. See docs/lab.md.
+set -eu
+
+usage='usage: lab/run.sh [--cpus N] [--no-npt] [--timeout SECONDS] [--] COMMAND...'
+here=$(dirname -- "$(readlink -f -- "$0")")
+
+# fail STATUS MESSAGE
+fail() {
+    printf 'lab: %s\n' "$2" >&2
+    exit "$1"
+}
+
+# require_positive OPTION VALUE
+require_positive() {
+    case $2 in
+    '' | 0* | *[!0-9]*) fail 2 "$1 needs a whole number above 0, not '$2'" ;;
+    esac
+}
+
+# Prints each argument as one shell word. The dot protects trailing newlines.
+quote() {
+    for word; do
+        word=$(printf '%s.' "$word" | LC_ALL=C sed "s/'/'\\\\''/g")
+        printf " '%s'" "${word%.}"
+    done
+}
+
+# Prints a path as the value of a QEMU option, where a comma is written twice.
+qemu_value() {
+    printf '%s' "$1" | sed 's/,/,,/g'
+}
+
+# Prints the root of a Debian package's tree in ptvmm's cache.
+package() {
+    "$ptvmm" image build --package "$1" || fail 125 "cannot fetch $1"
+}
+
+# Copies a module into the initramfs, and lists it after those that it depends on.
+add_module() (
+    name=$(printf '%s' "$1" | tr - _)
+    copy=$initramfs/modules/$name.ko
+    [ ! -e "$copy" ] || return 0
+    file=$(grep -m 1 -E "/$(printf '%s' "$name" | sed 's/_/[-_]/g')\.ko(\.xz)?$" "$scratch/modules") ||
+        fail 125 "$linux has no module $name"
+    case $file in
+    *.xz) "$busybox" xzcat "$file" ;;
+    *) cat "$file" ;;
+    esac >"$copy"
+    for dependency in $(grep -azm 1 '^depends=' "$copy" | cut -d = -f 2 | tr ',\0' '  '); do
+        add_module "$dependency"
+    done
+    echo "$name" >>"$initramfs/modules/order"
+)
+
+build_initramfs() {
+    mkdir -p "$initramfs/bin" "$initramfs/modules"
+    cp "$busybox" "$initramfs/bin/busybox"
+    ln -s busybox "$initramfs/bin/sh"
+    install -m 755 "$here/init.sh" "$initramfs/init"
+    find "$linux" -name '*.ko*' >"$scratch/modules"
+    for module in virtio_pci 9pnet_virtio 9p overlay kvm_amd; do
+        # Newer kernels have some of them built in.
+        if ! find "$linux" -maxdepth 5 -name modules.builtin -exec cat {} + | grep -q "/$module\.ko$"; then
+            add_module "$module"
+        fi
+    done
+    (cd "$initramfs" && find . | "$busybox" cpio -o -H newc -R 0:0 2>/dev/null) >"$scratch/initramfs.cpio"
+}
+
+# Fills the directory that the lab sees as /run/lab.
+prepare_exchange() {
+    mkdir -p "$exchange/bin"
+    # A copy, so that a build on the host cannot change the program under the lab.
+    cp "$ptvmm" "$exchange/bin/ptvmm"
+    : >"$exchange/stdout"
+    : >"$exchange/stderr"
+    ln -s "$directory" "$exchange/directory"
+    {
+        printf 'export%s\n' "$(quote "PATH=/run/lab/bin:$PATH" PTVMM=/run/lab/bin/ptvmm)"
+        for name in HOME XDG_CACHE_HOME PTVMM_CACHE_DIR; do
+            if value=$(printenv "$name"); then
+                printf 'export%s\n' "$(quote "$name=$value")"
+            fi
+        done
+        printf 'cd%s || exit 125\nexec%s\n' "$(quote "$directory")" "$(quote "$@")"
+    } >"$exchange/command"
+}
+
+start_qemu() {
+    share=local,security_model=none,multidevs=remap
+    # The kernel's own tests of the clock and of its ciphers are slow or wrong on a software CPU.
+    cmdline='console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check cryptomgr.notests'
+    # A tree lacks the dependencies that the host has, so firmware may be in either.
+    LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu:$qemu/lib/x86_64-linux-gnu:$qemu/usr/lib \
+        QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
+        timeout --foreground --kill-after 5 "$seconds" "$qemu/usr/bin/qemu-system-x86_64" \
+        -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" -L /usr/share/qemu -L /usr/share/seabios \
+        -accel tcg -cpu max,la57=off -smp "$cpus" -m 3G \
+        -nodefaults -no-user-config -no-reboot -display none -serial "file:$scratch/console" \
+        -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt" \
+        -virtfs "$share,mount_tag=host,readonly=on,path=/" \
+        -virtfs "$share,mount_tag=directory,path=$(qemu_value "$directory")" \
+        -virtfs "$share,mount_tag=exchange,path=$(qemu_value "$exchange")" \
+        </dev/null >"$scratch/qemu" 2>&1 &
+    machine=$!
+}
+
+# Prints a file as it grows, until the lab ends. If nobody reads any more, that ends the lab.
+follow() {
+    tail -c +1 -f -s 0.1 --pid "$machine" "$1" || {
+        : >"$scratch/unread"
+        kill "$machine" 2>/dev/null
+    }
+}
+
+# shellcheck disable=SC2317 # The EXIT trap calls it.
+clean_up() {
+    [ -z "$machine" ] || kill "$machine" 2>/dev/null || :
+    wait
+    rm -rf "$scratch"
+}
+
+cpus=1 npt=1 seconds=600
+while [ $# -gt 0 ]; do
+    case $1 in
+    --cpus) require_positive "$1" "${2-}" && cpus=$2 && shift ;;
+    --timeout) require_positive "$1" "${2-}" && seconds=$2 && shift ;;
+    --no-npt) npt=0 ;;
+    -h | --help) echo "$usage" && exit ;;
+    --) shift && break ;;
+    -*) fail 2 "unknown option $1; $usage" ;;
+    *) break ;;
+    esac
+    shift
+done
+[ $# -gt 0 ] || fail 2 "no command; $usage"
+
+directory=$(pwd -P)
+[ "$directory" != / ] || fail 2 'the working directory is writable in the lab: start from another than /'
+ptvmm=$(command -v -- "${PTVMM:-$here/../target/release/ptvmm}") || :
+if [ ! -f "$ptvmm" ] || [ ! -x "$ptvmm" ]; then
+    fail 125 "cannot run ${PTVMM:-target/release/ptvmm}: run 'make build', or set PTVMM"
+fi
+
+# The lab has no network, so ptvmm's own kernels are fetched here too.
+"$ptvmm" image build >/dev/null
+qemu=$(package qemu-system-x86)
+busybox=$(find "$(package busybox-static)" -type f -path '*/bin/busybox')
+[ -n "$busybox" ] || fail 125 'found no busybox in busybox-static'
+# The cloud kernel lacks 9p. QEMU boots the unpacked one through PVH, which saves seconds.
+linux=$(package linux-image-amd64)
+vmlinux=$("$ptvmm" image build --kernel "$(find "$linux/boot" -name 'vmlinuz-*')")
+
+machine=
+scratch=$(mktemp -d -t ptvmm-lab.XXXXXX)
+initramfs=$scratch/initramfs exchange=$scratch/exchange
+trap clean_up EXIT
+trap 'exit 129' HUP
+trap 'exit 130' INT
+trap 'exit 143' TERM
+
+build_initramfs
+prepare_exchange "$@"
+start_qemu
+follow "$exchange/stdout" &
+follow "$exchange/stderr" >&2 &
+ending=0
+wait "$machine" || ending=$?
+machine=
+wait
+
+[ ! -e "$scratch/unread" ] || exit 141
+[ ! -s "$exchange/status" ] || exit "$(cat "$exchange/status")"
+[ "$ending" != 124 ] || fail 124 "the time limit of $seconds s ran out; --timeout raises it"
+tail -q -n 60 "$scratch/console" "$scratch/qemu" >&2 2>/dev/null || :
+fail 125 'the lab stopped before the command ended'
