@@ -97,7 +97,7 @@ fn is_integer_computation(mnemonic: Mnemonic) -> bool {
 /// Whether the instruction does nothing that a guest can see.
 pub fn is_no_op(instruction: &Instruction) -> bool {
     use Mnemonic::*;
-    matches!(instruction.mnemonic(), Nop | Reservednop | Pause | Endbr32 | Endbr64)
+    matches!(instruction.mnemonic(), Nop | Reservednop | Endbr32 | Endbr64)
         // Hints, and the instructions of absent features that live among the reserved NOPs.
         || instruction.cpuid_features().iter().any(|feature| {
             matches!(feature, Feature::PREFETCHW | Feature::PREFETCHWT1)

@@ -20,6 +20,8 @@ pub struct Slice {
     pub poll_due: bool,
     /// An interrupt may be waiting for RFLAGS.IF.
     pub awaits_window: bool,
+    /// The PAUSE instructions since the thread last offered its core to others.
+    pub pauses: u32,
 }
 
 impl Core<'_> {

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::image_command::ImageCommand;
 use crate::layout::{GIB, MAX_MEMORY, MIB};
+use crate::machine::MAX_CPUS;
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
 #[derive(Debug, Parser)]
@@ -48,6 +49,11 @@ pub struct RunOptions {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub cmdline: Option<String>,
 
+    /// The number of the guest's processors
+    #[arg(long, value_name = "N", default_value = "1", value_parser = cpu_count)]
+    #[arg(allow_hyphen_values = true)]
+    pub cpus: u8,
+
     /// The guest's RAM, such as 512M or 4G
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = memory_size)]
     #[arg(allow_hyphen_values = true)]
@@ -68,6 +74,11 @@ pub struct RunOptions {
     /// What to run in the guest [default: a shell]
     #[arg(trailing_var_arg = true, conflicts_with = "initramfs")]
     pub command: Vec<OsString>,
+}
+
+fn cpu_count(text: &str) -> Result<u8, String> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
+    count.ok_or(format!("give a whole number from 1 to {MAX_CPUS}"))
 }
 
 fn memory_size(text: &str) -> Result<u64, String> {
@@ -109,6 +120,14 @@ mod tests {
         }
         for text in ["", "G", "512", "0M", "-1G", "1.5G", "1T", "2049K", "99999999999999999999G"] {
             assert!(memory_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn cpu_counts() {
+        assert_eq!(["1", "64"].map(cpu_count), [Ok(1), Ok(64)]);
+        for text in ["", "0", "65", "256", "-1", "two", "1.5"] {
+            assert!(cpu_count(text).is_err(), "{text}");
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{status, text};
 
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
-    let mut machine = Machine::new(options.memory)?;
+    let mut machine = Machine::new(options.memory, options.cpus)?;
     let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
     let cache = Cache::for_user()?;
     let choice = options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from);
@@ -28,7 +28,8 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         }
         (false, _) => return Err(Error::NotLinux(image.original().into())),
     };
-    let state = boot::load(machine.memory(), kernel, &initramfs, &command_line(options))?;
+    let state =
+        boot::load(machine.memory(), options.cpus, kernel, &initramfs, &command_line(options))?;
     drop(initramfs);
 
     let switch = machine.switch();

@@ -3,75 +3,12 @@
 mod common;
 mod tracing;
 
-use common::Vm;
-use tracing::Recording;
-
-/// Instructions between two of the samples that show where a decoded trace went.
-const SAMPLE_PERIOD: usize = 1000;
-
-/// Text that keeps gzip busy for some tens of millions of instructions.
-const MAKE_INPUT: &str = "seq 20000 >input";
-
-/// One `perf record` and what became of it.
-struct Run {
-    recording: Recording,
-    /// The file that held the code of each sample.
-    samples: Vec<String>,
-    errors: Vec<String>,
-}
-
-impl Run {
-    fn instructions_in(&self, file: &str) -> usize {
-        self.samples.iter().filter(|sample| sample.contains(file)).count() * SAMPLE_PERIOD
-    }
-
-    #[track_caller]
-    fn assert_whole(&self) {
-        assert_eq!(self.recording.truncations, 0);
-        assert!(self.errors.is_empty(), "{}", self.errors.join("\n"));
-    }
-}
-
-/// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must not complain.
-fn record<const N: usize>(kernel: &str, arguments: [&str; N]) -> [Run; N] {
-    let vm = Vm::new().kernel(kernel).time_limit(300);
-    let mut script = format!("{MAKE_INPUT}\n");
-    for (n, arguments) in arguments.iter().enumerate() {
-        script += &format!(
-            "perf record -o /tmp/{n}.data {arguments} >/dev/null
-            perf script -i /tmp/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
-            cp -r /tmp/{n}.data .\n"
-        );
-    }
-    assert_clean(&vm.shell(&(script + "dmesg")).success());
-
-    std::array::from_fn(|n| {
-        let decoded = vm.read(&format!("{n}.decoded"));
-        let lines = decoded.lines().map(str::to_owned);
-        let (errors, samples) = lines.partition(|line| line.contains("instruction trace error"));
-        Run { recording: Recording::read(&vm.dir().join(format!("{n}.data"))), samples, errors }
-    })
-}
-
-#[track_caller]
-fn assert_clean(dmesg: &str) {
-    const COMPLAINTS: [&str; 8] = [
-        "WARNING:",
-        "BUG:",
-        "Oops",
-        "Call Trace",
-        "unchecked MSR access",
-        "NMI received for unknown reason",
-        "ToPA ERROR",
-        "Marking TSC unstable",
-    ];
-    assert!(dmesg.contains("Intel PMU driver"), "{dmesg}");
-    assert!(!COMPLAINTS.iter().any(|complaint| dmesg.contains(complaint)), "{dmesg}");
-}
+use common::{Vm, on_both_kernels};
+use tracing::decode::record;
 
 fn dynamic_programs_decode(kernel: &str) {
     let [ls, gzip, python] = record(
-        kernel,
+        Vm::new().kernel(kernel),
         [
             "-e intel_pt//u -- ls -l /",
             "-e intel_pt//u -- gzip -c input",
@@ -94,7 +31,7 @@ fn dynamic_programs_decode(kernel: &str) {
 
 fn the_kernel_decodes(kernel: &str) {
     let [both, system_wide, kernel_only] = record(
-        kernel,
+        Vm::new().kernel(kernel),
         [
             "--kcore -e intel_pt// -m,32M -- sh -c 'ls -l / | gzip; sleep 0.01'",
             "--kcore -e intel_pt// -m,32M -a -- sleep 0.05",
@@ -109,10 +46,20 @@ fn the_kernel_decodes(kernel: &str) {
     assert_eq!(kernel_only.instructions_in("/ld-linux"), 0);
 }
 
+/// Retpolines and return thunks upset the decoder's return stack at every indirect branch.
+fn the_kernel_decodes_with_its_mitigations(kernel: &str) {
+    let vm = Vm::new().kernel(kernel).arg("--cmdline=mitigations=auto spectre_v2=retpoline pti=on");
+    let [run] = record(vm, ["--kcore -e intel_pt// -m,32M -- sh -c 'ls -l / | gzip; sleep 0.01'"]);
+    run.assert_whole();
+    assert!(
+        run.instructions_in("[kernel.kallsyms]") >= 500_000 && run.instructions_in("/gzip") > 0
+    );
+}
+
 fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
     // perf shares the one vCPU with gzip. It preempts gzip in the first run, and cannot in the second.
     let [small, tiny] = record(
-        kernel,
+        Vm::new().kernel(kernel),
         [
             "-e intel_pt//u -m,64K --realtime=1 -- gzip -c input",
             "-e intel_pt//u -m,8K -- chrt --fifo 1 sh -c 'gzip -c input; sleep 0.1; gzip -c input'",
@@ -130,7 +77,7 @@ fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
 fn the_newest_trace_can_be_sampled(kernel: &str) {
     // An overwritten buffer of one page is the driver's only use of single-range output.
     let runs = record(
-        kernel,
+        Vm::new().kernel(kernel),
         [
             "-e intel_pt//u -m,4K --snapshot=e -- gzip -c input",
             "--aux-sample -e '{intel_pt//u,cpu-clock/period=10000000/u}' -- gzip -c input",
@@ -148,25 +95,10 @@ fn perf_can_convert_time(kernel: &str) {
     assert_eq!(line.split_whitespace().collect::<Vec<_>>(), ["Cap", "Time", "Zero", "1"]);
 }
 
-macro_rules! on_both_kernels {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn on_6_1() {
-                super::$test("6.1");
-            }
-
-            #[test]
-            fn on_6_12() {
-                super::$test("6.12");
-            }
-        }
-    )*};
-}
-
 on_both_kernels!(
     dynamic_programs_decode,
     the_kernel_decodes,
+    the_kernel_decodes_with_its_mitigations,
     small_buffers_wrap_and_tiny_ones_lose_data,
     the_newest_trace_can_be_sampled,
     perf_can_convert_time,

@@ -52,11 +52,12 @@ const XSAVE_LEGACY_SIZE: u32 = 576;
 const XSAVE_AVX_SIZE: u32 = 256;
 
 impl Table {
-    /// A processor of one core and one thread, with neither a PMU nor PT.
-    pub fn new(apic_id: u8, clock: Clock) -> Self {
+    /// One of the `cores` of a package, with one thread, and with neither a PMU nor PT. There are at
+    /// most 64.
+    pub fn new(apic_id: u8, cores: u8, clock: Clock) -> Self {
         let mut table = Self { entries: Vec::new() };
-        table.describe_identity(apic_id.into());
-        table.describe_caches();
+        table.describe_identity(apic_id.into(), cores.into());
+        table.describe_caches(cores.into());
         table.describe_xsave();
         table.set(0x15, None, [1, clock.crystal_ratio(), clock.crystal_hz(), 0]);
         table.set(0x16, None, [clock.tsc_mhz(), clock.tsc_mhz(), Clock::BUS_MHZ, 0]);
@@ -94,15 +95,24 @@ impl Table {
             .map_or_else(Leaf::default, |entry| entry.value)
     }
 
-    fn describe_identity(&mut self, apic_id: u32) {
+    fn describe_identity(&mut self, apic_id: u32, cores: u32) {
+        const COUNTS_IDS: u32 = 1 << 28;
+
+        let ids = cores.next_power_of_two();
         // perf records PT for no other vendor.
         let [genu, inei, ntel] = words("GenuineIntel");
         self.set(0, None, [LAST_BASIC, genu, ntel, inei]);
-        self.set(1, None, [SIGNATURE, apic_id << 24 | 1 << 16 | (CACHE_LINE / 8) << 8, 0, 0]);
+        self.set(
+            1,
+            None,
+            [SIGNATURE, apic_id << 24 | ids << 16 | (CACHE_LINE / 8) << 8, 0, COUNTS_IDS],
+        );
 
-        // One thread in the core, one core in the package, and the end of the list.
-        for (level, (kind, count)) in (0..).zip([(1, 1), (2, 1), (0, 0)]) {
-            self.set(0xB, Some(level), [0, count, kind << 8 | level, apic_id]);
+        // The thread in the core, the cores in the package, and the end of the list.
+        for (level, (kind, id_bits, count)) in
+            (0..).zip([(1, 0, 1), (2, ids.ilog2(), cores), (0, 0, 0)])
+        {
+            self.set(0xB, Some(level), [id_bits, count, kind << 8 | level, apic_id]);
         }
 
         // Under this signature Linux uses x2APIC without interrupt remapping, and leaves the PMU's
@@ -118,7 +128,7 @@ impl Table {
     }
 
     /// The sizes are nominal. C libraries tune their string functions by them.
-    fn describe_caches(&mut self) {
+    fn describe_caches(&mut self, cores: u32) {
         const DATA: u32 = 1;
         const CODE: u32 = 2;
         const UNIFIED: u32 = 3;
@@ -133,7 +143,9 @@ impl Table {
         for (subleaf, (level, kind, kib)) in (0..).zip(caches) {
             let geometry = (WAYS - 1) << 22 | (CACHE_LINE - 1);
             let sets = kib * 1024 / WAYS / CACHE_LINE;
-            let kind = SELF_INITIALISING | level << 5 | kind;
+            let other_ids = cores.next_power_of_two() - 1;
+            let sharers = if level == 3 { other_ids } else { 0 };
+            let kind = other_ids << 26 | sharers << 14 | SELF_INITIALISING | level << 5 | kind;
             self.set(4, Some(subleaf), [kind, geometry, sets - 1, 0]);
         }
         self.set(EXTENDED + 6, None, [0, 0, L2_KIB << 16 | EIGHT_WAYS << 12 | CACHE_LINE, 0]);
@@ -180,7 +192,7 @@ mod tests {
     use super::*;
 
     fn table() -> Table {
-        Table::new(3, Clock::from_tsc_hz(2_400_000_000))
+        Table::new(3, 4, Clock::from_tsc_hz(2_400_000_000))
     }
 
     #[test]

@@ -110,6 +110,13 @@ impl VcpuState {
         }
     }
 
+    /// What this state becomes by an INIT, and then a start-up IPI with the number of a `page`.
+    pub fn started_at(&self, page: u8) -> Self {
+        let reset = Self::reset();
+        let cs = reset.cs.reloaded(u16::from(page) << 8);
+        Self { cs, rip: 0, xcr0: self.xcr0, msrs: self.msrs.clone(), ..reset }
+    }
+
     /// The current privilege level, which the processor keeps in SS.
     #[inline]
     pub fn cpl(&self) -> u8 {

@@ -225,6 +225,10 @@ impl Core<'_> {
                 self.state.rflags.set_direction(instruction.mnemonic() == Std);
                 Ok(())
             }
+            Pause => {
+                self.pause();
+                Ok(())
+            }
             Clflush => self.checked_operand(instruction, 0, 1, false).map(drop),
             Lea => self.write_operand(instruction, 0, self.offset(instruction, 1)),
             Xlatb => self.translate_byte(instruction),

@@ -36,6 +36,9 @@ const TSS_IO_MAP: u64 = 0x66;
 /// The bit of CPUID leaf 1 that copies CR4.OSXSAVE.
 const CPUID_OSXSAVE: u32 = 27;
 
+/// They take a few microseconds, which is longer than a running vCPU holds most locks.
+const PAUSES_BEFORE_YIELDING: u32 = 128;
+
 /// Whether a MOV has a segment, control or debug register as an operand.
 pub fn moves_system_register(instruction: &Instruction) -> bool {
     (0..2).any(|operand| {
@@ -183,6 +186,15 @@ impl Core<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// A guest that spins may be waiting for a vCPU whose thread has no core to run on.
+    pub(super) fn pause(&mut self) {
+        self.slice.pauses += 1;
+        if self.slice.pauses == PAUSES_BEFORE_YIELDING {
+            self.slice.pauses = 0;
+            std::thread::yield_now();
+        }
     }
 
     /// RDTSC, RDTSCP, RDPMC, XGETBV and CPUID.

@@ -1,9 +1,11 @@
 //! Carries interrupts from any thread to the local APICs.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
+
+use bitfield_struct::bitfield;
 
 use crate::spec::{Msi, MsiAddress, MsiData, delivery};
 
@@ -39,7 +41,14 @@ impl ApicBus {
             mask if address.logical() => Destination::Logical(mask.into()),
             id => Destination::Physical(id.into()),
         };
-        self.send(destination, data.delivery(), data.vector());
+        if data.delivery() != delivery::STARTUP {
+            self.send(destination, data.delivery(), data.vector());
+        }
+    }
+
+    /// Whether any local APIC has been sent something that it has not looked at yet.
+    pub fn has_mail(&self) -> bool {
+        self.mailboxes.iter().any(Mailbox::has_mail)
     }
 
     pub(crate) fn send(&self, destination: Destination, mode: u8, vector: u8) {
@@ -67,6 +76,8 @@ pub(crate) struct Mailbox {
     has_mail: AtomicBool,
     nmi: AtomicBool,
     vectors: [AtomicU64; 4],
+    /// A [`Launch`].
+    launch: AtomicU16,
     /// A logical destination names this APIC if it shares a bit with `members`, and its other bits
     /// under `cluster_mask` equal `cluster`.
     members: AtomicU32,
@@ -79,6 +90,17 @@ pub(crate) struct Mailbox {
 pub(crate) struct Mail {
     pub vectors: [u64; 4],
     pub nmi: bool,
+    pub launch: Launch,
+}
+
+/// The last INIT and the first start-up IPI after it. One word, since their order matters.
+#[bitfield(u16)]
+pub(crate) struct Launch {
+    pub page: u8,
+    pub startup: bool,
+    pub init: bool,
+    #[bits(6)]
+    __: u8,
 }
 
 impl Mailbox {
@@ -100,7 +122,11 @@ impl Mailbox {
     pub fn take(&self) -> Mail {
         self.has_mail.store(false, SeqCst);
         let take = |word: &AtomicU64| if word.load(SeqCst) == 0 { 0 } else { word.swap(0, SeqCst) };
-        Mail { vectors: self.vectors.each_ref().map(take), nmi: self.nmi.swap(false, SeqCst) }
+        Mail {
+            vectors: self.vectors.each_ref().map(take),
+            nmi: self.nmi.swap(false, SeqCst),
+            launch: self.launch.swap(0, SeqCst).into(),
+        }
     }
 
     fn answers_to(&self, destination: u32) -> bool {
@@ -114,7 +140,13 @@ impl Mailbox {
                 self.vectors[usize::from(vector / 64)].fetch_or(1 << (vector % 64), SeqCst);
             }
             delivery::NMI => self.nmi.store(true, SeqCst),
-            // The machine has no SMM, no PIC, and no processor that waits for INIT and SIPI.
+            delivery::INIT => self.launch.store(Launch::new().with_init(true).into(), SeqCst),
+            delivery::STARTUP => {
+                let start = |old: Launch| old.with_startup(true).with_page(vector).into();
+                let first = |old| Some(Launch::from(old)).filter(|old| !old.startup()).map(start);
+                _ = self.launch.fetch_update(SeqCst, SeqCst, first);
+            }
+            // The machine has no SMM and no PIC.
             _ => return,
         }
         self.has_mail.store(true, SeqCst);

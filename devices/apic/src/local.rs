@@ -22,11 +22,23 @@ pub struct LocalApic {
     registers: Registers,
     timer: Timer,
     nmi: bool,
+    phase: Phase,
     /// The request that outranks the processor's priority. Cached, as the vCPU asks so often.
     next: Option<u8>,
 }
 
-/// What returns to its default when the APIC is disabled.
+/// How far the processor is in being started (SDM vol. 3, "Multiple-Processor Initialization").
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// It runs the guest.
+    Running,
+    /// It is held until a start-up IPI: after an INIT, and from the beginning unless it is the first.
+    Waiting,
+    /// It is to start in real mode, at the page with this number.
+    StartingAt(u8),
+}
+
+/// What returns to its default at an INIT, and when the APIC is disabled.
 #[derive(Debug, Default)]
 struct Registers {
     task_priority: u8,
@@ -58,8 +70,27 @@ impl LocalApic {
             registers: Registers::default(),
             timer: Timer::new(crystal_ratio),
             nmi: false,
+            phase: if id == 0 { Phase::Running } else { Phase::Waiting },
             next: None,
         }
+    }
+
+    /// Whether the processor may run.
+    #[inline]
+    pub fn phase(&mut self) -> Phase {
+        self.collect_mail();
+        self.phase
+    }
+
+    /// Says that the processor has done what [`Phase::StartingAt`] asks.
+    pub fn started(&mut self) {
+        self.phase = Phase::Running;
+    }
+
+    /// Whether something has been sent that no other method has looked at yet.
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.bus.mailbox(self.id).has_mail()
     }
 
     /// Takes a pending NMI.
@@ -80,9 +111,8 @@ impl LocalApic {
         Some(vector)
     }
 
-    /// Whether [`take_nmi`](Self::take_nmi) would give one.
-    pub fn has_nmi(&mut self) -> bool {
-        self.collect_mail();
+    /// Whether an NMI is pending, [mail](Self::has_mail) aside.
+    pub fn has_nmi(&self) -> bool {
         self.nmi
     }
 
@@ -134,7 +164,7 @@ impl LocalApic {
 
     #[inline]
     fn collect_mail(&mut self) {
-        if self.bus.mailbox(self.id).has_mail() {
+        if self.has_mail() {
             self.open_mail();
         }
     }
@@ -142,7 +172,14 @@ impl LocalApic {
     #[cold]
     fn open_mail(&mut self) {
         let mail = self.bus.mailbox(self.id).take();
-        self.nmi |= mail.nmi && self.base.enabled();
+        if mail.launch.init() {
+            self.reset();
+            (self.nmi, self.phase) = (false, Phase::Waiting);
+        }
+        self.nmi |= mail.nmi && self.base.enabled() && self.phase == Phase::Running;
+        if mail.launch.startup() && self.phase == Phase::Waiting {
+            self.phase = Phase::StartingAt(mail.launch.page());
+        }
         let mut vectors = Vectors::from(mail.vectors);
         while let Some(vector) = vectors.pop_highest() {
             self.request(vector);

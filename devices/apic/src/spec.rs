@@ -10,6 +10,8 @@ pub mod delivery {
     pub const FIXED: u8 = 0;
     pub const LOWEST_PRIORITY: u8 = 1;
     pub const NMI: u8 = 4;
+    pub const INIT: u8 = 5;
+    pub const STARTUP: u8 = 6;
 }
 
 /// A message-signalled interrupt: a write of `data` to `address`.
@@ -97,7 +99,11 @@ pub struct Command {
     #[bits(3)]
     pub delivery: u8,
     pub logical: bool,
-    #[bits(6)]
+    #[bits(2)]
+    __: u8,
+    pub asserted: bool,
+    pub level_triggered: bool,
+    #[bits(2)]
     __: u8,
     #[bits(2)]
     pub shorthand: u8,

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ptvmm_apic::{ApicBus, IoApic, LocalApic, Msi};
+use ptvmm_apic::{ApicBus, IoApic, LocalApic, Msi, Phase};
 use x86::GeneralProtection;
 
 const BASE: u32 = 0x1B;
@@ -250,5 +250,28 @@ fn no_sequence_of_accesses_panics_or_delivers_an_exception_vector() {
             _ => apic.write_mmio(register * 16, value as u32, now),
         }
         assert!(apic.take_interrupt(|| now).is_none_or(|vector| vector >= 16));
+    }
+}
+
+#[test]
+fn a_second_processor_runs_from_the_first_startup_after_each_init() {
+    const TO_SECOND: u64 = 1 << 32;
+    const INIT: u64 = TO_SECOND | 0xC500;
+    const END_OF_INIT: u64 = TO_SECOND | 0x8500;
+    const STARTUP: u64 = TO_SECOND | 0x600;
+    let bus = ApicBus::new(2);
+    let (mut first, mut second) = (x2apic(&bus, 0), x2apic(&bus, 1));
+    assert_eq!((first.phase(), second.phase()), (Phase::Running, Phase::Waiting));
+    for page in [0x98, 0x9A] {
+        write(&mut second, &[(TPR, 0x20)]);
+        write(&mut first, &[(ICR, STARTUP | 1), (ICR, INIT)]);
+        assert_eq!(second.phase(), Phase::Waiting);
+        assert_eq!(second.read_msr(TPR, 0), Ok(0));
+        write(&mut first, &[(ICR, STARTUP | page), (ICR, STARTUP | 2), (ICR, END_OF_INIT)]);
+        assert!(bus.has_mail());
+        assert_eq!(second.phase(), Phase::StartingAt(page as u8));
+        second.started();
+        write(&mut first, &[(ICR, STARTUP | 3)]);
+        assert_eq!(second.phase(), Phase::Running);
     }
 }

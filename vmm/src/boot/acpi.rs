@@ -23,7 +23,7 @@ const MODEL: [u8; 8] = *b"PTVMM   ";
 const REVISION: u32 = 1;
 
 /// Writes the tables, and gives the address of the RSDP.
-pub fn write_tables(memory: &GuestRam) -> Result<GuestAddress, GuestMemoryError> {
+pub fn write_tables(memory: &GuestRam, cpus: u8) -> Result<GuestAddress, GuestMemoryError> {
     let mut tables = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         let offset = tables.len().next_multiple_of(16);
@@ -34,7 +34,7 @@ pub fn write_tables(memory: &GuestRam) -> Result<GuestAddress, GuestMemoryError>
     let dsdt = append(&dsdt());
     let mut xsdt = XSDT::new(OEM, MODEL, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
-    xsdt.add_entry(append(&madt()));
+    xsdt.add_entry(append(&madt(cpus)));
     let rsdp = Rsdp::new(OEM, append(&xsdt));
 
     memory.write_slice(&tables, ACPI_TABLES)?;
@@ -65,10 +65,12 @@ fn fadt(dsdt: u64) -> impl Aml {
     fadt.finalize()
 }
 
-fn madt() -> impl Aml {
+fn madt(cpus: u8) -> impl Aml {
     let local_apics = LocalInterruptController::Address(LocalApic::ADDRESS as u32);
     let mut madt = MADT::new(OEM, MODEL, REVISION, local_apics);
-    madt.add_structure(ProcessorLocalApic::new(0, 0, EnabledStatus::Enabled));
+    for id in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
     madt.add_structure(madt::IoApic::new(0, IoApic::ADDRESS as u32, 0));
     madt
 }

@@ -58,6 +58,7 @@ pub fn read_initramfs(path: &Path) -> Result<Vec<u8>, Error> {
 /// Loads a guest by Linux's 64-bit boot protocol. An empty `initramfs` is none.
 pub fn load(
     memory: &GuestRam,
+    cpus: u8,
     kernel: Kernel,
     initramfs: &[u8],
     command_line: &str,
@@ -74,7 +75,7 @@ pub fn load(
     header.type_of_loader = UNREGISTERED_LOADER;
 
     let mut params = boot_params { hdr: header, ..Default::default() };
-    params.acpi_rsdp_addr = acpi::write_tables(memory)?.0;
+    params.acpi_rsdp_addr = acpi::write_tables(memory, cpus)?.0;
     describe_memory(memory, &mut params);
     LinuxBootConfigurator::write_bootparams(
         &BootParams::new(&params, layout::BOOT_PARAMS),

@@ -1,5 +1,6 @@
-//! The running machine: a thread for the vCPU, one for events, and the caller's to watch them.
+//! The running machine: a thread for each vCPU, one for events, and the caller's to watch them.
 
+mod dormancy;
 mod msrs;
 mod switch;
 mod tracing;
@@ -9,6 +10,7 @@ mod vcpu;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -23,11 +25,15 @@ use crate::devices::Devices;
 use crate::devices::console::Console;
 use crate::error::Error;
 use crate::layout;
+use dormancy::Dormancy;
 pub use switch::{Crash, Outcome, Switch};
 use tsc::Calibration;
 use vcpu::{Board, Vcpu};
 
-/// How long the vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
+/// As many as CPUID can describe in one package.
+pub const MAX_CPUS: u8 = 64;
+
+/// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
 const GRACE: Duration = Duration::from_secs(1);
 
 type Subscriber = Box<dyn MutEventSubscriber + Send>;
@@ -35,6 +41,7 @@ type Subscriber = Box<dyn MutEventSubscriber + Send>;
 /// A machine that has not started yet.
 pub struct Machine {
     ram: Ram,
+    cpus: u8,
     apics: ApicBus,
     pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
@@ -44,15 +51,15 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(memory_size: u64) -> Result<Self, Error> {
+    pub fn new(memory_size: u64, cpus: u8) -> Result<Self, Error> {
         let calibration = Calibration::start();
         let ram = Ram::new(&layout::ram(memory_size))?;
-        let apics = ApicBus::new(1);
+        let apics = ApicBus::new(cpus);
         let pci =
             PciBus::new(ram.memory().clone(), layout::PCI_WINDOW, Arc::new(Msis(apics.clone())));
         let events = EventManager::new().map_err(event_loop_error)?;
         let (switch, outcome) = Switch::new();
-        Ok(Self { ram, apics, pci, events, calibration, switch, outcome })
+        Ok(Self { ram, cpus, apics, pci, events, calibration, switch, outcome })
     }
 
     pub fn memory(&self) -> &GuestRam {
@@ -67,15 +74,17 @@ impl Machine {
         self.switch.clone()
     }
 
-    /// Starts the vCPU in `state`.
+    /// Starts the first vCPU in `state`. The others wait for it to start them.
     pub fn start(self, state: VcpuState, console: Console) -> Result<Running, Error> {
-        let Self { ram, apics, pci, mut events, calibration, switch, outcome } = self;
+        let Self { ram, cpus, apics, pci, mut events, calibration, switch, outcome } = self;
         let pci = Arc::new(pci);
         events.add_subscriber(Box::new(pci.clone()));
         let devices = Arc::new(Devices::new(ram.memory(), &apics, pci, console, &switch));
         let board = Board {
             memory: ram.memory().clone(),
             devices: devices.clone(),
+            dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
+            cpus,
             apics,
             clock: calibration.finish(),
             tsc_origin: tsc::host(),
@@ -87,15 +96,25 @@ impl Machine {
                 events.run().map_err(event_loop_error)?;
             }
         })?;
-        let (stopped, vcpu_stopped) = mpsc::channel();
-        let vcpu = spawn("vcpu", &switch, move || {
-            let mut cpu = Cpu::new(&ram, state)?;
-            Vcpu::new(0, board.clone()).run(&mut cpu);
-            board.devices.flush();
-            _ = stopped.send(());
-            Ok(())
-        })?;
-        Ok(Running { devices, switch, outcome, vcpu, vcpu_stopped })
+        // All exist before any runs, so that a host without the memory for them fails at once.
+        let cpus: Vec<_> =
+            (0..cpus).map(|_| Cpu::new(&ram, state.clone())).collect::<Result<_, _>>()?;
+        let (stopped, vcpus_stopped) = mpsc::channel();
+        let still_running = Arc::new(AtomicUsize::new(cpus.len()));
+        let start = |(id, mut cpu)| {
+            let (board, stopped, still_running) =
+                (board.clone(), stopped.clone(), still_running.clone());
+            spawn("vcpu", &switch, move || {
+                Vcpu::new(id, board.clone()).run(&mut cpu);
+                if still_running.fetch_sub(1, Ordering::SeqCst) == 1 {
+                    board.devices.flush();
+                    _ = stopped.send(());
+                }
+                Ok(())
+            })
+        };
+        let vcpus = (0..).zip(cpus).map(start).collect::<Result<_, _>>()?;
+        Ok(Running { devices, switch, outcome, vcpus, vcpus_stopped })
     }
 }
 
@@ -104,17 +123,17 @@ pub struct Running {
     pub devices: Arc<Devices>,
     switch: Switch,
     outcome: Receiver<Outcome>,
-    vcpu: Thread,
-    vcpu_stopped: Receiver<()>,
+    vcpus: Vec<Thread>,
+    vcpus_stopped: Receiver<()>,
 }
 
 impl Running {
-    /// Waits for the end of the run, and stops the vCPU.
+    /// Waits for the end of the run, and stops the vCPUs.
     pub fn wait(self, timeout: Option<Duration>) -> Outcome {
         let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
         self.switch.end(Outcome::Timeout);
-        self.vcpu.unpark();
-        _ = self.vcpu_stopped.recv_timeout(GRACE);
+        self.vcpus.iter().for_each(Thread::unpark);
+        _ = self.vcpus_stopped.recv_timeout(GRACE);
         let outcomes = outcome.into_iter().chain(self.outcome.try_iter());
         let (failures, others): (Vec<_>, _) =
             outcomes.partition(|it| matches!(it, Outcome::Failed(_)));

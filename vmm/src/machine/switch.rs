@@ -26,6 +26,8 @@ pub enum Crash {
     TripleFault(u64),
     #[error("its processor halted with interrupts off at {0:#x}")]
     Halted(u64),
+    #[error("each of its processors is halted with interrupts off, or waits to be started")]
+    NoneRunning,
     #[error("it powered off before the command ended")]
     EarlyPowerOff,
     #[error("it rebooted before the command ended")]

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use apic::{ApicBus, LocalApic};
+use apic::{ApicBus, LocalApic, Phase};
 use cpu::{Accepts, Bus, Cpu, Exit, GuestRam, Signal};
 use pt::flow::{Batch, Demand, Place};
 use x86::GeneralProtection;
 use x86::cpuid::{self, Clock, Leaf};
 
+use super::dormancy::Dormancy;
 use super::msrs::{self, PlainMsrs};
 use super::tracing::Tracing;
 use super::tsc::GuestTsc;
@@ -25,6 +26,8 @@ const POLL: Duration = Duration::from_micros(200);
 pub struct Board {
     pub memory: GuestRam,
     pub devices: Arc<Devices>,
+    pub cpus: u8,
+    pub dormancy: Arc<Dormancy>,
     pub apics: ApicBus,
     pub clock: Clock,
     /// The host's TSC when the guest's was 0.
@@ -34,6 +37,7 @@ pub struct Board {
 
 pub struct Vcpu {
     board: Board,
+    is_first: bool,
     apic: LocalApic,
     tsc: GuestTsc,
     cpuid: cpuid::Table,
@@ -47,41 +51,74 @@ impl Vcpu {
         Self {
             apic: LocalApic::new(&board.apics, id, board.clock.crystal_ratio(), thread::current()),
             tsc: GuestTsc::new(board.tsc_origin),
-            cpuid: Tracing::advertise(cpuid::Table::new(id, board.clock)),
+            cpuid: Tracing::advertise(cpuid::Table::new(id, board.cpus, board.clock)),
             tracing: Tracing::new(board.memory.clone(), board.clock),
             msrs: PlainMsrs::new(board.clock),
+            is_first: id == 0,
             board,
         }
     }
 
     /// Runs the guest until the machine is switched off.
     pub fn run(&mut self, cpu: &mut Cpu) {
-        let crash = loop {
-            match cpu.run(self) {
-                Exit::Stopped => return,
-                Exit::Shutdown => break Crash::TripleFault(cpu.state().rip),
-                // Only this vCPU could cause an NMI, so if none is pending, none will come.
-                Exit::Halted(accepts) if !accepts.interrupts && !self.has_signal(accepts) => {
-                    break Crash::Halted(cpu.state().rip);
+        while !self.board.switch.is_off() {
+            match self.apic.phase() {
+                Phase::Running => self.run_until_idle(cpu),
+                // An INIT sends the first processor to its firmware, as a reset does.
+                _ if self.is_first => self.board.switch.end(Outcome::Reset),
+                Phase::Waiting => self.lie_dormant(Crash::NoneRunning),
+                Phase::StartingAt(page) => {
+                    cpu.set_state(cpu.state().started_at(page));
+                    self.apic.started();
                 }
-                Exit::Halted(accepts) => self.wait_for_signal(accepts),
             }
-        };
+        }
+    }
+
+    fn run_until_idle(&mut self, cpu: &mut Cpu) {
+        match cpu.run(self) {
+            Exit::Stopped => {}
+            Exit::Shutdown => self.crash(Crash::TripleFault(cpu.state().rip)),
+            Exit::Halted(accepts) if accepts.interrupts => self.wait_for_signal(accepts),
+            Exit::Halted(accepts) if self.has_signal(accepts) => {}
+            Exit::Halted(_) => self.lie_dormant(Crash::Halted(cpu.state().rip)),
+        }
+    }
+
+    fn crash(&self, crash: Crash) {
         self.board.switch.end(Outcome::Crash(crash));
     }
 
+    /// Sleeps until something is sent to this vCPU. If nothing is left to send it, that is `crash`.
+    fn lie_dormant(&self, crash: Crash) {
+        self.board.dormancy.during(|hung| {
+            if hung {
+                self.crash(crash);
+            }
+            while !self.apic.has_mail() && !self.board.switch.is_off() {
+                thread::park();
+            }
+        });
+    }
+
+    fn must_stop(&mut self) -> bool {
+        self.board.switch.is_off() || self.apic.phase() != Phase::Running
+    }
+
     fn has_signal(&mut self, accepts: Accepts) -> bool {
-        self.board.switch.is_off()
+        self.must_stop()
             || accepts.nmi && self.apic.has_nmi()
             || accepts.interrupts && self.apic.has_interrupt(self.tsc.now())
     }
 
     fn wait_for_signal(&mut self, accepts: Accepts) {
         let halted = Instant::now();
+        // The vCPU that this one waits for may need its core.
+        let poll = if self.board.cpus == 1 { std::hint::spin_loop } else { thread::yield_now };
         while !self.has_signal(accepts) {
             match self.time_to_timer() {
-                _ if halted.elapsed() < POLL => std::hint::spin_loop(),
-                Some(time) if time < POLL => std::hint::spin_loop(),
+                _ if halted.elapsed() < POLL => poll(),
+                Some(time) if time < POLL => poll(),
                 Some(time) => thread::park_timeout(time - POLL),
                 None => thread::park(),
             }
@@ -174,7 +211,7 @@ impl Bus for Vcpu {
     }
 
     fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
-        if self.board.switch.is_off() {
+        if self.must_stop() {
             Some(Signal::Stop)
         } else if accepts.nmi && self.apic.take_nmi() {
             Some(Signal::Nmi)

@@ -33,6 +33,26 @@ fn a_triple_fault_and_a_halt_for_ever_are_crashes() {
 }
 
 #[test]
+fn a_second_processor_starts_in_real_mode_and_the_guest_hangs_only_with_both() {
+    // Copies `second` to page 8, and sends INIT and a start-up IPI through the xAPIC.
+    let start = |second: &str| {
+        let instructions = format!(
+            "mov esi, offset 1f; mov edi, 0x8000; mov ecx, 256; rep movsb; mov ebx, 0xFEE00300; \
+             mov dword ptr [rbx], 0xC4500; mov dword ptr [rbx], 0xC4608; cli; hlt; .code16; 1: {second}"
+        );
+        vm(&instructions).arg("--cpus=2").boot()
+    };
+    assert_eq!(start(&format!("{SAY_HI}; {POWER_OFF}")).success(), "hi");
+    let output = start(&format!("{SAY_HI}; hlt")).expect_status(123);
+    assert!(
+        output.stdout == "hi" && output.stderr.contains("halted with interrupts off"),
+        "{output:?}"
+    );
+    let output = vm("cli; hlt").arg("--cpus=3").boot().expect_status(123);
+    assert!(output.stderr.contains("halted with interrupts off"), "{output:?}");
+}
+
+#[test]
 fn a_guest_that_spins_or_sleeps_times_out_and_its_output_is_kept() {
     for end in ["jmp .", "sti; hlt"] {
         let output = vm(&format!("{SAY_HI}; {end}")).time_limit(1).boot().expect_status(124);

@@ -1,6 +1,6 @@
 //! The one way in which tests start a guest.
 
-#![allow(dead_code, reason = "each test binary uses a part of this")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part of this")]
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
@@ -15,6 +15,25 @@ pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
 
 /// The packaged kernels that ptvmm supports.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+/// Makes a test on each kernel of every function named, which takes the kernel's version.
+macro_rules! on_both_kernels {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn on_6_1() {
+                super::$test("6.1");
+            }
+
+            #[test]
+            fn on_6_12() {
+                super::$test("6.12");
+            }
+        }
+    )*};
+}
+
+pub(crate) use on_both_kernels;
 
 /// The options of `ptvmm run`, and a working directory that lasts across its runs.
 pub struct Vm {

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub mod decode;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -32,7 +34,7 @@ pub fn on_host(command: &mut Command) -> String {
     Output::from(command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"))).success()
 }
 
-/// The trace in a perf.data file of one CPU.
+/// The trace in a perf.data file. That of several CPUs is mixed.
 #[derive(Default)]
 pub struct Recording {
     pub trace: Vec<u8>,

@@ -173,12 +173,18 @@ impl LocalApic {
         }
         self.base = new;
         if !new.enabled() {
-            self.registers = Registers::default();
-            self.timer.reset();
-            self.arbitrate();
+            self.reset();
         }
         self.publish_logical_id();
         Ok(())
+    }
+
+    /// Keeps the ID and the mode.
+    pub(super) fn reset(&mut self) {
+        self.registers = Registers::default();
+        self.timer.reset();
+        self.arbitrate();
+        self.publish_logical_id();
     }
 
     fn send_ipi(&mut self) {
@@ -186,6 +192,11 @@ impl LocalApic {
         if command.delivery() <= delivery::LOWEST_PRIORITY && command.vector() < FIRST_VECTOR {
             self.registers.new_errors.set_sent_illegal_vector(true);
             self.raise_error();
+        }
+        if command.delivery() == delivery::INIT && command.level_triggered() && !command.asserted()
+        {
+            // The end of an INIT pulse, which only the oldest APICs needed.
+            return;
         }
         let broadcast = if self.base.x2apic() { u32::MAX } else { u8::MAX.into() };
         let destination = match (command.shorthand(), command.destination()) {

@@ -1,0 +1,31 @@
+//! Notices when no vCPU can ever run again.
+//!
+//! A vCPU is dormant while only another can wake it: it is halted with interrupts off, or waits to
+//! be started. That is how processors go offline, but if all do, the guest has hung.
+
+use std::sync::{Mutex, PoisonError};
+
+use apic::ApicBus;
+
+pub struct Dormancy {
+    awake: Mutex<u8>,
+    apics: ApicBus,
+}
+
+impl Dormancy {
+    pub fn new(cpus: u8, apics: ApicBus) -> Self {
+        Self { awake: Mutex::new(cpus), apics }
+    }
+
+    /// Counts the caller as dormant during `sleep`, which must not look at its mail. `sleep` is told
+    /// whether every vCPU is now dormant with nothing on its way to it.
+    pub fn during(&self, sleep: impl FnOnce(bool)) {
+        let lock = || self.awake.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut awake = lock();
+        *awake -= 1;
+        let hung = *awake == 0 && !self.apics.has_mail();
+        drop(awake);
+        sleep(hung);
+        *lock() += 1;
+    }
+}

@@ -1,0 +1,98 @@
+//! Guests with several processors.
+
+mod common;
+mod tracing;
+
+use common::{Vm, on_both_kernels};
+use tracing::decode::{assert_clean, record};
+use tracing::{cc, on_host};
+
+fn four_cpus(kernel: &str) -> Vm {
+    Vm::new().kernel(kernel).arg("--cpus=4").time_limit(300)
+}
+
+/// Runs `script`, and gives its output if the kernel has no complaint afterwards.
+fn run_cleanly(vm: &Vm, script: &str) -> String {
+    let output = vm.shell(&format!("{script}\ndmesg >dmesg")).success();
+    assert_clean(&vm.read("dmesg"));
+    output
+}
+
+fn processors_go_offline_and_come_back(kernel: &str) {
+    let script = "cpus=/sys/devices/system/cpu
+        cat $cpus/cpu3/topology/package_cpus_list $cpus/cpu3/topology/thread_siblings_list
+        for state in 0 1 0 1; do
+            for n in 1 3; do echo $state >$cpus/cpu$n/online; done
+            cat $cpus/online
+        done
+        taskset -c 3 cut -d ' ' -f 39 /proc/self/stat";
+    assert_eq!(run_cleanly(&four_cpus(kernel), script), "0-3\n3\n0,2\n0-3\n0,2\n0-3\n3\n");
+}
+
+fn threads_agree_on_memory_code_and_mappings(kernel: &str) {
+    let vm = four_cpus(kernel);
+    on_host(cc("parallel/totals.c", &vm.dir().join("totals")).arg("-pthread"));
+    let triangle = |n: u64| n * (n + 1) / 2;
+    let (counter, queue, rounds) = (4 * 200_000, 2 * triangle(20_000), 4 * triangle(100));
+    let expected = format!("counter {counter} queue {queue} code {rounds} page {rounds}\n");
+    assert_eq!(run_cleanly(&vm, "./totals"), expected);
+}
+
+fn every_processor_is_traced(kernel: &str) {
+    let programs = ["gzip -1", "sha256sum", "sort", "wc"];
+    let jobs: String =
+        (0..).zip(programs).map(|(cpu, it)| format!("taskset -c {cpu} {it} <input & ")).collect();
+    let [run] = record(
+        four_cpus(kernel),
+        [&format!("-a --kcore -e intel_pt// -m,32M -- sh -c '{jobs} wait'")],
+    );
+    run.assert_whole();
+    for file in ["/gzip", "/sha256sum", "/sort", "/wc", "[kernel.kallsyms]"] {
+        assert!(run.instructions_in(file) >= 100_000, "{file}: {}", run.instructions_in(file));
+    }
+}
+
+fn kernel_text_is_patched_under_load(kernel: &str) {
+    let script = "for n in 1 2 3; do (while :; do /bin/true; done) & done
+        tracing=/sys/kernel/tracing
+        echo 'vfs_*' >$tracing/set_ftrace_filter
+        for round in 1 2 3; do
+            echo function >$tracing/current_tracer
+            echo 1 >$tracing/events/sched/enable
+            echo 1 >/proc/sys/kernel/sched_schedstats
+            cat /proc/version >/dev/null
+            echo 0 >/proc/sys/kernel/sched_schedstats
+            echo 0 >$tracing/events/sched/enable
+            echo 0 >$tracing/tracing_on
+            grep -q 'vfs_read <-' $tracing/trace && grep -q sched_switch: $tracing/trace && echo seen
+            echo nop >$tracing/current_tracer
+            echo 1 >$tracing/tracing_on
+        done";
+    assert_eq!(run_cleanly(&four_cpus(kernel), script), "seen\n".repeat(3));
+}
+
+on_both_kernels!(
+    processors_go_offline_and_come_back,
+    threads_agree_on_memory_code_and_mappings,
+    every_processor_is_traced,
+    kernel_text_is_patched_under_load,
+);
+
+#[test]
+fn stress_ng_verifies_its_stressors() {
+    let packages = images::Cache::for_user().unwrap().packages(&["stress-ng"]).unwrap();
+    let vm = four_cpus("6.12");
+    let script = "stress-ng --verify --timeout 3 --cpu 4 --vm 2 --vm-bytes 16M --fork 2 --futex 2 \
+        --signal 2 --yaml report --metrics-brief";
+    let mut command =
+        vm.command(&["sh", "-ec", &format!("PATH=$TOOLS:$PATH; {script}; dmesg >dmesg")]);
+    command
+        .env("TOOLS", packages.root().join("usr/bin"))
+        .env("LD_LIBRARY_PATH", packages.library_path());
+    common::Output::from(command.output().unwrap()).success();
+    assert_clean(&vm.read("dmesg"));
+    let report = vm.read("report");
+    let operations: Vec<_> =
+        report.lines().filter_map(|line| line.trim().strip_prefix("bogo-ops: ")).collect();
+    assert!(operations.len() == 5 && !operations.contains(&"0"), "{report}");
+}

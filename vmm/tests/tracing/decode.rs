@@ -1,0 +1,67 @@
+//! Records with the guest's perf, and has it decode what it recorded.
+
+use super::Recording;
+use crate::common::Vm;
+
+/// Instructions between two of the samples that show where a decoded trace went.
+const SAMPLE_PERIOD: usize = 1000;
+
+/// Text that keeps gzip busy for some tens of millions of instructions.
+const MAKE_INPUT: &str = "seq 20000 >input";
+
+/// One `perf record` and what became of it.
+pub struct Run {
+    pub recording: Recording,
+    /// The file that held the code of each sample.
+    pub samples: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+impl Run {
+    pub fn instructions_in(&self, file: &str) -> usize {
+        self.samples.iter().filter(|sample| sample.contains(file)).count() * SAMPLE_PERIOD
+    }
+
+    #[track_caller]
+    pub fn assert_whole(&self) {
+        assert_eq!(self.recording.truncations, 0);
+        assert!(self.errors.is_empty(), "{}", self.errors.join("\n"));
+    }
+}
+
+/// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must not complain.
+pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
+    let vm = vm.time_limit(300);
+    let mut script = format!("{MAKE_INPUT}\n");
+    for (n, arguments) in arguments.iter().enumerate() {
+        script += &format!(
+            "perf record -o /tmp/{n}.data {arguments} >/dev/null
+            perf script -i /tmp/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
+            cp -r /tmp/{n}.data .\n"
+        );
+    }
+    assert_clean(&vm.shell(&(script + "dmesg")).success());
+
+    std::array::from_fn(|n| {
+        let decoded = vm.read(&format!("{n}.decoded"));
+        let lines = decoded.lines().map(str::to_owned);
+        let (errors, samples) = lines.partition(|line| line.contains("instruction trace error"));
+        Run { recording: Recording::read(&vm.dir().join(format!("{n}.data"))), samples, errors }
+    })
+}
+
+#[track_caller]
+pub fn assert_clean(dmesg: &str) {
+    const COMPLAINTS: [&str; 8] = [
+        "WARNING:",
+        "BUG:",
+        "Oops",
+        "Call Trace",
+        "unchecked MSR access",
+        "NMI received for unknown reason",
+        "ToPA ERROR",
+        "Marking TSC unstable",
+    ];
+    assert!(dmesg.contains("Intel PMU driver"), "{dmesg}");
+    assert!(!COMPLAINTS.iter().any(|complaint| dmesg.contains(complaint)), "{dmesg}");
+}
