@@ -3,7 +3,7 @@
 CARGO ?= cargo
 PTVMM = $(CARGO) run --quiet --locked --release --package ptvmm --
 
-.PHONY: build run test bench lab
+.PHONY: build run test test-all bench lab
 .NOTPARALLEL:
 
 build:
@@ -15,6 +15,10 @@ run: build
 
 test:
 	$(CARGO) test --locked --workspace --no-fail-fast
+
+# Also the slow tests of KVM in the lab.
+test-all:
+	$(CARGO) test --locked --workspace --no-fail-fast -- --include-ignored
 
 # `make bench ONLY="gzip ptvmm"` runs only the named rows and columns; ROUNDS=1 is quicker.
 bench:

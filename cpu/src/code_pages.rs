@@ -8,7 +8,7 @@
 //!   drops its translations of that page.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -133,6 +133,10 @@ impl CodePages {
             }
             own.set_running(true);
         }
+    }
+
+    pub fn forget(&self) {
+        self.lines.iter().for_each(|lines| lines.store(0, Relaxed));
     }
 
     /// Reports that `len` bytes at `address` have been written.

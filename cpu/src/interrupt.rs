@@ -21,7 +21,11 @@ const MAX_NESTING: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Cause {
-    External(u8),
+    /// An interrupt, or an exception that another accelerator has already begun to deliver.
+    External {
+        vector: u8,
+        error_code: Option<u32>,
+    },
     Exception(Exception),
     /// INT n, INT3 or INTO, and the offset of the instruction after it.
     Software {
@@ -96,7 +100,7 @@ impl Core<'_> {
         let from = self.linear_ip();
         let mut flags = self.state.rflags;
         let (vector, ip, error_code) = match cause {
-            Cause::External(vector) => (vector, self.state.rip, None),
+            Cause::External { vector, error_code } => (vector, self.state.rip, error_code),
             Cause::Software { vector, next } => (vector, next, None),
             Cause::Breakpoint { next } => (Vector::Debug as u8, next, None),
             Cause::Exception(exception) => {

@@ -15,6 +15,7 @@ mod interrupt;
 mod log;
 mod mmu;
 mod ram;
+mod snapshot;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ mod vcpu;
 
 pub use bus::{Accepts, Bus, Signal};
 pub use ram::{CodeWatch, GuestRam, Ram};
+pub use snapshot::Snapshot;
 pub use vcpu::{Cpu, Exit};
 
 /// Why the software CPU cannot start.

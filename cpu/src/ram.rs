@@ -57,6 +57,12 @@ impl Ram {
         &self.memory
     }
 
+    /// Stops watching for writes to code. Every vCPU must be [restored](crate::Cpu::restore) before
+    /// it runs again.
+    pub fn forget_code(&self) {
+        self.code.forget();
+    }
+
     /// Where the physical `address` lies in the host, if it is RAM.
     pub(crate) fn host_address(&self, address: u64) -> Option<*mut u8> {
         self.memory.get_host_address(GuestAddress(address)).ok()

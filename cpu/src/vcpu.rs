@@ -35,6 +35,8 @@ pub struct Latches {
     pub shadow: bool,
     /// An NMI's handler has not reached an IRET yet.
     pub nmi_blocked: bool,
+    /// Left by another accelerator.
+    pub undelivered: Option<(u8, Option<u32>)>,
 }
 
 /// One vCPU. Any number can share one [`Ram`], each run by a thread of its own.
@@ -45,7 +47,7 @@ pub struct Cpu {
     pub(crate) state: VcpuState,
     pub(crate) fpu: Box<Fpu>,
     pub(crate) latches: Latches,
-    arena: Arena,
+    pub(crate) arena: Arena,
     pub(crate) cache: CodeCache,
     writers: Vec<Writers>,
     mailbox: Arc<Mailbox>,
@@ -120,6 +122,11 @@ pub struct Core<'a> {
 
 impl Core<'_> {
     fn run(&mut self) -> Exit {
+        if let Some(cause) = self.latches.take_undelivered()
+            && let Err(exit) = self.raise(cause)
+        {
+            return exit;
+        }
         loop {
             if self.log_is_full() {
                 self.end_slice();
@@ -159,7 +166,7 @@ impl Core<'_> {
         self.latches.halted = false;
         // Another signal may be waiting behind this one.
         self.slice.awaits_window = true;
-        self.raise(Cause::External(vector))
+        self.raise(Cause::External { vector, error_code: None })
     }
 
     /// Acts on what has happened to pages with code. Translations may be gone afterwards.

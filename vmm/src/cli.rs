@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::image_command::ImageCommand;
 use crate::layout::{GIB, MAX_MEMORY, MIB};
@@ -23,9 +23,25 @@ pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
     #[command(after_help = STATUSES)]
     Run(RunOptions),
+    /// Say which accelerator this host gets, and why not a faster one
+    Doctor {
+        /// Write JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Manage the cache of kernels and packages
     #[command(subcommand)]
     Image(ImageCommand),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Accel {
+    /// KVM where the host has it, else the software CPU
+    Auto,
+    /// KVM, and the software CPU only while the guest is traced
+    Kvm,
+    /// The software CPU throughout
+    Soft,
 }
 
 const STATUSES: &str = "\
@@ -66,6 +82,14 @@ pub struct RunOptions {
     /// Write the serial console, with all kernel messages, to this file
     #[arg(long, value_name = "FILE")]
     pub console: Option<PathBuf>,
+
+    /// What runs the guest
+    #[arg(long, default_value = "auto")]
+    pub accel: Accel,
+
+    /// Write figures about the run to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
 
     /// Show kernel messages on stderr
     #[arg(short, long)]

@@ -23,6 +23,14 @@ pub enum Error {
     Cpu(#[from] cpu::Error),
     #[error("cannot write the console to {path:?}")]
     Console { path: PathBuf, source: io::Error },
+    #[error("cannot write the statistics to {path:?}")]
+    Stats { path: PathBuf, source: io::Error },
+    #[error("cannot use KVM")]
+    NoKvm(#[from] crate::host::Lack),
+    #[error("KVM refused to {action}")]
+    Kvm { action: &'static str, source: io::Error },
+    #[error("KVM cannot run the guest any further ({0}); try --accel soft")]
+    KvmExit(String),
     #[error("cannot {action}")]
     Host { action: &'static str, source: io::Error },
     #[error("the {0} thread failed; this is a bug in ptvmm")]

@@ -3,12 +3,15 @@
 mod boot;
 mod cli;
 mod devices;
+mod doctor;
 mod error;
+mod host;
 mod image_command;
 mod layout;
 mod machine;
 mod run;
 mod session;
+mod stats;
 mod status;
 mod text;
 
@@ -25,6 +28,7 @@ use error::Error;
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
+        Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -1,19 +1,26 @@
 //! `ptvmm run`.
 
+use std::io::{self, IsTerminal};
+use std::sync::{Arc, OnceLock};
+
 use images::{Cache, KernelChoice};
 use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
-use crate::cli::RunOptions;
+use crate::cli::{Accel, RunOptions};
+use crate::devices::Devices;
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
 use crate::machine::{Crash, Machine, Outcome};
 use crate::session::{self, Session};
+use crate::stats::StatsFile;
 use crate::{status, text};
 
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
     let mut machine = Machine::new(options.memory, options.cpus)?;
+    choose_accelerator(&mut machine, options)?;
+    let stats_file = options.stats.as_deref().map(StatsFile::create).transpose()?;
     let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
     let cache = Cache::for_user()?;
     let choice = options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from);
@@ -39,26 +46,47 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     }
     let tail = console.tail();
 
-    let outcome = if terminal == Terminal::Elsewhere {
+    let (outcome, stats) = if terminal == Terminal::Elsewhere {
         let session = attach(Session::new(&options.command, &cache)?, &mut machine)?;
-        let outcome = machine.start(state, console)?.wait(options.timeout);
-        match (outcome, session.finish()?) {
+        let (outcome, stats) = machine.start(state, console)?.wait(options.timeout);
+        let outcome = match (outcome, session.finish()?) {
             (outcome @ (Outcome::Crash(_) | Outcome::Failed(_)), _) => outcome,
             (_, Some(status)) => Outcome::Exit(status),
             (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
             (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
             (outcome, None) => outcome,
-        }
+        };
+        (outcome, stats)
     } else {
-        let running = machine.start(state, console)?;
-        let devices = running.devices.clone();
+        // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
+        let devices = Arc::new(OnceLock::<Arc<Devices>>::new());
+        let started = devices.clone();
         let _raw_mode = session::relay_stdin(
-            move |bytes| devices.serial.receive(bytes),
+            move |bytes| started.wait().serial.receive(bytes),
             move |status| switch.end(Outcome::Exit(status)),
         )?;
+        let running = machine.start(state, console)?;
+        devices.get_or_init(|| running.devices());
         running.wait(options.timeout)
     };
-    conclude(outcome, &tail, options)
+    let status = conclude(outcome, &tail, options)?;
+    stats_file.map_or(Ok(()), |file| file.write(&stats)).map(|()| status)
+}
+
+fn choose_accelerator(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> {
+    match options.accel {
+        Accel::Soft => {}
+        Accel::Kvm => machine.use_kvm()?,
+        Accel::Auto => {
+            // A stderr that is not a terminal is the command's alone.
+            if let Err(error) = machine.use_kvm()
+                && (options.verbose || io::stderr().is_terminal())
+            {
+                text::report(&format!("using the software CPU: {}", error.with_causes()));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn command_line(options: &RunOptions) -> String {

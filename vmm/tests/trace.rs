@@ -48,7 +48,9 @@ fn the_kernel_decodes(kernel: &str) {
 
 /// Retpolines and return thunks upset the decoder's return stack at every indirect branch.
 fn the_kernel_decodes_with_its_mitigations(kernel: &str) {
-    let vm = Vm::new().kernel(kernel).arg("--cmdline=mitigations=auto spectre_v2=retpoline pti=on");
+    let vm = Vm::new()
+        .kernel(kernel)
+        .arg("--cmdline=mitigations=auto spectre_v2=retpoline pti=on retbleed=off");
     let [run] = record(vm, ["--kcore -e intel_pt// -m,32M -- sh -c 'ls -l / | gzip; sleep 0.01'"]);
     run.assert_whole();
     assert!(

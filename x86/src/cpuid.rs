@@ -95,6 +95,11 @@ impl Table {
             .map_or_else(Leaf::default, |entry| entry.value)
     }
 
+    /// Each leaf, its subleaf unless it ignores ECX, and the answer.
+    pub fn entries(&self) -> impl Iterator<Item = (u32, Option<u32>, Leaf)> {
+        self.entries.iter().map(|entry| (entry.leaf, entry.subleaf, entry.value))
+    }
+
     fn describe_identity(&mut self, apic_id: u32, cores: u32) {
         const COUNTS_IDS: u32 = 1 << 28;
 

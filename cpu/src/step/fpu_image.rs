@@ -33,22 +33,83 @@ pub fn image_size(components: u64) -> usize {
     if has_avx { size_of::<Image>() } else { std::mem::offset_of!(Image, ymm_high) }
 }
 
-/// What an instruction of the FXSAVE or XSAVE family works on.
-struct Transfer {
-    span: Span,
-    size: usize,
-    image: Image,
-    extended: bool,
+pub const XSAVE_SIZE: usize = size_of::<Image>();
+
+/// Which of the registers an instruction of the FXSAVE or XSAVE family moves.
+#[derive(Clone, Copy)]
+struct Selection {
     components: u64,
     /// The bits of the x87 pointers that the format holds.
     pointer_mask: u64,
     vector_registers: usize,
 }
 
-impl Transfer {
-    fn has(&self, units: Units) -> bool {
+impl Selection {
+    const EVERYTHING: Self =
+        Self { components: 0b111, pointer_mask: u64::MAX, vector_registers: 16 };
+
+    fn has(self, units: Units) -> bool {
         self.components & u64::from(units.bits()) != 0
     }
+
+    fn store(self, fpu: &Fpu, image: &mut Image) {
+        if self.has(Units::X87) {
+            copy_x87(&mut image.legacy, &fpu.legacy, self.pointer_mask);
+        }
+        if self.has(Units::VECTORS) {
+            (image.legacy.mxcsr, image.legacy.mxcsr_mask) = (fpu.legacy.mxcsr, Fpu::MXCSR_MASK);
+        }
+        for (number, &[low, high]) in fpu.ymm.iter().enumerate().take(self.vector_registers) {
+            if self.has(Units::SSE) {
+                image.legacy.xmm[number] = low;
+            }
+            image.ymm_high[number] = high;
+        }
+        // A processor need not notice that a component is in its initial state.
+        image.present |= self.components;
+    }
+
+    /// Loads all but MXCSR.
+    fn load(self, fpu: &mut Fpu, image: &Image) {
+        let present = |units: Units| image.present & u64::from(units.bits()) != 0;
+        if self.has(Units::X87) {
+            let initial = Legacy { control: Fpu::INITIAL_CONTROL, ..Legacy::zeroed() };
+            let source = if present(Units::X87) { &image.legacy } else { &initial };
+            copy_x87(&mut fpu.legacy, source, self.pointer_mask);
+            fpu.summarise_exceptions();
+        }
+        for (half, units, source) in
+            [(0, Units::SSE, &image.legacy.xmm), (1, Units::AVX, &image.ymm_high)]
+        {
+            if self.has(units) {
+                let source = if present(units) { source } else { &[[0; 16]; 16] };
+                for (register, bytes) in fpu.ymm.iter_mut().zip(source).take(self.vector_registers)
+                {
+                    register[half] = *bytes;
+                }
+            }
+        }
+    }
+}
+
+pub fn store_fpu(fpu: &Fpu) -> [u8; XSAVE_SIZE] {
+    let mut image = Image::zeroed();
+    Selection::EVERYTHING.store(fpu, &mut image);
+    bytemuck::cast(image)
+}
+
+pub fn load_fpu(fpu: &mut Fpu, bytes: &[u8; XSAVE_SIZE]) {
+    let image: Image = bytemuck::cast(*bytes);
+    Selection::EVERYTHING.load(fpu, &image);
+    fpu.legacy.mxcsr = image.legacy.mxcsr & Fpu::MXCSR_MASK;
+}
+
+/// An instruction's operand, and what it holds now.
+struct Transfer {
+    span: Span,
+    size: usize,
+    image: Image,
+    selection: Selection,
 }
 
 impl Core<'_> {
@@ -77,61 +138,30 @@ impl Core<'_> {
         let wide = matches!(mnemonic, Xsave64 | Xrstor64 | Fxsave64 | Fxrstor64);
         let pointer_mask = mask(if wide { 8 } else { 4 });
         let vector_registers = if self.in_64_bit_mode() { 16 } else { 8 };
-        Ok(Transfer { span, size, image, extended, components, pointer_mask, vector_registers })
+        if !extended {
+            image.present = components;
+        }
+        let selection = Selection { components, pointer_mask, vector_registers };
+        Ok(Transfer { span, size, image, selection })
     }
 
     pub(super) fn save_image(&mut self, instruction: &Instruction) -> Fallible {
-        let transfer = self.open_image(instruction, true)?;
-        let (mut image, own) = (transfer.image, &self.fpu.legacy);
-        if transfer.has(Units::X87) {
-            copy_x87(&mut image.legacy, own, transfer.pointer_mask);
-        }
-        if transfer.has(Units::VECTORS) {
-            (image.legacy.mxcsr, image.legacy.mxcsr_mask) = (own.mxcsr, Fpu::MXCSR_MASK);
-        }
-        for (number, &[low, high]) in
-            self.fpu.ymm.iter().enumerate().take(transfer.vector_registers)
-        {
-            if transfer.has(Units::SSE) {
-                image.legacy.xmm[number] = low;
-            }
-            image.ymm_high[number] = high;
-        }
-        // A processor need not notice that a component is in its initial state.
-        image.present |= transfer.components;
-        self.write_span(transfer.span, &bytes_of(&image)[..transfer.size]);
+        let Transfer { span, size, mut image, selection } = self.open_image(instruction, true)?;
+        selection.store(self.fpu, &mut image);
+        self.write_span(span, &bytes_of(&image)[..size]);
         Ok(())
     }
 
     pub(super) fn restore_image(&mut self, instruction: &Instruction) -> Fallible {
-        let transfer = self.open_image(instruction, false)?;
-        let image = &transfer.image;
-        if image.present & !self.state.xcr0 != 0 || image.must_be_zero != [0; 2] {
+        let Transfer { size, image, selection, .. } = self.open_image(instruction, false)?;
+        let has_header = size > size_of::<Legacy>();
+        if has_header && (image.present & !self.state.xcr0 != 0 || image.must_be_zero != [0; 2]) {
             return Err(Exception::GP);
         }
-        if transfer.has(Units::VECTORS) {
+        if selection.has(Units::VECTORS) {
             self.set_mxcsr(image.legacy.mxcsr)?;
         }
-        let present =
-            |units: Units| !transfer.extended || image.present & u64::from(units.bits()) != 0;
-        if transfer.has(Units::X87) {
-            let initial = Legacy { control: Fpu::INITIAL_CONTROL, ..Legacy::zeroed() };
-            let source = if present(Units::X87) { &image.legacy } else { &initial };
-            copy_x87(&mut self.fpu.legacy, source, transfer.pointer_mask);
-            self.fpu.summarise_exceptions();
-        }
-        for (half, units, source) in
-            [(0, Units::SSE, &image.legacy.xmm), (1, Units::AVX, &image.ymm_high)]
-        {
-            if transfer.has(units) {
-                let source = if present(units) { source } else { &[[0; 16]; 16] };
-                for (register, bytes) in
-                    self.fpu.ymm.iter_mut().zip(source).take(transfer.vector_registers)
-                {
-                    register[half] = *bytes;
-                }
-            }
-        }
+        selection.load(self.fpu, &image);
         Ok(())
     }
 

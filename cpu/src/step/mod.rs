@@ -20,6 +20,7 @@ use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Reg
 use pt::flow::{Event, Kind, Outcomes};
 use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
 
+pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
 pub use self::segment::{is_null, selector_fault};
 pub use self::stack::Stack;
 use crate::allowlist::{is_no_op, native_units};

@@ -1,11 +1,13 @@
 //! The local APIC: which interrupt its processor takes next.
 
 mod registers;
+mod snapshot;
 mod timer;
 mod vectors;
 
 use std::thread::Thread;
 
+pub use snapshot::Snapshot;
 use timer::Timer;
 use vectors::Vectors;
 

@@ -275,3 +275,22 @@ fn a_second_processor_runs_from_the_first_startup_after_each_init() {
         assert_eq!(second.phase(), Phase::Running);
     }
 }
+
+#[test]
+fn a_snapshot_keeps_interrupts_and_timers_under_way() {
+    for (timer, fires_at) in [
+        ([(LVT_TIMER, 0x4_0040), (DEADLINE, 9000)], 9000),
+        ([(LVT_TIMER, 0x40), (INITIAL_COUNT, 10)], 2000),
+    ] {
+        let mut old =
+            lone_x2apic(&[&timer[..], &[(TPR, 0x20), (SELF_IPI, 0xE0), (SELF_IPI, 0x30)]].concat());
+        assert_eq!(old.take_interrupt(|| 0), Some(0xE0));
+        let snapshot = old.save(1000);
+        let mut new = LocalApic::new(&ApicBus::new(1), 0, CRYSTAL_RATIO, thread::current());
+        new.restore(&snapshot, 1000);
+        assert_eq!((new.save(1000), new.next_timer()), (snapshot, Some(fires_at)));
+        assert_eq!(new.take_interrupt(|| 1000), None);
+        write(&mut new, &[(EOI, 0)]);
+        assert_eq!([serve(&mut new, 1000), serve(&mut new, fires_at)], [Some(0x30), Some(0x40)]);
+    }
+}

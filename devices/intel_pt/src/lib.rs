@@ -28,6 +28,11 @@ pub const fn owns_msr(index: u32) -> bool {
     )
 }
 
+/// Whether a WRMSR asks for tracing, after which the unit needs flow.
+pub fn starts_tracing(index: u32, value: u64) -> bool {
+    index == msr::CTL && Control::from(value).trace()
+}
+
 /// The unit, writing to guest memory `M`.
 #[derive(Debug)]
 pub struct IntelPt<M> {
@@ -94,6 +99,11 @@ impl<M: GuestMemory> IntelPt<M> {
             _ => return Err(GeneralProtection),
         }
         Ok(())
+    }
+
+    /// Whether TraceEn is set.
+    pub fn is_enabled(&self) -> bool {
+        self.control.trace()
     }
 
     /// What the unit wants of the source of flow.

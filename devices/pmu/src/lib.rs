@@ -45,6 +45,12 @@ pub const fn owns_msr(index: u32) -> bool {
     )
 }
 
+/// Whether a WRMSR enables a counter, after which the guest may use RDPMC.
+pub fn starts_counting(index: u32, value: u64) -> bool {
+    matches!(index, msr::PERFEVTSEL0..=msr::LAST_PERFEVTSEL)
+        && EventSelect::from(value as u32).enable()
+}
+
 /// The unit. Its default is the state after reset.
 #[derive(Clone, Debug)]
 pub struct Pmu {
@@ -106,6 +112,11 @@ impl Pmu {
             _ => return Err(GeneralProtection),
         }
         Ok(())
+    }
+
+    /// Whether any counter is enabled.
+    pub fn is_counting(&self) -> bool {
+        self.selects.iter().any(EventSelect::enable)
     }
 
     /// Answers RDPMC, whose privilege check is the processor's.

@@ -107,7 +107,9 @@ impl<'a> Bench<'a> {
 
 fn ptvmm<'a>(guest_command: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ptvmm"));
-    command.args(["run", "--memory", MEMORY, "--timeout", TIME_LIMIT, "--"]).args(guest_command);
+    command
+        .args(["run", "--accel", "soft", "--memory", MEMORY, "--timeout", TIME_LIMIT, "--"])
+        .args(guest_command);
     command
 }
 

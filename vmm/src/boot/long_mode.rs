@@ -33,6 +33,8 @@ pub fn enter(memory: &GuestRam) -> Result<VcpuState, GuestMemoryError> {
         cr3: map_one_to_one(memory)?,
         cr4: Cr4::new().with_pae(true),
         efer: Efer::new().with_long_mode_enable(true).with_long_mode_active(true),
+        // x87, SSE and AVX. Under QEMU's SVM, the XSAVE size in CPUID misses later changes.
+        xcr0: 0b111,
         ..VcpuState::reset()
     };
     state[Gpr::Rsp] = layout::BOOT_STACK_TOP;

@@ -8,12 +8,12 @@ pub mod serial;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use apic::{ApicBus, IoApic};
+use apic::IoApic;
 use cpu::GuestRam;
 use virtio::{CONFIG_PORTS, PciBus};
 
 use crate::layout::PCI_WINDOW;
-use crate::machine::Switch;
+use crate::machine::{Interrupts, Switch};
 use console::Console;
 use power::Power;
 use rtc::Rtc;
@@ -35,13 +35,17 @@ pub struct Devices {
 impl Devices {
     pub fn new(
         memory: &GuestRam,
-        apics: &ApicBus,
+        interrupts: &Interrupts,
         pci: Arc<PciBus<GuestRam>>,
         console: Console,
         switch: &Switch,
     ) -> Self {
         let io_apic = Arc::default();
-        let pin = Pin { number: serial::PIN, io_apic: Arc::clone(&io_apic), apics: apics.clone() };
+        let pin = Pin {
+            number: serial::PIN,
+            io_apic: Arc::clone(&io_apic),
+            interrupts: interrupts.clone(),
+        };
         Self {
             serial: SerialPort::new(pin, console),
             pci,
@@ -117,7 +121,7 @@ fn io_apic_offset(address: u64) -> Option<u64> {
 pub struct Pin {
     number: u8,
     io_apic: Arc<Mutex<IoApic>>,
-    apics: ApicBus,
+    interrupts: Interrupts,
 }
 
 impl vm_superio::Trigger for Pin {
@@ -125,7 +129,7 @@ impl vm_superio::Trigger for Pin {
 
     fn trigger(&self) -> Result<(), Self::E> {
         if let Some(message) = lock(&self.io_apic).message(self.number) {
-            self.apics.send_msi(message);
+            self.interrupts.send_msi(message);
         }
         Ok(())
     }

@@ -1,7 +1,11 @@
 //! The running machine: a thread for each vCPU, one for events, and the caller's to watch them.
 
 mod dormancy;
+mod handover;
+mod interrupts;
+mod kvm;
 mod msrs;
+mod placement;
 mod switch;
 mod tracing;
 mod tsc;
@@ -12,29 +16,37 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::Duration;
 
-use apic::{ApicBus, Msi};
+use apic::ApicBus;
 use cpu::{Cpu, GuestRam, Ram};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
-use virtio::{MsiSink, PciBus};
+use virtio::PciBus;
 use x86::VcpuState;
 
 use crate::devices::Devices;
 use crate::devices::console::Console;
 use crate::error::Error;
-use crate::layout;
+use crate::stats::{Stats, TRACE_SOURCE};
+use crate::{host, layout};
 use dormancy::Dormancy;
+use handover::Driver;
+pub use interrupts::Interrupts;
+use kvm::{KvmVcpu, KvmVm};
+use placement::Placement;
 pub use switch::{Crash, Outcome, Switch};
 use tsc::Calibration;
-use vcpu::{Board, Vcpu};
+use vcpu::Board;
 
 /// As many as CPUID can describe in one package.
 pub const MAX_CPUS: u8 = 64;
 
 /// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
 const GRACE: Duration = Duration::from_secs(1);
+
+/// The variable that asks for a number of hand-overs at random moments, in order to test them.
+const FORCE_HANDOVERS: &str = "PTVMM_FORCE_HANDOVERS";
 
 type Subscriber = Box<dyn MutEventSubscriber + Send>;
 
@@ -43,6 +55,8 @@ pub struct Machine {
     ram: Ram,
     cpus: u8,
     apics: ApicBus,
+    interrupts: Interrupts,
+    kvm: Option<Arc<KvmVm>>,
     pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
     calibration: Calibration,
@@ -55,11 +69,23 @@ impl Machine {
         let calibration = Calibration::start();
         let ram = Ram::new(&layout::ram(memory_size))?;
         let apics = ApicBus::new(cpus);
+        let interrupts = Interrupts::new(apics.clone());
         let pci =
-            PciBus::new(ram.memory().clone(), layout::PCI_WINDOW, Arc::new(Msis(apics.clone())));
+            PciBus::new(ram.memory().clone(), layout::PCI_WINDOW, Arc::new(interrupts.clone()));
         let events = EventManager::new().map_err(event_loop_error)?;
         let (switch, outcome) = Switch::new();
-        Ok(Self { ram, cpus, apics, pci, events, calibration, switch, outcome })
+        Ok(Self {
+            ram,
+            cpus,
+            apics,
+            interrupts,
+            kvm: None,
+            pci,
+            events,
+            calibration,
+            switch,
+            outcome,
+        })
     }
 
     pub fn memory(&self) -> &GuestRam {
@@ -74,79 +100,116 @@ impl Machine {
         self.switch.clone()
     }
 
+    /// Has the guest run on KVM whenever nothing needs the software CPU.
+    pub fn use_kvm(&mut self) -> Result<(), Error> {
+        self.kvm = Some(Arc::new(KvmVm::new(&host::open_kvm()?, self.ram.memory())?));
+        Ok(())
+    }
+
     /// Starts the first vCPU in `state`. The others wait for it to start them.
     pub fn start(self, state: VcpuState, console: Console) -> Result<Running, Error> {
-        let Self { ram, cpus, apics, pci, mut events, calibration, switch, outcome } = self;
-        let pci = Arc::new(pci);
-        events.add_subscriber(Box::new(pci.clone()));
-        let devices = Arc::new(Devices::new(ram.memory(), &apics, pci, console, &switch));
-        let board = Board {
-            memory: ram.memory().clone(),
-            devices: devices.clone(),
-            dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
+        let Self {
+            ram,
             cpus,
             apics,
+            interrupts,
+            kvm,
+            pci,
+            mut events,
+            calibration,
+            switch,
+            outcome,
+        } = self;
+        let pci = Arc::new(pci);
+        events.add_subscriber(Box::new(pci.clone()));
+        let board = Board {
+            devices: Arc::new(Devices::new(ram.memory(), &interrupts, pci, console, &switch)),
+            dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
+            placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
             clock: calibration.finish(),
             tsc_origin: tsc::host(),
-            switch: switch.clone(),
+            ram,
+            kvm,
+            cpus,
+            apics,
+            interrupts,
+            switch,
         };
-
-        spawn("events", &switch, move || {
+        spawn("events", &board.switch, move || {
             loop {
                 events.run().map_err(event_loop_error)?;
             }
         })?;
-        // All exist before any runs, so that a host without the memory for them fails at once.
-        let cpus: Vec<_> =
-            (0..cpus).map(|_| Cpu::new(&ram, state.clone())).collect::<Result<_, _>>()?;
-        let (stopped, vcpus_stopped) = mpsc::channel();
-        let still_running = Arc::new(AtomicUsize::new(cpus.len()));
-        let start = |(id, mut cpu)| {
-            let (board, stopped, still_running) =
-                (board.clone(), stopped.clone(), still_running.clone());
-            spawn("vcpu", &switch, move || {
-                Vcpu::new(id, board.clone()).run(&mut cpu);
-                if still_running.fetch_sub(1, Ordering::SeqCst) == 1 {
-                    board.devices.flush();
-                    _ = stopped.send(());
+        let vcpus_stopped = start_vcpus(&board, &state)?;
+        if board.kvm.is_some() {
+            let placement = board.placement.clone();
+            spawn("placement", &board.switch, move || {
+                if let Some(count) =
+                    std::env::var(FORCE_HANDOVERS).ok().and_then(|it| it.parse().ok())
+                {
+                    placement.force_handovers(count);
                 }
+                placement.watch();
                 Ok(())
-            })
-        };
-        let vcpus = (0..).zip(cpus).map(start).collect::<Result<_, _>>()?;
-        Ok(Running { devices, switch, outcome, vcpus, vcpus_stopped })
+            })?;
+        }
+        Ok(Running { board, outcome, vcpus_stopped })
     }
+}
+
+/// The result hears when the last vCPU has stopped, and the guest's output has been passed on.
+fn start_vcpus(board: &Board, state: &VcpuState) -> Result<Receiver<()>, Error> {
+    // All exist before any runs, so that a host without the memory for them fails at once.
+    let mut engines = Vec::new();
+    for id in 0..board.cpus {
+        let kvm = board.kvm.as_ref().map(|vm| KvmVcpu::new(vm, id, &board.cpuid(id)));
+        engines.push((id, Cpu::new(&board.ram, state.clone())?, kvm.transpose()?));
+    }
+    let (stopped, all_stopped) = mpsc::channel();
+    let still_running = Arc::new(AtomicUsize::new(engines.len()));
+    for (id, soft, kvm) in engines {
+        let (own, stopped, still_running) = (board.clone(), stopped.clone(), still_running.clone());
+        spawn("vcpu", &board.switch, move || {
+            Driver::new(id, own.clone(), soft, kvm).run()?;
+            if still_running.fetch_sub(1, Ordering::SeqCst) == 1 {
+                own.devices.flush();
+                _ = stopped.send(());
+            }
+            Ok(())
+        })?;
+    }
+    Ok(all_stopped)
 }
 
 /// A machine whose guest runs.
 pub struct Running {
-    pub devices: Arc<Devices>,
-    switch: Switch,
+    board: Board,
     outcome: Receiver<Outcome>,
-    vcpus: Vec<Thread>,
     vcpus_stopped: Receiver<()>,
 }
 
 impl Running {
+    pub fn devices(&self) -> Arc<Devices> {
+        self.board.devices.clone()
+    }
+
     /// Waits for the end of the run, and stops the vCPUs.
-    pub fn wait(self, timeout: Option<Duration>) -> Outcome {
+    pub fn wait(self, timeout: Option<Duration>) -> (Outcome, Stats) {
+        let Board { switch, placement, kvm, .. } = &self.board;
         let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
-        self.switch.end(Outcome::Timeout);
-        self.vcpus.iter().for_each(Thread::unpark);
+        switch.end(Outcome::Timeout);
+        placement.kick();
         _ = self.vcpus_stopped.recv_timeout(GRACE);
         let outcomes = outcome.into_iter().chain(self.outcome.try_iter());
         let (failures, others): (Vec<_>, _) =
             outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
-        failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout)
-    }
-}
-
-/// Takes the interrupts of PCI devices to the local APICs.
-struct Msis(ApicBus);
-
-impl MsiSink for Msis {
-    fn send(&self, address: u64, data: u32) {
-        self.0.send_msi(Msi { address, data });
+        let stats = Stats {
+            accel: if kvm.is_some() { "kvm" } else { "soft" },
+            trace_source: TRACE_SOURCE,
+            handovers: placement.handovers.load(Ordering::SeqCst),
+            kvm_exits: placement.kvm_exits.load(Ordering::SeqCst),
+        };
+        (failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout), stats)
     }
 }
 
@@ -155,7 +218,7 @@ pub fn spawn(
     name: &'static str,
     switch: &Switch,
     work: impl FnOnce() -> Result<(), Error> + Send + 'static,
-) -> Result<Thread, Error> {
+) -> Result<(), Error> {
     let switch = switch.clone();
     let guarded = move || {
         let result = panic::catch_unwind(AssertUnwindSafe(work));
@@ -163,8 +226,11 @@ pub fn spawn(
             switch.end(Outcome::Failed(error));
         }
     };
-    let handle = thread::Builder::new().name(name.into()).spawn(guarded);
-    Ok(handle.map_err(Error::host("start a thread"))?.thread().clone())
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(guarded)
+        .map(drop)
+        .map_err(Error::host("start a thread"))
 }
 
 fn event_loop_error(error: event_manager::Error) -> Error {

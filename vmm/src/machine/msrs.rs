@@ -49,7 +49,8 @@ enum Write {
 pub struct PlainMsrs(BTreeMap<u32, (u64, Write)>);
 
 impl PlainMsrs {
-    pub fn new(clock: Clock) -> Self {
+    /// Under KVM the guest meets the host's own flaws, so it is promised the absence of none.
+    pub fn new(clock: Clock, uses_kvm: bool) -> Self {
         use Write::{Changes, Faults, Ignored};
 
         let mut msrs = BTreeMap::from([
@@ -57,7 +58,7 @@ impl PlainMsrs {
             (FEATURE_CONTROL, (FEATURES_LOCKED, Faults)),
             (MICROCODE_REVISION, (1 << 32, Ignored)),
             (PLATFORM_INFO, (u64::from(clock.bus_ratio()) << 8, Faults)),
-            (ARCH_CAPABILITIES, (NOT_VULNERABLE, Faults)),
+            (ARCH_CAPABILITIES, (if uses_kvm { 0 } else { NOT_VULNERABLE }, Faults)),
             (MCG_CAPABILITIES, (0, Faults)),
             (MCG_STATUS, (0, Changes(0))),
             (MISC_ENABLE, (FAST_STRINGS | NO_BTS_OR_PEBS, Changes(FAST_STRINGS))),

@@ -24,6 +24,11 @@ impl Tracing {
         cpuid.with_pmu(pmu::cpuid()).with_pt(&[0, 1].map(intel_pt::cpuid))
     }
 
+    /// KVM gives no flow, and cannot pass RDPMC on.
+    pub fn needs_software_cpu(&self) -> bool {
+        self.unit.is_enabled() || self.pmu.is_counting()
+    }
+
     /// Passes on a PMI if the unit has one due.
     #[inline]
     pub fn route_pmi(&mut self, apic: &mut LocalApic) {

@@ -30,6 +30,10 @@ impl GuestTsc {
         host().wrapping_add(self.offset)
     }
 
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
     pub fn set(&mut self, value: u64) {
         self.set_adjust(self.adjust.wrapping_add(value.wrapping_sub(self.now())));
     }

@@ -1,20 +1,22 @@
-//! One vCPU: the software CPU, and the parts of the processor around its core.
+//! The parts of one processor that lie around its core, and how the software CPU runs among them.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use apic::{ApicBus, LocalApic, Phase};
-use cpu::{Accepts, Bus, Cpu, Exit, GuestRam, Signal};
+use cpu::{Accepts, Bus, Cpu, Exit, Ram, Signal};
 use pt::flow::{Batch, Demand, Place};
 use x86::GeneralProtection;
 use x86::cpuid::{self, Clock, Leaf};
 
 use super::dormancy::Dormancy;
+use super::kvm::KvmVm;
 use super::msrs::{self, PlainMsrs};
+use super::placement::Placement;
 use super::tracing::Tracing;
 use super::tsc::GuestTsc;
-use super::{Crash, Outcome, Switch};
+use super::{Crash, Interrupts, Outcome, Switch};
 use crate::devices::Devices;
 
 /// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
@@ -24,7 +26,10 @@ const POLL: Duration = Duration::from_micros(200);
 /// What the vCPUs of a machine have in common.
 #[derive(Clone)]
 pub struct Board {
-    pub memory: GuestRam,
+    pub ram: Ram,
+    pub kvm: Option<Arc<KvmVm>>,
+    pub placement: Arc<Placement>,
+    pub interrupts: Interrupts,
     pub devices: Arc<Devices>,
     pub cpus: u8,
     pub dormancy: Arc<Dormancy>,
@@ -35,11 +40,23 @@ pub struct Board {
     pub switch: Switch,
 }
 
+impl Board {
+    pub fn cpuid(&self, id: u8) -> cpuid::Table {
+        Tracing::advertise(cpuid::Table::new(id, self.cpus, self.clock))
+    }
+
+    /// Whether every vCPU is to leave the guest.
+    #[inline]
+    fn recalls(&self) -> bool {
+        self.switch.is_off() || self.placement.is_called()
+    }
+}
+
 pub struct Vcpu {
     board: Board,
-    is_first: bool,
-    apic: LocalApic,
-    tsc: GuestTsc,
+    pub is_first: bool,
+    pub apic: LocalApic,
+    pub tsc: GuestTsc,
     cpuid: cpuid::Table,
     msrs: PlainMsrs,
     tracing: Tracing,
@@ -51,28 +68,31 @@ impl Vcpu {
         Self {
             apic: LocalApic::new(&board.apics, id, board.clock.crystal_ratio(), thread::current()),
             tsc: GuestTsc::new(board.tsc_origin),
-            cpuid: Tracing::advertise(cpuid::Table::new(id, board.cpus, board.clock)),
-            tracing: Tracing::new(board.memory.clone(), board.clock),
-            msrs: PlainMsrs::new(board.clock),
+            cpuid: board.cpuid(id),
+            tracing: Tracing::new(board.ram.memory().clone(), board.clock),
+            msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
             is_first: id == 0,
             board,
         }
     }
 
-    /// Runs the guest until the machine is switched off.
+    /// Runs the guest on the software CPU, until a hand-over or until the machine is switched off.
     pub fn run(&mut self, cpu: &mut Cpu) {
-        while !self.board.switch.is_off() {
+        while !self.board.recalls() {
             match self.apic.phase() {
                 Phase::Running => self.run_until_idle(cpu),
                 // An INIT sends the first processor to its firmware, as a reset does.
                 _ if self.is_first => self.board.switch.end(Outcome::Reset),
                 Phase::Waiting => self.lie_dormant(Crash::NoneRunning),
-                Phase::StartingAt(page) => {
-                    cpu.set_state(cpu.state().started_at(page));
-                    self.apic.started();
-                }
+                Phase::StartingAt(page) => self.start(cpu, page),
             }
         }
+    }
+
+    /// Acts on a start-up IPI.
+    pub fn start(&mut self, cpu: &mut Cpu, page: u8) {
+        cpu.set_state(cpu.state().started_at(page));
+        self.apic.started();
     }
 
     fn run_until_idle(&mut self, cpu: &mut Cpu) {
@@ -95,14 +115,14 @@ impl Vcpu {
             if hung {
                 self.crash(crash);
             }
-            while !self.apic.has_mail() && !self.board.switch.is_off() {
+            while !self.apic.has_mail() && !self.board.recalls() {
                 thread::park();
             }
         });
     }
 
     fn must_stop(&mut self) -> bool {
-        self.board.switch.is_off() || self.apic.phase() != Phase::Running
+        self.board.recalls() || self.apic.phase() != Phase::Running
     }
 
     fn has_signal(&mut self, accepts: Accepts) -> bool {
@@ -175,6 +195,7 @@ impl Bus for Vcpu {
         at: Place,
         next_ip: u64,
     ) -> Result<(), GeneralProtection> {
+        let held = self.tracing.needs_software_cpu();
         match index {
             msrs::TSC => self.tsc.set(value),
             msrs::TSC_ADJUST => self.tsc.set_adjust(value),
@@ -186,6 +207,9 @@ impl Bus for Vcpu {
             }
             _ if pmu::owns_msr(index) => self.tracing.pmu.write_msr(index, value)?,
             _ => self.msrs.write(index, value)?,
+        }
+        if self.tracing.needs_software_cpu() != held {
+            self.board.placement.hold(!held);
         }
         Ok(())
     }

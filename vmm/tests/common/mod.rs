@@ -40,13 +40,15 @@ pub struct Vm {
     dir: TempDir,
     args: Vec<OsString>,
     time_limit: u64,
+    /// The lab's options, if ptvmm is to run there, on KVM.
+    lab: Option<Vec<String>>,
 }
 
 impl Vm {
-    /// The default kernel, with a limit of two minutes for each run.
+    /// The default kernel on the software CPU, with a limit of two minutes for each run.
     pub fn new() -> Self {
         let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
-        Self { dir, args: Vec::new(), time_limit: 120 }
+        Self { dir, args: Vec::new(), time_limit: 120, lab: None }
     }
 
     /// A version or a file.
@@ -56,6 +58,12 @@ impl Vm {
 
     pub fn time_limit(self, seconds: u64) -> Self {
         Self { time_limit: seconds, ..self }
+    }
+
+    /// Runs ptvmm on KVM, in a lab with these options. The `launcher`, if any, starts it.
+    pub fn in_lab(self, options: &[&str], launcher: &[&str]) -> Self {
+        let words = options.iter().chain(&["--"]).chain(launcher).map(|&word| word.into());
+        Self { lab: Some(words.collect()), ..self }
     }
 
     /// Adds a word to the options.
@@ -84,8 +92,16 @@ impl Vm {
 
     /// `ptvmm run OPTIONS -- guest_command`, not yet started, with nothing on its stdin.
     pub fn command(&self, guest_command: &[&str]) -> Command {
-        let mut command = Command::new(PTVMM);
-        command.args(["run", "--timeout", &self.time_limit.to_string()]).args(&self.args);
+        let (mut command, accel) = match &self.lab {
+            None => (Command::new(PTVMM), "--accel=soft"),
+            Some(options) => {
+                let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run.sh"));
+                lab.env("PTVMM", PTVMM).args(["--timeout", &(self.time_limit + 60).to_string()]);
+                lab.args(options).arg("ptvmm");
+                (lab, "--accel=kvm")
+            }
+        };
+        command.args(["run", accel, "--timeout", &self.time_limit.to_string()]).args(&self.args);
         command.arg("--").args(guest_command).current_dir(self.dir()).stdin(Stdio::null());
         command
     }

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
 pub mod decode;
+pub mod exactness;
 
 use std::path::Path;
 use std::process::Command;

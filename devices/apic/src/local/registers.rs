@@ -90,7 +90,7 @@ impl LocalApic {
         }
     }
 
-    fn read(&self, register: u32, now: u64) -> Option<u32> {
+    pub(super) fn read(&self, register: u32, now: u64) -> Option<u32> {
         let registers = &self.registers;
         Some(match register {
             ID => u32::from(self.id) << 24,
@@ -116,7 +116,7 @@ impl LocalApic {
     }
 
     /// `value` has only writable bits.
-    fn write(&mut self, register: u32, value: u32, now: u64) {
+    pub(super) fn write(&mut self, register: u32, value: u32, now: u64) {
         let counts_down = self.counts_down();
         let registers = &mut self.registers;
         match register {
@@ -210,7 +210,7 @@ impl LocalApic {
         self.bus.send(destination, command.delivery(), command.vector());
     }
 
-    fn counts_down(&self) -> bool {
+    pub(super) fn counts_down(&self) -> bool {
         !self.lvt(LVT_TIMER).tsc_deadline()
     }
 

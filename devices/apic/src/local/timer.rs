@@ -80,7 +80,7 @@ impl Timer {
         }
     }
 
-    fn count_down_from(&mut self, count: u32, now: u64) {
+    pub fn count_down_from(&mut self, count: u32, now: u64) {
         self.expiry = if count == 0 { NEVER } else { now.saturating_add(self.ticks(count)) };
     }
 

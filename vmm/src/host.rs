@@ -1,0 +1,90 @@
+//! What this host offers, and why not more.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use kvm_bindings::KVM_CAP_VCPU_ATTRIBUTES;
+use kvm_ioctls::Kvm;
+use serde::Serialize;
+
+const DEVICE: &str = "/dev/kvm";
+
+/// Why KVM cannot be used.
+#[derive(Debug, PartialEq, Eq, Serialize, thiserror::Error)]
+#[error("{reason}; {cure}")]
+pub struct Lack {
+    pub reason: String,
+    pub cure: &'static str,
+}
+
+/// Opens KVM, unless it could not run a stock kernel. Some kinds do harm if they are even tried.
+pub fn open_kvm() -> Result<Kvm, Lack> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    check_processor(&cpuinfo, Path::new("/sys/module/kvm_pvm").exists())?;
+    let kvm =
+        Kvm::new().map_err(|error| explain(std::io::Error::from_raw_os_error(error.errno())))?;
+    // The TSC's offset is such an attribute, and the newest thing that we need.
+    if kvm.check_extension_raw(KVM_CAP_VCPU_ATTRIBUTES.into()) <= 0 {
+        let reason = "this KVM cannot set a guest's TSC offset".into();
+        return Err(Lack { reason, cure: "update the host to Linux 5.16 or later" });
+    }
+    Ok(kvm)
+}
+
+fn check_processor(cpuinfo: &str, has_pvm: bool) -> Result<(), Lack> {
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    let (reason, cure) = if has_pvm {
+        (
+            "the kvm_pvm module is loaded, and PVM cannot run a stock kernel",
+            "use a host with hardware virtualization",
+        )
+    } else if !flags.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) {
+        (
+            "the CPU has neither vmx nor svm",
+            "turn on virtualization in the firmware, or nested virtualization for this VM",
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Lack { reason: reason.into(), cure })
+}
+
+fn explain(error: std::io::Error) -> Lack {
+    let (reason, cure) = match error.kind() {
+        ErrorKind::NotFound => (
+            format!("there is no {DEVICE}"),
+            "load kvm_intel or kvm_amd, or pass the device into this container",
+        ),
+        ErrorKind::PermissionDenied => (
+            format!("you have no permission to open {DEVICE}"),
+            "join its group, usually kvm, and log in again",
+        ),
+        _ => (format!("{DEVICE} cannot be opened: {error}"), "see the host's kernel log"),
+    };
+    Lack { reason, cure }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hardware_virtualization_without_pvm_will_do() {
+        let reason =
+            |cpuinfo, has_pvm| check_processor(cpuinfo, has_pvm).err().map(|lack| lack.reason);
+        for usable in ["model\t: 1\nflags\t\t: fpu vmx sse\n", "flags\t\t: svm\n"] {
+            assert_eq!(reason(usable, false), None);
+            assert!(reason(usable, true).unwrap().contains("kvm_pvm"));
+        }
+        for unusable in ["", "flags\t\t: fpu svm_lock\nvmx flags\t: ept\n", "model name\t: vmx\n"] {
+            assert!(reason(unusable, false).unwrap().contains("neither vmx nor svm"));
+        }
+    }
+
+    #[test]
+    fn a_device_that_does_not_open_has_its_cure() {
+        assert!(explain(ErrorKind::NotFound.into()).cure.contains("load kvm_intel"));
+        assert!(explain(ErrorKind::PermissionDenied.into()).cure.contains("group"));
+    }
+}

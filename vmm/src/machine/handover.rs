@@ -1,0 +1,109 @@
+//! One vCPU's thread: it runs the guest on the accelerator of the moment, and moves it between them.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use apic::Phase;
+use cpu::Cpu;
+
+use super::kvm::{KvmVcpu, Next};
+use super::vcpu::{Board, Vcpu};
+use super::{Crash, Outcome};
+use crate::error::Error;
+
+/// A vCPU and the engines that can run it.
+pub struct Driver {
+    board: Board,
+    vcpu: Vcpu,
+    soft: Cpu,
+    kvm: Option<KvmVcpu>,
+    /// The address of a WRMSR that KVM has stepped over, and that the software CPU is to run.
+    postponed: Option<u64>,
+}
+
+impl Driver {
+    /// Must be called on the vCPU's own thread.
+    pub fn new(id: u8, board: Board, soft: Cpu, kvm: Option<KvmVcpu>) -> Self {
+        board.placement.enrol();
+        Self { vcpu: Vcpu::new(id, board.clone()), board, soft, kvm, postponed: None }
+    }
+
+    /// Runs the guest until the machine is switched off.
+    pub fn run(&mut self) -> Result<(), Error> {
+        let mut has_run = false;
+        while !self.board.switch.is_off() {
+            if self.board.placement.is_called() {
+                self.hand_over(has_run)?;
+            } else if self.board.placement.on_kvm() {
+                self.run_on_kvm()?;
+            } else {
+                self.vcpu.run(&mut self.soft);
+            }
+            has_run = true;
+        }
+        Ok(())
+    }
+
+    /// Runs to the next exit or kick.
+    fn run_on_kvm(&mut self) -> Result<(), Error> {
+        let (Some(kvm), Board { placement, switch, .. }) = (&mut self.kvm, &self.board) else {
+            return Ok(());
+        };
+        kvm.await_kicks();
+        if placement.is_called() || switch.is_off() {
+            return Ok(());
+        }
+        kvm.set_tsc_offset(self.vcpu.tsc.offset())?;
+        let Some(next) = kvm.run(&mut self.vcpu)? else { return Ok(()) };
+        placement.kvm_exits.fetch_add(1, Relaxed);
+        match next {
+            Next::Resume => {}
+            Next::NeedsSoftwareCpu => {
+                self.postponed = Some(kvm.rip()?);
+                placement.call();
+            }
+            Next::TripleFault => switch.end(Outcome::Crash(Crash::TripleFault(kvm.rip()?))),
+            Next::Failed(exit) => return Err(Error::KvmExit(exit)),
+        }
+        Ok(())
+    }
+
+    /// Moves the VM to the other accelerator. The move before its first instruction does not count.
+    fn hand_over(&mut self, counts: bool) -> Result<(), Error> {
+        let Self { board, vcpu, soft, kvm, postponed } = self;
+        let (Some(kvm), Some(vm), placement) = (kvm, &board.kvm, &board.placement) else {
+            return Ok(());
+        };
+        let to_kvm = !placement.on_kvm();
+        if !to_kvm {
+            kvm.settle(vcpu)?;
+        }
+        // No vCPU can send an IPI after the first meeting, and no device an interrupt after the second.
+        let Some(()) = placement.meet(|| ()) else { return Ok(()) };
+        let moves = placement.may_move();
+        let mut route = vcpu.is_first.then(|| board.interrupts.hold());
+        let Some(()) = placement.meet(|| ()) else { return Ok(()) };
+
+        if moves && to_kvm {
+            if let Phase::StartingAt(page) = vcpu.apic.phase() {
+                vcpu.start(soft, page);
+            }
+            kvm.set_tsc_offset(vcpu.tsc.offset())?;
+            kvm.restore(soft.save(), vcpu.apic.save(vcpu.tsc.now()))?;
+        } else if moves {
+            let (mut cpu, apic) = kvm.save()?;
+            cpu.state.rip = postponed.take().unwrap_or(cpu.state.rip);
+            soft.restore(cpu);
+            vcpu.apic.restore(&apic, vcpu.tsc.now());
+        }
+        if let Some(route) = route.as_mut().filter(|_| moves) {
+            if to_kvm && counts {
+                vm.distrust_memory()?;
+                board.ram.forget_code();
+            }
+            **route = to_kvm.then(|| vm.clone());
+            placement.handovers.fetch_add(counts.into(), Relaxed);
+        }
+        placement.meet(|| placement.dismiss(moves));
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! Serves one exit from KVM. Nothing here needs KVM itself.
+
+use cpu::Bus;
+use kvm_ioctls::VcpuExit;
+use pt::flow::Place;
+use x86::CodeSize;
+
+/// What follows an exit.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Next {
+    Resume,
+    /// The WRMSR was not made: it asks for what only the software CPU gives, and must run again there.
+    NeedsSoftwareCpu,
+    TripleFault,
+    /// KVM cannot go on, for this reason.
+    Failed(String),
+}
+
+/// Only a write that starts a trace looks at its place, and none is made under KVM.
+const UNTRACED: Place = Place { ip: 0, cpl: 0, code_size: CodeSize::Bits64, cr3: 0 };
+
+pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
+    match exit {
+        // A longer access is a string instruction's, which Linux makes only of bytes.
+        VcpuExit::IoIn(port, data @ ([_] | [_, _] | [_, _, _, _])) => bus.read_port(port, data),
+        VcpuExit::IoIn(port, data) => data.chunks_mut(1).for_each(|byte| bus.read_port(port, byte)),
+        VcpuExit::IoOut(port, data) => bus.write_port(port, data),
+        VcpuExit::MmioRead(address, data) => bus.read_mmio(address, data),
+        VcpuExit::MmioWrite(address, data) => bus.write_mmio(address, data),
+        VcpuExit::X86Rdmsr(msr) => match bus.read_msr(msr.index) {
+            Ok(value) => (*msr.data, *msr.error) = (value, 0),
+            Err(_) => *msr.error = 1,
+        },
+        VcpuExit::X86Wrmsr(msr)
+            if intel_pt::starts_tracing(msr.index, msr.data)
+                || pmu::starts_counting(msr.index, msr.data) =>
+        {
+            *msr.error = 0;
+            return Next::NeedsSoftwareCpu;
+        }
+        VcpuExit::X86Wrmsr(msr) => {
+            *msr.error = bus.write_msr(msr.index, msr.data, UNTRACED, 0).is_err().into();
+        }
+        VcpuExit::Shutdown => return Next::TripleFault,
+        // Every interrupt is edge-triggered, so its end is of no interest.
+        VcpuExit::IoapicEoi(_) | VcpuExit::Intr => {}
+        other => return Next::Failed(format!("{other:x?}")),
+    }
+    Next::Resume
+}
+
+#[cfg(test)]
+mod tests {
+    use cpu::{Accepts, Signal};
+    use kvm_ioctls::{MsrExitReason, ReadMsrExit, WriteMsrExit};
+    use pt::flow::{Batch, Demand};
+    use x86::GeneralProtection;
+    use x86::cpuid::Leaf;
+
+    use super::*;
+
+    /// Lists the accesses. Reads give sevens, and only even MSRs exist.
+    #[derive(Default)]
+    struct Recorder(Vec<String>);
+
+    #[rustfmt::skip]
+    impl Bus for Recorder {
+        fn read_port(&mut self, port: u16, data: &mut [u8]) { self.read_mmio(port.into(), data) }
+        fn write_port(&mut self, port: u16, data: &[u8]) { self.write_mmio(port.into(), data) }
+        fn read_mmio(&mut self, address: u64, data: &mut [u8]) {
+            data.fill(7);
+            self.0.push(format!("{address} > {}", data.len()));
+        }
+        fn write_mmio(&mut self, address: u64, data: &[u8]) { self.0.push(format!("{address} < {data:?}")) }
+        fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+            index.is_multiple_of(2).then_some(7).ok_or(GeneralProtection)
+        }
+        fn write_msr(&mut self, index: u32, value: u64, _: Place, _: u64) -> Result<(), GeneralProtection> {
+            self.read_msr(index).map(|_| self.0.push(format!("{index:#x} = {value:#x}")))
+        }
+        fn read_counter(&mut self, _: u32) -> Result<u64, GeneralProtection> { unreachable!() }
+        fn cpuid(&self, _: u32, _: u32) -> Leaf { unreachable!() }
+        fn cr8(&self) -> u8 { unreachable!() }
+        fn set_cr8(&mut self, _: u8) { unreachable!() }
+        fn tsc(&self) -> u64 { unreachable!() }
+        fn take_signal(&mut self, _: Accepts) -> Option<Signal> { unreachable!() }
+        fn demand(&self) -> Demand { unreachable!() }
+        fn flow(&mut self, _: Batch<'_>) { unreachable!() }
+    }
+
+    const FILTERED: MsrExitReason = MsrExitReason::Filter;
+
+    #[test]
+    fn accesses_reach_the_bus() {
+        let (mut bus, mut word, mut string) = (Recorder::default(), [0; 2], [0; 3]);
+        for exit in [
+            VcpuExit::IoIn(1, &mut word),
+            VcpuExit::IoIn(2, &mut string),
+            VcpuExit::MmioWrite(3, &[4, 5]),
+        ] {
+            assert_eq!(serve(exit, &mut bus), Next::Resume);
+        }
+        assert_eq!(bus.0, ["1 > 2", "2 > 1", "2 > 1", "2 > 1", "3 < [4, 5]"]);
+        assert_eq!((word, string), ([7; 2], [7; 3]));
+        for (index, expected) in [(2, (0, 7)), (3, (1, 0))] {
+            let (mut error, mut data) = (9, 0);
+            let exit = ReadMsrExit { error: &mut error, reason: FILTERED, index, data: &mut data };
+            serve(VcpuExit::X86Rdmsr(exit), &mut bus);
+            assert_eq!((error, data), expected);
+        }
+    }
+
+    #[test]
+    fn a_write_that_starts_a_trace_or_a_counter_is_left_to_the_software_cpu() {
+        for (index, data, next, error, writes) in [
+            (0x570, 0x2108, Next::Resume, 0, 1),
+            (0x570, 0x2109, Next::NeedsSoftwareCpu, 0, 0),
+            (0x186, 0x00_00C0, Next::Resume, 0, 1),
+            (0x186, 0x40_00C0, Next::NeedsSoftwareCpu, 0, 0),
+            (0x571, 1, Next::Resume, 1, 0),
+        ] {
+            let (mut bus, mut answer) = (Recorder::default(), 9);
+            let exit = WriteMsrExit { error: &mut answer, reason: FILTERED, index, data };
+            assert_eq!(serve(VcpuExit::X86Wrmsr(exit), &mut bus), next);
+            assert_eq!((answer, bus.0.len()), (error, writes));
+        }
+    }
+
+    #[test]
+    fn other_exits_end_the_run() {
+        assert_eq!(serve(VcpuExit::Shutdown, &mut Recorder::default()), Next::TripleFault);
+        let failure = serve(VcpuExit::FailEntry(0x21, 0), &mut Recorder::default());
+        assert_eq!(failure, Next::Failed("FailEntry(21, 0)".into()));
+    }
+}

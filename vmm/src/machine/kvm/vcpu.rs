@@ -1,0 +1,129 @@
+//! Runs one vCPU under KVM, and lets other threads end that run.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
+
+use cpu::Bus;
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO,
+    kvm_cpuid_entry2, kvm_device_attr,
+};
+use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl_iow_nr;
+use vmm_sys_util::signal::register_signal_handler;
+use x86::cpuid::{Leaf, Table};
+
+use super::exit::{Next, serve};
+use super::{KvmVm, refused};
+use crate::error::Error;
+
+/// Harmless to a thread that is not a vCPU's, or not yet.
+const KICK: c_int = libc::SIGURG;
+
+// kvm-ioctls has this for a vCPU only on Arm.
+ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
+
+thread_local! {
+    /// The byte of this thread's vCPU that keeps KVM from entering the guest.
+    static IMMEDIATE_EXIT: Cell<*mut u8> = const { Cell::new(std::ptr::null_mut()) };
+}
+
+/// Ends the run that the vCPU's `thread` is in, or else its next.
+pub fn kick(thread: rustix::process::Pid) {
+    // SAFETY: sending a signal touches no memory.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread.as_raw_nonzero().get(), KICK) };
+}
+
+fn set_immediate_exit(value: bool) {
+    let byte = IMMEDIATE_EXIT.get();
+    if !byte.is_null() {
+        // SAFETY: the pointer is cleared before its vCPU is unmapped, and only used atomically.
+        unsafe { AtomicU8::from_ptr(byte) }.store(value.into(), SeqCst);
+    }
+}
+
+extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+    set_immediate_exit(true);
+}
+
+pub struct KvmVcpu {
+    pub(super) fd: VcpuFd,
+    tsc_offset: Option<u64>,
+    _vm: Arc<KvmVm>,
+}
+
+impl KvmVcpu {
+    pub fn new(vm: &Arc<KvmVm>, id: u8, cpuid: &Table) -> Result<Self, Error> {
+        register_signal_handler(KICK, on_kick).map_err(refused("be interrupted"))?;
+        let fd = vm.fd.create_vcpu(id.into()).map_err(refused("create a vCPU"))?;
+        let entry = |(function, subleaf, Leaf { eax, ebx, ecx, edx }): (u32, Option<u32>, Leaf)| {
+            let flags = subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX);
+            kvm_cpuid_entry2 {
+                function,
+                index: subleaf.unwrap_or(0),
+                flags,
+                eax,
+                ebx,
+                ecx,
+                edx,
+                padding: [0; 3],
+            }
+        };
+        let entries: Vec<_> = cpuid.entries().map(entry).collect();
+        let cpuid = CpuId::from_entries(&entries).expect("far fewer leaves than KVM takes");
+        fd.set_cpuid2(&cpuid).map_err(refused("take the guest's CPUID"))?;
+        Ok(Self { fd, tsc_offset: None, _vm: vm.clone() })
+    }
+
+    /// Makes the guest's TSC the host's plus `offset`, as it is on the software CPU.
+    pub fn set_tsc_offset(&mut self, offset: u64) -> Result<(), Error> {
+        if self.tsc_offset.replace(offset) == Some(offset) {
+            return Ok(());
+        }
+        let (group, attr) = (KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET.into());
+        let attribute = kvm_device_attr { flags: 0, group, attr, addr: &raw const offset as u64 };
+        // SAFETY: KVM only reads the attribute and the `u64` that it points to.
+        match unsafe { ioctl_with_ref(&self.fd, KVM_SET_DEVICE_ATTR(), &attribute) } {
+            0 => Ok(()),
+            _ => Err(refused("set the TSC's offset")(kvm_ioctls::Error::last())),
+        }
+    }
+
+    /// Forgets earlier kicks. Call it before each check of whatever a kick is sent for.
+    pub fn await_kicks(&mut self) {
+        IMMEDIATE_EXIT.set(&raw mut self.fd.get_kvm_run().immediate_exit);
+        set_immediate_exit(false);
+    }
+
+    /// Runs the guest to its next exit and serves that. Gives `None` if there was no exit to serve.
+    pub fn run(&mut self, bus: &mut impl Bus) -> Result<Option<Next>, Error> {
+        match self.fd.run() {
+            Ok(exit) => Ok(Some(serve(exit, bus))),
+            // EAGAIN follows the INIT that wakes a secondary processor.
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
+            Err(error) => Err(refused("run the guest")(error)),
+        }
+    }
+
+    /// Completes the instruction of the last exit, without running another.
+    pub fn settle(&mut self, bus: &mut impl Bus) -> Result<(), Error> {
+        self.await_kicks();
+        set_immediate_exit(true);
+        while self.run(bus)?.is_some() {}
+        Ok(())
+    }
+
+    pub fn rip(&self) -> Result<u64, Error> {
+        Ok(self.fd.get_regs().map_err(refused("give the registers"))?.rip)
+    }
+}
+
+impl Drop for KvmVcpu {
+    fn drop(&mut self) {
+        IMMEDIATE_EXIT.set(std::ptr::null_mut());
+    }
+}

@@ -1,0 +1,152 @@
+//! Decides which accelerator the VM runs on, and gathers its vCPUs for a hand-over.
+//!
+//! The VM leaves KVM when a vCPU needs the software CPU, and returns after a quiet spell. All
+//! vCPUs move at once, since code that one wrote under KVM would not invalidate another's
+//! translations.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use super::{Switch, kvm};
+
+/// Longer than the gaps in a per-thread event, and than it takes to translate the kernel again.
+const QUIET_SPELL: Duration = Duration::from_secs(1);
+
+/// How soon a vCPU that waits for the others notices that the machine is off.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+pub struct Placement {
+    cpus: u8,
+    switch: Switch,
+    threads: Mutex<Vec<(Thread, Pid)>>,
+    on_kvm: AtomicBool,
+    /// Every vCPU is to stop, and to [`meet`](Self::meet) the others.
+    called: AtomicBool,
+    /// How many vCPUs have arrived, and how many meetings are over.
+    meeting: Mutex<(u8, u64)>,
+    met: Condvar,
+    /// The vCPUs that need the software CPU now.
+    holders: AtomicUsize,
+    /// One has needed it since the watcher last looked.
+    needed: AtomicBool,
+    pub handovers: AtomicU64,
+    pub kvm_exits: AtomicU64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Placement {
+    /// The VM starts out as the software CPU's, even if it is to run its first instruction on KVM.
+    pub fn new(cpus: u8, switch: Switch, uses_kvm: bool) -> Self {
+        Self {
+            cpus,
+            switch,
+            threads: Mutex::default(),
+            on_kvm: false.into(),
+            called: uses_kvm.into(),
+            meeting: Mutex::default(),
+            met: Condvar::new(),
+            holders: 0.into(),
+            needed: false.into(),
+            handovers: 0.into(),
+            kvm_exits: 0.into(),
+        }
+    }
+
+    /// Makes the calling thread one of those that [`kick`](Self::kick) reaches.
+    pub fn enrol(&self) {
+        lock(&self.threads).push((thread::current(), rustix::thread::gettid()));
+    }
+
+    /// Has every vCPU look at the switch and at [`is_called`](Self::is_called).
+    pub fn kick(&self) {
+        for (thread, id) in &*lock(&self.threads) {
+            thread.unpark();
+            if self.on_kvm() {
+                kvm::kick(*id);
+            }
+        }
+    }
+
+    pub fn on_kvm(&self) -> bool {
+        self.on_kvm.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn is_called(&self) -> bool {
+        self.called.load(Relaxed)
+    }
+
+    /// Starts a hand-over, unless one is under way.
+    pub fn call(&self) {
+        if !self.called.swap(true, SeqCst) {
+            self.kick();
+        }
+    }
+
+    /// Says that a vCPU has begun or ceased to need the software CPU.
+    pub fn hold(&self, holds: bool) {
+        self.holders.fetch_add(if holds { 1 } else { usize::MAX }, SeqCst);
+        self.needed.store(true, SeqCst);
+    }
+
+    /// Whether the stopped VM may move: a trace may have begun since the call.
+    pub fn may_move(&self) -> bool {
+        self.holders.load(SeqCst) == 0
+    }
+
+    /// Ends a call. Only for the last vCPU to arrive at a meeting.
+    pub fn dismiss(&self, moved: bool) {
+        self.on_kvm.fetch_xor(moved, SeqCst);
+        self.needed.store(true, SeqCst);
+        self.called.store(false, SeqCst);
+    }
+
+    /// Waits for every vCPU, and has the last run `last` before any goes on. Gives `None` if the
+    /// machine is switched off first.
+    pub fn meet(&self, last: impl FnOnce()) -> Option<()> {
+        let mut meeting = lock(&self.meeting);
+        let (arrived, over) = (meeting.0 + 1, meeting.1);
+        if arrived == self.cpus {
+            last();
+            *meeting = (0, over + 1);
+            self.met.notify_all();
+        } else {
+            meeting.0 = arrived;
+        }
+        while meeting.1 == over && !self.switch.is_off() {
+            meeting =
+                self.met.wait_timeout(meeting, PATIENCE).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        (!self.switch.is_off()).then_some(())
+    }
+
+    /// Sends the VM back to KVM whenever it has not needed the software CPU for a quiet spell.
+    pub fn watch(&self) {
+        while !self.switch.is_off() {
+            thread::sleep(QUIET_SPELL);
+            let meeting = lock(&self.meeting);
+            if !self.on_kvm() && !self.needed.swap(false, SeqCst) && self.may_move() {
+                self.call();
+            }
+            drop(meeting);
+        }
+    }
+
+    /// Calls `count` hand-overs, up to 65 ms apart. For testing them.
+    pub fn force_handovers(&self, count: u64) {
+        let mut seed = count;
+        while self.handovers.load(SeqCst) < count && !self.switch.is_off() {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            thread::sleep(Duration::from_micros(seed >> 48));
+            self.call();
+        }
+    }
+}

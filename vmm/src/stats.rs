@@ -1,0 +1,42 @@
+//! The file of `--stats`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::error::Error;
+
+/// Traces come from the software CPU.
+pub const TRACE_SOURCE: &str = "emulated";
+
+/// `docs/accelerators.md` explains the fields.
+#[derive(Serialize)]
+pub struct Stats {
+    pub accel: &'static str,
+    pub trace_source: &'static str,
+    pub handovers: u64,
+    pub kvm_exits: u64,
+}
+
+/// Created before the guest starts, so that a bad path costs no run.
+pub struct StatsFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl StatsFile {
+    pub fn create(path: &Path) -> Result<Self, Error> {
+        let file =
+            File::create(path).map_err(|source| Error::Stats { path: path.into(), source })?;
+        Ok(Self { path: path.into(), file })
+    }
+
+    pub fn write(mut self, stats: &Stats) -> Result<(), Error> {
+        let written = serde_json::to_string_pretty(stats)
+            .map_err(io::Error::from)
+            .and_then(|json| writeln!(self.file, "{json}"));
+        written.map_err(|source| Error::Stats { path: self.path, source })
+    }
+}

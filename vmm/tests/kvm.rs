@@ -1,0 +1,111 @@
+//! The KVM accelerator and the hand-over, in the lab; and how an accelerator is chosen.
+
+mod common;
+mod tracing;
+
+use std::process::Command;
+
+use common::{Output, PTVMM, Vm};
+use serde_json::Value;
+use tracing::decode::assert_clean;
+use tracing::exactness::{PROGRAMS, assert_exact};
+use tracing::{cc, on_host};
+
+/// Long enough for the VM to return to KVM.
+const QUIET_SPELL: &str = "sleep 4";
+
+fn with_stats(vm: Vm) -> Vm {
+    vm.arg("--stats=stats").arg("--memory=512M").time_limit(900)
+}
+
+fn stats(vm: &Vm) -> Value {
+    serde_json::from_str(&vm.read("stats")).unwrap()
+}
+
+fn handovers(vm: &Vm) -> u64 {
+    let stats = stats(vm);
+    assert_eq!([&stats["accel"], &stats["trace_source"]], ["kvm", "emulated"]);
+    stats["handovers"].as_u64().unwrap()
+}
+
+/// The VM must leave KVM for the traces, and come back.
+fn assert_exact_on_kvm(vm: Vm, programs: &[&str]) {
+    let vm = with_stats(vm);
+    assert_exact(&vm, "-e intel_pt//u", programs, &format!("{QUIET_SPELL}; dmesg >dmesg"));
+    assert_clean(&vm.read("dmesg"));
+    assert!(handovers(&vm) >= 2 && handovers(&vm).is_multiple_of(2), "{}", stats(&vm));
+}
+
+#[test]
+fn a_trace_is_exact_across_the_hand_over() {
+    assert_exact_on_kvm(Vm::new().in_lab(&[], &[]), &["page_fault"]);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn every_trace_is_exact_on_6_1_with_two_vcpus() {
+    assert_exact_on_kvm(
+        Vm::new().kernel("6.1").arg("--cpus=2").in_lab(&["--cpus", "2"], &[]),
+        &PROGRAMS,
+    );
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn every_trace_is_exact_on_6_12_with_shadow_paging() {
+    assert_exact_on_kvm(Vm::new().kernel("6.12").in_lab(&["--no-npt"], &[]), &PROGRAMS);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn only_tracing_and_counting_leave_kvm() {
+    let vm = with_stats(Vm::new().in_lab(&[], &[]));
+    vm.shell("perf stat -e task-clock true").success();
+    assert_eq!(handovers(&vm), 0);
+    assert_clean(&vm.shell(&format!("perf stat -e r00c0 true; {QUIET_SPELL}; dmesg")).success());
+    assert_eq!(handovers(&vm), 2);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn a_thousand_hand_overs_lose_nothing() {
+    let forced = ["env", "PTVMM_FORCE_HANDOVERS=1000000"];
+    let vm = with_stats(Vm::new().arg("--cpus=2").in_lab(&["--cpus", "2"], &forced));
+    on_host(cc("parallel/endurance.c", &vm.dir().join("endurance")).args(["-mavx2", "-pthread"]));
+    let rounds = vm.shell("./endurance 90; dmesg >dmesg").success();
+    assert!(rounds.trim().parse::<u32>().unwrap() >= 100, "{rounds}");
+    assert_clean(&vm.read("dmesg"));
+    assert!(handovers(&vm) >= 1000, "{}", stats(&vm));
+}
+
+#[test]
+fn each_choice_of_accelerator_does_what_the_doctor_says() {
+    let doctor: Value =
+        serde_json::from_str(&on_host(Command::new(PTVMM).args(["doctor", "--json"]))).unwrap();
+    let vm = Vm::new();
+    let run = |accel: &str| {
+        let mut command = Command::new(PTVMM);
+        command.args(["run", "--timeout=120", "--stats=stats", "-v", "--accel", accel, "true"]);
+        Output::from(command.current_dir(vm.dir()).output().unwrap())
+    };
+    run("soft").success();
+    assert_eq!(
+        (stats(&vm)["accel"].as_str(), stats(&vm)["handovers"].as_u64()),
+        (Some("soft"), Some(0))
+    );
+    let auto = run("auto").expect_status(0).stderr;
+    assert_eq!(stats(&vm)["accel"], doctor["accel"]);
+
+    let text = on_host(Command::new(PTVMM).arg("doctor"));
+    assert!(
+        text.starts_with(&format!("accelerator   {}\n", doctor["accel"].as_str().unwrap())),
+        "{text}"
+    );
+    match doctor["lacks"][0]["reason"].as_str() {
+        None => _ = run("kvm").success(),
+        Some(reason) => {
+            assert_eq!([&text, &auto].map(|it| it.matches(reason).count()), [1, 1]);
+            assert!(run("kvm").expect_status(125).stderr.contains(reason));
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Compares what the decoders read in a trace with what the host's CPU runs.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use super::{FREESTANDING, Recording, cc, on_host};
+use crate::common::Vm;
+
+pub const PROGRAMS: [&str; 8] = [
+    "call_next",
+    "jump_table",
+    "longjmp",
+    "page_fault",
+    "recursion",
+    "retpoline",
+    "signal",
+    "system_call",
+];
+
+fn build_libipt_judge(vm: &Vm) -> PathBuf {
+    let cache = images::Cache::for_user().unwrap();
+    let libipt = cache.packages(&["libipt-dev", "libipt2"]).unwrap();
+    let library = libipt.path("usr/lib/x86_64-linux-gnu/libipt.so.2");
+    let judge = vm.dir().join("libipt");
+    let mut build = cc("judges/libipt.c", &judge);
+    build.arg("-I").arg(libipt.root().join("usr/include")).arg(&library);
+    on_host(build.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(library.parent().unwrap()));
+    judge
+}
+
+#[track_caller]
+pub fn assert_same(decoder: &str, program: &str, decoded: &str, native: &str) {
+    let [decoded, native] =
+        [decoded, native].map(|list| list.lines().map(str::trim).collect::<Vec<_>>());
+    let same = decoded.iter().zip(&native).take_while(|(a, b)| a == b).count();
+    let around = |list: &[&str]| list[same.saturating_sub(3)..list.len().min(same + 3)].join(" ");
+    assert!(
+        decoded == native,
+        "{decoder} differs at instruction {same} of {program}\ndecoded: {}\n native: {}",
+        around(&decoded),
+        around(&native),
+    );
+}
+
+/// Builds the programs in the guest's directory. Gives the instructions of each, as run natively.
+pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
+    let single_step = vm.dir().join("single_step");
+    on_host(&mut cc("judges/single_step.c", &single_step));
+    let step = |program| {
+        let path = vm.dir().join(program);
+        on_host(cc(&format!("exact/{program}.c"), &path).args(FREESTANDING));
+        let native = on_host(Command::new(&single_step).arg(&path));
+        assert!(native.lines().count() > 1000, "{program} hardly ran");
+        native
+    };
+    programs.iter().map(step).collect()
+}
+
+/// Records each program in the guest with `options`, and has both decoders read its trace.
+/// The guest ends with the command `then`.
+pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Vec<Recording> {
+    let libipt = build_libipt_judge(vm);
+    let native = build_and_step(vm, programs);
+    vm.shell(&format!(
+        "for program in {}; do
+            perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
+            mv /tmp/$program.data .
+            perf script -i $program.data --itrace=i1ie -F ip >$program.decoded
+        done
+        {then}",
+        programs.join(" ")
+    ))
+    .success();
+
+    let judge = |(program, native): (&&str, String)| {
+        assert_same("perf", program, &vm.read(&format!("{program}.decoded")), &native);
+
+        let path = vm.dir().join(program);
+        let recording = Recording::read(&path.with_extension("data"));
+        let raw = vm.write("raw", &recording.trace);
+        let decoded = on_host(Command::new(&libipt).arg(&path).arg(raw));
+        assert_same("libipt", program, &decoded, &native);
+        recording
+    };
+    programs.iter().zip(native).map(judge).collect()
+}
