@@ -17,6 +17,7 @@ pub struct Stats {
     pub accel: &'static str,
     pub trace_source: &'static str,
     pub handovers: u64,
+    pub handover_ns: u64,
     pub kvm_exits: u64,
 }
 

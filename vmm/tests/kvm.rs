@@ -101,7 +101,8 @@ fn each_choice_of_accelerator_does_what_the_doctor_says() {
         text.starts_with(&format!("accelerator   {}\n", doctor["accel"].as_str().unwrap())),
         "{text}"
     );
-    match doctor["lacks"][0]["reason"].as_str() {
+    let first_lack = &doctor["lacks"][0];
+    match first_lack["reason"].as_str().filter(|_| first_lack["what"] == "kvm") {
         None => _ = run("kvm").success(),
         Some(reason) => {
             assert_eq!([&text, &auto].map(|it| it.matches(reason).count()), [1, 1]);

@@ -1,6 +1,7 @@
 //! Times the same programs natively, in QEMU's software CPU, and in ptvmm with and without tracing.
 //! `docs/performance.md` explains the method.
 
+mod accelerators;
 mod perf_data;
 mod platform;
 mod qemu;
@@ -21,6 +22,10 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The row for the time from launch to exit.
 const BOOT: &str = "boot";
+
+/// The rows that have no columns.
+const VCPUS: &str = "vcpus";
+const KVM: &str = "kvm";
 
 #[derive(Parser)]
 struct Options {
@@ -62,7 +67,8 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let rows: Vec<_> = WORKLOADS.iter().map(|workload| workload.name).chain([BOOT]).collect();
+    let rows: Vec<_> =
+        WORKLOADS.iter().map(|workload| workload.name).chain([BOOT, VCPUS, KVM]).collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
     if let Some(word) = options.only.iter().find(|word| !known.contains(&word.as_str())) {
         return Err(format!("{word:?} is none of: {}", known.join(", ")).into());
@@ -86,7 +92,15 @@ fn run(options: &Options) -> Result<()> {
             }
         }
     }
-    results.print(&workloads, &platforms);
+    if !results.times.is_empty() {
+        results.print(&workloads, &platforms);
+    }
+    if rows.contains(&VCPUS) {
+        accelerators::second_vcpu(directory.path(), options.rounds)?;
+    }
+    if rows.contains(&KVM) {
+        accelerators::kvm(directory.path())?;
+    }
     Ok(())
 }
 

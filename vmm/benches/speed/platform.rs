@@ -11,8 +11,10 @@ use crate::qemu::Qemu;
 use crate::shell::Shell;
 use crate::{Result, perf_data, workload};
 
+pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
+
 /// No guest runs for longer, in seconds.
-const TIME_LIMIT: &str = "240";
+pub const TIME_LIMIT: &str = "240";
 /// The RAM of each guest, with room for a round's trace in its tmpfs.
 pub const MEMORY: &str = "2G";
 
@@ -64,7 +66,7 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native | Platform::Traced => return Ok(None),
             Platform::Qemu => self.qemu()?.power_off(),
-            Platform::Untraced => ptvmm(["true"]),
+            Platform::Untraced => ptvmm("1", ["true"]),
         };
         command.current_dir(self.directory).stdin(Stdio::null());
         let start = Instant::now();
@@ -84,8 +86,10 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native => time_limited(server),
             Platform::Qemu => self.qemu()?.shell(),
-            Platform::Untraced => ptvmm(server),
-            Platform::Traced => ptvmm(["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server)),
+            Platform::Untraced => ptvmm("1", server),
+            Platform::Traced => {
+                ptvmm("1", ["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server))
+            }
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
         shell.run(workload::ENVIRONMENT)?;
@@ -105,10 +109,20 @@ impl<'a> Bench<'a> {
     }
 }
 
-fn ptvmm<'a>(guest_command: impl IntoIterator<Item = &'a str>) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ptvmm"));
+pub fn ptvmm<'a>(cpus: &str, guest_command: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(PTVMM);
     command
-        .args(["run", "--accel", "soft", "--memory", MEMORY, "--timeout", TIME_LIMIT, "--"])
+        .args([
+            "run",
+            "--accel=soft",
+            "--cpus",
+            cpus,
+            "--memory",
+            MEMORY,
+            "--timeout",
+            TIME_LIMIT,
+            "--",
+        ])
         .args(guest_command);
     command
 }

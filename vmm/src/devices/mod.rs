@@ -13,7 +13,7 @@ use cpu::GuestRam;
 use virtio::{CONFIG_PORTS, PciBus};
 
 use crate::layout::PCI_WINDOW;
-use crate::machine::{Interrupts, Switch};
+use crate::machine::{Interrupts, KvmVm, Switch};
 use console::Console;
 use power::Power;
 use rtc::Rtc;
@@ -27,6 +27,7 @@ const OPEN_BUS: u8 = 0xFF;
 pub struct Devices {
     pub serial: SerialPort,
     pci: Arc<PciBus<GuestRam>>,
+    kvm: Option<Arc<KvmVm>>,
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
     power: Power,
@@ -37,6 +38,7 @@ impl Devices {
         memory: &GuestRam,
         interrupts: &Interrupts,
         pci: Arc<PciBus<GuestRam>>,
+        kvm: Option<Arc<KvmVm>>,
         console: Console,
         switch: &Switch,
     ) -> Self {
@@ -49,6 +51,7 @@ impl Devices {
         Self {
             serial: SerialPort::new(pin, console),
             pci,
+            kvm,
             io_apic,
             rtc: Mutex::default(),
             power: Power::new(memory.clone(), switch.clone()),
@@ -78,7 +81,9 @@ impl Devices {
 
     pub fn write_port(&self, port: u16, data: &[u8]) {
         if CONFIG_PORTS.contains(&port) {
-            return self.pci.write_port(port, data);
+            self.pci.write_port(port, data);
+            self.kvm.iter().for_each(|kvm| kvm.bind_doorbells(&self.pci));
+            return;
         }
         for (offset, &byte) in (0..).zip(data) {
             match port.wrapping_add(offset) {

@@ -1,6 +1,7 @@
 //! One vCPU's thread: it runs the guest on the accelerator of the moment, and moves it between them.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use apic::Phase;
 use cpu::Cpu;
@@ -73,7 +74,7 @@ impl Driver {
         let (Some(kvm), Some(vm), placement) = (kvm, &board.kvm, &board.placement) else {
             return Ok(());
         };
-        let to_kvm = !placement.on_kvm();
+        let (to_kvm, began) = (!placement.on_kvm(), Instant::now());
         if !to_kvm {
             kvm.settle(vcpu)?;
         }
@@ -81,6 +82,9 @@ impl Driver {
         let Some(()) = placement.meet(|| ()) else { return Ok(()) };
         let moves = placement.may_move();
         let mut route = vcpu.is_first.then(|| board.interrupts.hold());
+        if route.is_some() {
+            vm.flush_msis();
+        }
         let Some(()) = placement.meet(|| ()) else { return Ok(()) };
 
         if moves && to_kvm {
@@ -101,9 +105,12 @@ impl Driver {
                 board.ram.forget_code();
             }
             **route = to_kvm.then(|| vm.clone());
-            placement.handovers.fetch_add(counts.into(), Relaxed);
         }
         placement.meet(|| placement.dismiss(moves));
+        if route.is_some() && moves && counts {
+            placement.handovers.fetch_add(1, Relaxed);
+            placement.handover_ns.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        }
         Ok(())
     }
 }

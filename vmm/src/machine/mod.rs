@@ -33,7 +33,8 @@ use crate::{host, layout};
 use dormancy::Dormancy;
 use handover::Driver;
 pub use interrupts::Interrupts;
-use kvm::{KvmVcpu, KvmVm};
+use kvm::KvmVcpu;
+pub use kvm::KvmVm;
 use placement::Placement;
 pub use switch::{Crash, Outcome, Switch};
 use tsc::Calibration;
@@ -123,7 +124,14 @@ impl Machine {
         let pci = Arc::new(pci);
         events.add_subscriber(Box::new(pci.clone()));
         let board = Board {
-            devices: Arc::new(Devices::new(ram.memory(), &interrupts, pci, console, &switch)),
+            devices: Arc::new(Devices::new(
+                ram.memory(),
+                &interrupts,
+                pci,
+                kvm.clone(),
+                console,
+                &switch,
+            )),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
             placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
             clock: calibration.finish(),
@@ -207,6 +215,7 @@ impl Running {
             accel: if kvm.is_some() { "kvm" } else { "soft" },
             trace_source: TRACE_SOURCE,
             handovers: placement.handovers.load(Ordering::SeqCst),
+            handover_ns: placement.handover_ns.load(Ordering::SeqCst),
             kvm_exits: placement.kvm_exits.load(Ordering::SeqCst),
         };
         (failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout), stats)

@@ -35,6 +35,7 @@ pub struct Placement {
     /// One has needed it since the watcher last looked.
     needed: AtomicBool,
     pub handovers: AtomicU64,
+    pub handover_ns: AtomicU64,
     pub kvm_exits: AtomicU64,
 }
 
@@ -56,6 +57,7 @@ impl Placement {
             holders: 0.into(),
             needed: false.into(),
             handovers: 0.into(),
+            handover_ns: 0.into(),
             kvm_exits: 0.into(),
         }
     }

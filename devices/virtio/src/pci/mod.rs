@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use bitfield_struct::bitfield;
 use event_manager::{EventOps, EventSubscriber, Events};
 use vm_memory::GuestMemory;
+use vmm_sys_util::eventfd::EventFd;
 
 use self::config::{ConfigSpace, Identity};
 use crate::device::Device;
@@ -136,6 +137,12 @@ impl<M: GuestMemory> PciBus<M> {
         if let Some((function, offset)) = self.claimant(address) {
             function.write_bar(offset, data);
         }
+    }
+
+    /// For each device, the addresses at which a write may be replaced by a write to the eventfd.
+    /// They can change with any write to [`CONFIG_PORTS`].
+    pub fn doorbells(&self) -> impl Iterator<Item = (Vec<u64>, &EventFd)> {
+        self.functions.iter().map(Function::doorbell)
     }
 
     /// Sends all that the guest has written to its console ports, then shuts their sockets down,

@@ -18,7 +18,7 @@ pub const MSIX_TABLE: usize = 0x2000;
 pub const MSIX_PENDING: usize = 0x3000;
 pub const BAR_SIZE: u32 = 0x4000;
 
-const NOTIFY_STRIDE: u32 = 4;
+pub const NOTIFY_STRIDE: u32 = 4;
 
 const VENDOR: u16 = 0x1AF4;
 const FIRST_MODERN_DEVICE: u16 = 0x1040;

@@ -13,7 +13,9 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use self::common::{Common, Effect};
 pub use self::layout::BAR_SIZE;
-use self::layout::{COMMON, DEVICE_CONFIG, ISR, Landmarks, MSIX_PENDING, MSIX_TABLE, NOTIFY};
+use self::layout::{
+    COMMON, DEVICE_CONFIG, ISR, Landmarks, MSIX_PENDING, MSIX_TABLE, NOTIFY, NOTIFY_STRIDE,
+};
 use crate::device::{Description, Device};
 use crate::pci::config::ConfigSpace;
 use crate::pci::msix::Msix;
@@ -30,7 +32,7 @@ const NOWHERE: u64 = u64::MAX;
 pub struct Function<M> {
     /// A copy of the BAR, so that finding a function waits for no other's lock.
     base: AtomicU64,
-    /// Has the event loop serve the queues. It could as well be an ioeventfd on the notify area.
+    /// Has the event loop serve the queues.
     doorbell: EventFd,
     state: Mutex<State<M>>,
 }
@@ -76,6 +78,17 @@ impl<M: GuestMemory> Function<M> {
     pub fn decode(&self, address: u64) -> Option<usize> {
         let offset = address.checked_sub(self.base.load(Relaxed))?;
         (offset < BAR_SIZE.into()).then_some(offset as usize)
+    }
+
+    /// The addresses that notify the queues, once the driver has the device, and what they may ring.
+    pub fn doorbell(&self) -> (Vec<u64>, &EventFd) {
+        let state = self.lock();
+        let base = state.config.bar().filter(|_| state.config.command().bus_master());
+        let queues = |base| {
+            let first = u64::from(base) + NOTIFY as u64;
+            (first..).step_by(NOTIFY_STRIDE as usize).take(state.description.queue_sizes.len())
+        };
+        (base.into_iter().flat_map(queues).collect(), &self.doorbell)
     }
 
     pub fn read_config(&self, offset: usize, data: &mut [u8]) {

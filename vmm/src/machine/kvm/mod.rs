@@ -3,21 +3,23 @@
 #![allow(unsafe_code, reason = "KVM takes host addresses, and its run is ended by a signal")]
 
 mod exit;
+mod signals;
 mod state;
 mod vcpu;
 
-use std::fs;
-use std::io;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::{fs, io};
 
 use apic::Msi;
 use cpu::GuestRam;
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_CAP_X86_USER_SPACE_MSR,
-    KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_msi,
-    kvm_userspace_memory_region,
+    KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::eventfd::EventFd;
 
 pub use self::exit::Next;
 pub use self::vcpu::{KvmVcpu, kick};
@@ -46,6 +48,10 @@ pub struct KvmVm {
     memory: GuestRam,
     /// KVM copies the guest's page tables, because the processor cannot walk two sets.
     shadows_page_tables: bool,
+    /// The addresses that ring each device's doorbell.
+    doorbells: Mutex<BTreeMap<usize, Vec<u64>>>,
+    /// The messages that have an irqfd, in the order of their routes.
+    routes: Mutex<Vec<(Msi, EventFd)>>,
 }
 
 impl KvmVm {
@@ -77,6 +83,8 @@ impl KvmVm {
         let vm = Self {
             fd,
             memory: memory.clone(),
+            doorbells: Mutex::default(),
+            routes: Mutex::default(),
             shadows_page_tables: !nested_paging.into_iter().any(is_on),
         };
         vm.map_memory(true)?;
@@ -90,12 +98,6 @@ impl KvmVm {
             self.map_memory(true)?;
         }
         Ok(())
-    }
-
-    /// A message that reaches no APIC is lost, as on hardware.
-    pub fn send_msi(&self, Msi { address, data }: Msi) {
-        let (address_lo, address_hi) = (address as u32, (address >> 32) as u32);
-        _ = self.fd.signal_msi(kvm_msi { address_lo, address_hi, data, ..Default::default() });
     }
 
     fn map_memory(&self, mapped: bool) -> Result<(), Error> {

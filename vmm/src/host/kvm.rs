@@ -1,4 +1,4 @@
-//! What this host offers, and why not more.
+//! Whether this host has a KVM that can run a stock kernel.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -6,17 +6,10 @@ use std::path::Path;
 
 use kvm_bindings::KVM_CAP_VCPU_ATTRIBUTES;
 use kvm_ioctls::Kvm;
-use serde::Serialize;
+
+use super::Lack;
 
 const DEVICE: &str = "/dev/kvm";
-
-/// Why KVM cannot be used.
-#[derive(Debug, PartialEq, Eq, Serialize, thiserror::Error)]
-#[error("{reason}; {cure}")]
-pub struct Lack {
-    pub reason: String,
-    pub cure: &'static str,
-}
 
 /// Opens KVM, unless it could not run a stock kernel. Some kinds do harm if they are even tried.
 pub fn open_kvm() -> Result<Kvm, Lack> {

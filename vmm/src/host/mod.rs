@@ -1,0 +1,15 @@
+//! What this host offers, and why not more.
+
+mod kvm;
+mod pt;
+
+pub use self::kvm::open_kvm;
+pub use self::pt::hardware_trace_lacks;
+
+/// Why something of the host's cannot be used.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}; {cure}")]
+pub struct Lack {
+    pub reason: String,
+    pub cure: &'static str,
+}
