@@ -5,7 +5,7 @@ mod tracing;
 
 use std::process::Command;
 
-use common::{Output, PTVMM, Vm};
+use common::{Output, PTVMM, Vm, on_both_kernels};
 use serde_json::Value;
 use tracing::decode::assert_clean;
 use tracing::exactness::{PROGRAMS, assert_exact};
@@ -41,20 +41,21 @@ fn a_trace_is_exact_across_the_hand_over() {
     assert_exact_on_kvm(Vm::new().in_lab(&[], &[]), &["page_fault"]);
 }
 
-#[test]
-#[ignore = "slow: make test-all"]
-fn every_trace_is_exact_on_6_1_with_two_vcpus() {
-    assert_exact_on_kvm(
-        Vm::new().kernel("6.1").arg("--cpus=2").in_lab(&["--cpus", "2"], &[]),
-        &PROGRAMS,
-    );
+fn every_trace_is_exact_with_two_vcpus(kernel: &str) {
+    let vm = Vm::new().kernel(kernel).arg("--cpus=2");
+    assert_exact_on_kvm(vm.in_lab(&["--cpus", "2"], &[]), &PROGRAMS);
 }
 
-#[test]
-#[ignore = "slow: make test-all"]
-fn every_trace_is_exact_on_6_12_with_shadow_paging() {
-    assert_exact_on_kvm(Vm::new().kernel("6.12").in_lab(&["--no-npt"], &[]), &PROGRAMS);
+fn every_trace_is_exact_with_shadow_paging(kernel: &str) {
+    assert_exact_on_kvm(Vm::new().kernel(kernel).in_lab(&["--no-npt"], &[]), &PROGRAMS);
 }
+
+on_both_kernels!(
+    #[ignore = "slow: make test-all"]
+    every_trace_is_exact_with_two_vcpus,
+    #[ignore = "slow: make test-all"]
+    every_trace_is_exact_with_shadow_paging,
+);
 
 #[test]
 #[ignore = "slow: make test-all"]

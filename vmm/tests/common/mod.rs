@@ -18,14 +18,16 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// Makes a test on each kernel of every function named, which takes the kernel's version.
 macro_rules! on_both_kernels {
-    ($($test:ident),* $(,)?) => {$(
+    ($($(#[$attribute:meta])* $test:ident),* $(,)?) => {$(
         mod $test {
             #[test]
+            $(#[$attribute])*
             fn on_6_1() {
                 super::$test("6.1");
             }
 
             #[test]
+            $(#[$attribute])*
             fn on_6_12() {
                 super::$test("6.12");
             }

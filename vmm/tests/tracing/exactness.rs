@@ -61,9 +61,11 @@ pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
 pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Vec<Recording> {
     let libipt = build_libipt_judge(vm);
     let native = build_and_step(vm, programs);
+    // libipt reads the stream of one CPU, so the program must stay on one: the last.
     vm.shell(&format!(
         "for program in {}; do
-            perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
+            taskset -c $(($(nproc) - 1)) \
+                perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
             mv /tmp/$program.data .
             perf script -i $program.data --itrace=i1ie -F ip >$program.decoded
         done
