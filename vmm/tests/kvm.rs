@@ -73,10 +73,28 @@ fn a_thousand_hand_overs_lose_nothing() {
     let forced = ["env", "PTVMM_FORCE_HANDOVERS=1000000"];
     let vm = with_stats(Vm::new().arg("--cpus=2").in_lab(&["--cpus", "2"], &forced));
     on_host(cc("parallel/endurance.c", &vm.dir().join("endurance")).args(["-mavx2", "-pthread"]));
-    let rounds = vm.shell("./endurance 90; dmesg >dmesg").success();
+    let script =
+        "for state in 0 1 0 1 0 1; do echo $state >/sys/devices/system/cpu/cpu1/online; done
+        ./endurance 90; dmesg >dmesg";
+    let rounds = vm.shell(script).success();
     assert!(rounds.trim().parse::<u32>().unwrap() >= 100, "{rounds}");
     assert_clean(&vm.read("dmesg"));
     assert!(handovers(&vm) >= 1000, "{}", stats(&vm));
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn a_processor_that_kvm_never_saw_reset_starts_in_real_mode() {
+    // Sends a start-up IPI with no INIT. The second processor's 16-bit code powers off.
+    let code = ".intel_syntax noprefix; .globl _start; _start: \
+        mov esi, offset 1f; mov edi, 0x8000; mov ecx, 16; rep movsb; \
+        mov ebx, 0xFEE00300; mov dword ptr [rbx], 0xC4608; hlt; \
+        .code16; 1: mov dx, 0x600; mov al, 0x34; out dx, al\n";
+    let vm = Vm::new().kernel("guest").arg("--cpus=2").time_limit(30).in_lab(&[], &[]);
+    let mut build = Command::new("cc");
+    build.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
+    on_host(build.arg(vm.write("guest.s", code)).current_dir(vm.dir()));
+    vm.boot().success();
 }
 
 #[test]

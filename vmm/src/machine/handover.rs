@@ -88,8 +88,11 @@ impl Driver {
         let Some(()) = placement.meet(|| ()) else { return Ok(()) };
 
         if moves && to_kvm {
-            if let Phase::StartingAt(page) = vcpu.apic.phase() {
-                vcpu.start(soft, page);
+            match vcpu.apic.phase() {
+                Phase::Running => {}
+                // KVM resets the registers at an INIT, which it has missed, and not at a start-up.
+                Phase::Waiting => soft.set_state(soft.state().started_at(0)),
+                Phase::StartingAt(page) => vcpu.start(soft, page),
             }
             kvm.set_tsc_offset(vcpu.tsc.offset())?;
             kvm.restore(soft.save(), vcpu.apic.save(vcpu.tsc.now()))?;
