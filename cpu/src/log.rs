@@ -28,10 +28,10 @@ impl Core<'_> {
     /// Empties the log, and sizes the next slice by what the sinks want now.
     pub fn start_slice(&mut self) {
         let demand = self.bus.demand();
-        let records = match demand {
-            Demand::Off => LOG_RECORDS,
+        let records = match demand.room() {
+            None => LOG_RECORDS,
             // A record seldom makes more trace than its own size.
-            Demand::Branches { room } => {
+            Some(room) => {
                 (room / RECORD_SIZE as u64).clamp(MIN_RECORDS, LOG_RECORDS as u64) as usize
             }
         };

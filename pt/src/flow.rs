@@ -2,6 +2,8 @@
 
 use x86::CodeSize;
 
+use crate::ledger::Cause;
+
 /// A stretch of execution in one context: near branches, then the event that ended it.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
@@ -44,13 +46,34 @@ pub enum Event {
     },
     /// A MOV to CR3 ran. The place is that of the instruction after it.
     Cr3(Place),
+    /// A MOV to CR3 loaded this value, at an address that the source cannot tell.
+    Cr3Somewhere(u64),
+    /// A PTWRITE ran.
+    PtWrite {
+        /// The instruction's linear address.
+        ip: u64,
+        /// Its length.
+        len: u8,
+        /// Its operand.
+        value: u64,
+        /// The operand has eight bytes, not four.
+        wide: bool,
+    },
+    /// What the vCPU did after these branches was lost, until the batch's time.
+    Gap {
+        /// Why.
+        cause: Cause,
+        /// Where it is now.
+        to: Place,
+    },
 }
 
 /// How a [`Branch`] record ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
-    /// With its conditional branches. The address means nothing.
+    /// With its conditional branches. The address means nothing, unless the demand is for
+    /// [`Demand::Targets`].
     Conditional = 0,
     /// With a near CALL, and the address is its return address. A direct CALL to the next
     /// instruction is not recorded. An indirect CALL is a `Call` followed by a `Jump`.
@@ -175,4 +198,38 @@ pub enum Demand {
         /// keeps its next batch short enough for that to be prompt.
         room: u64,
     },
+    /// Every batch, with the target of every taken branch, which address filters need. Each taken
+    /// direct branch then ends a [`Kind::Conditional`] record whose address is its target: a
+    /// conditional one as the last of the outcomes, a JMP or CALL in a record without outcomes,
+    /// after the CALL's own. In all other records of that kind the address is 0.
+    Targets {
+        /// As for [`Demand::Branches`].
+        room: u64,
+    },
+}
+
+impl Demand {
+    /// How many bytes fit before a sink must act, if any wants flow.
+    #[inline]
+    pub const fn room(self) -> Option<u64> {
+        match self {
+            Self::Off => None,
+            Self::Branches { room } | Self::Targets { room } => Some(room),
+        }
+    }
+
+    /// The demand that serves two sinks.
+    #[inline]
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Off, only) | (only, Self::Off) => only,
+            (Self::Branches { room: a }, Self::Branches { room: b }) => {
+                Self::Branches { room: a.min(b) }
+            }
+            (
+                Self::Branches { room: a } | Self::Targets { room: a },
+                Self::Branches { room: b } | Self::Targets { room: b },
+            ) => Self::Targets { room: a.min(b) },
+        }
+    }
 }

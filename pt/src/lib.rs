@@ -4,4 +4,5 @@
 
 pub mod encoder;
 pub mod flow;
+pub mod ledger;
 pub mod packet;

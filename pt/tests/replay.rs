@@ -67,7 +67,6 @@ fn flow() -> impl Strategy<Value = Vec<OwnedBatch>> {
                 branches.push(Branch::new(outcomes, kind, address).with_instructions(bits % 64));
             }
             match &mut end {
-                Event::At(_) => {}
                 Event::Cr3(to) if here.cpl != 0 => end = Event::At(to.ip),
                 Event::Cr3(to) => {
                     here = Place { ip: to.ip, cr3: to.cr3, ..here };
@@ -77,6 +76,7 @@ fn flow() -> impl Strategy<Value = Vec<OwnedBatch>> {
                     to.cr3 = here.cr3;
                     here = *to;
                 }
+                _ => {}
             }
             tsc += u64::from(time) % (1 << time_scale);
             flow.push(OwnedBatch { branches, end, tsc });
@@ -113,6 +113,7 @@ fn destination(here: Place, end: Event) -> Place {
         | Event::FarCallOrReturn(to)
         | Event::Interrupt { to, .. }
         | Event::Cr3(to) => to,
+        other => unreachable!("{other:?} is not generated"),
     }
 }
 
@@ -133,23 +134,25 @@ fn tokens(bytes: &[u8]) -> VecDeque<Token> {
     let (mut tokens, mut size, mut status) = (VecDeque::new(), None, None);
     for packet in &mut reader {
         let bound = matches!(tokens.back(), Some(Token::Fup(_)));
-        assert!(!bound || matches!(packet, Packet::ModeExec(_) | Packet::Tip(_) | Packet::TipPgd));
+        assert!(
+            !bound || matches!(packet, Packet::ModeExec(_) | Packet::Tip(_) | Packet::TipPgd(None))
+        );
         match (packet, &mut status) {
             (Packet::Psb, None) => (size, status) = (None, Some(None)),
             (Packet::Fup(ip), Some(place)) => *place = Some(ip),
             (Packet::PsbEnd, Some(_)) => tokens.extend(status.take().map(Token::Status)),
             (Packet::ModeExec(new), _) => size = Some(new),
             (Packet::Tsc(_) | Packet::Tma { .. }, _) | (Packet::Mtc(_), None) => {}
-            (Packet::Cbr(_) | Packet::Pip(_), Some(_)) => {}
+            (Packet::Cbr(_) | Packet::Pip { .. }, Some(_)) => {}
             (Packet::Tnt(bits), None) => {
                 assert!(bits > 1);
                 tokens.extend((0..bits.ilog2()).rev().map(|n| Token::Bit(bits >> n & 1 != 0)));
             }
             (Packet::Tip(ip), None) => tokens.push_back(Token::Tip(ip, size.unwrap())),
             (Packet::TipPge(ip), None) => tokens.push_back(Token::Enable(ip, size.unwrap())),
-            (Packet::TipPgd, None) => tokens.push_back(Token::Disable),
+            (Packet::TipPgd(None), None) => tokens.push_back(Token::Disable),
             (Packet::Fup(ip), None) => tokens.push_back(Token::Fup(ip)),
-            (Packet::Pip(cr3), None) => tokens.push_back(Token::Pip(cr3)),
+            (Packet::Pip { cr3, non_root: false }, None) => tokens.push_back(Token::Pip(cr3)),
             misplaced => panic!("{misplaced:?}"),
         }
     }
@@ -324,7 +327,7 @@ proptest! {
         let config = Config { branches: false, tsc: false, mtc_frequency: None, ..config };
         for packet in Reader::new(&stream(config, &flow)) {
             let allowed = matches!(packet, Packet::Psb | Packet::Cbr(_) | Packet::PsbEnd)
-                || config.kernel && matches!(packet, Packet::Pip(_));
+                || config.kernel && matches!(packet, Packet::Pip { .. });
             prop_assert!(allowed, "{packet:?}");
         }
     }

@@ -61,7 +61,7 @@ fn user_tracing_pauses_in_the_kernel() {
     let stamp = Tma { crystal: 1, fast_counter: 5 };
     assert_eq!(
         packets(Config { kernel: false, ..TIMED }, USER, &flow),
-        [TipPgd, Tsc(85), stamp, TipPge(USER.ip), Fup(USER.ip + 2), TipPgd]
+        [TipPgd(None), Tsc(85), stamp, TipPge(USER.ip), Fup(USER.ip + 2), TipPgd(None)]
     );
 }
 

@@ -73,10 +73,7 @@ impl Rig {
     }
 
     fn room(&self) -> u64 {
-        match self.unit.demand() {
-            Demand::Branches { room } => room,
-            Demand::Off => 0,
-        }
+        self.unit.demand().room().unwrap_or(0)
     }
 
     fn offset(&self) -> u64 {

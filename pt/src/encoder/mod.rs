@@ -157,7 +157,8 @@ impl Stream {
     fn skips(&self, batch: &Batch<'_>) -> bool {
         !self.in_context
             && match &batch.end {
-                Event::At(_) => true,
+                Event::At(_) | Event::PtWrite { .. } => true,
+                Event::Cr3Somewhere(_) | Event::Gap { .. } => false,
                 Event::FarJump(to)
                 | Event::FarCallOrReturn(to)
                 | Event::Interrupt { to, .. }
@@ -183,6 +184,12 @@ impl Stream {
             }
             Event::Interrupt { from, to } => self.transfer(Some(from), to, out),
             Event::Cr3(to) => self.switch_address_space(to, out),
+            // No PSB+ can follow, since it would have to state the address.
+            Event::Cr3Somewhere(cr3) => {
+                return self.switch_address_space(Place { cr3, ..self.place }, out);
+            }
+            Event::PtWrite { ip, len, .. } => self.place.ip = ip.wrapping_add(len.into()),
+            Event::Gap { to, .. } => self.resume_after_gap(to, out),
         }
         if out.len() >= self.psb_due_at {
             self.psb(self.traces_branches().then_some(self.place.ip), self.tsc, out);
@@ -268,6 +275,20 @@ impl Stream {
         if self.config.branches && was_in_context != self.in_context {
             self.cross_filter(out);
         }
+    }
+
+    /// An OVF, after which decoders assume nothing, and the status that they need.
+    fn resume_after_gap(&mut self, to: Place, out: &mut Writer<'_>) {
+        self.near.flush(out);
+        out.overflow();
+        (self.place, self.in_context) = (to, self.config.traces(&to));
+        self.timing.stamp(self.tsc, out);
+        self.reported_size = None;
+        if self.traces_branches() {
+            self.report_size(out);
+            out.fup(to.ip);
+        }
+        self.psb(self.traces_branches().then_some(to.ip), self.tsc, out);
     }
 
     /// Marks that the vCPU has just entered or left the traced context.

@@ -1,20 +1,36 @@
-//! Reads packets back.
+//! Reads packets: those of the encoder, and all that processors write.
 
 use x86::CodeSize;
 
-use super::{PAD, Packet, opcode};
+use super::{MAX_LEN, PAD, PSB, Packet, opcode};
 
-/// The packets in some bytes, up to the first that is cut short or is not a [`Packet`].
+/// Why there is no next packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    /// The bytes end here, or inside the packet that begins here.
+    End,
+    /// No packet begins with these bytes.
+    Malformed,
+}
+
+/// The packets in some bytes. As an iterator it ends at the first that is [`Unreadable`].
 #[derive(Clone, Debug)]
 pub struct Reader<'a> {
     rest: &'a [u8],
     last_ip: u64,
+    /// The length of a BIP while a block is open, and else 0. Its header is otherwise a TNT's.
+    item_len: u8,
 }
 
 impl<'a> Reader<'a> {
     /// Starts at the first of `bytes`. Addresses are right from the first PSB on.
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes, last_ip: 0 }
+        Self { rest: bytes, last_ip: 0, item_len: 0 }
+    }
+
+    /// Goes on with `bytes`, which take the place of [`rest`](Self::rest).
+    pub fn continued<'b>(&self, bytes: &'b [u8]) -> Reader<'b> {
+        Reader { rest: bytes, last_ip: self.last_ip, item_len: self.item_len }
     }
 
     /// The bytes not yet read.
@@ -22,57 +38,89 @@ impl<'a> Reader<'a> {
         self.rest
     }
 
-    /// The little-endian number in `len` bytes at `offset`.
-    fn field(&self, offset: usize, len: usize) -> Option<u64> {
-        let mut bytes = [0; 8];
-        bytes[..len].copy_from_slice(self.rest.get(offset..offset + len)?);
-        Some(u64::from_le_bytes(bytes))
+    /// Skips to the next PSB, which may be right here. If there is none, says so, and leaves only
+    /// the bytes in which one could yet begin.
+    pub fn sync(&mut self) -> bool {
+        let found = find_psb(self.rest);
+        self.rest = &self.rest[found.unwrap_or(self.rest.len().saturating_sub(PSB.len() + 1))..];
+        found.is_some()
     }
 
-    fn peek(&self) -> Option<(Packet, usize)> {
-        Some(match *self.rest.first()? {
-            PAD => (Packet::Pad, 1),
-            opcode::EXTENDED => self.peek_extended()?,
-            tnt if tnt & 1 == 0 => (Packet::Tnt(tnt >> 1), 1),
-            opcode::TIP_PGD => (Packet::TipPgd, 1),
-            opcode::TSC => (Packet::Tsc(self.field(1, 7)?), 8),
-            opcode::MTC => (Packet::Mtc(*self.rest.get(1)?), 2),
-            opcode::MODE => {
-                let sizes = [CodeSize::Bits16, CodeSize::Bits64, CodeSize::Bits32];
-                (Packet::ModeExec(*sizes.get(usize::from(*self.rest.get(1)?))?), 2)
-            }
-            header => self.peek_address(header)?,
-        })
-    }
-
-    fn peek_extended(&self) -> Option<(Packet, usize)> {
-        Some(match *self.rest.get(1)? {
-            opcode::PSB if [self.field(0, 8)?, self.field(8, 8)?] == [opcode::PSB_HALF; 2] => {
-                (Packet::Psb, 16)
-            }
-            opcode::PSB_END => (Packet::PsbEnd, 2),
-            opcode::CBR => (Packet::Cbr(self.field(2, 2)? as u8), 4),
-            opcode::PIP => (Packet::Pip(self.field(2, 6)? >> 1 << 5), 8),
-            opcode::TMA => {
-                let (crystal, fast_counter) = (self.field(2, 2)? as u16, self.field(5, 2)? as u16);
-                (Packet::Tma { crystal, fast_counter }, 7)
-            }
-            _ => return None,
-        })
-    }
-
-    fn peek_address(&self, header: u8) -> Option<(Packet, usize)> {
-        let (ip, len) = match header >> 5 {
-            1 => (self.last_ip >> 16 << 16 | self.field(1, 2)?, 3),
-            2 => (self.last_ip >> 32 << 32 | self.field(1, 4)?, 5),
-            3 => (x86::canonical(self.field(1, 6)?), 7),
-            _ => return None,
+    /// Reads the next packet. An error leaves the reader where it is.
+    #[inline(always)]
+    pub fn read(&mut self) -> Result<Packet, Unreadable> {
+        let window = match self.rest.first_chunk() {
+            Some(window) => u128::from_le_bytes(*window),
+            None => padded(self.rest),
         };
-        match header & 0x1F {
-            opcode::TIP => Some((Packet::Tip(ip), len)),
-            opcode::TIP_PGE => Some((Packet::TipPge(ip), len)),
-            opcode::FUP => Some((Packet::Fup(ip), len)),
-            _ => None,
+        let (packet, len) = self.parse(window, self.rest.len())?;
+        self.rest = self.rest.get(len..).ok_or(Unreadable::End)?;
+        match packet {
+            Packet::Psb => self.last_ip = 0,
+            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(Some(ip)) | Packet::Fup(ip) => {
+                self.last_ip = ip;
+            }
+            _ => {}
+        }
+        if self.item_len != 0 || matches!(packet, Packet::Aside { .. }) {
+            self.follow_block(packet, window);
+        }
+        Ok(packet)
+    }
+
+    /// The packet at the start of `window` and its length, which may exceed the bytes `present`.
+    #[inline(always)]
+    fn parse(&self, window: u128, present: usize) -> Result<(Packet, usize), Unreadable> {
+        let (header, payload) = (window as u8, (window >> 8) as u64);
+        Ok(match header {
+            PAD => (Packet::Pad, 1),
+            opcode::EXTENDED => return extended(window, present),
+            _ if header & 1 == 0 => match self.item_len {
+                len @ 1.. if header & 7 == opcode::BIP => aside("bip", len.into()),
+                _ => (Packet::Tnt(header >> 1), 1),
+            },
+            _ if header & 3 == opcode::CYC => return cyc(window),
+            opcode::TSC => (Packet::Tsc(low_bytes(payload, 7)), 8),
+            opcode::MTC => (Packet::Mtc(payload as u8), 2),
+            opcode::MODE => (mode(payload as u8)?, 2),
+            opcode::TRIG => {
+                let (fup, has_count) = (payload & 0x80 != 0, payload & 0x40 != 0);
+                (Packet::Aside { name: "trig", fup }, if has_count { 5 } else { 3 })
+            }
+            _ => return self.with_address(header, payload),
+        })
+    }
+
+    #[inline(always)]
+    fn with_address(&self, header: u8, payload: u64) -> Result<(Packet, usize), Unreadable> {
+        let replacing = |len: u32| self.last_ip >> (8 * len) << (8 * len) | low_bytes(payload, len);
+        let (ip, len) = match header >> 5 {
+            0 => (None, 1),
+            1 => (Some(replacing(2)), 3),
+            2 => (Some(replacing(4)), 5),
+            3 => (Some(x86::canonical(payload)), 7),
+            4 => (Some(replacing(6)), 7),
+            6 => (Some(payload), 9),
+            _ => return Err(Unreadable::Malformed),
+        };
+        let packet = match (header & 0x1F, ip) {
+            (opcode::TIP, Some(ip)) => Packet::Tip(ip),
+            (opcode::TIP_PGE, Some(ip)) => Packet::TipPge(ip),
+            (opcode::TIP_PGD, ip) => Packet::TipPgd(ip),
+            (opcode::FUP, ip) => ip.map_or(Packet::FupWithoutIp, Packet::Fup),
+            _ => return Err(Unreadable::Malformed),
+        };
+        Ok((packet, len))
+    }
+
+    /// Only padding, time and power may come between the items of a block.
+    #[cold]
+    fn follow_block(&mut self, packet: Packet, window: u128) {
+        match packet.name() {
+            "bbp" => self.item_len = if (window >> 16) as u8 & 0x80 != 0 { 5 } else { 9 },
+            "bip" | "pad" | "tsc" | "tma" | "mtc" | "cyc" | "cbr" | "fup" | "mnt" | "exstop"
+            | "pwre" | "pwrx" => {}
+            _ => self.item_len = 0,
         }
     }
 }
@@ -80,16 +128,100 @@ impl<'a> Reader<'a> {
 impl Iterator for Reader<'_> {
     type Item = Packet;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Packet> {
-        let (packet, len) = self.peek()?;
-        self.rest = &self.rest[len..];
-        match packet {
-            Packet::Psb => self.last_ip = 0,
-            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::Fup(ip) => self.last_ip = ip,
-            _ => {}
-        }
-        Some(packet)
+        self.read().ok()
     }
+}
+
+#[cold]
+fn padded(bytes: &[u8]) -> u128 {
+    let mut window = [0; MAX_LEN];
+    window[..bytes.len()].copy_from_slice(bytes);
+    u128::from_le_bytes(window)
+}
+
+#[inline(always)]
+fn low_bytes(value: u64, count: u32) -> u64 {
+    value & ((1 << (8 * count)) - 1)
+}
+
+fn aside(name: &'static str, len: usize) -> (Packet, usize) {
+    (Packet::Aside { name, fup: false }, len)
+}
+
+fn extended(window: u128, present: usize) -> Result<(Packet, usize), Unreadable> {
+    let (second, payload) = ((window >> 8) as u8, (window >> 16) as u64);
+    let fup = second & opcode::FUP_FOLLOWS != 0;
+    let cut_or_malformed =
+        |len| Err(if present < len { Unreadable::End } else { Unreadable::Malformed });
+    Ok(match second {
+        opcode::PSB if window.to_le_bytes() == PSB => (Packet::Psb, PSB.len()),
+        opcode::PSB => return cut_or_malformed(PSB.len()),
+        opcode::PSB_END => (Packet::PsbEnd, 2),
+        opcode::OVF => (Packet::Overflow, 2),
+        opcode::TRACE_STOP => (Packet::TraceStop, 2),
+        opcode::CBR => (Packet::Cbr(payload as u8), 4),
+        opcode::PIP => {
+            (Packet::Pip { cr3: low_bytes(payload, 6) >> 1 << 5, non_root: payload & 1 != 0 }, 8)
+        }
+        opcode::VMCS => (Packet::Vmcs(low_bytes(payload, 5) << 12), 7),
+        opcode::TMA => {
+            let fast_counter = (payload >> 24) as u16 & 0x1FF;
+            (Packet::Tma { crystal: payload as u16, fast_counter }, 7)
+        }
+        opcode::LONG_TNT => match low_bytes(payload, 6) {
+            0 => return cut_or_malformed(8),
+            bits => (Packet::LongTnt(bits), 8),
+        },
+        opcode::CFE => (Packet::Aside { name: "cfe", fup: payload & 0x80 != 0 }, 4),
+        opcode::EVD => aside("evd", 11),
+        opcode::MNT => aside("mnt", 11),
+        opcode::MWAIT => aside("mwait", 10),
+        opcode::PWRE => aside("pwre", 4),
+        opcode::PWRX => aside("pwrx", 7),
+        opcode::BBP => aside("bbp", 3),
+        _ => match second & !opcode::FUP_FOLLOWS {
+            opcode::PTW_4 => {
+                (Packet::PtWrite { value: low_bytes(payload, 4), wide: false, fup }, 6)
+            }
+            opcode::PTW_8 => (Packet::PtWrite { value: payload, wide: true, fup }, 10),
+            opcode::EXSTOP => (Packet::Aside { name: "exstop", fup }, 2),
+            opcode::BEP => (Packet::Aside { name: "bep", fup }, 2),
+            _ => return cut_or_malformed(2),
+        },
+    })
+}
+
+fn mode(payload: u8) -> Result<Packet, Unreadable> {
+    Ok(match (payload >> 5, payload & 3) {
+        (0, 0) => Packet::ModeExec(CodeSize::Bits16),
+        (0, 1) => Packet::ModeExec(CodeSize::Bits64),
+        (0, 2) => Packet::ModeExec(CodeSize::Bits32),
+        (1, bits) => Packet::ModeTsx { inside: bits & 1 != 0, aborted: bits & 2 != 0 },
+        _ => return Err(Unreadable::Malformed),
+    })
+}
+
+#[inline]
+fn cyc(window: u128) -> Result<(Packet, usize), Unreadable> {
+    let bytes = window.to_le_bytes();
+    let (mut cycles, mut more, mut len) = (u64::from(bytes[0] >> 3), bytes[0] & 4 != 0, 1);
+    while more {
+        let bits = u64::from(bytes[len] >> 1).checked_shl(7 * len as u32 - 2);
+        cycles |= bits.ok_or(Unreadable::Malformed)?;
+        more = bytes[len] & 1 != 0;
+        len += 1;
+    }
+    Ok((Packet::Cyc(cycles), len))
+}
+
+/// Where the first PSB in `bytes` begins. The packet before one may end in its two bytes, so of a
+/// longer run of them it is the last sixteen.
+pub fn find_psb(bytes: &[u8]) -> Option<usize> {
+    let first = memchr::memmem::find(bytes, &PSB)?;
+    let excess = bytes[first + PSB.len()..].chunks_exact(2).take_while(|pair| *pair == &PSB[..2]);
+    Some(first + 2 * excess.count())
 }
 
 /// How many of `bytes`, the beginning of some output of the encoder, make sense without the rest:

@@ -145,6 +145,11 @@ impl<'a> Writer<'a> {
         self.last_ip = Self::NO_LAST_IP;
     }
 
+    pub fn overflow(&mut self) {
+        self.extended(opcode::OVF, 0, 0);
+        self.last_ip = Self::NO_LAST_IP;
+    }
+
     pub fn psb_end(&mut self) {
         self.extended(opcode::PSB_END, 0, 0);
     }
