@@ -13,6 +13,7 @@ mod run;
 mod session;
 mod stats;
 mod status;
+mod sync;
 mod text;
 
 use std::process::ExitCode;

@@ -69,6 +69,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         devices.get_or_init(|| running.devices());
         running.wait(options.timeout)
     };
+    stats.accounts.summary().inspect(|summary| text::report(summary));
     let status = conclude(outcome, &tail, options)?;
     stats_file.map_or(Ok(()), |file| file.write(&stats)).map(|()| status)
 }

@@ -9,9 +9,9 @@ use std::io::{self, LineWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use super::lock;
 use crate::error::Error;
 use crate::machine::{Crash, Outcome, Switch};
+use crate::sync::lock;
 use crate::text;
 
 /// Enough for an oops and the panic that follows it.

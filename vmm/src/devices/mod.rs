@@ -5,7 +5,7 @@ pub mod power;
 pub mod rtc;
 pub mod serial;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use apic::IoApic;
@@ -14,6 +14,7 @@ use virtio::{CONFIG_PORTS, PciBus};
 
 use crate::layout::PCI_WINDOW;
 use crate::machine::{Interrupts, KvmVm, Switch};
+use crate::sync::lock;
 use console::Console;
 use power::Power;
 use rtc::Rtc;
@@ -138,9 +139,4 @@ impl vm_superio::Trigger for Pin {
         }
         Ok(())
     }
-}
-
-/// A thread that panics ends the run, and what it held is still good enough to end it with.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,8 +4,9 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use vm_superio::serial::{NoEvents, Serial};
 
+use super::Pin;
 use super::console::{Console, Sender};
-use super::{Pin, lock};
+use crate::sync::lock;
 
 pub const FIRST_PORT: u16 = 0x3F8;
 pub const LAST_PORT: u16 = 0x3FF;

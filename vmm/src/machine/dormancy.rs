@@ -3,9 +3,11 @@
 //! A vCPU is dormant while only another can wake it: it is halted with interrupts off, or waits to
 //! be started. That is how processors go offline, but if all do, the guest has hung.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use apic::ApicBus;
+
+use crate::sync::lock;
 
 pub struct Dormancy {
     awake: Mutex<u8>,
@@ -20,12 +22,11 @@ impl Dormancy {
     /// Counts the caller as dormant during `sleep`, which must not look at its mail. `sleep` is told
     /// whether every vCPU is now dormant with nothing on its way to it.
     pub fn during(&self, sleep: impl FnOnce(bool)) {
-        let lock = || self.awake.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut awake = lock();
+        let mut awake = lock(&self.awake);
         *awake -= 1;
         let hung = *awake == 0 && !self.apics.has_mail();
         drop(awake);
         sleep(hung);
-        *lock() += 1;
+        *lock(&self.awake) += 1;
     }
 }

@@ -22,13 +22,14 @@ use std::time::Duration;
 use apic::ApicBus;
 use cpu::{Cpu, GuestRam, Ram};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
+use pt::ledger::Ledger;
 use virtio::PciBus;
 use x86::VcpuState;
 
 use crate::devices::Devices;
 use crate::devices::console::Console;
 use crate::error::Error;
-use crate::stats::{Stats, TRACE_SOURCE};
+use crate::stats::Stats;
 use crate::{host, layout};
 use dormancy::Dormancy;
 use handover::Driver;
@@ -136,6 +137,7 @@ impl Machine {
             placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
             clock: calibration.finish(),
             tsc_origin: tsc::host(),
+            ledger: Ledger::default(),
             ram,
             kvm,
             cpus,
@@ -203,7 +205,7 @@ impl Running {
 
     /// Waits for the end of the run, and stops the vCPUs.
     pub fn wait(self, timeout: Option<Duration>) -> (Outcome, Stats) {
-        let Board { switch, placement, kvm, .. } = &self.board;
+        let Board { switch, placement, .. } = &self.board;
         let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
         switch.end(Outcome::Timeout);
         placement.kick();
@@ -211,13 +213,7 @@ impl Running {
         let outcomes = outcome.into_iter().chain(self.outcome.try_iter());
         let (failures, others): (Vec<_>, _) =
             outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
-        let stats = Stats {
-            accel: if kvm.is_some() { "kvm" } else { "soft" },
-            trace_source: TRACE_SOURCE,
-            handovers: placement.handovers.load(Ordering::SeqCst),
-            handover_ns: placement.handover_ns.load(Ordering::SeqCst),
-            kvm_exits: placement.kvm_exits.load(Ordering::SeqCst),
-        };
+        let stats = self.board.stats();
         (failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout), stats)
     }
 }

@@ -6,13 +6,14 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
 use super::{Switch, kvm};
+use crate::sync::lock;
 
 /// Longer than the gaps in a per-thread event, and than it takes to translate the kernel again.
 const QUIET_SPELL: Duration = Duration::from_secs(1);
@@ -34,13 +35,27 @@ pub struct Placement {
     holders: AtomicUsize,
     /// One has needed it since the watcher last looked.
     needed: AtomicBool,
+    stays: Mutex<Stays>,
     pub handovers: AtomicU64,
     pub handover_ns: AtomicU64,
     pub kvm_exits: AtomicU64,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// How long the VM has been on each accelerator.
+#[derive(Clone, Copy)]
+struct Stays {
+    /// When it came to the present one.
+    since: Instant,
+    /// Before that: on the software CPU, and on KVM.
+    earlier: [Duration; 2],
+}
+
+impl Stays {
+    fn until_now(mut self, on_kvm: bool) -> Self {
+        let now = Instant::now();
+        self.earlier[usize::from(on_kvm)] += now - self.since;
+        Self { since: now, ..self }
+    }
 }
 
 impl Placement {
@@ -56,6 +71,7 @@ impl Placement {
             met: Condvar::new(),
             holders: 0.into(),
             needed: false.into(),
+            stays: Stays { since: Instant::now(), earlier: Default::default() }.into(),
             handovers: 0.into(),
             handover_ns: 0.into(),
             kvm_exits: 0.into(),
@@ -106,9 +122,15 @@ impl Placement {
 
     /// Ends a call. Only for the last vCPU to arrive at a meeting.
     pub fn dismiss(&self, moved: bool) {
-        self.on_kvm.fetch_xor(moved, SeqCst);
+        let mut stays = lock(&self.stays);
+        *stays = stays.until_now(self.on_kvm.fetch_xor(moved, SeqCst));
         self.needed.store(true, SeqCst);
         self.called.store(false, SeqCst);
+    }
+
+    /// The time spent so far on the software CPU, and on KVM.
+    pub fn times(&self) -> [Duration; 2] {
+        lock(&self.stays).until_now(self.on_kvm()).earlier
     }
 
     /// Waits for every vCPU, and has the last run `last` before any goes on. Gives `None` if the

@@ -1,12 +1,14 @@
 //! The parts of one processor that lie around its core, and how the software CPU runs among them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use apic::{ApicBus, LocalApic, Phase};
 use cpu::{Accepts, Bus, Cpu, Exit, Ram, Signal};
 use pt::flow::{Batch, Demand, Place};
+use pt::ledger::Ledger;
 use x86::GeneralProtection;
 use x86::cpuid::{self, Clock, Leaf};
 
@@ -18,6 +20,8 @@ use super::tracing::Tracing;
 use super::tsc::GuestTsc;
 use super::{Crash, Interrupts, Outcome, Switch};
 use crate::devices::Devices;
+use crate::stats::loss::Accounts;
+use crate::stats::{Stats, TRACE_SOURCE};
 
 /// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
 /// halts are shorter than the host takes to put a thread to sleep and to wake it.
@@ -38,11 +42,28 @@ pub struct Board {
     /// The host's TSC when the guest's was 0.
     pub tsc_origin: u64,
     pub switch: Switch,
+    pub ledger: Ledger,
 }
 
 impl Board {
     pub fn cpuid(&self, id: u8) -> cpuid::Table {
         Tracing::advertise(cpuid::Table::new(id, self.cpus, self.clock))
+    }
+
+    /// The figures of the run so far.
+    pub fn stats(&self) -> Stats {
+        let placement = &self.placement;
+        let [time_on_soft_ns, time_on_kvm_ns] = placement.times().map(|it| it.as_nanos() as u64);
+        Stats {
+            accel: if self.kvm.is_some() { "kvm" } else { "soft" },
+            trace_source: TRACE_SOURCE,
+            handovers: placement.handovers.load(SeqCst),
+            handover_ns: placement.handover_ns.load(SeqCst),
+            kvm_exits: placement.kvm_exits.load(SeqCst),
+            time_on_kvm_ns,
+            time_on_soft_ns,
+            accounts: Accounts::new(&self.ledger, self.clock),
+        }
     }
 
     /// Whether every vCPU is to leave the guest.

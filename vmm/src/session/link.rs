@@ -3,12 +3,13 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use protocol::{ToGuest, ToHost};
 
 use super::Error;
+use crate::sync::lock;
 
 pub struct Link {
     socket: UnixStream,
@@ -25,7 +26,7 @@ impl Link {
     }
 
     pub fn send(&self, message: &ToGuest) {
-        let _whole_frames = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        let _whole_frames = lock(&self.sending);
         // This fails only once the machine has stopped, and the machine knows why.
         _ = protocol::send(&self.socket, message);
     }
@@ -46,7 +47,7 @@ impl Link {
 
     /// Records how the session ended, unless that is known already.
     pub fn conclude(&self, result: Result<u8, Error>) {
-        self.result.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(result);
+        lock(&self.result).get_or_insert(result);
     }
 
     /// Concludes without waiting for the guest.
@@ -56,7 +57,7 @@ impl Link {
     }
 
     pub fn take_result(&self) -> Option<Result<u8, Error>> {
-        self.result.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.result).take()
     }
 
     /// Makes `receive` fail after the messages that have already arrived.

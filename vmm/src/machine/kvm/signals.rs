@@ -3,7 +3,6 @@
 //! Both are short cuts. Without one, a notification is an ordinary exit, and a message an ioctl.
 
 use std::io;
-use std::sync::PoisonError;
 
 use apic::Msi;
 use cpu::GuestRam;
@@ -15,6 +14,7 @@ use virtio::PciBus;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{KvmVm, PINS};
+use crate::sync::lock;
 
 /// The most messages that get an irqfd. The guest chooses how many different ones there are.
 const MAX_ROUTES: usize = 64;
@@ -30,7 +30,7 @@ fn gsi(route: usize) -> u32 {
 impl KvmVm {
     /// Lets the guest notify devices without an exit, wherever it has put their registers by now.
     pub fn bind_doorbells(&self, pci: &PciBus<GuestRam>) {
-        let mut bound = self.doorbells.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bound = lock(&self.doorbells);
         for (index, (addresses, doorbell)) in pci.doorbells().enumerate() {
             let old = bound.entry(index).or_default();
             if *old != addresses {
@@ -55,7 +55,7 @@ impl KvmVm {
 
     /// A message that reaches no APIC is lost, as on hardware.
     pub fn send_msi(&self, msi: Msi) {
-        let mut routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut routes = lock(&self.routes);
         let known = routes.iter().position(|route| route.0 == msi);
         let route = known.or_else(|| self.add_route(&mut routes, msi).ok());
         if route.is_none_or(|route| routes[route].1.write(1).is_err()) {
@@ -72,7 +72,7 @@ impl KvmVm {
     /// Returns once every message has reached its APIC. KVM may leave an irqfd's to a worker
     /// thread, and waits for that when the irqfd is removed.
     pub fn flush_msis(&self) {
-        let mut routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut routes = lock(&self.routes);
         for (route, (_, irqfd)) in routes.drain(..).enumerate() {
             _ = self.fd.unregister_irqfd(&irqfd, gsi(route));
         }

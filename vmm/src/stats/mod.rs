@@ -1,4 +1,6 @@
-//! The file of `--stats`.
+//! Figures about a run, and the file of `--stats`.
+
+pub mod loss;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -19,6 +21,10 @@ pub struct Stats {
     pub handovers: u64,
     pub handover_ns: u64,
     pub kvm_exits: u64,
+    pub time_on_kvm_ns: u64,
+    pub time_on_soft_ns: u64,
+    #[serde(flatten)]
+    pub accounts: loss::Accounts,
 }
 
 /// Created before the guest starts, so that a bad path costs no run.
