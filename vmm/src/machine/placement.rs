@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -146,10 +146,13 @@ impl Placement {
             meeting.0 = arrived;
         }
         while meeting.1 == over && !self.switch.is_off() {
-            meeting =
-                self.met.wait_timeout(meeting, PATIENCE).unwrap_or_else(PoisonError::into_inner).0;
+            meeting = self.await_meeting(meeting);
         }
         (!self.switch.is_off()).then_some(())
+    }
+
+    fn await_meeting<'a>(&self, meeting: MutexGuard<'a, (u8, u64)>) -> MutexGuard<'a, (u8, u64)> {
+        self.met.wait_timeout(meeting, PATIENCE).unwrap_or_else(PoisonError::into_inner).0
     }
 
     /// Sends the VM back to KVM whenever it has not needed the software CPU for a quiet spell.
@@ -164,13 +167,18 @@ impl Placement {
         }
     }
 
-    /// Calls `count` hand-overs, up to 65 ms apart. For testing them.
+    /// Calls `count` hand-overs, for testing them. The guest gets up to 65 ms between two, however
+    /// long a busy host takes over each.
     pub fn force_handovers(&self, count: u64) {
         let mut seed = count;
         while self.handovers.load(SeqCst) < count && !self.switch.is_off() {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             thread::sleep(Duration::from_micros(seed >> 48));
             self.call();
+            let mut meeting = lock(&self.meeting);
+            while self.is_called() && !self.switch.is_off() {
+                meeting = self.await_meeting(meeting);
+            }
         }
     }
 }
