@@ -1,8 +1,8 @@
 //! Everything outside the processor's core, as one vCPU sees it.
 
 use pt::flow::{Batch, Demand, Place};
-use x86::GeneralProtection;
 use x86::cpuid::Leaf;
+use x86::{GeneralProtection, VcpuState};
 
 /// Which signals the vCPU can take now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +77,10 @@ pub trait Bus {
     /// What the trace sinks want. Asked before each slice and each batch, so it must be cheap.
     fn demand(&self) -> Demand;
 
-    /// Takes a batch of flow. Not called while the demand is [`Demand::Off`].
+    /// Takes a batch of flow. Not called while the demand is off.
     fn flow(&mut self, batch: Batch<'_>);
+
+    /// Hears that the instruction at a [probe](crate::Cpu::set_probes) is about to run. All flow
+    /// has been delivered.
+    fn probe(&mut self, _state: &VcpuState) {}
 }

@@ -30,6 +30,8 @@ struct Page {
     physical: u64,
     /// The entries of its table that are filled.
     entries: Vec<u16>,
+    /// The offsets of the instructions that must be stepped.
+    stepped: Vec<u16>,
 }
 
 pub struct CodeCache {
@@ -37,6 +39,8 @@ pub struct CodeCache {
     pub sites: Sites,
     /// User code is entered with the vector registers loaded, and so never asks for them.
     pub preloads_user_vectors: bool,
+    /// While this is above 0, blocks log the target of every taken branch.
+    pub targets_patience: u32,
     /// One for each table in use.
     pages: Vec<Page>,
     /// By physical page and privilege: one more than the index of the table, or 0.
@@ -52,6 +56,7 @@ impl CodeCache {
             translator: Translator::new(),
             sites: Sites::default(),
             preloads_user_vectors: true,
+            targets_patience: 0,
             pages: Vec::new(),
             tables: vec![[0; 2]; physical_pages],
             stubs: HashMap::new(),
@@ -72,7 +77,7 @@ impl CodeCache {
             self.drop_everything(arena);
         }
         let index = self.pages.len();
-        self.pages.push(Page { physical, entries: Vec::new() });
+        self.pages.push(Page { physical, entries: Vec::new(), stepped: Vec::new() });
         self.tables[number][privilege as usize] = self.pages.len() as u16;
         self.drop_table(arena, TableId(index));
         TableId(index)
@@ -86,6 +91,24 @@ impl CodeCache {
 
     pub fn physical(&self, table: TableId) -> u64 {
         self.pages[table.0].physical
+    }
+
+    pub fn logs_targets(&self) -> bool {
+        self.targets_patience != 0
+    }
+
+    /// Has the instruction at `offset` in a page stepped, for as long as the page has its table.
+    pub fn step_at(&mut self, arena: &mut Arena, table: TableId, offset: u16) {
+        let stepped = &mut self.pages[table.0].stepped;
+        if let Err(index) = stepped.binary_search(&offset) {
+            stepped.insert(index, offset);
+            self.drop_table(arena, table);
+        }
+    }
+
+    /// Decodes a block of the page from the start of `bytes`, as [`Translator::decode`] does.
+    pub fn decode(&mut self, table: TableId, bytes: &[u8], setting: &Setting) -> usize {
+        self.translator.decode(bytes, setting, &self.pages[table.0].stepped)
     }
 
     /// Drops everything unless there is space for another block, and says whether there was.

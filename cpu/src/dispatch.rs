@@ -48,7 +48,10 @@ impl Core<'_> {
             3 => !(flags.alignment_check() && state.cr0.alignment_mask()),
             _ => false,
         };
-        plain && state.code_size() == CodeSize::Bits64 && !(flags.trap() || self.latches.shadow)
+        // A block would forget RF before it came to step an instruction with a breakpoint.
+        let resumes = flags.resume() && self.has_breakpoints();
+        let steps = flags.trap() || resumes || self.latches.shadow || self.slice.steps;
+        plain && state.code_size() == CodeSize::Bits64 && !steps
     }
 
     fn preloaded_units(&self) -> Units {
@@ -76,12 +79,13 @@ impl Core<'_> {
         let generation = self.arena.tables[table.0].generation;
         let stands = |core: &Self| core.arena.tables[table.0].generation == generation;
         let (privilege, loaded_units) = (self.privilege(), self.preloaded_units());
-        let mut setting = Setting { start, variant, privilege, loaded_units };
+        let logs_targets = self.cache.logs_targets();
+        let mut setting = Setting { start, variant, privilege, loaded_units, logs_targets };
         let physical = self.cache.physical(table) + u64::from(start.offset);
         let head = rest_of_page(physical).min(BLOCK_WINDOW);
         let mut bytes = [0; BLOCK_WINDOW];
         self.ram.read_page(physical, &mut bytes[..head]);
-        let used = self.cache.translator.decode(&bytes[..head], &setting);
+        let used = self.cache.decode(table, &bytes[..head], &setting);
         let unchanged = if used > 0 {
             self.watch(physical, &bytes[..used])
         } else if variant == Variant::Normal {
@@ -90,7 +94,7 @@ impl Core<'_> {
             let next_physical = self.cache.physical(next);
             setting.variant = Variant::Straddling { next_generation };
             self.ram.read_page(next_physical, &mut bytes[head..MAX_INSTRUCTION_LENGTH]);
-            let used = self.cache.translator.decode(&bytes[..MAX_INSTRUCTION_LENGTH], &setting);
+            let used = self.cache.decode(table, &bytes[..MAX_INSTRUCTION_LENGTH], &setting);
             used > head
                 && self.watch(physical, &bytes[..head])
                 && self.watch(next_physical, &bytes[head..used])

@@ -3,7 +3,7 @@
 //! Task gates and virtual-8086 mode are not implemented.
 
 use bitfield_struct::bitfield;
-use pt::flow::Event;
+use pt::flow::{Event, Kind, Outcomes};
 use x86::paging::Accessor;
 use x86::{Exception, Gpr, Segment, SegmentAttributes, Vector};
 
@@ -105,7 +105,7 @@ impl Core<'_> {
             Cause::Breakpoint { next } => (Vector::Debug as u8, next, None),
             Cause::Exception(exception) => {
                 // So that the instruction does not hit its breakpoint again when it restarts.
-                flags.set_resume(exception.vector != Vector::Debug);
+                flags.set_resume(exception.vector != Vector::Debug || flags.resume());
                 let error_code = exception.has_error_code().then_some(exception.error_code);
                 (exception.vector as u8, self.state.rip, error_code)
             }
@@ -120,6 +120,9 @@ impl Core<'_> {
         let flags = self.state.rflags.with_trap(false).with_nested_task(false);
         self.state.rflags = flags.with_resume(false);
         self.latches.shadow = false;
+        if matches!(cause, Cause::Software { .. } | Cause::Breakpoint { .. }) {
+            self.log(Outcomes::NONE, Kind::Conditional, 0, 1);
+        }
         self.report(Event::Interrupt { from, to: self.place() });
         Ok(())
     }

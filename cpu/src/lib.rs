@@ -8,6 +8,7 @@ mod allowlist;
 mod bus;
 mod code_cache;
 mod code_pages;
+mod debug;
 mod dispatch;
 mod fpu;
 mod host;

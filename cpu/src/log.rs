@@ -1,7 +1,6 @@
 //! The branch log, which is also the budget: a slice ends when its part of the log is full.
 
-use pt::flow::{Batch, Branch, Demand, Event, Kind, Outcomes, Place};
-use x86::CodeSize;
+use pt::flow::{Batch, Branch, Detail, Event, Kind, Outcomes, Place};
 
 use crate::host::frame::LOG_RECORDS;
 use crate::vcpu::Core;
@@ -11,11 +10,17 @@ const RECORD_SIZE: i64 = size_of::<Branch>() as i64;
 /// Slices do not shrink below this, however little room a sink has.
 const MIN_RECORDS: u64 = 8;
 
+/// For so many slices after their last use, blocks go on logging targets. That spans the gaps of a
+/// per-thread event, at each of which everything would otherwise be translated again.
+const TARGETS_PATIENCE: u32 = 1 << 18;
+
 /// The stretch of execution between two chances for a signal.
 #[derive(Default)]
 pub struct Slice {
     first_record: usize,
     traced: bool,
+    /// A whole block might hold more instructions than the sinks allow.
+    pub steps: bool,
     /// The bus may have a new signal.
     pub poll_due: bool,
     /// An interrupt may be waiting for RFLAGS.IF.
@@ -28,17 +33,26 @@ impl Core<'_> {
     /// Empties the log, and sizes the next slice by what the sinks want now.
     pub fn start_slice(&mut self) {
         let demand = self.bus.demand();
-        let records = match demand.room() {
-            None => LOG_RECORDS,
-            // A record seldom makes more trace than its own size.
-            Some(room) => {
-                (room / RECORD_SIZE as u64).clamp(MIN_RECORDS, LOG_RECORDS as u64) as usize
-            }
-        };
+        // A record seldom makes more trace than its own size.
+        let fitting = (demand.room / RECORD_SIZE as u64).clamp(MIN_RECORDS, LOG_RECORDS as u64);
+        let allowed = demand.instructions / u64::from(Branch::MAX_INSTRUCTIONS);
+        let records = fitting.min(allowed).max(1) as usize;
+        self.choose_translation(demand.detail == Detail::Targets);
         self.slice.first_record = LOG_RECORDS - records;
-        self.slice.traced = demand != Demand::Off;
+        self.slice.traced = !demand.is_off();
+        self.slice.steps = allowed == 0;
         self.slice.poll_due = true;
         self.arena.log_position = -(records as i64) * RECORD_SIZE;
+    }
+
+    #[inline]
+    fn choose_translation(&mut self, wants_targets: bool) {
+        let before = self.cache.targets_patience;
+        let after = if wants_targets { TARGETS_PATIENCE } else { before.saturating_sub(1) };
+        self.cache.targets_patience = after;
+        if (before == 0) != (after == 0) {
+            self.cache.drop_everything(self.arena);
+        }
     }
 
     pub fn end_slice(&mut self) {
@@ -53,7 +67,7 @@ impl Core<'_> {
     #[inline]
     pub fn report(&mut self, end: Event) {
         if self.slice.traced {
-            if self.bus.demand() != Demand::Off {
+            if !self.bus.demand().is_off() {
                 let branches = &self.arena.log[self.slice.first_record..self.next_record()];
                 self.bus.flow(Batch { branches, end, tsc: self.bus.tsc() });
             }
@@ -78,27 +92,13 @@ impl Core<'_> {
         (LOG_RECORDS as i64 + self.arena.log_position / RECORD_SIZE) as usize
     }
 
-    /// The linear address of `offset` in the code segment.
-    #[inline]
-    pub fn code_address(&self, offset: u64) -> u64 {
-        match self.state.code_size() {
-            CodeSize::Bits64 => offset,
-            _ => self.state.cs.base.wrapping_add(offset) & 0xFFFF_FFFF,
-        }
-    }
-
     #[inline]
     pub fn linear_ip(&self) -> u64 {
-        self.code_address(self.state.rip)
+        self.state.code_address(self.state.rip)
     }
 
+    #[inline]
     pub fn place(&self) -> Place {
-        let state = &self.state;
-        Place {
-            ip: self.linear_ip(),
-            cpl: state.cpl(),
-            code_size: state.code_size(),
-            cr3: state.cr3,
-        }
+        Place::of(self.state)
     }
 }

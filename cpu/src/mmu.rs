@@ -20,7 +20,7 @@ const BUS_WIDTH: usize = 8;
 #[derive(Clone, Copy)]
 enum Target {
     Ram(u64),
-    /// RAM, but translations must hear of a write.
+    /// RAM, but translations must hear of a write, or a watchpoint of any access.
     Code {
         host: u64,
         physical: u64,
@@ -120,14 +120,15 @@ impl Core<'_> {
     ) -> Fallible<Span> {
         assert!(len <= PAGE_SIZE as usize);
         let head = len.min(rest_of_page(address));
-        let first = Run { target: self.locate(address, write, accessor)?, len: head };
+        let first = Run { target: self.locate(address, head, write, accessor)?, len: head };
         let mut second = None;
         if head < len {
             let mut next = address.wrapping_add(head as u64);
             if !self.state.efer.long_mode_active() {
                 next &= 0xFFFF_FFFF;
             }
-            second = Some(Run { target: self.locate(next, write, accessor)?, len: len - head });
+            let len = len - head;
+            second = Some(Run { target: self.locate(next, len, write, accessor)?, len });
         }
         Ok(Span { first, second })
     }
@@ -144,21 +145,38 @@ impl Core<'_> {
     }
 
     #[inline]
-    fn locate(&mut self, address: u64, write: bool, accessor: Accessor) -> Fallible<Target> {
+    fn locate(
+        &mut self,
+        address: u64,
+        len: usize,
+        write: bool,
+        accessor: Accessor,
+    ) -> Fallible<Target> {
         match self.cached(address, write, accessor) {
             Some(host) => Ok(Target::Ram(host)),
-            None => self.fill(address, write, accessor),
+            None => self.fill(address, len, write, accessor),
         }
     }
 
-    fn fill(&mut self, address: u64, write: bool, accessor: Accessor) -> Fallible<Target> {
+    fn fill(
+        &mut self,
+        address: u64,
+        len: usize,
+        write: bool,
+        accessor: Accessor,
+    ) -> Fallible<Target> {
         let mapping =
             self.walk(address, if write { Intent::Write } else { Intent::Read }, accessor)?;
         let offset = address % PAGE_SIZE;
         let physical = mapping.frame + offset;
+        let is_watched = self.has_breakpoints() && self.watch_access(address, len, write);
         let Some(host_page) = self.ram.host_address(mapping.frame).map(|host| host as u64) else {
             return Ok(Target::Device(physical));
         };
+        let host = host_page + offset;
+        if is_watched {
+            return Ok(Target::Code { host, physical });
+        }
         // The kernel's TLB holds nothing that SMAP guards, so RFLAGS.AC can change freely.
         let (privilege, owner) = if accessor != Accessor::User
             && mapping.permits(self.state, Intent::Read, Accessor::Supervisor)
@@ -175,7 +193,6 @@ impl Core<'_> {
             self.writers[(physical / PAGE_SIZE) as usize].add(tlb, privilege, address, host_page);
         }
         tlb.insert_data(address, &mapping, host_page, writable);
-        let host = host_page + offset;
         Ok(if write && holds_code { Target::Code { host, physical } } else { Target::Ram(host) })
     }
 
@@ -199,6 +216,9 @@ impl Core<'_> {
             return Ok(None);
         }
         let table = self.cache.table(self.arena, mapping.frame, privilege);
+        if self.has_breakpoints() || !self.probes.is_empty() {
+            self.mark_breakpoints(address, table);
+        }
         let host = ptr::from_ref(&self.arena.tables[table.0]) as u64;
         self.arena.tlbs[privilege as usize].insert_code(address, &mapping, host);
         Ok(Some(table))

@@ -26,7 +26,7 @@ pub struct Snapshot {
 impl Cpu {
     /// The vCPU as it is now.
     pub fn save(&self) -> Snapshot {
-        let Latches { halted, shadow, nmi_blocked, undelivered } = self.latches;
+        let Latches { halted, shadow, nmi_blocked, undelivered, .. } = self.latches;
         let (state, xsave) = (self.state.clone(), store_fpu(&self.fpu));
         Snapshot { state, xsave, halted, shadow, nmi_blocked, undelivered }
     }
@@ -35,7 +35,8 @@ impl Cpu {
     pub fn restore(&mut self, snapshot: Snapshot) {
         let Snapshot { state, xsave, halted, shadow, nmi_blocked, undelivered } = snapshot;
         self.state = state;
-        self.latches = Latches { halted, shadow: shadow && !halted, nmi_blocked, undelivered };
+        let shadow = shadow && !halted;
+        self.latches = Latches { halted, shadow, nmi_blocked, undelivered, debug_hits: 0 };
         load_fpu(&mut self.fpu, &xsave);
         self.cache.drop_everything(&mut self.arena);
     }

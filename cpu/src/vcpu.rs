@@ -35,6 +35,8 @@ pub struct Latches {
     pub shadow: bool,
     /// An NMI's handler has not reached an IRET yet.
     pub nmi_blocked: bool,
+    /// A bit for each watchpoint that the instruction has hit.
+    pub debug_hits: u8,
     /// Left by another accelerator.
     pub undelivered: Option<(u8, Option<u32>)>,
 }
@@ -49,6 +51,7 @@ pub struct Cpu {
     pub(crate) latches: Latches,
     pub(crate) arena: Arena,
     pub(crate) cache: CodeCache,
+    probes: Vec<u64>,
     writers: Vec<Writers>,
     mailbox: Arc<Mailbox>,
     ram: Ram,
@@ -68,6 +71,7 @@ impl Cpu {
             latches: Latches::default(),
             cache: CodeCache::new(&mut arena, pages),
             arena,
+            probes: Vec::new(),
             writers: vec![Writers::default(); pages],
             mailbox: ram.code().subscribe(),
             ram: ram.clone(),
@@ -87,13 +91,32 @@ impl Cpu {
         self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
     }
 
+    /// Has [`Bus::probe`] called before each instruction at one of these linear addresses. The guest
+    /// sees nothing of it.
+    pub fn set_probes(&mut self, addresses: Vec<u64>) {
+        self.probes = addresses;
+        self.cache.drop_everything(&mut self.arena);
+    }
+
     /// Runs the guest on this thread. All flow has been delivered when it returns.
     pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
-        let Self { state, fpu, latches, arena, cache, writers, mailbox, ram } = self;
+        let Self { state, fpu, latches, arena, cache, probes, writers, mailbox, ram } = self;
         let traps = TrapScope::new(arena);
         let slice = Slice::default();
-        let mut core =
-            Core { state, fpu, latches, arena, cache, writers, mailbox, ram, bus, traps, slice };
+        let mut core = Core {
+            state,
+            fpu,
+            latches,
+            arena,
+            cache,
+            probes,
+            writers,
+            mailbox,
+            ram,
+            bus,
+            traps,
+            slice,
+        };
         core.mailbox.set_running(true);
         core.collect_notices();
         core.start_slice();
@@ -111,6 +134,7 @@ pub struct Core<'a> {
     pub latches: &'a mut Latches,
     pub arena: &'a mut Arena,
     pub cache: &'a mut CodeCache,
+    pub probes: &'a [u64],
     /// One for each physical page.
     pub writers: &'a mut [Writers],
     pub mailbox: &'a Mailbox,

@@ -2,7 +2,7 @@
 #include "runtime.h"
 
 #define NOT_RAM 0xd0000000ull
-#define RUNNING (TRIGGER | CONTEXT)
+#define RUNNING (TRIGGER | CONTEXT | FILTER)
 #define PSB_HALF 0x8202820282028202ull
 
 /* The pages from REGION(0) on that are watched for writes. */
@@ -85,7 +85,7 @@ static const struct output {
 	{ "a range outside RAM", .single_range = true, .base = NOT_RAM, .then = { ERROR } },
 
 	{ "another address space", { { REGION(0), REGION(1) } }, .control = CR3_FILTER,
-	  .bytes = 6000, .then = { TRIGGER, .pages = 0x01 } },
+	  .bytes = 6000, .then = { TRIGGER | FILTER, .pages = 0x01 } },
 };
 
 static volatile uint64_t *words(uint64_t address)
@@ -123,12 +123,13 @@ static void check(const struct output *test)
 	prepare(test);
 	wrmsr(CTL, TRACE | OS | BRANCH | test->control | (test->single_range ? 0 : TOPA));
 	make_trace(test->bytes);
-	status = rdmsr(STATUS);
+	status = rdmsr(STATUS) & ~PACKET_BYTES;
 	wrmsr(CTL, 0);
 	pointers = rdmsr(OUTPUT_MASK);
 
 	expect(test->name, "STATUS", status, test->then.status);
-	expect(test->name, "STATUS once off", rdmsr(STATUS), status & (ERROR | STOPPED));
+	expect(test->name, "STATUS once off", rdmsr(STATUS) & ~PACKET_BYTES,
+	       status & (ERROR | STOPPED));
 	expect(test->name, "OUTPUT_BASE", rdmsr(OUTPUT_BASE), test->base ?: TABLE(test->then.table));
 	expect(test->name, "mask or index", (uint32_t)pointers,
 	       (uint32_t)(test->single_range ? test->pointers | 0x7f : POINTERS(test->then.index, 0)));

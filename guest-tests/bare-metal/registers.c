@@ -18,8 +18,8 @@ static const struct {
 	{ "OUTPUT_BASE", OUTPUT_BASE, 0 },
 	{ "OUTPUT_MASK_PTRS", OUTPUT_MASK, 0x7f },
 	{ "CR3_MATCH", CR3_MATCH, 0 },
-	{ "ADDR0_A", ADDR0_A, FAULT },
-	{ "ADDR3_B", ADDR3_B, FAULT },
+	{ "ADDR0_A", ADDR0_A, 0 },
+	{ "ADDR3_B", ADDR3_B, 0 },
 	{ "PERF_GLOBAL_STATUS", GLOBAL_STATUS, 0 },
 	{ "PERF_GLOBAL_CTRL", GLOBAL_CTRL, 0xf },
 	{ "a fifth counter", PMC0 + 4, FAULT },
@@ -46,7 +46,7 @@ static const struct write {
 	{ "FilterEn, ContextEn and TriggerEn", 0, STATUS, 7, 0 },
 	{ "STATUS bit 3", 0, STATUS, BIT(3), FAULT },
 	{ "PendPSB", 0, STATUS, BIT(6), FAULT },
-	{ "PacketByteCnt", 0, STATUS, BIT(32), FAULT },
+	{ "PacketByteCnt", 0, STATUS, PACKET_BYTES, PACKET_BYTES },
 	{ "STATUS bit 49", 0, STATUS, BIT(49), FAULT },
 
 	{ "the highest OUTPUT_BASE", 0, OUTPUT_BASE, BIT(40) - 128, BIT(40) - 128 },
@@ -56,12 +56,18 @@ static const struct write {
 	{ "all of OUTPUT_MASK_PTRS", 0, OUTPUT_MASK, -1, -1 },
 	{ "CR3_MATCH", 0, CR3_MATCH, 0x1234560, 0x1234560 },
 	{ "CR3_MATCH bit 4", 0, CR3_MATCH, BIT(4), FAULT },
-	{ "an address range", 0, ADDR0_A, 0, FAULT },
+	{ "an address range", 0, ADDR3_B, -BIT(47), -BIT(47) },
+	{ "a range that is not canonical", 0, ADDR0_A, BIT(47), FAULT },
+	{ "a range while tracing", TRACING, ADDR0_A, 0, FAULT },
+	{ "a reserved use of a range", 0, CTL, RANGE_USE(1, 3), FAULT },
 
 	{ "a negative count", 0, PMC0, BIT(31), BIT(48) - BIT(31) },
 	{ "an event", 0, PERFEVTSEL0 + 3, 0x1300c0, 0x1300c0 },
 	{ "PERFEVTSEL bit 32", 0, PERFEVTSEL0, BIT(32), FAULT },
-	{ "a fixed counter's control", 0, FIXED_CTR_CTRL, 1, FAULT },
+	{ "a fixed counter's control", 0, FIXED_CTR_CTRL, 0x888, 0x888 },
+	{ "a fourth fixed counter's control", 0, FIXED_CTR_CTRL, 0x1000, FAULT },
+	{ "a fixed counter", 0, FIXED_CTR0 + 2, BIT(47), BIT(47) },
+	{ "a fixed counter's bit 48", 0, FIXED_CTR0, BIT(48), FAULT },
 	{ "PERF_GLOBAL_STATUS", 0, GLOBAL_STATUS, 0, FAULT },
 	{ "PERF_GLOBAL_CTRL", 0, GLOBAL_CTRL, 5, 5 },
 	{ "enabling a fifth counter", 0, GLOBAL_CTRL, BIT(4), FAULT },
@@ -86,27 +92,33 @@ static void check_write(const struct write *write)
 		expect(write->name, "CTL", rdmsr(CTL), write->control);
 }
 
-/* CTL takes exactly the bits and the MTC frequencies that CPUID offers. */
+/* CTL takes exactly the bits and the periods that CPUID offers. */
 static void check_controls(void)
 {
 	uint32_t eax, ebx, ecx, edx;
-	uint64_t bits = 0, frequencies = 0;
+	uint64_t bits = 0, frequencies = 0, periods = 0;
 
 	__cpuid_count(7, 0, eax, ebx, ecx, edx);
 	expect("CPUID 7", "the trace bit", ebx >> 25 & 1, 1);
 	__cpuid_count(0x14, 0, eax, ebx, ecx, edx);
-	expect("CPUID 0x14", "CR3 filter and MTC", ebx, BIT(0) | BIT(3));
+	expect("CPUID 0x14", "packets", ebx, 0x11f);
 	expect("CPUID 0x14", "output schemes", ecx, BIT(31) | 7);
 
 	reset_trace();
 	for (unsigned bit = 1; bit < 64; bit++)
 		bits |= (uint64_t)try_wrmsr(CTL, BIT(bit)) << bit;
 	expect("CTL", "single bits taken", bits,
-	       OS | USER | CR3_FILTER | TOPA | MTC | TSC | NO_RETC | BRANCH);
+	       CYC | OS | USER | FUP_ON_PTW | CR3_FILTER | TOPA | MTC | TSC | NO_RETC | PTW |
+		       BRANCH | MTC_FREQUENCY(15) | CYC_THRESHOLD(15) | PSB_FREQUENCY(15) |
+		       RANGE_USE(0, 0x3333) | NO_TNT);
 
 	__cpuid_count(0x14, 1, eax, ebx, ecx, edx);
-	for (unsigned n = 0; n < 16; n++)
+	for (unsigned n = 0; n < 16; n++) {
 		frequencies |= (uint64_t)try_wrmsr(CTL, MTC | MTC_FREQUENCY(n)) << n;
+		periods |= (uint64_t)try_wrmsr(CTL, CYC | CYC_THRESHOLD(n)) << n;
+		periods |= (uint64_t)try_wrmsr(CTL, PSB_FREQUENCY(n)) << (16 + n);
+	}
+	expect("CTL", "CYC thresholds and PSB frequencies taken", periods, ebx);
 	expect("CTL", "MTC frequencies taken", frequencies, eax >> 16);
 }
 

@@ -15,6 +15,7 @@ enum msr {
 	APIC_BASE = 0x1b,
 	PMC0 = 0xc1,
 	PERFEVTSEL0 = 0x186,
+	FIXED_CTR0 = 0x309,
 	FIXED_CTR_CTRL = 0x38d,
 	GLOBAL_STATUS = 0x38e,
 	GLOBAL_CTRL = 0x38f,
@@ -33,21 +34,30 @@ enum msr {
 
 /* IA32_RTIT_CTL */
 #define TRACE BIT(0)
+#define CYC BIT(1)
 #define OS BIT(2)
 #define USER BIT(3)
+#define FUP_ON_PTW BIT(5)
 #define CR3_FILTER BIT(7)
 #define TOPA BIT(8)
 #define MTC BIT(9)
 #define TSC BIT(10)
 #define NO_RETC BIT(11)
+#define PTW BIT(12)
 #define BRANCH BIT(13)
 #define MTC_FREQUENCY(n) ((uint64_t)(n) << 14)
+#define CYC_THRESHOLD(n) ((uint64_t)(n) << 19)
+#define PSB_FREQUENCY(n) ((uint64_t)(n) << 24)
+#define RANGE_USE(range, use) ((uint64_t)(use) << (32 + 4 * (range)))
+#define NO_TNT BIT(55)
 
 /* IA32_RTIT_STATUS */
+#define FILTER BIT(0)
 #define CONTEXT BIT(1)
 #define TRIGGER BIT(2)
 #define ERROR BIT(4)
 #define STOPPED BIT(5)
+#define PACKET_BYTES (BIT(49) - BIT(32))
 
 /* IA32_RTIT_OUTPUT_MASK_PTRS */
 #define POINTERS(index, offset) ((uint64_t)(offset) << 32 | (uint64_t)(index) << 7 | 0x7f)

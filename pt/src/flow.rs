@@ -1,6 +1,6 @@
 //! Flow: what a vCPU did. Sources produce it, and know nothing of the sinks that encode it.
 
-use x86::CodeSize;
+use x86::{CodeSize, VcpuState};
 
 use crate::ledger::Cause;
 
@@ -26,6 +26,24 @@ pub struct Place {
     pub code_size: CodeSize,
     /// The root of the address space.
     pub cr3: u64,
+    /// The base of the code segment, which `ip` includes.
+    pub code_base: u32,
+}
+
+impl Place {
+    /// In 64-bit code, at privilege level 3 or, if the address is in the upper half, 0.
+    pub const fn flat(ip: u64, cr3: u64) -> Self {
+        let cpl = if (ip as i64) < 0 { 0 } else { 3 };
+        Self { ip, cpl, code_size: CodeSize::Bits64, cr3, code_base: 0 }
+    }
+
+    /// The place of the next instruction of a vCPU in `state`.
+    #[inline]
+    pub fn of(state: &VcpuState) -> Self {
+        let (code_size, cpl, cr3) = (state.code_size(), state.cpl(), state.cr3);
+        let code_base = if code_size == CodeSize::Bits64 { 0 } else { state.cs.base as u32 };
+        Self { ip: state.code_address(state.rip), cpl, code_size, cr3, code_base }
+    }
 }
 
 /// What ends a [`Batch`].
@@ -68,12 +86,35 @@ pub enum Event {
     },
 }
 
+impl Event {
+    /// Where the vCPU is after the event, if more than its address may have changed.
+    #[inline]
+    pub const fn destination(&self) -> Option<&Place> {
+        match self {
+            Self::At(_) | Self::Cr3Somewhere(_) | Self::PtWrite { .. } => None,
+            Self::FarJump(to)
+            | Self::FarCallOrReturn(to)
+            | Self::Interrupt { to, .. }
+            | Self::Cr3(to)
+            | Self::Gap { to, .. } => Some(to),
+        }
+    }
+}
+
+impl Batch<'_> {
+    /// How many instructions retired in it, or 0 if the source cannot tell.
+    #[inline]
+    pub fn instructions(&self) -> u64 {
+        self.branches.iter().map(|record| u64::from(record.instructions())).sum()
+    }
+}
+
 /// How a [`Branch`] record ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
     /// With its conditional branches. The address means nothing, unless the demand is for
-    /// [`Demand::Targets`].
+    /// [`Detail::Targets`].
     Conditional = 0,
     /// With a near CALL, and the address is its return address. A direct CALL to the next
     /// instruction is not recorded. An indirect CALL is a `Call` followed by a `Jump`.
@@ -144,6 +185,15 @@ impl Branch {
         x86::canonical(self.0)
     }
 
+    /// Whether the record ends with a direct JMP, or gives the target of a direct CALL. Only for
+    /// [`Detail::Targets`].
+    #[inline]
+    pub const fn ends_with_direct_jump(self) -> bool {
+        matches!(self.kind(), Kind::Conditional)
+            && self.address() != 0
+            && self.outcomes().bits() & 1 == 0
+    }
+
     /// How many values [`shape`](Self::shape) has.
     pub(crate) const SHAPES: usize = 1 << 10;
 
@@ -174,6 +224,11 @@ impl Outcomes {
         Self(self.0 << 1 | taken as u8)
     }
 
+    /// These outcomes without the newest. There must be one.
+    pub const fn without_last(self) -> Self {
+        Self(self.0 >> 1)
+    }
+
     /// The number of branches.
     #[inline]
     pub const fn count(self) -> u32 {
@@ -187,49 +242,54 @@ impl Outcomes {
     }
 }
 
-/// What the sinks want of a source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Demand {
-    /// No flow at all.
+/// How much of its control flow a source reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    /// Nothing at all.
     Off,
     /// Every batch.
-    Branches {
-        /// How many bytes of trace fit before a sink must act, say by raising a PMI. A source
-        /// keeps its next batch short enough for that to be prompt.
-        room: u64,
-    },
+    Branches,
     /// Every batch, with the target of every taken branch, which address filters need. Each taken
     /// direct branch then ends a [`Kind::Conditional`] record whose address is its target: a
-    /// conditional one as the last of the outcomes, a JMP or CALL in a record without outcomes,
-    /// after the CALL's own. In all other records of that kind the address is 0.
-    Targets {
-        /// As for [`Demand::Branches`].
-        room: u64,
-    },
+    /// conditional one as the last of the outcomes, a JMP after outcomes that are not taken, and a
+    /// CALL in a record after its own. In all other records of that kind the address is 0.
+    Targets,
+}
+
+/// What the sinks want of a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demand {
+    /// What to report.
+    pub detail: Detail,
+    /// How many bytes of trace fit before a sink must act, say by raising a PMI. A source keeps its
+    /// next batch short enough for that to be prompt.
+    pub room: u64,
+    /// The most instructions that the next batch may hold, at least 1.
+    pub instructions: u64,
 }
 
 impl Demand {
-    /// How many bytes fit before a sink must act, if any wants flow.
+    /// No flow.
+    pub const OFF: Self = Self::new(Detail::Off);
+
+    /// Batches of any length.
+    pub const fn new(detail: Detail) -> Self {
+        Self { detail, room: u64::MAX, instructions: u64::MAX }
+    }
+
+    /// Whether no sink wants flow.
     #[inline]
-    pub const fn room(self) -> Option<u64> {
-        match self {
-            Self::Off => None,
-            Self::Branches { room } | Self::Targets { room } => Some(room),
-        }
+    pub const fn is_off(self) -> bool {
+        matches!(self.detail, Detail::Off)
     }
 
     /// The demand that serves two sinks.
     #[inline]
     pub fn and(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::Off, only) | (only, Self::Off) => only,
-            (Self::Branches { room: a }, Self::Branches { room: b }) => {
-                Self::Branches { room: a.min(b) }
-            }
-            (
-                Self::Branches { room: a } | Self::Targets { room: a },
-                Self::Branches { room: b } | Self::Targets { room: b },
-            ) => Self::Targets { room: a.min(b) },
+        Self {
+            detail: self.detail.max(other.detail),
+            room: self.room.min(other.room),
+            instructions: self.instructions.min(other.instructions),
         }
     }
 }

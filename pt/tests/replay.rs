@@ -31,6 +31,7 @@ fn place() -> impl Strategy<Value = Place> {
         cpl: if kernel { 0 } else { 3 },
         code_size: if size == 0 { CodeSize::Bits32 } else { CodeSize::Bits64 },
         cr3: if space == 0 { 0x9000 } else { USER.cr3 },
+        code_base: 0,
     })
 }
 
@@ -87,14 +88,16 @@ fn flow() -> impl Strategy<Value = Vec<OwnedBatch>> {
 
 fn config() -> impl Strategy<Value = Config> {
     let mostly = || prop::bool::weighted(0.8);
-    (mostly(), mostly(), mostly(), mostly(), 0..4u8, 6..12u32).prop_map(
-        |(kernel, user, any_space, compress_returns, frequency, psb_scale)| Config {
+    let cycles = prop::option::of(0..15u32).prop_map(|scale| scale.map(|scale| 1 << scale));
+    (mostly(), mostly(), mostly(), mostly(), 0..16u8, cycles, 6..12u32).prop_map(
+        |(kernel, user, any_space, compress_returns, frequency, cyc_threshold, psb_scale)| Config {
             kernel,
             user,
             cr3: (!any_space).then_some(USER.cr3),
             compress_returns,
             tsc: true,
-            mtc_frequency: Some(frequency * 3),
+            mtc_frequency: Some(frequency),
+            cyc_threshold,
             psb_period: 1 << psb_scale,
             ..PLAIN
         },
@@ -142,7 +145,7 @@ fn tokens(bytes: &[u8]) -> VecDeque<Token> {
             (Packet::Fup(ip), Some(place)) => *place = Some(ip),
             (Packet::PsbEnd, Some(_)) => tokens.extend(status.take().map(Token::Status)),
             (Packet::ModeExec(new), _) => size = Some(new),
-            (Packet::Tsc(_) | Packet::Tma { .. }, _) | (Packet::Mtc(_), None) => {}
+            (Packet::Tsc(_) | Packet::Tma { .. } | Packet::Cyc(_), _) | (Packet::Mtc(_), None) => {}
             (Packet::Cbr(_) | Packet::Pip { .. }, Some(_)) => {}
             (Packet::Tnt(bits), None) => {
                 assert!(bits > 1);
@@ -252,6 +255,7 @@ impl Time {
             let before = self.now;
             match packet {
                 Packet::Tsc(tsc) => self.now = tsc,
+                Packet::Cyc(cycles) => self.now += cycles,
                 Packet::Tma { crystal, fast_counter } => {
                     let ticks = u64::from(crystal) % (1 << frequency);
                     self.period_start = self.now - u64::from(fast_counter) - ticks * ratio;
@@ -319,12 +323,15 @@ proptest! {
             here = destination(here, batch.end);
             prop_assert!(time.now <= batch.tsc);
             prop_assert!(!traces(&config, here) || batch.tsc - time.now < period);
+            if let (Some(threshold), Event::FarJump(to)) = (config.cyc_threshold, batch.end) {
+                prop_assert!(!traces(&config, to) || batch.tsc - time.now < threshold.into());
+            }
         }
     }
 
     #[test]
     fn disabled_packets_never_appear(config in config(), flow in flow()) {
-        let config = Config { branches: false, tsc: false, mtc_frequency: None, ..config };
+        let config = Config { branches: false, tsc: false, mtc_frequency: None, cyc_threshold: None, ..config };
         for packet in Reader::new(&stream(config, &flow)) {
             let allowed = matches!(packet, Packet::Psb | Packet::Cbr(_) | Packet::PsbEnd)
                 || config.kernel && matches!(packet, Packet::Pip { .. });

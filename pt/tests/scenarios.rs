@@ -3,7 +3,7 @@
 mod common;
 
 use common::{KERNEL, PLAIN, USER};
-use ptvmm_pt::encoder::{Config, Encoder};
+use ptvmm_pt::encoder::{Config, Encoder, Range, Ranges};
 use ptvmm_pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
 use ptvmm_pt::packet::Packet::{self, *};
 use ptvmm_pt::packet::{Reader, whole_prefix};
@@ -117,4 +117,112 @@ fn a_cut_leaves_no_half_of_a_compound_event() {
     let interrupt = encoder.encode(Batch { branches: &[], end, tsc: 0 });
     assert_eq!(whole_prefix(&interrupt[..interrupt.len() - 1]), 0);
     assert_eq!(whole_prefix(interrupt), interrupt.len());
+}
+
+const INSIDE: u64 = USER.ip + 0x10;
+const OUTSIDE: u64 = USER.ip + 0x100;
+
+fn with_range(first: u64, last: u64, stops: bool) -> Config {
+    Config { ranges: Ranges([None, Some(Range { first, last, stops }), None, None]), ..PLAIN }
+}
+
+#[test]
+fn a_branch_that_leaves_a_filter_shows_its_target_unless_it_would_be_a_bit() {
+    let config = with_range(USER.ip, OUTSIDE - 1, false);
+    let not_taken = Outcomes::NONE.then(false);
+    let conditional = Branch::new(not_taken.then(true), Kind::Conditional, OUTSIDE);
+    let jump = Branch::new(not_taken, Kind::Conditional, OUTSIDE);
+    let call = record(Kind::Call, OUTSIDE);
+    for (leaving, expected) in [
+        (&[conditional][..], &[Tnt(0b10), TipPgd(None)][..]),
+        (&[jump], &[Tnt(0b10), TipPgd(Some(OUTSIDE))]),
+        (&[call, record(Kind::Conditional, OUTSIDE)], &[TipPgd(Some(OUTSIDE))]),
+        (&[record(Kind::Jump, OUTSIDE)], &[TipPgd(Some(OUTSIDE))]),
+        (&[record(Kind::Return, OUTSIDE)], &[TipPgd(Some(OUTSIDE))]),
+        (
+            &[call, record(Kind::Conditional, INSIDE), record(Kind::Return, OUTSIDE)],
+            &[TipPgd(None)],
+        ),
+    ] {
+        let unseen_then_back = [conditional, record(Kind::Conditional, INSIDE)];
+        let flow = [(leaving, Event::At(OUTSIDE), 0), (&unseen_then_back, Event::At(INSIDE), 0)];
+        assert_eq!(packets(config, USER, &flow), [expected, &[TipPge(INSIDE)]].concat());
+    }
+}
+
+#[test]
+fn events_cross_a_filter_but_falling_through_does_not() {
+    let flow = [
+        (&[][..], Event::At(OUTSIDE), 0),
+        (&[], Event::Interrupt { from: OUTSIDE, to: KERNEL }, 0),
+        (&[], Event::FarJump(USER), 0),
+    ];
+    assert_eq!(
+        packets(with_range(USER.ip, INSIDE, false), USER, &flow),
+        [Fup(OUTSIDE), TipPgd(Some(KERNEL.ip)), TipPge(USER.ip)]
+    );
+}
+
+#[test]
+fn nothing_follows_a_stop() {
+    let branches = [record(Kind::Conditional, OUTSIDE), record(Kind::Jump, INSIDE)];
+    let flow = [(&branches[..], Event::FarJump(KERNEL), 0); 2];
+    let config = with_range(OUTSIDE, OUTSIDE, true);
+    assert_eq!(packets(config, USER, &flow), [TipPgd(Some(OUTSIDE)), TraceStop]);
+    assert_eq!(packets(Config { branches: false, ..config }, USER, &flow), [TraceStop]);
+}
+
+#[test]
+fn ptwrite_needs_its_enable_but_no_branches() {
+    let write = |wide| (&[][..], Event::PtWrite { ip: INSIDE, len: 4, value: 7, wide }, 0);
+    let config = Config { ptwrite: true, branches: false, ..PLAIN };
+    assert_eq!(packets(PLAIN, USER, &[write(true)]), []);
+    assert_eq!(packets(Config { user: false, ..config }, USER, &[write(true)]), []);
+    assert_eq!(
+        packets(config, USER, &[write(true)]),
+        [PtWrite { value: 7, wide: true, fup: false }]
+    );
+    assert_eq!(
+        packets(Config { fup_on_ptwrite: true, ..config }, USER, &[write(false)]),
+        [PtWrite { value: 7, wide: false, fup: true }, Fup(INSIDE)]
+    );
+}
+
+#[test]
+fn without_tnt_only_uncompressed_branches_remain() {
+    let call = Branch::new(Outcomes::NONE.then(true), Kind::Call, 5);
+    let branches = [call, record(Kind::Return, 5), record(Kind::Return, 6)];
+    let config = Config { omit_tnt: true, ..PLAIN };
+    assert_eq!(
+        packets(config, USER, &[(&branches, Event::FarJump(USER), 0)]),
+        [Tip(6), Tip(USER.ip)]
+    );
+}
+
+#[test]
+fn cycles_follow_instructions_and_wait_for_their_threshold() {
+    let branches = [10, 3, 40].map(|count| record(Kind::Jump, INSIDE).with_instructions(count));
+    let found = |threshold| {
+        let config = Config { cyc_threshold: Some(threshold), ..PLAIN };
+        packets(config, USER, &[(&branches, Event::At(INSIDE), 53 * 100)])
+    };
+    let tip = Tip(INSIDE);
+    assert_eq!(found(1), [Cyc(1000), tip, Cyc(300), tip, Cyc(4000), tip]);
+    assert_eq!(found(512), [Cyc(1000), tip, tip, Cyc(4300), tip]);
+}
+
+#[test]
+fn addresses_include_the_segments_base_only_if_they_are_linear() {
+    let segment = Place { ip: 0x7C10, code_base: 0x7C00, ..KERNEL };
+    let jump = [record(Kind::Jump, 0x7C20)];
+    let flow = [
+        (&[][..], Event::FarJump(segment), 0),
+        (&jump, Event::Interrupt { from: 0x7C24, to: KERNEL }, 0),
+    ];
+    for (linear_addresses, base) in [(true, 0x7C00), (false, 0)] {
+        assert_eq!(
+            packets(Config { linear_addresses, ..PLAIN }, KERNEL, &flow),
+            [Tip(base + 0x10), Tip(base + 0x20), Fup(base + 0x24), Tip(KERNEL.ip)]
+        );
+    }
 }

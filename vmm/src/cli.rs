@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::image_command::ImageCommand;
 use crate::layout::{GIB, MAX_MEMORY, MIB};
-use crate::machine::MAX_CPUS;
+use crate::machine::{MAX_CPUS, Processor};
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
 #[derive(Debug, Parser)]
@@ -44,6 +44,20 @@ pub enum Accel {
     Soft,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum GuestClock {
+    /// Real time
+    Host,
+    /// One tick of the TSC for each instruction, and real time while the guest is idle
+    Instructions,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum CpuChoice {
+    Help,
+    Processor(Processor),
+}
+
 const STATUSES: &str = "\
 Exit status:
   COMMAND's own, or
@@ -70,6 +84,11 @@ pub struct RunOptions {
     #[arg(allow_hyphen_values = true)]
     pub cpus: u8,
 
+    /// What kind they are; `--cpu help` lists the profiles
+    #[arg(long, value_name = "PROFILE[,pt=off][,counters=off]", default_value = "default")]
+    #[arg(value_parser = cpu_choice)]
+    pub cpu: CpuChoice,
+
     /// The guest's RAM, such as 512M or 4G
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = memory_size)]
     #[arg(allow_hyphen_values = true)]
@@ -87,6 +106,10 @@ pub struct RunOptions {
     #[arg(long, default_value = "auto")]
     pub accel: Accel,
 
+    /// What the guest's time follows
+    #[arg(long, default_value = "host")]
+    pub clock: GuestClock,
+
     /// Write figures about the run to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub stats: Option<PathBuf>,
@@ -98,6 +121,10 @@ pub struct RunOptions {
     /// What to run in the guest [default: a shell]
     #[arg(trailing_var_arg = true, conflicts_with = "initramfs")]
     pub command: Vec<OsString>,
+}
+
+fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
+    if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Processor) }
 }
 
 fn cpu_count(text: &str) -> Result<u8, String> {

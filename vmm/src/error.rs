@@ -7,6 +7,9 @@ use crate::{boot, image_command, session};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// Options that cannot go together.
+    #[error("{0}")]
+    Usage(&'static str),
     #[error("{0:?} is not a Linux kernel, so it cannot run a command")]
     NotLinux(PathBuf),
     #[error(transparent)]

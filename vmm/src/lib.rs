@@ -34,6 +34,6 @@ pub fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         text::report(&error.with_causes());
-        status::FAILURE
+        if matches!(error, Error::Usage(_)) { status::USAGE } else { status::FAILURE }
     }))
 }

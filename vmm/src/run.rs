@@ -1,24 +1,28 @@
 //! `ptvmm run`.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, OnceLock};
 
 use images::{Cache, KernelChoice};
 use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
-use crate::cli::{Accel, RunOptions};
+use crate::cli::{Accel, CpuChoice, GuestClock, RunOptions};
 use crate::devices::Devices;
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{Crash, Machine, Outcome};
+use crate::machine::{Crash, Machine, Outcome, describe_profiles};
 use crate::session::{self, Session};
 use crate::stats::StatsFile;
 use crate::{status, text};
 
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
-    let mut machine = Machine::new(options.memory, options.cpus)?;
+    let CpuChoice::Processor(processor) = options.cpu else {
+        let listed = io::stdout().write_all(describe_profiles().as_bytes());
+        return listed.map(|()| 0).map_err(Error::host("list the profiles"));
+    };
+    let mut machine = Machine::new(options.memory, options.cpus, processor)?;
     choose_accelerator(&mut machine, options)?;
     let stats_file = options.stats.as_deref().map(StatsFile::create).transpose()?;
     let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
@@ -76,6 +80,12 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 
 fn choose_accelerator(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> {
     match options.accel {
+        Accel::Kvm if options.clock == GuestClock::Instructions => {
+            return Err(Error::Usage(
+                "KVM cannot count instructions; use --accel soft or --clock host",
+            ));
+        }
+        _ if options.clock == GuestClock::Instructions => machine.use_instruction_clock(),
         Accel::Soft => {}
         Accel::Kvm => machine.use_kvm()?,
         Accel::Auto => {

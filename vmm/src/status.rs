@@ -1,5 +1,7 @@
-//! The exit statuses that are ptvmm's own. clap gives 2 for a wrong command line.
+//! The exit statuses that are ptvmm's own.
 
+/// The command line is wrong. clap gives this too.
+pub const USAGE: u8 = 2;
 /// The guest crashed.
 pub const CRASH: u8 = 123;
 /// `--timeout` ran out.

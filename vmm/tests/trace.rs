@@ -81,7 +81,7 @@ fn the_newest_trace_can_be_sampled(kernel: &str) {
     let runs = record(
         Vm::new().kernel(kernel),
         [
-            "-e intel_pt//u -m,4K --snapshot=e -- gzip -c input",
+            "-e intel_pt/psb_period=0/u -m,4K --snapshot=e -- gzip -c input",
             "--aux-sample -e '{intel_pt//u,cpu-clock/period=10000000/u}' -- gzip -c input",
         ],
     );

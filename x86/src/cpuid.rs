@@ -67,6 +67,14 @@ impl Table {
         table
     }
 
+    /// Claims to be another model of family 6.
+    pub fn with_model(mut self, model: u8, stepping: u8) -> Self {
+        let model = u32::from(model);
+        self.entry(1, None).eax =
+            (model >> 4) << 16 | 6 << 8 | (model & 0xF) << 4 | u32::from(stepping);
+        self
+    }
+
     /// Adds the architectural PMU that `leaf` 0xA describes.
     pub fn with_pmu(mut self, leaf: Leaf) -> Self {
         *self.entry(0xA, None) = leaf;

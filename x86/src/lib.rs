@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cpuid;
+pub mod debug;
 mod exception;
 pub mod paging;
 mod registers;

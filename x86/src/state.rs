@@ -123,6 +123,15 @@ impl VcpuState {
         self.ss.attributes.dpl()
     }
 
+    /// The linear address of `offset` in the code segment.
+    #[inline]
+    pub fn code_address(&self, offset: u64) -> u64 {
+        match self.code_size() {
+            CodeSize::Bits64 => offset,
+            _ => self.cs.base.wrapping_add(offset) & 0xFFFF_FFFF,
+        }
+    }
+
     /// The width of the code at RIP.
     #[inline]
     pub fn code_size(&self) -> CodeSize {

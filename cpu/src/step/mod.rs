@@ -18,6 +18,7 @@ mod system;
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
 use pt::flow::{Event, Kind, Outcomes};
+use x86::debug::Dr6;
 use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
 
 pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
@@ -29,9 +30,6 @@ use crate::mmu::rest_of_page;
 use crate::vcpu::{Core, Fallible};
 
 pub const MAX_INSTRUCTION_LENGTH: usize = 15;
-
-/// DR6's bit for a single-step trap.
-const DR6_SINGLE_STEP: u64 = 1 << 14;
 
 /// How an instruction ended. Targets are offsets in the code segment.
 #[derive(Clone, Copy)]
@@ -59,18 +57,40 @@ enum Outcome {
     /// RIP is set already.
     FarCallOrReturn,
     NewCr3,
+    PtWrite {
+        value: u64,
+        wide: bool,
+    },
     /// An interrupt handler has been entered.
     Interrupted,
 }
 
 impl Core<'_> {
     pub fn step(&mut self) -> Fallible {
+        self.check_breakpoints()?;
         let instruction = self.fetch()?;
-        self.step_decoded(instruction)
+        self.run_instruction(instruction)
     }
 
     /// Steps the instruction at RIP.
-    pub fn step_decoded(&mut self, mut instruction: Instruction) -> Fallible {
+    pub fn step_decoded(&mut self, instruction: Instruction) -> Fallible {
+        self.check_breakpoints()?;
+        self.run_instruction(instruction)
+    }
+
+    #[inline]
+    fn check_breakpoints(&mut self) -> Fallible {
+        if self.has_breakpoints() {
+            self.check_instruction_breakpoints()?;
+        }
+        if !self.probes.is_empty() && self.probes.contains(&self.linear_ip()) {
+            self.report(Event::At(self.linear_ip()));
+            self.bus.probe(self.state);
+        }
+        Ok(())
+    }
+
+    fn run_instruction(&mut self, mut instruction: Instruction) -> Fallible {
         if self.in_64_bit_mode()
             && !matches!(instruction.segment_prefix(), Register::FS | Register::GS)
         {
@@ -80,16 +100,22 @@ impl Core<'_> {
         let instruction = &instruction;
         let mut traps = self.state.rflags.trap();
         let shadowed = std::mem::take(&mut self.latches.shadow);
+        if !shadowed {
+            // Any are left from the checks of translated code, or from an instruction that faulted.
+            self.latches.debug_hits = 0;
+        }
         self.state.rflags.set_resume(false);
         let next = self.next_ip(instruction);
         let outcome = self.execute(instruction)?;
         self.retire(outcome, next);
         match outcome {
-            Outcome::Interrupted => traps = false,
+            Outcome::Interrupted => return Ok(()),
             Outcome::Shadow => {
                 // A chain of shadows must not keep signals out for ever.
                 self.latches.shadow = !shadowed;
-                traps &= instruction.mnemonic() == Mnemonic::Sti;
+                if instruction.mnemonic() != Mnemonic::Sti {
+                    return Ok(());
+                }
             }
             _ if matches!(
                 instruction.mnemonic(),
@@ -100,40 +126,54 @@ impl Core<'_> {
             }
             _ => {}
         }
-        if traps {
-            self.state.dr6 |= DR6_SINGLE_STEP;
-            self.latches.halted = false;
-            return Err(Exception::new(Vector::Debug, 0));
+        let hits = std::mem::take(&mut self.latches.debug_hits);
+        if traps || hits != 0 {
+            return Err(self.debug_exception(Dr6::new().with_hits(hits).with_single_step(traps)));
         }
         Ok(())
     }
 
     fn retire(&mut self, outcome: Outcome, next: u64) {
-        let none = Outcomes::NONE;
+        use Kind::{Call, Conditional, Jump, Return};
+        let (none, ip) = (Outcomes::NONE, self.linear_ip());
         let (outcomes, kind, address, rip) = match outcome {
-            Outcome::Unfinished => return self.slice.poll_due = true,
-            Outcome::Next | Outcome::Shadow | Outcome::NewCr3 => (none, Kind::Conditional, 0, next),
-            Outcome::Conditional { taken, target } => {
-                (none.then(taken), Kind::Conditional, 0, if taken { target } else { next })
+            Outcome::Unfinished => {
+                // Its breakpoint must not fire again.
+                self.state.rflags.set_resume(true);
+                return self.slice.poll_due = true;
             }
-            Outcome::Jump { target, direct: true } => (none, Kind::Conditional, 0, target),
-            Outcome::Jump { target, direct: false } => (none, Kind::Jump, target, target),
+            Outcome::Interrupted => return,
+            Outcome::Conditional { taken: true, target } => {
+                (none.then(true), Conditional, Some(target), target)
+            }
+            Outcome::Conditional { .. } => (none.then(false), Conditional, None, next),
+            Outcome::Jump { target, direct } => {
+                (none, if direct { Conditional } else { Jump }, Some(target), target)
+            }
             Outcome::Call { target, direct: true } if target == next => {
-                (none, Kind::Conditional, 0, next)
+                (none, Conditional, Some(next), next)
             }
-            Outcome::Call { target, .. } => (none, Kind::Call, next, target),
-            Outcome::Return(target) => (none, Kind::Return, target, target),
-            Outcome::FarJump | Outcome::FarCallOrReturn | Outcome::Interrupted => {
-                (none, Kind::Conditional, 0, self.state.rip)
+            Outcome::Call { target, .. } => (none, Call, Some(next), target),
+            Outcome::Return(target) => (none, Return, Some(target), target),
+            Outcome::FarJump | Outcome::FarCallOrReturn => {
+                (none, Conditional, None, self.state.rip)
             }
+            _ => (none, Conditional, None, next),
         };
-        self.log(outcomes, kind, self.code_address(address), 1);
+        self.log(outcomes, kind, address.map_or(0, |it| self.state.code_address(it)), 1);
         self.state.rip = rip;
         match outcome {
-            Outcome::Call { direct: false, .. } => self.log(none, Kind::Jump, self.linear_ip(), 0),
+            Outcome::Call { direct: false, .. } => self.log(none, Jump, self.linear_ip(), 0),
+            Outcome::Call { .. } if kind == Call => {
+                self.log(none, Conditional, self.linear_ip(), 0)
+            }
             Outcome::FarJump => self.report(Event::FarJump(self.place())),
             Outcome::FarCallOrReturn => self.report(Event::FarCallOrReturn(self.place())),
             Outcome::NewCr3 => self.report(Event::Cr3(self.place())),
+            Outcome::PtWrite { value, wide } => {
+                let len = self.linear_ip().wrapping_sub(ip) as u8;
+                self.report(Event::PtWrite { ip, len, value, wide });
+            }
             _ => {}
         }
     }
@@ -149,7 +189,7 @@ impl Core<'_> {
         let mut len = 0;
         // A later page is only touched if the instruction reaches into it.
         while len < limit {
-            let address = self.code_address(rip.wrapping_add(len as u64));
+            let address = self.state.code_address(rip.wrapping_add(len as u64));
             let end = limit.min(len + rest_of_page(address));
             if let Some(table) = self.code_page(address)? {
                 let physical = self.cache.physical(table) + address % PAGE_SIZE;
@@ -192,6 +232,7 @@ impl Core<'_> {
             Mov if system::moves_system_register(instruction) => {
                 return self.move_system_register(instruction);
             }
+            Ptwrite => return self.ptwrite(instruction),
             Push | Pop => return self.push_or_pop(instruction),
             Cli | Sti => return self.set_interrupt_flag(instruction.mnemonic() == Sti),
             _ => return self.execute_in_line(instruction).map(|()| Outcome::Next),

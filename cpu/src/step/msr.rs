@@ -73,7 +73,7 @@ impl Core<'_> {
             None if index == EFER => self.set_efer(Efer::from_bits(value))?,
             None => {
                 self.report(Event::At(self.linear_ip()));
-                let next = self.code_address(self.next_ip(instruction));
+                let next = self.state.code_address(self.next_ip(instruction));
                 self.bus.write_msr(index, value, self.place(), next)?;
                 // The write may have started or stopped a trace.
                 self.start_slice();

@@ -67,13 +67,14 @@ impl Core<'_> {
         let Some(counter) = operation.counter else {
             return self.one_element(&operation).map(|()| Outcome::Next);
         };
-        let single_steps = self.state.rflags.trap();
+        let (single_steps, is_watched) = (self.state.rflags.trap(), self.has_breakpoints());
         let mut count = self.register(counter);
         for _ in 0..if single_steps { 1 } else { ROUNDS } {
-            if count == 0 {
+            if count == 0 || self.latches.debug_hits != 0 {
                 break;
             }
-            let mut done = if single_steps { 0 } else { self.many_elements(&operation, count)? };
+            let mut done =
+                if single_steps || is_watched { 0 } else { self.many_elements(&operation, count)? };
             if done == 0 {
                 self.one_element(&operation)?;
                 done = 1;

@@ -1,7 +1,8 @@
 //! Control and debug registers, ports, and the instructions that ask about the machine.
 
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use pt::flow::Event;
+use x86::debug::{Dr6, Dr7};
 use x86::{Cr0, Cr4, Exception, PHYSICAL_ADDRESS_BITS};
 
 use super::Outcome;
@@ -35,6 +36,9 @@ const TSS_IO_MAP: u64 = 0x66;
 
 /// The bit of CPUID leaf 1 that copies CR4.OSXSAVE.
 const CPUID_OSXSAVE: u32 = 27;
+
+/// The leaf of CPUID, and the bit of its EBX, that offer PTWRITE.
+const CPUID_PTWRITE: (u32, u32) = (0x14, 4);
 
 /// They take a few microseconds, which is longer than a running vCPU holds most locks.
 const PAUSES_BEFORE_YIELDING: u32 = 128;
@@ -84,6 +88,11 @@ impl Core<'_> {
             _ => return Err(Exception::UD),
         };
         self.require_kernel()?;
+        let dr7 = Dr7::from(self.state.dr7);
+        if system.is_dr() && dr7.general_detect() {
+            self.state.dr7 = dr7.with_general_detect(false).into();
+            return Err(self.debug_exception(Dr6::new().with_register_access(true)));
+        }
         if to.is_gpr() {
             self.set_register(to, current);
             return Ok(Outcome::Next);
@@ -113,6 +122,9 @@ impl Core<'_> {
             Register::DR6 => self.state.dr6 = debug(DR6_BITS)?,
             Register::DR7 => self.state.dr7 = debug(DR7_BITS)?,
             breakpoint => self.state.breakpoints[breakpoint.number()] = value,
+        }
+        if register.is_dr() {
+            self.arm_breakpoints();
         }
         Ok(())
     }
@@ -226,6 +238,15 @@ impl Core<'_> {
         Ok(())
     }
 
+    pub(super) fn ptwrite(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
+        let (leaf, bit) = CPUID_PTWRITE;
+        if self.bus.cpuid(leaf, 0).ebx >> bit & 1 == 0 {
+            return Err(Exception::UD);
+        }
+        let wide = instruction.code() == Code::Ptwrite_rm64;
+        Ok(Outcome::PtWrite { value: self.read_operand(instruction, 0)?, wide })
+    }
+
     fn identify(&mut self, leaf: u32, subleaf: u32) {
         let mut answer = self.bus.cpuid(leaf, subleaf);
         match (leaf, subleaf) {
@@ -273,12 +294,14 @@ impl Core<'_> {
     pub(super) fn read_port(&mut self, port: u16, size: usize) -> u64 {
         let mut bytes = [0; 8];
         self.slice.poll_due = true;
+        self.watch_port(port, size);
         self.bus.read_port(port, &mut bytes[..size]);
         u64::from_le_bytes(bytes)
     }
 
     pub(super) fn write_port(&mut self, port: u16, size: usize, value: u64) {
         self.slice.poll_due = true;
+        self.watch_port(port, size);
         self.bus.write_port(port, &value.to_le_bytes()[..size]);
     }
 }

@@ -1,8 +1,7 @@
 //! What the bus hears of the guest's control flow.
 
 use iced_x86::code_asm::*;
-use pt::flow::{Demand, Event, Kind, Place};
-use x86::CodeSize;
+use pt::flow::{Demand, Detail, Event, Kind, Place};
 
 use super::machine::*;
 
@@ -36,12 +35,7 @@ fn flatten(bus: &TestBus) -> (Vec<Step>, u64) {
 }
 
 fn handler(vector: u64) -> Place {
-    Place {
-        ip: HANDLERS + 16 * vector,
-        cpl: 0,
-        code_size: CodeSize::Bits64,
-        cr3: kernel_state().cr3,
-    }
+    Place::flat(HANDLERS + 16 * vector, kernel_state().cr3)
 }
 
 #[test]
@@ -80,7 +74,7 @@ fn translated_and_stepped_code_log_the_same_branches_and_counts() {
     expected.extend([Step::Taken(true), Step::Near(Kind::Return, end)]);
     expected.push(Step::Far(Event::Interrupt { from: end, to: handler(6) }));
     for (cpl, room) in [(0, u64::MAX), (0, u64::MAX), (0, 0), (1, u64::MAX)] {
-        machine.bus = TestBus { demand: Demand::Branches { room }, ..TestBus::default() };
+        machine.bus = TestBus { demand: branches(room), ..TestBus::default() };
         machine.enter(cpl, KERNEL_CODE);
         machine.run_to_trap();
         let (steps, instructions) = flatten(&machine.bus);
@@ -92,7 +86,7 @@ fn translated_and_stepped_code_log_the_same_branches_and_counts() {
 #[test]
 fn a_branch_that_faults_is_not_logged() {
     let mut machine = Machine::with_kernel(|a| a.mov(rax, 1u64 << 60).and_then(|()| a.call(rax)));
-    machine.bus.demand = Demand::Branches { room: u64::MAX };
+    machine.bus.demand = branches(u64::MAX);
     assert_eq!(machine.run_to_trap().rsp, KERNEL_STACK);
     let fault = Event::Interrupt { from: KERNEL_CODE + 10, to: handler(13) };
     assert_eq!(flatten(&machine.bus), (vec![Step::Far(fault)], 2));
@@ -100,7 +94,7 @@ fn a_branch_that_faults_is_not_logged() {
 
 #[test]
 fn batches_shrink_with_the_room_and_stop_with_the_demand() {
-    for (demand, longest) in [(Demand::Off, None), (Demand::Branches { room: 800 }, Some(100))] {
+    for (demand, longest) in [(Demand::OFF, None), (branches(800), Some(100))] {
         let mut machine = Machine::with_kernel(|a| {
             let mut again = a.create_label();
             a.mov(ecx, 10_000)?;
@@ -112,4 +106,60 @@ fn batches_shrink_with_the_room_and_stop_with_the_demand() {
         machine.run_to_halt();
         assert_eq!(machine.bus.batches.iter().map(|batch| batch.0.len()).max(), longest);
     }
+}
+
+/// Five rounds of a loop with every kind of direct branch, some of them to another page.
+fn branching_machine() -> Machine {
+    let machine = Machine::with_kernel(|a| {
+        let (mut again, mut over) = (a.create_label(), a.create_label());
+        a.mov(ebp, 5)?;
+        a.set_label(&mut again)?;
+        a.jo(again)?;
+        a.jmp(over)?;
+        a.ud2()?;
+        a.set_label(&mut over)?;
+        a.call(FUNCTION)?;
+        a.db(&[0xE8, 0, 0, 0, 0])?;
+        a.pop(rax)?;
+        a.db(&[0x90; 70])?;
+        a.dec(ebp)?;
+        a.jnz(again)
+    });
+    machine.load(FUNCTION, |a| a.ret());
+    machine
+}
+
+#[test]
+fn every_taken_branch_has_its_target_on_demand() {
+    let at = |offset| KERNEL_CODE + offset;
+    let round = [at(11), FUNCTION, at(16), at(21), at(5)];
+    let mut machine = branching_machine();
+    machine.run_to_halt();
+    for cpl in [0, 0, 1] {
+        machine.bus = TestBus { demand: Demand::new(Detail::Targets), ..TestBus::default() };
+        machine.enter(cpl, KERNEL_CODE);
+        machine.run();
+        let records = machine.bus.batches.iter().flat_map(|batch| &batch.0);
+        let targets = records.filter(|it| it.kind() != Kind::Call).map(|it| it.address());
+        assert_eq!(targets.filter(|&it| it != 0).collect::<Vec<_>>(), round.repeat(5)[..24]);
+    }
+}
+
+#[test]
+fn no_batch_holds_more_instructions_than_allowed() {
+    for instructions in [1, 62, 63, 64, 126, 200] {
+        let mut machine = branching_machine();
+        machine.bus.demand = Demand { instructions, ..branches(u64::MAX) };
+        machine.run_to_halt();
+        let count = |records: &[pt::flow::Branch]| -> u64 {
+            records.iter().map(|record| u64::from(record.instructions())).sum()
+        };
+        assert!(machine.bus.batches.iter().all(|batch| count(&batch.0) <= instructions));
+        assert_eq!(flatten(&machine.bus).1, 1 + 5 * 78 + 1);
+    }
+}
+
+#[test]
+fn ptwrite_is_undefined_unless_cpuid_offers_it() {
+    assert_eq!(Machine::with_kernel(|a| a.ptwrite(rax)).run_to_trap().vector, 6);
 }

@@ -2,7 +2,6 @@
 
 use fastrand::Rng;
 use iced_x86::{Code, Decoder, DecoderOptions, InstructionInfoFactory, Register};
-use pt::flow::Demand;
 use x86::{Gpr, PAGE_SIZE, Segment};
 
 use super::machine::*;
@@ -72,7 +71,7 @@ fn random_bytes_run_in_every_mode_without_harm() {
             }
             machine.cpu.set_state(state);
             // Short slices keep the guests that loop from taking long.
-            let demand = Demand::Branches { room: 0 };
+            let demand = branches(0);
             machine.bus = TestBus { polls_left: 1000, demand, ..TestBus::default() };
             stopped += usize::from(machine.cpu.run(&mut machine.bus) == crate::Exit::Stopped);
         }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::CodeAssembler;
-use pt::flow::{Batch, Branch, Demand, Event, Place};
+use pt::flow::{Batch, Branch, Demand, Detail, Event, Place};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::Leaf;
 use x86::{DescriptorTable, GeneralProtection, Gpr, PAGE_SIZE, Rflags, Segment, VcpuState};
@@ -53,6 +53,10 @@ pub fn assemble(bitness: u32, address: u64, write: impl FnOnce(&mut Asm) -> Asse
     asm.assemble(address).unwrap()
 }
 
+pub fn branches(room: u64) -> Demand {
+    Demand { room, ..Demand::new(Detail::Branches) }
+}
+
 /// Records what the vCPU does, and stops it after a number of polls.
 pub struct TestBus {
     pub polls_left: u64,
@@ -64,6 +68,8 @@ pub struct TestBus {
     /// The bytes of device memory, and of ports.
     pub device: HashMap<u64, u8>,
     pub device_reads: usize,
+    /// RAX at each probe.
+    pub probed: Vec<u64>,
 }
 
 impl Default for TestBus {
@@ -71,11 +77,12 @@ impl Default for TestBus {
         Self {
             polls_left: 100_000,
             signals: VecDeque::new(),
-            demand: Demand::Off,
+            demand: Demand::OFF,
             batches: Vec::new(),
             msrs: HashMap::new(),
             device: HashMap::new(),
             device_reads: 0,
+            probed: Vec::new(),
         }
     }
 }
@@ -151,6 +158,10 @@ impl Bus for TestBus {
 
     fn flow(&mut self, batch: Batch<'_>) {
         self.batches.push((batch.branches.to_vec(), batch.end));
+    }
+
+    fn probe(&mut self, state: &VcpuState) {
+        self.probed.push(state[Gpr::Rax]);
     }
 }
 

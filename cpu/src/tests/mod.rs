@@ -1,5 +1,6 @@
 //! Whole-CPU tests, on a small machine with no devices.
 
+mod debug;
 mod flow;
 mod hostile;
 mod interrupts;

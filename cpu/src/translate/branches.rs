@@ -92,6 +92,10 @@ impl Emitter<'_> {
                 self.push_return_address(decoded, sharing);
                 // A call to the next instruction only wants its own address, and never returns.
                 if target == next {
+                    if self.logs_targets {
+                        self.go_to(target, Last::Branch(Kind::Conditional), -8);
+                        return None;
+                    }
                     self.move_stack(-8);
                     return Some(next);
                 }
@@ -156,12 +160,12 @@ impl Emitter<'_> {
 
     /// Logs a record and jumps to `target`, an offset from this block's page.
     fn go_to(&mut self, target: i64, last: Last, stack_change: i32) {
-        self.log_tag(0, self.tag(last));
+        let records = self.log_direct(target, last);
         if !(0..PAGE_SIZE as i64).contains(&target) {
             self.linear_address(R14, target);
-            return self.go_to_r14(stack_change);
+            return self.go_to_r14(records, stack_change);
         }
-        self.commit(1, stack_change);
+        self.commit(records, stack_change);
         let entry = match self.own_entry {
             Some((offset, entry)) if i64::from(offset) == target => entry,
             _ => self.table.blocks[target as usize],
@@ -174,15 +178,33 @@ impl Emitter<'_> {
         }
     }
 
+    /// Writes the records of a way out whose target is known, and returns their number.
+    fn log_direct(&mut self, target: i64, last: Last) -> usize {
+        // A call's record holds its return address, so its target needs another.
+        let record = usize::from(self.logs_targets && matches!(last, Last::Branch(Kind::Call)));
+        if self.logs_targets {
+            match last {
+                Last::Nothing | Last::Conditional { taken: false } => self.asm.set(RCX, 0),
+                _ => self.linear_address(RCX, target),
+            }
+            self.log_address(record, RCX);
+        }
+        if record == 1 {
+            self.log_tag(1, Branch::tag(Outcomes::NONE, Kind::Conditional, 0));
+        }
+        self.log_tag(0, self.tag(last));
+        record + 1
+    }
+
     fn log_and_go_to_r14(&mut self, kind: Kind, stack_change: i32) {
         self.log_address(0, R14);
         self.log_tag(0, self.tag(Last::Branch(kind)));
-        self.go_to_r14(stack_change);
+        self.go_to_r14(1, stack_change);
     }
 
-    fn go_to_r14(&mut self, stack_change: i32) {
+    fn go_to_r14(&mut self, records: usize, stack_change: i32) {
         self.find_block();
-        self.commit(1, stack_change);
+        self.commit(records, stack_change);
         self.asm.emit(Instruction::with1(Code::Jmp_rm64, RCX));
     }
 

@@ -9,8 +9,8 @@ use iced_x86::{
 use pt::flow::{Branch, Outcomes};
 use x86::{Gpr, PAGE_SIZE};
 
+use super::Setting;
 use super::address::{Access, Address};
-use super::site::Position;
 use crate::allowlist::{bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers};
 use crate::fpu::Units;
 use crate::host::frame::{Frame, SplitFlags};
@@ -88,8 +88,8 @@ impl Block {
         &mut self,
         factory: &mut InstructionInfoFactory,
         bytes: &[u8],
-        start: Position,
-        privilege: Privilege,
+        &Setting { start, privilege, logs_targets, .. }: &Setting,
+        stepped: &[u16],
     ) {
         let base = usize::from(start.offset);
         let limit = (base + bytes.len()).min(PAGE_SIZE as usize);
@@ -104,7 +104,11 @@ impl Block {
                 break;
             }
             self.end = instruction.next_ip() as usize;
-            let decoded = Decoded::new(factory, instruction, privilege);
+            let class = match stepped.binary_search(&(instruction.ip() as u16)) {
+                Ok(_) => Class::Step,
+                Err(_) => classify(&instruction, privilege),
+            };
+            let decoded = Decoded::new(factory, instruction, class);
             let class = decoded.class;
             self.instructions.push(decoded);
             let target = instruction.near_branch_target() as i64;
@@ -117,6 +121,7 @@ impl Block {
                     }
                     self.end
                 }
+                Class::Jump | Class::Call if logs_targets => break,
                 Class::Jump if target >= self.end as i64 => target as usize,
                 Class::Call if target == self.end as i64 => self.end,
                 Class::Jump | Class::IndirectJump | Class::Call | Class::IndirectCall => break,
@@ -141,9 +146,8 @@ impl Decoded {
     fn new(
         factory: &mut InstructionInfoFactory,
         instruction: Instruction,
-        privilege: Privilege,
+        mut class: Class,
     ) -> Self {
-        let mut class = classify(&instruction, privilege);
         let operand = memory_operand(&instruction).filter(|_| class != Class::NoOp);
         let address = operand.and_then(|_| Address::of(&instruction));
         if operand.is_some() && address.is_none() {

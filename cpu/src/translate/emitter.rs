@@ -31,6 +31,7 @@ pub struct Emitter<'a> {
     pub sites: &'a mut Sites,
     pub table: &'a BlockTable,
     pub privilege: Privilege,
+    pub logs_targets: bool,
     /// This block's offset in its page, and its code offset, until the table has them.
     pub own_entry: Option<(u16, u32)>,
     pub position: Position,

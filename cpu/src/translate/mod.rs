@@ -49,6 +49,8 @@ pub struct Setting {
     pub variant: Variant,
     pub privilege: Privilege,
     pub loaded_units: Units,
+    /// The log must have the target of every taken branch.
+    pub logs_targets: bool,
 }
 
 /// Each method that generates code takes the code offset for it, and leaves it in `code`.
@@ -80,9 +82,9 @@ impl Translator {
     }
 
     /// Decodes a block from the start of `bytes`, and returns how many of them it depends on:
-    /// none, if they do not hold a whole instruction.
-    pub fn decode(&mut self, bytes: &[u8], setting: &Setting) -> usize {
-        self.block.decode(&mut self.factory, bytes, setting.start, setting.privilege);
+    /// none, if they do not hold a whole instruction. Those at the `stepped` offsets are left to Rust.
+    pub fn decode(&mut self, bytes: &[u8], setting: &Setting, stepped: &[u16]) -> usize {
+        self.block.decode(&mut self.factory, bytes, setting, stepped);
         self.block.end - usize::from(setting.start.offset)
     }
 
@@ -101,6 +103,7 @@ impl Translator {
             sites,
             table,
             privilege: setting.privilege,
+            logs_targets: setting.logs_targets,
             own_entry: None,
             position: setting.start,
             units: setting.loaded_units,

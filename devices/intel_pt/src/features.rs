@@ -1,48 +1,113 @@
 //! What the unit offers: CPUID leaf 0x14, and the controls that follow from it.
 
+use pt::encoder::Ranges;
 use x86::cpuid::Leaf;
 
-use crate::spec::{Control, OutputFeatures, PacketFeatures, RangesAndPeriods};
+use crate::spec::{Control, OutputFeatures, PacketFeatures, Periods, RangeUse, RangesAndPeriods};
 
-const PACKETS: PacketFeatures = PacketFeatures::new().with_cr3_filter(true).with_mtc(true);
-
-const OUTPUT: OutputFeatures = OutputFeatures::new()
-    .with_topa(true)
-    .with_topa_multiple_entries(true)
-    .with_single_range(true)
-    .with_linear_addresses(true);
-
-/// The MTC frequencies are those of Intel's own parts.
-const PERIODS: RangesAndPeriods =
-    RangesAndPeriods::new().with_mtc_frequencies(1 | 1 << 3 | 1 << 6 | 1 << 9);
-
-/// Every other control is reserved, or belongs to a feature that is not offered.
-const CONTROLS: Control = Control::new()
-    .with_trace(true)
-    .with_os(true)
-    .with_user(true)
-    .with_cr3_filter(PACKETS.cr3_filter())
-    .with_topa(OUTPUT.topa())
-    .with_mtc(PACKETS.mtc())
-    .with_mtc_frequency(0xF)
-    .with_tsc(true)
-    .with_disable_return_compression(true)
-    .with_branches(true);
-
-/// The period that PSBFreq 0 stands for.
-pub(crate) const PSB_PERIOD: usize = 2048;
-
-/// A subleaf of CPUID leaf 0x14. Bit 25 of EBX in leaf 7 announces the leaf.
-pub fn cpuid(subleaf: u32) -> Leaf {
-    match subleaf {
-        0 => Leaf { eax: 1, ebx: PACKETS.into_bits(), ecx: OUTPUT.into_bits(), edx: 0 },
-        1 => Leaf { eax: PERIODS.into_bits(), ..Leaf::default() },
-        _ => Leaf::default(),
-    }
+/// The capabilities of a unit.
+#[derive(Clone, Copy, Debug)]
+pub struct Features {
+    pub(crate) packets: PacketFeatures,
+    pub(crate) output: OutputFeatures,
+    pub(crate) ranges: RangesAndPeriods,
+    periods: Periods,
 }
 
-/// Whether `control` asks only for what is offered.
-pub(crate) fn offers(control: Control) -> bool {
-    control.into_bits() & !CONTROLS.into_bits() == 0
-        && PERIODS.mtc_frequencies() >> control.mtc_frequency() & 1 != 0
+impl Features {
+    /// All that the unit can do.
+    pub const ALL: Self = Self {
+        packets: PacketFeatures::new()
+            .with_cr3_filter(true)
+            .with_psb_and_cyc(true)
+            .with_address_filters(true)
+            .with_mtc(true)
+            .with_ptwrite(true)
+            .with_disable_tnt(true),
+        output: OutputFeatures::new()
+            .with_topa(true)
+            .with_topa_multiple_entries(true)
+            .with_single_range(true)
+            .with_linear_addresses(true),
+        ranges: RangesAndPeriods::new()
+            .with_address_ranges(Ranges::CAPACITY as u8)
+            .with_mtc_frequencies(u16::MAX),
+        periods: Periods::new().with_cyc_thresholds(u16::MAX).with_psb_frequencies(u16::MAX),
+    };
+
+    /// Those that a processor reports in EBX and ECX of subleaf 0, and in EAX and EBX of subleaf 1,
+    /// as far as the unit has them.
+    pub const fn from_cpuid([packets, output, ranges, periods]: [u32; 4]) -> Self {
+        let mut ranges = RangesAndPeriods::from_bits(ranges);
+        if ranges.address_ranges() > Self::ALL.ranges.address_ranges() {
+            ranges = ranges.with_address_ranges(Self::ALL.ranges.address_ranges());
+        }
+        Self {
+            packets: PacketFeatures::from_bits(packets & Self::ALL.packets.into_bits()),
+            output: OutputFeatures::from_bits(output & Self::ALL.output.into_bits()),
+            ranges,
+            periods: Periods::from_bits(periods),
+        }
+    }
+
+    /// These, less PTWRITE.
+    pub const fn without_ptwrite(self) -> Self {
+        Self { packets: self.packets.with_ptwrite(false), ..self }
+    }
+
+    /// Whether the processor has the PTWRITE instruction.
+    pub const fn ptwrite(self) -> bool {
+        self.packets.ptwrite()
+    }
+
+    /// Whether addresses in packets include the base of the code segment.
+    pub const fn linear_addresses(self) -> bool {
+        self.output.linear_addresses()
+    }
+
+    /// The subleaves of CPUID leaf 0x14. Bit 25 of EBX in leaf 7 announces the leaf.
+    pub fn cpuid(self) -> Vec<Leaf> {
+        let second = Leaf { eax: self.ranges.into(), ebx: self.periods.into(), ..Leaf::default() };
+        let second = (second != Leaf::default()).then_some(second);
+        let (ebx, ecx) = (self.packets.into(), self.output.into());
+        [Leaf { eax: second.is_some().into(), ebx, ecx, edx: 0 }]
+            .into_iter()
+            .chain(second)
+            .collect()
+    }
+
+    /// Whether `control` asks only for what is offered.
+    pub(crate) fn offer(self, control: Control) -> bool {
+        let Self { packets, output, ranges, periods } = self;
+        let allowed = Control::new()
+            .with_trace(control.topa() || output.single_range())
+            .with_cyc(packets.psb_and_cyc())
+            .with_os(true)
+            .with_user(true)
+            .with_fup_on_ptwrite(packets.ptwrite())
+            .with_cr3_filter(packets.cr3_filter())
+            .with_topa(output.topa())
+            .with_mtc(packets.mtc())
+            .with_tsc(true)
+            .with_disable_return_compression(true)
+            .with_ptwrite(packets.ptwrite())
+            .with_branches(true)
+            .with_mtc_frequency(0xF)
+            .with_cyc_threshold(0xF)
+            .with_psb_frequency(0xF)
+            .with_address_ranges(u16::MAX)
+            .with_disable_tnt(packets.disable_tnt());
+        // 0 is what reset leaves, so it is always taken.
+        let among = |offered: u16, choice: u8| (offered | 1) >> choice & 1 != 0;
+        let is_usable = |n| match control.range_use(n) {
+            RangeUse::None => true,
+            RangeUse::Reserved => false,
+            RangeUse::Filter | RangeUse::Stop => n < ranges.address_ranges().into(),
+        };
+        control.into_bits() & !allowed.into_bits() == 0
+            && among(ranges.mtc_frequencies(), control.mtc_frequency())
+            && among(periods.cyc_thresholds(), control.cyc_threshold())
+            && among(periods.psb_frequencies(), control.psb_frequency())
+            && (0..Ranges::CAPACITY).all(is_usable)
+    }
 }

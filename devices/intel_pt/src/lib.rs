@@ -9,12 +9,13 @@ mod features;
 mod output;
 mod spec;
 
-pub use features::cpuid;
+pub use features::Features;
 use output::{Halt, Output};
 pub use pt::encoder::Clock;
-use pt::encoder::{Config, Encoder};
-use pt::flow::{Batch, Demand, Place};
-use spec::{Control, MaskPointers, Status, msr};
+use pt::encoder::{Config, Encoder, Range, Ranges};
+use pt::flow::{Batch, Demand, Detail, Event, Place};
+use pt::ledger::{Account, Cause};
+use spec::{Control, MaskPointers, RangeUse, Status, msr};
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
@@ -36,26 +37,38 @@ pub fn starts_tracing(index: u32, value: u64) -> bool {
 /// The unit, writing to guest memory `M`.
 #[derive(Debug)]
 pub struct IntelPt<M> {
+    features: Features,
     clock: Clock,
     control: Control,
-    /// Only Error and Stopped. The other bits are worked out when they are read.
+    /// Error, Stopped and PacketByteCnt. The other bits are worked out when they are read.
     status: Status,
     cr3_match: u64,
+    /// ADDR0_A to ADDR3_B.
+    bounds: [u64; 2 * Ranges::CAPACITY],
     output: Output<M>,
     /// Present while tracing is enabled and has neither stopped nor failed: the SDM's TriggerEn.
     encoder: Option<Encoder>,
+    detail: Detail,
+    /// The time of the last batch or enable.
+    tsc: u64,
+    account: Account,
 }
 
 impl<M: GuestMemory> IntelPt<M> {
-    /// A unit as reset leaves it.
-    pub fn new(memory: M, clock: Clock) -> Self {
+    /// A unit as reset leaves it, which reports what it loses to `account`.
+    pub fn new(memory: M, features: Features, clock: Clock, account: Account) -> Self {
         Self {
+            features,
             clock,
             control: Control::new(),
             status: Status::new(),
             cr3_match: 0,
-            output: Output::new(memory),
+            bounds: Default::default(),
+            output: Output::new(memory, features.output.topa_multiple_entries()),
             encoder: None,
+            detail: Detail::Off,
+            tsc: 0,
+            account,
         }
     }
 
@@ -66,11 +79,13 @@ impl<M: GuestMemory> IntelPt<M> {
             msr::OUTPUT_MASK_PTRS => Ok(self.output.pointers.mask.into_bits()),
             msr::CTL => Ok(self.control.into_bits()),
             msr::STATUS => {
-                let context = self.encoder.as_ref().is_some_and(Encoder::in_context);
-                Ok(self.status.with_context(context).with_trigger(self.encoder.is_some()).into())
+                let Some(encoder) = &self.encoder else { return Ok(self.status.into()) };
+                let filter = encoder.in_range() && self.features.packets.address_filters();
+                let status = self.counting_bytes().with_trigger(true).with_filter(filter);
+                Ok(status.with_context(encoder.in_context()).into())
             }
-            msr::CR3_MATCH => Ok(self.cr3_match),
-            _ => Err(GeneralProtection),
+            msr::CR3_MATCH if self.features.packets.cr3_filter() => Ok(self.cr3_match),
+            _ => self.bound(index).map(|bound| self.bounds[bound]),
         }
     }
 
@@ -92,10 +107,14 @@ impl<M: GuestMemory> IntelPt<M> {
             }
             msr::STATUS => {
                 let kept = Status::new().with_error(true).with_stopped(true);
+                let kept = kept.with_packet_byte_count(self.most_counted_bytes());
                 let accepted = kept.with_filter(true).with_context(true).with_trigger(true);
                 self.status = (only(value, accepted.into())? & kept.into_bits()).into();
             }
-            msr::CR3_MATCH => self.cr3_match = only(value, spec::CR3_MATCH_BITS)?,
+            msr::CR3_MATCH if self.features.packets.cr3_filter() => {
+                self.cr3_match = only(value, spec::CR3_MATCH_BITS)?;
+            }
+            _ if x86::is_canonical(value) => self.bounds[self.bound(index)?] = value,
             _ => return Err(GeneralProtection),
         }
         Ok(())
@@ -106,12 +125,19 @@ impl<M: GuestMemory> IntelPt<M> {
         self.control.trace()
     }
 
+    /// What would be traced after a WRMSR, if it is one that sets TraceEn. The unit then needs flow
+    /// from the next instruction on.
+    pub fn request(&self, index: u32, value: u64) -> Option<Config> {
+        let control = Control::from(value);
+        (index == msr::CTL && control.trace()).then(|| self.config(control))
+    }
+
     /// What the unit wants of the source of flow.
     #[inline]
     pub fn demand(&self) -> Demand {
         match self.encoder {
-            Some(_) => Demand::Branches { room: self.output.room() },
-            None => Demand::Off,
+            Some(_) => Demand { room: self.output.room(), ..Demand::new(self.detail) },
+            None => Demand::OFF,
         }
     }
 
@@ -119,18 +145,42 @@ impl<M: GuestMemory> IntelPt<M> {
     #[inline]
     pub fn flow(&mut self, batch: Batch<'_>) {
         let Some(encoder) = &mut self.encoder else { return };
+        let began = std::mem::replace(&mut self.tsc, batch.tsc);
         let packets = encoder.encode(batch);
-        if !packets.is_empty()
-            && let Err(halt) = self.output.write(packets)
-        {
-            self.halt(halt);
+        if packets.is_empty() {
+            return;
         }
+        if let Event::Gap { cause, .. } = batch.end {
+            self.account.open_gap(cause, self.output.written, began);
+            self.account.close_gap(batch.tsc);
+        }
+        let outcome = self.output.write(packets);
+        self.conclude(outcome);
     }
 
     /// Whether a region with INT has filled since the last call.
     #[inline]
     pub fn take_pmi(&mut self) -> bool {
         std::mem::take(&mut self.output.pmi_due)
+    }
+
+    /// The place in `bounds` of an address register that exists.
+    fn bound(&self, index: u32) -> Result<usize, GeneralProtection> {
+        let bound = index.wrapping_sub(msr::ADDR0_A);
+        let exists = bound < 2 * u32::from(self.features.ranges.address_ranges());
+        exists.then_some(bound as usize).ok_or(GeneralProtection)
+    }
+
+    /// PacketByteCnt is reserved on a unit whose PSB period is fixed.
+    fn most_counted_bytes(&self) -> u32 {
+        if self.features.packets.psb_and_cyc() { Status::MAX_PACKET_BYTE_COUNT } else { 0 }
+    }
+
+    fn counting_bytes(&self) -> Status {
+        self.encoder.as_ref().map_or(self.status, |encoder| {
+            let count = encoder.bytes_since_psb() as u32 & self.most_counted_bytes();
+            self.status.with_packet_byte_count(count)
+        })
     }
 
     fn write_control(
@@ -140,51 +190,75 @@ impl<M: GuestMemory> IntelPt<M> {
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         let old = self.control;
-        if !features::offers(new) || old.trace() && new.trace() && new != old {
+        if !self.features.offer(new) || old.trace() && new.trace() && new != old {
             return Err(GeneralProtection);
         }
-        self.control = new;
-        let outcome = match (old.trace(), new.trace()) {
-            (false, true) => self.enable(next, tsc),
-            (true, false) => self.disable(),
+        (self.control, self.tsc) = (new, tsc);
+        let outcome = match (old.trace(), new.trace(), &mut self.encoder) {
+            (false, true, _) => self.enable(next),
+            (true, false, Some(encoder)) => self.output.write(encoder.end()),
             _ => Ok(()),
         };
-        if let Err(halt) = outcome {
-            self.halt(halt);
-        }
+        self.conclude(outcome);
         Ok(())
     }
 
-    fn enable(&mut self, place: Place, tsc: u64) -> Result<(), Halt> {
-        if self.status.error() || self.status.stopped() {
-            return Ok(());
-        }
-        let control = self.control;
-        let config = Config {
+    fn config(&self, control: Control) -> Config {
+        let range = |n: usize| {
+            let (first, last) = (self.bounds[2 * n], self.bounds[2 * n + 1]);
+            let stops = control.range_use(n) == RangeUse::Stop;
+            (control.range_use(n) != RangeUse::None).then_some(Range { first, last, stops })
+        };
+        Config {
             kernel: control.os(),
             user: control.user(),
             cr3: control.cr3_filter().then_some(self.cr3_match),
+            ranges: Ranges(std::array::from_fn(range)),
             branches: control.branches(),
+            omit_tnt: control.disable_tnt(),
             compress_returns: !control.disable_return_compression(),
+            linear_addresses: self.features.linear_addresses(),
+            ptwrite: control.ptwrite(),
+            fup_on_ptwrite: control.fup_on_ptwrite(),
             tsc: control.tsc(),
             mtc_frequency: control.mtc().then_some(control.mtc_frequency()),
-            psb_period: features::PSB_PERIOD,
+            cyc_threshold: control.cyc().then_some(control.least_cycles()),
+            psb_period: control.psb_period(),
             clock: self.clock,
-        };
-        self.output.open(control.topa())?;
-        self.output.write(self.encoder.insert(Encoder::new(config, place, tsc)).begin())
+        }
     }
 
-    fn disable(&mut self) -> Result<(), Halt> {
-        self.encoder.take().map_or(Ok(()), |mut encoder| self.output.write(encoder.end()))
+    fn enable(&mut self, place: Place) -> Result<(), Halt> {
+        if self.status.error() || self.status.stopped() {
+            return Ok(());
+        }
+        self.account.close_gap(self.tsc);
+        self.output.open(self.control.topa())?;
+        let config = self.config(self.control);
+        self.detail = config.detail();
+        self.output.write(self.encoder.insert(Encoder::new(config, place, self.tsc)).begin())
     }
 
-    #[cold]
-    fn halt(&mut self, halt: Halt) {
-        self.encoder = None;
+    /// Puts the encoder away if the last write was its last.
+    #[inline]
+    fn conclude(&mut self, outcome: Result<(), Halt>) {
+        let is_over = |encoder: &Encoder| encoder.has_stopped() || !self.control.trace();
+        if outcome.is_err() || self.encoder.as_ref().is_some_and(is_over) {
+            self.halt(outcome.err());
+        }
+    }
+
+    fn halt(&mut self, halt: Option<Halt>) {
+        self.status = self.counting_bytes();
+        let reached_stop_range = self.encoder.take().is_some_and(|encoder| encoder.has_stopped());
+        self.status.set_stopped(reached_stop_range || halt == Some(Halt::Stopped));
+        self.status.set_error(halt == Some(Halt::Error));
+        let written = self.output.written;
+        self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
         match halt {
-            Halt::Stopped => self.status.set_stopped(true),
-            Halt::Error => self.status.set_error(true),
+            Some(Halt::Stopped) => self.account.open_gap(Cause::GuestBufferFull, written, self.tsc),
+            Some(Halt::Error) => self.account.open_gap(Cause::GuestOutputError, written, self.tsc),
+            None => {}
         }
     }
 }

@@ -8,6 +8,10 @@ use crate::spec::{MaskPointers, TopaEntry};
 /// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
 const HORIZON: u64 = 64 << 10;
 
+/// A unit with one entry to a table stops at the end of each region, so it sends its PMI this far
+/// ahead. Linux skips a rest of at most this size.
+const PMI_MARGIN: u64 = 512;
+
 /// Why output has ceased.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Halt {
@@ -71,6 +75,8 @@ struct Region {
     interrupt: bool,
     stop: bool,
     room_after: u64,
+    /// The offset at which the PMI is due, if that is before the end.
+    early_pmi: Option<u64>,
 }
 
 /// The output registers, and the region that they point into while the unit traces.
@@ -79,15 +85,18 @@ pub(crate) struct Output<M> {
     pub pointers: Pointers,
     /// A region with INT has filled.
     pub pmi_due: bool,
+    /// The number of bytes since reset.
+    pub written: u64,
     memory: M,
+    multiple_entries: bool,
     topa: bool,
     region: Region,
 }
 
 impl<M: GuestMemory> Output<M> {
-    pub fn new(memory: M) -> Self {
+    pub fn new(memory: M, multiple_entries: bool) -> Self {
         let (pointers, region) = Default::default();
-        Self { pointers, pmi_due: false, memory, topa: false, region }
+        Self { pointers, pmi_due: false, written: 0, memory, multiple_entries, topa: false, region }
     }
 
     /// Finds the region anew: drivers edit the tables whenever tracing is off.
@@ -103,14 +112,30 @@ impl<M: GuestMemory> Output<M> {
         let entry = self.pointers.topa_entry(&self.memory)?;
         let (interrupt, stop) = (entry.interrupt(), entry.stop());
         let room_after = if interrupt || stop { 0 } else { self.pointers.room_after(&self.memory) };
-        Ok(Region { address: entry.address(), size: entry.size(), interrupt, stop, room_after })
+        let (address, size) = (entry.address(), entry.size());
+        let mut region = Region { address, size, interrupt, stop, room_after, early_pmi: None };
+        if !self.multiple_entries {
+            self.require_single_entry()?;
+            if interrupt && self.offset() < size - PMI_MARGIN {
+                (region.interrupt, region.early_pmi) = (false, Some(size - PMI_MARGIN));
+            }
+        }
+        Ok(region)
+    }
+
+    /// The entry must be the table's first, and the second an END that leads back to it.
+    fn require_single_entry(&self) -> Result<(), Halt> {
+        let second = self.memory.read_obj(GuestAddress(self.pointers.base + 8));
+        require(self.pointers.mask.mask_or_index() == 0)?;
+        let leads_back = |entry: TopaEntry| entry.end() && entry.address() == self.pointers.base;
+        require(second.map(TopaEntry::from_bits).is_ok_and(leads_back))
     }
 
     fn single_range(&self) -> Result<Region, Halt> {
         let (address, size) =
             (self.pointers.base, self.pointers.mask.with_offset(0).into_bits() + 1);
         require(size.is_power_of_two() && address.is_multiple_of(size))?;
-        Ok(Region { address, size, interrupt: false, stop: false, room_after: HORIZON })
+        Ok(Region { address, size, room_after: HORIZON, ..Region::default() })
     }
 
     fn offset(&self) -> u64 {
@@ -120,7 +145,7 @@ impl<M: GuestMemory> Output<M> {
     /// At least this many bytes fit before a PMI is due or output stops.
     #[inline]
     pub fn room(&self) -> u64 {
-        self.region.size - self.offset() + self.region.room_after
+        self.region.early_pmi.unwrap_or(self.region.size + self.region.room_after) - self.offset()
     }
 
     /// Appends the bytes of one call to the encoder.
@@ -150,7 +175,10 @@ impl<M: GuestMemory> Output<M> {
         let offset = self.offset();
         let address = GuestAddress(self.region.address + offset);
         self.memory.write_slice(bytes, address).map_err(|_| Halt::Error)?;
-        self.pointers.mask.set_offset((offset + bytes.len() as u64) as u32);
+        let end = offset + bytes.len() as u64;
+        self.pointers.mask.set_offset(end as u32);
+        self.written += bytes.len() as u64;
+        self.pmi_due |= self.region.early_pmi.take_if(|due| end >= *due).is_some();
         Ok(())
     }
 

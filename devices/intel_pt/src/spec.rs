@@ -49,6 +49,36 @@ pub struct Control {
     __: u8,
 }
 
+impl Control {
+    pub fn range_use(self, range: usize) -> RangeUse {
+        match self.address_ranges() >> (4 * range) & 0xF {
+            0 => RangeUse::None,
+            1 => RangeUse::Filter,
+            2 => RangeUse::Stop,
+            _ => RangeUse::Reserved,
+        }
+    }
+
+    /// The fewest cycles that a CYC packet reports.
+    pub fn least_cycles(self) -> u16 {
+        (1 << self.cyc_threshold()) >> 1
+    }
+
+    /// The bytes between two PSBs.
+    pub fn psb_period(self) -> usize {
+        2048 << self.psb_frequency()
+    }
+}
+
+/// ADDRn_CFG.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RangeUse {
+    None,
+    Filter,
+    Stop,
+    Reserved,
+}
+
 /// IA32_RTIT_STATUS.
 #[bitfield(u64)]
 pub struct Status {
@@ -64,6 +94,10 @@ pub struct Status {
     pub packet_byte_count: u32,
     #[bits(15)]
     __: u16,
+}
+
+impl Status {
+    pub const MAX_PACKET_BYTE_COUNT: u32 = (1 << Self::PACKET_BYTE_COUNT_BITS) - 1;
 }
 
 /// The bits of IA32_RTIT_OUTPUT_BASE that are not reserved.
@@ -173,4 +207,13 @@ pub struct RangesAndPeriods {
     __: u16,
     /// Bit n is set if MTCFreq may be n.
     pub mtc_frequencies: u16,
+}
+
+/// EBX of CPUID leaf 0x14, subleaf 1.
+#[bitfield(u32)]
+pub struct Periods {
+    /// Bit n is set if CycThresh may be n.
+    pub cyc_thresholds: u16,
+    /// Bit n is set if PSBFreq may be n.
+    pub psb_frequencies: u16,
 }

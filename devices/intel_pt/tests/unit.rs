@@ -4,10 +4,10 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use pt::flow::{Batch, Branch, Demand, Event, Kind, Outcomes, Place};
+use pt::ledger::{Account, Cause};
 use pt::packet::{Packet, Reader};
-use ptvmm_intel_pt::{Clock, IntelPt};
+use ptvmm_intel_pt::{Clock, Features, IntelPt};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use x86::CodeSize;
 
 const BASE: u32 = 0x560;
 const MASK: u32 = 0x561;
@@ -26,25 +26,36 @@ const ORDER_1: u64 = 1 << 6;
 
 const PAGE: u64 = 4096;
 const RAM_PAGES: u64 = 32;
-const HERE: Place = Place { ip: 0x10_0000, cpl: 0, code_size: CodeSize::Bits64, cr3: 0 };
+const HERE: Place = Place { cpl: 0, ..Place::flat(0x10_0000, 0) };
 
 struct Rig {
     memory: GuestMemoryMmap,
     unit: IntelPt<GuestMemoryMmap>,
+    account: Account,
     jumps: u64,
 }
 
 impl Rig {
     fn new() -> Self {
+        Self::with(Features::ALL)
+    }
+
+    fn with(features: Features) -> Self {
         let ranges = [(GuestAddress(0), (RAM_PAGES * PAGE) as usize)];
         let memory = GuestMemoryMmap::from_ranges(&ranges).unwrap();
         let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
-        Self { unit: IntelPt::new(memory.clone(), clock), memory, jumps: 0 }
+        let account = Account::default();
+        let unit = IntelPt::new(memory.clone(), features, clock, account.clone());
+        Self { unit, memory, account, jumps: 0 }
     }
 
     /// Traces to the tables in the first pages of RAM.
     fn tracing_to(tables: &[&[u64]]) -> Self {
-        let mut rig = Self::new();
+        Self::new().trace_to(tables)
+    }
+
+    fn trace_to(self, tables: &[&[u64]]) -> Self {
+        let mut rig = self;
         for (page, table) in (0..).zip(tables) {
             for (index, entry) in (0..).zip(*table) {
                 rig.memory.write_obj(*entry, GuestAddress(page * PAGE + index * 8)).unwrap();
@@ -73,7 +84,7 @@ impl Rig {
     }
 
     fn room(&self) -> u64 {
-        self.unit.demand().room().unwrap_or(0)
+        if self.unit.demand().is_off() { 0 } else { self.unit.demand().room }
     }
 
     fn offset(&self) -> u64 {
@@ -129,12 +140,46 @@ fn a_stop_at_any_byte_leaves_whole_packets() {
         rig.write(CTL, TRACE | OS_BRANCHES | TOPA);
         rig.jump(100);
         assert_eq!(
-            (rig.read(STATUS), rig.offset(), rig.unit.demand()),
-            (STOPPED, PAGE, Demand::Off)
+            (rig.read(STATUS) as u32 as u64, rig.offset(), rig.unit.demand()),
+            (STOPPED, PAGE, Demand::OFF)
         );
         // The opening takes 39 bytes, and the first jump 5.
         assert_eq!(rig.jumps_in(&[4]), (PAGE - start).saturating_sub(39 + 2) / 3);
     }
+}
+
+#[test]
+fn the_ledger_has_each_stop_and_error_until_tracing_resumes() {
+    let mut rig = Rig::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
+    rig.jump(2000);
+    for (tsc, pointers) in [(50, PAGE << 32), (80, 0)] {
+        [(CTL, 0), (STATUS, 0), (MASK, pointers)].into_iter().for_each(|it| rig.write(it.0, it.1));
+        rig.unit.write_msr(CTL, TRACE | OS_BRANCHES | TOPA, HERE, tsc).unwrap();
+    }
+    let gaps = rig.account.statement().gaps;
+    assert_eq!(
+        gaps.iter().map(|gap| (gap.cause, gap.position, gap.began, gap.ended)).collect::<Vec<_>>(),
+        [
+            (Cause::GuestBufferFull, PAGE, 0, Some(50)),
+            (Cause::GuestOutputError, PAGE, 50, Some(80))
+        ]
+    );
+}
+
+#[test]
+fn a_single_entry_interrupts_once_and_before_it_stops() {
+    let single_entry = || Rig::with(Features::from_cpuid([1, 1, 0, 0]));
+    let mut rig = single_entry().trace_to(&[&[(4 * PAGE) | INT | STOP, END]]);
+    let mut offsets = Vec::new();
+    while rig.room() > 0 {
+        rig.jump(1);
+        offsets.extend(rig.unit.take_pmi().then_some(rig.offset()));
+    }
+    assert!(matches!(offsets[..], [3584..3600]), "{offsets:?}");
+    for table in [&[4 * PAGE, 5 * PAGE, END][..], &[4 * PAGE, PAGE | END]] {
+        assert_eq!(single_entry().trace_to(&[table]).read(STATUS), 1 << 4);
+    }
+    assert!(single_entry().unit.write_msr(CTL, TRACE, HERE, 0).is_err());
 }
 
 #[derive(Clone, Debug)]
@@ -188,7 +233,7 @@ proptest! {
                 }
                 Action::Jump(count) => rig.jump(count),
             }
-            let triggered = rig.read(CTL) & TRACE != 0 && rig.read(STATUS) >> 4 == 0;
+            let triggered = rig.read(CTL) & TRACE != 0 && rig.read(STATUS) >> 4 & 3 == 0;
             prop_assert_eq!(rig.read(STATUS) & 4 != 0, triggered);
             prop_assert_eq!(rig.room() > 0, triggered);
         }

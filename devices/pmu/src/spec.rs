@@ -5,6 +5,12 @@ use bitfield_struct::bitfield;
 /// The number of general counters. Linux ignores a PMU with fewer than two.
 pub const COUNTERS: usize = 4;
 
+/// The number of fixed counters, where there are any.
+pub const FIXED_COUNTERS: usize = 3;
+
+/// The bit of ECX that makes RDPMC read a fixed counter.
+pub const RDPMC_FIXED: u32 = 1 << 30;
+
 /// The width of a counter.
 pub const COUNTER_BITS: u8 = 48;
 
@@ -14,6 +20,8 @@ pub mod msr {
     pub const LAST_PMC: u32 = PMC0 + super::COUNTERS as u32 - 1;
     pub const PERFEVTSEL0: u32 = 0x186;
     pub const LAST_PERFEVTSEL: u32 = PERFEVTSEL0 + super::COUNTERS as u32 - 1;
+    pub const FIXED_CTR0: u32 = 0x309;
+    pub const LAST_FIXED_CTR: u32 = FIXED_CTR0 + super::FIXED_COUNTERS as u32 - 1;
     pub const FIXED_CTR_CTRL: u32 = 0x38D;
     pub const GLOBAL_STATUS: u32 = 0x38E;
     pub const GLOBAL_CTRL: u32 = 0x38F;
@@ -38,13 +46,28 @@ pub struct EventSelect {
     pub counter_mask: u8,
 }
 
+/// One counter's four bits of IA32_FIXED_CTR_CTRL.
+#[bitfield(u8)]
+pub struct FixedControl {
+    pub os: bool,
+    pub user: bool,
+    pub any_thread: bool,
+    pub interrupt: bool,
+    #[bits(4)]
+    __: u8,
+}
+
+/// Where the fixed counters' bits begin in the global registers.
+pub const FIRST_FIXED_BIT: usize = 32;
+
 /// IA32_PERF_GLOBAL_STATUS, and the two registers that set and reset its bits.
 #[bitfield(u64)]
 pub struct GlobalStatus {
-    #[bits(4)]
-    pub overflows: u8,
-    #[bits(51)]
-    __: u64,
+    /// A bit for each counter.
+    #[bits(48)]
+    pub overflows: u64,
+    #[bits(7)]
+    __: u8,
     /// A ToPA region with INT has filled.
     pub trace_pmi: bool,
     #[bits(2)]
@@ -60,10 +83,8 @@ pub struct GlobalStatus {
 /// IA32_PERF_GLOBAL_INUSE.
 #[bitfield(u64)]
 pub struct InUse {
-    #[bits(4)]
-    pub counters: u8,
-    #[bits(59)]
-    __: u64,
+    #[bits(63)]
+    pub counters: u64,
     pub pmi: bool,
 }
 

@@ -77,6 +77,21 @@ impl NearBranches {
         out.tnt(&mut self.tnt);
     }
 
+    /// How many TNT bits are pending.
+    pub fn pending(&self) -> u32 {
+        self.tnt.len()
+    }
+
+    /// Drops them.
+    pub fn discard(&mut self) {
+        self.tnt = Tnt::EMPTY;
+    }
+
+    /// Whether a return goes to the newest call.
+    pub fn expects(&self, record: Branch) -> bool {
+        self.returns[usize::from(self.top)] == stack_entry(record)
+    }
+
     /// Compresses no return to any call so far.
     pub fn forget_calls(&mut self) {
         self.returns[usize::from(self.top)] = BARRIER;

@@ -18,6 +18,15 @@ pub(super) struct Timing {
     tsc_enabled: bool,
     tsc_per_crystal_tick: u64,
     mtc: Option<Mtc>,
+    cyc: Option<Cyc>,
+}
+
+/// A cycle is a tick of the TSC, which is what the CBR packet says.
+#[derive(Debug)]
+struct Cyc {
+    threshold: u64,
+    /// The time up to which cycles have been reported.
+    counted: u64,
 }
 
 #[derive(Debug)]
@@ -33,7 +42,7 @@ struct Mtc {
 }
 
 impl Timing {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, tsc: u64) -> Self {
         let tsc_per_crystal_tick = u64::from(config.clock.tsc_per_crystal_tick);
         let mtc = config.mtc_frequency.map(|frequency| Mtc {
             period: tsc_per_crystal_tick << frequency,
@@ -41,7 +50,18 @@ impl Timing {
             start: 0,
             count: 0,
         });
-        Self { tsc_enabled: config.tsc, tsc_per_crystal_tick, mtc }
+        let cyc = config.cyc_threshold.map(|it| Cyc { threshold: it.max(1).into(), counted: tsc });
+        Self { tsc_enabled: config.tsc, tsc_per_crystal_tick, mtc, cyc }
+    }
+
+    /// Writes the CYC that times the next packet, if enough cycles have passed.
+    #[inline]
+    pub fn count_cycles(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        if let Some(cyc) = &mut self.cyc
+            && tsc.saturating_sub(cyc.counted) >= cyc.threshold
+        {
+            out.cyc(tsc - std::mem::replace(&mut cyc.counted, tsc));
+        }
     }
 
     /// Whether an MTC period has begun since the last report.
@@ -59,12 +79,22 @@ impl Timing {
         if step <= mtc.longest_step {
             mtc.start = mtc.start.wrapping_add(step * mtc.period);
             mtc.count = mtc.count.wrapping_add(step as u8);
-            out.mtc(mtc.count);
         } else if self.tsc_enabled {
-            self.stamp(tsc, out);
+            return self.stamp(tsc, out);
         } else {
             mtc.restart(tsc);
-            out.mtc(mtc.count);
+        }
+        let (start, count) = (mtc.start, mtc.count);
+        self.restart_cycles(start, out);
+        out.mtc(count);
+    }
+
+    /// Decoders count cycles from the last MTC or TSC, so any below the threshold must be dropped.
+    #[inline]
+    fn restart_cycles(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        self.count_cycles(tsc, out);
+        if let Some(cyc) = &mut self.cyc {
+            cyc.counted = tsc;
         }
     }
 
@@ -73,6 +103,7 @@ impl Timing {
         if !self.tsc_enabled {
             return;
         }
+        self.restart_cycles(tsc, out);
         out.tsc(tsc);
         if let Some(mtc) = &mut self.mtc {
             let ratio = self.tsc_per_crystal_tick;

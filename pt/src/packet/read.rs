@@ -228,10 +228,15 @@ pub fn find_psb(bytes: &[u8]) -> Option<usize> {
 /// they end neither inside a packet, nor inside a PSB+, nor on a packet that announces another.
 pub fn whole_prefix(bytes: &[u8]) -> usize {
     let mut reader = Reader::new(bytes);
-    let (mut whole, mut in_status) = (0, false);
+    let (mut whole, mut in_status, mut after_ptwrite) = (0, false, false);
     while let Some(packet) = reader.next() {
         in_status = packet == Packet::Psb || in_status && packet != Packet::PsbEnd;
-        if !in_status && !matches!(packet, Packet::Fup(_) | Packet::ModeExec(_)) {
+        let announces = match packet {
+            Packet::Fup(_) => !after_ptwrite,
+            _ => matches!(packet, Packet::ModeExec(_) | Packet::PtWrite { fup: true, .. }),
+        };
+        after_ptwrite = matches!(packet, Packet::PtWrite { fup: true, .. });
+        if !in_status && !announces {
             whole = bytes.len() - reader.rest.len();
         }
     }

@@ -19,6 +19,10 @@ impl Tnt {
         self.0 = self.0.wrapping_shl(count.into()) | u64::from(bits);
     }
 
+    pub fn len(self) -> u32 {
+        self.0.ilog2()
+    }
+
     /// Whether the next `push` might not fit.
     #[inline(always)]
     pub fn is_full(self) -> bool {
@@ -131,8 +135,32 @@ impl<'a> Writer<'a> {
         self.ip(opcode::TIP_PGE, ip);
     }
 
-    pub fn tip_pgd(&mut self) {
-        self.put(opcode::TIP_PGD.into(), 1);
+    pub fn tip_pgd(&mut self, ip: Option<u64>) {
+        match ip {
+            Some(ip) => self.ip(opcode::TIP_PGD, ip),
+            None => self.put(opcode::TIP_PGD.into(), 1),
+        }
+    }
+
+    pub fn trace_stop(&mut self) {
+        self.extended(opcode::TRACE_STOP, 0, 0);
+    }
+
+    pub fn ptw(&mut self, value: u64, wide: bool, ip: Option<u64>) {
+        let (opcode, len) = if wide { (opcode::PTW_8, 8) } else { (opcode::PTW_4, 4) };
+        self.extended(opcode | ip.map_or(0, |_| opcode::FUP_FOLLOWS), 0, 0);
+        self.put(value, len);
+        ip.into_iter().for_each(|ip| self.fup(ip));
+    }
+
+    /// Five bits go into the first byte and seven into each further one, beside a bit for "more".
+    pub fn cyc(&mut self, cycles: u64) {
+        let mut rest = cycles >> 5;
+        self.put((cycles & 0x1F) << 3 | u64::from(rest != 0) << 2 | u64::from(opcode::CYC), 1);
+        while rest != 0 {
+            self.put((rest & 0x7F) << 1 | u64::from(rest >> 7 != 0), 1);
+            rest >>= 7;
+        }
     }
 
     pub fn fup(&mut self, ip: u64) {

@@ -6,8 +6,9 @@ use std::time::Instant;
 use apic::Phase;
 use cpu::Cpu;
 
+use super::board::Board;
 use super::kvm::{KvmVcpu, Next};
-use super::vcpu::{Board, Vcpu};
+use super::vcpu::Vcpu;
 use super::{Crash, Outcome};
 use crate::error::Error;
 

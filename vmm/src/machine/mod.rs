@@ -1,11 +1,14 @@
 //! The running machine: a thread for each vCPU, one for events, and the caller's to watch them.
 
+mod board;
 mod dormancy;
 mod handover;
+mod instruction_clock;
 mod interrupts;
 mod kvm;
 mod msrs;
 mod placement;
+mod profile;
 mod switch;
 mod tracing;
 mod tsc;
@@ -31,15 +34,17 @@ use crate::devices::console::Console;
 use crate::error::Error;
 use crate::stats::Stats;
 use crate::{host, layout};
+use board::Board;
 use dormancy::Dormancy;
 use handover::Driver;
+use instruction_clock::InstructionClock;
 pub use interrupts::Interrupts;
 use kvm::KvmVcpu;
 pub use kvm::KvmVm;
 use placement::Placement;
+pub use profile::{Processor, describe_profiles};
 pub use switch::{Crash, Outcome, Switch};
-use tsc::Calibration;
-use vcpu::Board;
+use tsc::{Calibration, GuestTsc};
 
 /// As many as CPUID can describe in one package.
 pub const MAX_CPUS: u8 = 64;
@@ -56,6 +61,8 @@ type Subscriber = Box<dyn MutEventSubscriber + Send>;
 pub struct Machine {
     ram: Ram,
     cpus: u8,
+    processor: Processor,
+    counts_instructions: bool,
     apics: ApicBus,
     interrupts: Interrupts,
     kvm: Option<Arc<KvmVm>>,
@@ -67,7 +74,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(memory_size: u64, cpus: u8) -> Result<Self, Error> {
+    pub fn new(memory_size: u64, cpus: u8, processor: Processor) -> Result<Self, Error> {
         let calibration = Calibration::start();
         let ram = Ram::new(&layout::ram(memory_size))?;
         let apics = ApicBus::new(cpus);
@@ -79,6 +86,8 @@ impl Machine {
         Ok(Self {
             ram,
             cpus,
+            processor,
+            counts_instructions: false,
             apics,
             interrupts,
             kvm: None,
@@ -105,7 +114,13 @@ impl Machine {
     /// Has the guest run on KVM whenever nothing needs the software CPU.
     pub fn use_kvm(&mut self) -> Result<(), Error> {
         self.kvm = Some(Arc::new(KvmVm::new(&host::open_kvm()?, self.ram.memory())?));
+        self.processor = self.processor.on_kvm();
         Ok(())
+    }
+
+    /// Has the guest's time follow its instructions. Only for a machine that does not use KVM.
+    pub fn use_instruction_clock(&mut self) {
+        self.counts_instructions = true;
     }
 
     /// Starts the first vCPU in `state`. The others wait for it to start them.
@@ -113,6 +128,8 @@ impl Machine {
         let Self {
             ram,
             cpus,
+            processor,
+            counts_instructions,
             apics,
             interrupts,
             kvm,
@@ -136,7 +153,8 @@ impl Machine {
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
             placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
             clock: calibration.finish(),
-            tsc_origin: tsc::host(),
+            tsc: GuestTsc::new(counts_instructions.then(|| InstructionClock::new(cpus))),
+            processor,
             ledger: Ledger::default(),
             ram,
             kvm,

@@ -5,7 +5,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use pt::flow::{Batch, Demand, Detail};
 use x86::cpuid::Clock;
+
+use super::instruction_clock::InstructionClock;
 
 #[inline]
 pub fn host() -> u64 {
@@ -13,21 +16,52 @@ pub fn host() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
-/// A vCPU's counter: the host's plus an offset.
+/// A vCPU's counter: the host's, or an instruction clock, plus an offset.
+#[derive(Clone)]
 pub struct GuestTsc {
+    instructions: Option<InstructionClock>,
     offset: u64,
     adjust: u64,
 }
 
 impl GuestTsc {
-    /// A counter that was 0 when the host's was `origin`.
-    pub fn new(origin: u64) -> Self {
-        Self { offset: origin.wrapping_neg(), adjust: 0 }
+    /// A counter that starts from 0 now.
+    pub fn new(instructions: Option<InstructionClock>) -> Self {
+        let offset = if instructions.is_some() { 0 } else { host().wrapping_neg() };
+        Self { instructions, offset, adjust: 0 }
     }
 
     #[inline]
     pub fn now(&self) -> u64 {
-        host().wrapping_add(self.offset)
+        self.instructions
+            .as_ref()
+            .map_or_else(host, InstructionClock::now)
+            .wrapping_add(self.offset)
+    }
+
+    /// The flow that the counter itself needs.
+    #[inline]
+    pub fn demand(&self) -> Demand {
+        Demand::new(if self.instructions.is_some() { Detail::Branches } else { Detail::Off })
+    }
+
+    /// Advances an instruction clock over `batch`, and corrects the batch's time.
+    #[inline]
+    pub fn follow(&mut self, batch: &mut Batch<'_>) {
+        if let Some(clock) = &mut self.instructions {
+            clock.retire(batch.instructions());
+            batch.tsc = self.now();
+        }
+    }
+
+    /// Says that the vCPU is idle until [`wake`](Self::wake), or the time `alarm`.
+    pub fn sleep(&mut self, alarm: Option<u64>) {
+        let alarm = alarm.map_or(u64::MAX, |alarm| alarm.wrapping_sub(self.offset));
+        self.instructions.iter_mut().for_each(|clock| clock.sleep(alarm));
+    }
+
+    pub fn wake(&mut self) {
+        self.instructions.iter_mut().for_each(InstructionClock::wake);
     }
 
     pub fn offset(&self) -> u64 {

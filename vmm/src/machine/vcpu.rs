@@ -1,77 +1,23 @@
 //! The parts of one processor that lie around its core, and how the software CPU runs among them.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use apic::{ApicBus, LocalApic, Phase};
-use cpu::{Accepts, Bus, Cpu, Exit, Ram, Signal};
+use apic::{LocalApic, Phase};
+use cpu::{Accepts, Bus, Cpu, Exit, Signal};
 use pt::flow::{Batch, Demand, Place};
-use pt::ledger::Ledger;
 use x86::GeneralProtection;
-use x86::cpuid::{self, Clock, Leaf};
+use x86::cpuid::{self, Leaf};
 
-use super::dormancy::Dormancy;
-use super::kvm::KvmVm;
+use super::board::Board;
 use super::msrs::{self, PlainMsrs};
-use super::placement::Placement;
 use super::tracing::Tracing;
 use super::tsc::GuestTsc;
-use super::{Crash, Interrupts, Outcome, Switch};
-use crate::devices::Devices;
-use crate::stats::loss::Accounts;
-use crate::stats::{Stats, TRACE_SOURCE};
+use super::{Crash, Outcome};
 
 /// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
 /// halts are shorter than the host takes to put a thread to sleep and to wake it.
 const POLL: Duration = Duration::from_micros(200);
-
-/// What the vCPUs of a machine have in common.
-#[derive(Clone)]
-pub struct Board {
-    pub ram: Ram,
-    pub kvm: Option<Arc<KvmVm>>,
-    pub placement: Arc<Placement>,
-    pub interrupts: Interrupts,
-    pub devices: Arc<Devices>,
-    pub cpus: u8,
-    pub dormancy: Arc<Dormancy>,
-    pub apics: ApicBus,
-    pub clock: Clock,
-    /// The host's TSC when the guest's was 0.
-    pub tsc_origin: u64,
-    pub switch: Switch,
-    pub ledger: Ledger,
-}
-
-impl Board {
-    pub fn cpuid(&self, id: u8) -> cpuid::Table {
-        Tracing::advertise(cpuid::Table::new(id, self.cpus, self.clock))
-    }
-
-    /// The figures of the run so far.
-    pub fn stats(&self) -> Stats {
-        let placement = &self.placement;
-        let [time_on_soft_ns, time_on_kvm_ns] = placement.times().map(|it| it.as_nanos() as u64);
-        Stats {
-            accel: if self.kvm.is_some() { "kvm" } else { "soft" },
-            trace_source: TRACE_SOURCE,
-            handovers: placement.handovers.load(SeqCst),
-            handover_ns: placement.handover_ns.load(SeqCst),
-            kvm_exits: placement.kvm_exits.load(SeqCst),
-            time_on_kvm_ns,
-            time_on_soft_ns,
-            accounts: Accounts::new(&self.ledger, self.clock),
-        }
-    }
-
-    /// Whether every vCPU is to leave the guest.
-    #[inline]
-    fn recalls(&self) -> bool {
-        self.switch.is_off() || self.placement.is_called()
-    }
-}
 
 pub struct Vcpu {
     board: Board,
@@ -80,7 +26,7 @@ pub struct Vcpu {
     pub tsc: GuestTsc,
     cpuid: cpuid::Table,
     msrs: PlainMsrs,
-    tracing: Tracing,
+    pub tracing: Tracing,
 }
 
 impl Vcpu {
@@ -88,9 +34,9 @@ impl Vcpu {
     pub fn new(id: u8, board: Board) -> Self {
         Self {
             apic: LocalApic::new(&board.apics, id, board.clock.crystal_ratio(), thread::current()),
-            tsc: GuestTsc::new(board.tsc_origin),
+            tsc: board.tsc.clone(),
             cpuid: board.cpuid(id),
-            tracing: Tracing::new(board.ram.memory().clone(), board.clock),
+            tracing: Tracing::new(id, &board),
             msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
             is_first: id == 0,
             board,
@@ -117,7 +63,9 @@ impl Vcpu {
     }
 
     fn run_until_idle(&mut self, cpu: &mut Cpu) {
-        match cpu.run(self) {
+        let exit = cpu.run(self);
+        self.pass_on_pmi();
+        match exit {
             Exit::Stopped => {}
             Exit::Shutdown => self.crash(Crash::TripleFault(cpu.state().rip)),
             Exit::Halted(accepts) if accepts.interrupts => self.wait_for_signal(accepts),
@@ -131,7 +79,8 @@ impl Vcpu {
     }
 
     /// Sleeps until something is sent to this vCPU. If nothing is left to send it, that is `crash`.
-    fn lie_dormant(&self, crash: Crash) {
+    fn lie_dormant(&mut self, crash: Crash) {
+        self.tsc.sleep(None);
         self.board.dormancy.during(|hung| {
             if hung {
                 self.crash(crash);
@@ -140,10 +89,23 @@ impl Vcpu {
                 thread::park();
             }
         });
+        self.wake();
+    }
+
+    fn wake(&mut self) {
+        self.tsc.wake();
+        self.tracing.pmu.wake(self.tsc.now());
     }
 
     fn must_stop(&mut self) -> bool {
         self.board.recalls() || self.apic.phase() != Phase::Running
+    }
+
+    #[inline]
+    fn pass_on_pmi(&mut self) {
+        if self.tracing.take_pmi() {
+            self.apic.raise_pmi();
+        }
     }
 
     fn has_signal(&mut self, accepts: Accepts) -> bool {
@@ -156,6 +118,7 @@ impl Vcpu {
         let halted = Instant::now();
         // The vCPU that this one waits for may need its core.
         let poll = if self.board.cpus == 1 { std::hint::spin_loop } else { thread::yield_now };
+        self.tsc.sleep(self.apic.next_timer());
         while !self.has_signal(accepts) {
             match self.time_to_timer() {
                 _ if halted.elapsed() < POLL => poll(),
@@ -164,6 +127,7 @@ impl Vcpu {
                 None => thread::park(),
             }
         }
+        self.wake();
     }
 
     fn time_to_timer(&self) -> Option<Duration> {
@@ -203,8 +167,7 @@ impl Bus for Vcpu {
             msrs::TSC => Ok(self.tsc.now()),
             msrs::TSC_ADJUST => Ok(self.tsc.adjust()),
             _ if LocalApic::owns_msr(index) => self.apic.read_msr(index, self.tsc.now()),
-            _ if intel_pt::owns_msr(index) => self.tracing.unit.read_msr(index),
-            _ if pmu::owns_msr(index) => self.tracing.pmu.read_msr(index),
+            _ if self.tracing.owns_msr(index) => self.tracing.read_msr(index),
             _ => self.msrs.read(index),
         }
     }
@@ -221,12 +184,14 @@ impl Bus for Vcpu {
             msrs::TSC => self.tsc.set(value),
             msrs::TSC_ADJUST => self.tsc.set_adjust(value),
             _ if LocalApic::owns_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
-            _ if intel_pt::owns_msr(index) => {
-                let next = Place { ip: next_ip, ..at };
-                self.tracing.unit.write_msr(index, value, next, self.tsc.now())?;
-                self.tracing.route_pmi(&mut self.apic);
+            _ if self.tracing.owns_msr(index) => {
+                self.tracing.write_msr(
+                    index,
+                    value,
+                    Place { ip: next_ip, ..at },
+                    self.tsc.now(),
+                )?;
             }
-            _ if pmu::owns_msr(index) => self.tracing.pmu.write_msr(index, value)?,
             _ => self.msrs.write(index, value)?,
         }
         if self.tracing.needs_software_cpu() != held {
@@ -236,7 +201,7 @@ impl Bus for Vcpu {
     }
 
     fn read_counter(&mut self, index: u32) -> Result<u64, GeneralProtection> {
-        self.tracing.pmu.read_counter(index)
+        self.tracing.read_counter(index)
     }
 
     fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf {
@@ -256,6 +221,7 @@ impl Bus for Vcpu {
     }
 
     fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
+        self.pass_on_pmi();
         if self.must_stop() {
             Some(Signal::Stop)
         } else if accepts.nmi && self.apic.take_nmi() {
@@ -268,11 +234,11 @@ impl Bus for Vcpu {
     }
 
     fn demand(&self) -> Demand {
-        self.tracing.unit.demand()
+        self.tracing.demand().and(self.tsc.demand())
     }
 
-    fn flow(&mut self, batch: Batch<'_>) {
-        self.tracing.unit.flow(batch);
-        self.tracing.route_pmi(&mut self.apic);
+    fn flow(&mut self, mut batch: Batch<'_>) {
+        self.tsc.follow(&mut batch);
+        self.tracing.flow(batch);
     }
 }

@@ -110,6 +110,16 @@ fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
                 .with_parity(undefined(RflagsBits::PF));
             state.rflags = state.rflags.merge(0, mask.into_bits());
         }
+        // Which of two unmapped operands is read first.
+        Cmpsb | Cmpsw | Cmpsd | Cmpsq if instruction.is_string_instruction() => {
+            let operands = [0, 1].map(|n| instruction.virtual_address(n, 0, registers).unwrap());
+            if let Ending::PageFault { address, present: false } = &mut outcome.ending
+                && operands.contains(address)
+                && operands.iter().all(|at| at.wrapping_sub(DATA) >= state.data.len() as u64)
+            {
+                *address = operands[0];
+            }
+        }
         _ => {}
     }
     if faulted && works_in_pieces(&instruction) {

@@ -3,7 +3,6 @@
 use cpu::Bus;
 use kvm_ioctls::VcpuExit;
 use pt::flow::Place;
-use x86::CodeSize;
 
 /// What follows an exit.
 #[derive(Debug, PartialEq, Eq)]
@@ -17,7 +16,7 @@ pub enum Next {
 }
 
 /// Only a write that starts a trace looks at its place, and none is made under KVM.
-const UNTRACED: Place = Place { ip: 0, cpl: 0, code_size: CodeSize::Bits64, cr3: 0 };
+const UNTRACED: Place = Place::flat(0, 0);
 
 pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
     match exit {

@@ -1,0 +1,74 @@
+//! Breakpoints: the guest's in DR0 to DR7 (SDM vol. 3, "Debug Registers"), and the host's probes.
+//!
+//! Translated code knows nothing of either. An instruction with a breakpoint is marked to be stepped
+//! when its page enters the TLB, and a page with a watchpoint never enters it.
+
+use x86::debug::{Breakpoint, Condition, Dr6, breakpoints};
+use x86::{Exception, PAGE_SIZE, Vector};
+
+use crate::code_cache::TableId;
+use crate::vcpu::{Core, Fallible};
+
+const DEBUG: Exception = Exception::new(Vector::Debug, 0);
+
+impl Core<'_> {
+    #[inline]
+    pub fn has_breakpoints(&self) -> bool {
+        self.state.dr7 as u8 != 0
+    }
+
+    /// A bit for each enabled breakpoint that `matches`.
+    fn hits(&self, matches: impl Fn(&Breakpoint) -> bool) -> u8 {
+        breakpoints(self.state).filter(matches).fold(0, |hits, it| hits | 1 << it.number)
+    }
+
+    /// Must follow a change to the debug registers.
+    pub fn arm_breakpoints(&mut self) {
+        for breakpoint in breakpoints(self.state) {
+            self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_page(breakpoint.address));
+        }
+    }
+
+    /// Has the instructions with breakpoints in the page of `address` stepped.
+    pub fn mark_breakpoints(&mut self, address: u64, table: TableId) {
+        let guests = breakpoints(self.state).filter(|it| it.condition == Condition::Execute);
+        for at in guests.map(|it| it.address).chain(self.probes.iter().copied()) {
+            if at / PAGE_SIZE == address / PAGE_SIZE {
+                self.cache.step_at(self.arena, table, (at % PAGE_SIZE) as u16);
+            }
+        }
+    }
+
+    /// Raises the fault of a breakpoint on the instruction at RIP.
+    pub fn check_instruction_breakpoints(&mut self) -> Fallible {
+        let ip = self.linear_ip();
+        match self.hits(|it| it.condition == Condition::Execute && it.address == ip) {
+            hits if hits == 0 || self.state.rflags.resume() => Ok(()),
+            hits => Err(self.debug_exception(Dr6::new().with_hits(hits))),
+        }
+    }
+
+    /// Notes the watchpoints that an access within one page hits. Says whether the page has any.
+    pub fn watch_access(&mut self, address: u64, len: usize, write: bool) -> bool {
+        let watches =
+            |it: &Breakpoint| matches!(it.condition, Condition::Write | Condition::Access);
+        self.latches.debug_hits |= self.hits(|it| {
+            watches(it) && (write || it.condition == Condition::Access) && it.overlaps(address, len)
+        });
+        self.hits(|it| watches(it) && it.address / PAGE_SIZE == address / PAGE_SIZE) != 0
+    }
+
+    pub fn watch_port(&mut self, port: u16, size: usize) {
+        if self.has_breakpoints() && self.state.cr4.debug_extensions() {
+            self.latches.debug_hits |=
+                self.hits(|it| it.condition == Condition::Port && it.overlaps(port.into(), size));
+        }
+    }
+
+    /// Records `causes` in DR6. Only the bits of the breakpoints are ever cleared by the processor.
+    pub fn debug_exception(&mut self, causes: Dr6) -> Exception {
+        self.state.dr6 = Dr6::from(self.state.dr6).with_hits(0).into_bits() | causes.into_bits();
+        self.latches.halted = false;
+        DEBUG
+    }
+}

@@ -1,0 +1,232 @@
+//! The state of a stream, and the packets for the events that end batches.
+
+use x86::CodeSize;
+
+use super::Config;
+use super::near::NearBranches;
+use super::time::Timing;
+use crate::flow::{Batch, Detail, Event, Place};
+use crate::packet::Writer;
+
+#[derive(Debug)]
+pub(super) struct Stream {
+    pub config: Config,
+    /// Whether each record needs a look of its own, for its target, its time or its TNT bits.
+    pub is_fussy: bool,
+    /// Where the last batch ended, and when.
+    pub place: Place,
+    pub tsc: u64,
+    /// The SDM's ContextEn and FilterEn.
+    pub in_context: bool,
+    pub in_range: bool,
+    pub stopped: bool,
+    /// Batches have ended out of range since the last TSC packet, so the task may be another.
+    pub stamp_due: bool,
+    /// The last MODE.Exec since the last PSB.
+    reported_size: Option<CodeSize>,
+    /// The position in the staging buffer from which a PSB+ is due.
+    pub psb_due_at: usize,
+    pub near: NearBranches,
+    pub timing: Timing,
+}
+
+impl Stream {
+    pub fn new(config: Config, place: Place, tsc: u64) -> Self {
+        let filters = config.detail() == Detail::Targets;
+        Self {
+            config,
+            is_fussy: filters || config.cyc_threshold.is_some() || config.omit_tnt,
+            place,
+            tsc,
+            in_context: config.traces(&place),
+            in_range: config.ranges.admit(place.ip),
+            stopped: false,
+            stamp_due: false,
+            reported_size: None,
+            psb_due_at: 0,
+            near: NearBranches::new(),
+            timing: Timing::new(&config, tsc),
+        }
+    }
+
+    /// The SDM's PacketEn.
+    #[inline]
+    pub fn traces_branches(&self) -> bool {
+        self.in_context && self.in_range && self.config.branches
+    }
+
+    pub fn begin(&mut self, out: &mut Writer<'_>) {
+        self.psb(None, self.tsc, out);
+        self.land(false, None, out);
+    }
+
+    pub fn end(&mut self, out: &mut Writer<'_>) {
+        if self.traces_branches() {
+            self.near.flush(out);
+            self.timing.count_cycles(self.tsc, out);
+            out.fup(self.place.ip);
+            out.tip_pgd(None);
+        }
+    }
+
+    /// Whether the batch begins and ends outside the traced context, and so leaves no packet.
+    /// Entering the context renews the place and the time.
+    #[inline]
+    pub fn skips(&self, batch: &Batch<'_>) -> bool {
+        !self.in_context
+            && (self.stopped
+                || match &batch.end {
+                    Event::Cr3Somewhere(_) | Event::Gap { .. } => false,
+                    end => end.destination().is_none_or(|to| !self.config.traces(to)),
+                })
+    }
+
+    pub fn batch(&mut self, batch: Batch<'_>, out: &mut Writer<'_>) {
+        if self.in_context && !batch.branches.is_empty() {
+            self.records(&batch, out);
+            if self.stopped {
+                return;
+            }
+        }
+        self.tsc = batch.tsc;
+        match batch.end {
+            Event::At(ip) => {
+                self.place.ip = ip;
+                self.tick(self.tsc, out);
+            }
+            Event::FarJump(to) => self.transfer(None, to, out),
+            Event::FarCallOrReturn(to) => {
+                // perf keeps these on its return stack and libipt does not.
+                self.near.forget_calls();
+                self.transfer(None, to, out);
+            }
+            Event::Interrupt { from, to } => self.transfer(Some(from), to, out),
+            Event::Cr3(to) => self.switch_address_space(to, out),
+            // No PSB+ can follow, since it would have to state the address.
+            Event::Cr3Somewhere(cr3) => {
+                return self.switch_address_space(Place { cr3, ..self.place }, out);
+            }
+            Event::PtWrite { ip, len, value, wide } => {
+                self.ptwrite(ip, value, wide, out);
+                self.place.ip = ip.wrapping_add(len.into());
+            }
+            Event::Gap { to, .. } => self.resume_after_gap(to, out),
+        }
+        self.stamp_due = !self.in_range;
+        if out.len() >= self.psb_due_at && !self.stopped {
+            self.psb(self.traces_branches().then_some(self.place.ip), self.tsc, out);
+        }
+    }
+
+    #[inline]
+    pub fn tick(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        if self.timing.is_stale(tsc) {
+            self.near.flush(out);
+            self.timing.catch_up(tsc, out);
+        }
+    }
+
+    /// Moves to `to` and reports the time. Returns whether branches were traced before.
+    fn move_to(&mut self, to: Place, branched: bool, out: &mut Writer<'_>) -> bool {
+        let (was_tracing, was_in_context) = (self.traces_branches(), self.in_context);
+        let was_in_range = self.in_range;
+        let from = std::mem::replace(&mut self.place, to);
+        self.in_context = self.config.traces(&to);
+        if self.is_fussy && (branched || !was_in_context) {
+            self.in_range = self.config.ranges.admit(to.ip);
+        }
+        self.near.flush(out);
+        // perf picks the task and its mappings by time, so these moments need the exact one.
+        let enters = !was_in_context || self.in_range && !was_in_range;
+        if self.in_context && (enters || from.cpl == 0 && to.cpl != 0) {
+            self.timing.stamp(self.tsc, out);
+        }
+        self.tick(self.tsc, out);
+        if was_tracing || self.traces_branches() {
+            self.timing.count_cycles(self.tsc, out);
+        }
+        was_tracing
+    }
+
+    /// A far transfer. `from` is where it happened, unless a branch instruction tells that.
+    fn transfer(&mut self, from: Option<u64>, to: Place, out: &mut Writer<'_>) {
+        let was_tracing = self.move_to(to, true, out);
+        if was_tracing && let Some(from) = from {
+            out.fup(from);
+        }
+        self.land(was_tracing, self.in_context.then_some(to.ip), out);
+    }
+
+    /// Reports a branch that has led to the present place. If it leaves what is traced, the
+    /// TIP.PGD has the address `shown`.
+    pub fn land(&mut self, was_tracing: bool, shown: Option<u64>, out: &mut Writer<'_>) {
+        let ip = self.place.ip;
+        if self.is_fussy && self.in_context && self.config.ranges.stop_at(ip) {
+            if was_tracing {
+                out.tip_pgd(Some(ip));
+            }
+            out.trace_stop();
+            (self.stopped, self.in_context) = (true, false);
+        } else if self.traces_branches() {
+            self.report_size(out);
+            if was_tracing { out.tip(ip) } else { out.tip_pge(ip) }
+        } else if was_tracing {
+            self.near.forget_calls();
+            out.tip_pgd(shown);
+        }
+    }
+
+    fn switch_address_space(&mut self, to: Place, out: &mut Writer<'_>) {
+        let was_tracing = self.move_to(to, false, out);
+        if self.in_context {
+            out.pip(to.cr3);
+        }
+        if was_tracing != self.traces_branches() {
+            self.land(was_tracing, None, out);
+        }
+    }
+
+    fn ptwrite(&mut self, ip: u64, value: u64, wide: bool, out: &mut Writer<'_>) {
+        if self.config.ptwrite && self.in_range {
+            self.near.flush(out);
+            self.tick(self.tsc, out);
+            self.timing.count_cycles(self.tsc, out);
+            out.ptw(value, wide, self.config.fup_on_ptwrite.then_some(ip));
+        }
+    }
+
+    /// An OVF, after which decoders assume nothing, so that the stream begins again.
+    fn resume_after_gap(&mut self, to: Place, out: &mut Writer<'_>) {
+        self.near.flush(out);
+        out.overflow();
+        self.place = to;
+        (self.in_context, self.in_range) =
+            (self.config.traces(&to), self.config.ranges.admit(to.ip));
+        self.begin(out);
+    }
+
+    fn report_size(&mut self, out: &mut Writer<'_>) {
+        if self.reported_size.replace(self.place.code_size) != Some(self.place.code_size) {
+            out.mode_exec(self.place.code_size);
+        }
+    }
+
+    /// A PSB+. It has an `ip` exactly when branch tracing is under way.
+    pub fn psb(&mut self, ip: Option<u64>, tsc: u64, out: &mut Writer<'_>) {
+        self.near.flush(out);
+        self.near.forget_calls();
+        self.reported_size = None;
+        self.psb_due_at = out.len() + self.config.psb_period;
+        out.psb();
+        self.timing.stamp(tsc, out);
+        if self.config.kernel && self.in_context {
+            out.pip(self.place.cr3);
+        }
+        out.cbr(self.config.clock.core_bus_ratio);
+        if let Some(ip) = ip {
+            self.report_size(out);
+            out.fup(ip);
+        }
+        out.psb_end();
+    }
+}

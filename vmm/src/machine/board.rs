@@ -1,0 +1,71 @@
+//! What the vCPUs of a machine have in common.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use apic::ApicBus;
+use cpu::Ram;
+use pt::ledger::Ledger;
+use x86::cpuid::{self, Clock};
+
+use super::dormancy::Dormancy;
+use super::kvm::KvmVm;
+use super::placement::Placement;
+use super::tsc::GuestTsc;
+use super::{Interrupts, Processor, Switch};
+use crate::devices::Devices;
+use crate::stats::loss::Accounts;
+use crate::stats::{Stats, TRACE_SOURCE};
+
+#[derive(Clone)]
+pub struct Board {
+    pub ram: Ram,
+    pub kvm: Option<Arc<KvmVm>>,
+    pub placement: Arc<Placement>,
+    pub interrupts: Interrupts,
+    pub devices: Arc<Devices>,
+    pub cpus: u8,
+    pub dormancy: Arc<Dormancy>,
+    pub apics: ApicBus,
+    pub clock: Clock,
+    /// The counter with which each vCPU starts.
+    pub tsc: GuestTsc,
+    pub processor: Processor,
+    pub switch: Switch,
+    pub ledger: Ledger,
+}
+
+impl Board {
+    pub fn cpuid(&self, id: u8) -> cpuid::Table {
+        self.processor.advertise(cpuid::Table::new(id, self.cpus, self.clock))
+    }
+
+    pub fn trace_clock(&self) -> intel_pt::Clock {
+        intel_pt::Clock {
+            tsc_per_crystal_tick: self.clock.crystal_ratio() as u16,
+            core_bus_ratio: self.clock.bus_ratio(),
+        }
+    }
+
+    /// The figures of the run so far.
+    pub fn stats(&self) -> Stats {
+        let placement = &self.placement;
+        let [time_on_soft_ns, time_on_kvm_ns] = placement.times().map(|it| it.as_nanos() as u64);
+        Stats {
+            accel: if self.kvm.is_some() { "kvm" } else { "soft" },
+            trace_source: TRACE_SOURCE,
+            handovers: placement.handovers.load(SeqCst),
+            handover_ns: placement.handover_ns.load(SeqCst),
+            kvm_exits: placement.kvm_exits.load(SeqCst),
+            time_on_kvm_ns,
+            time_on_soft_ns,
+            accounts: Accounts::new(&self.ledger, self.clock),
+        }
+    }
+
+    /// Whether every vCPU is to leave the guest.
+    #[inline]
+    pub fn recalls(&self) -> bool {
+        self.switch.is_off() || self.placement.is_called()
+    }
+}

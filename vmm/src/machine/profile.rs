@@ -1,0 +1,140 @@
+//! The processors that `--cpu` offers.
+
+use std::str::FromStr;
+
+use intel_pt::Features;
+use x86::cpuid::Table;
+
+/// What sets one processor apart. The instruction set is the same for all, but for PTWRITE.
+#[derive(Debug)]
+pub struct Profile {
+    pub name: &'static str,
+    about: &'static str,
+    /// The model and stepping in family 6, if it stands for a real part.
+    model: Option<(u8, u8)>,
+    pt: Features,
+}
+
+/// The words are those of CPUID leaf 0x14 on the real parts.
+pub const PROFILES: [Profile; 6] = [
+    Profile {
+        name: "default",
+        about: "everything: all periods, 4 address ranges, PTWRITE, TNT disable",
+        model: None,
+        pt: Features::ALL,
+    },
+    Profile {
+        name: "broadwell",
+        about: "one ToPA entry to a table; no MTC, CYC or address ranges",
+        model: Some((0x3D, 4)),
+        pt: Features::from_cpuid([0x01, 0x1, 0, 0]),
+    },
+    Profile {
+        name: "skylake",
+        about: "MTC, CYC, 2 address ranges",
+        model: Some((0x5E, 3)),
+        pt: Features::from_cpuid([0x0F, 0x7, 0x0249_0002, 0x003F_3FFF]),
+    },
+    Profile {
+        name: "goldmont",
+        about: "as skylake, with linear addresses and higher CYC thresholds",
+        model: Some((0x5C, 9)),
+        pt: Features::from_cpuid([0x0F, 0x8000_0007, 0x0249_0002, 0x003F_FFFF]),
+    },
+    Profile {
+        name: "icelake",
+        about: "as skylake, with lower CYC thresholds",
+        model: Some((0x7E, 5)),
+        pt: Features::from_cpuid([0x4F, 0x7, 0x0249_0002, 0x003F_1FFF]),
+    },
+    Profile {
+        name: "alderlake",
+        about: "as skylake, with PTWRITE and far lower CYC thresholds",
+        model: Some((0x97, 5)),
+        pt: Features::from_cpuid([0x5F, 0x7, 0x0249_0002, 0x003F_003F]),
+    },
+];
+
+/// What `--cpu help` prints.
+pub fn describe_profiles() -> String {
+    let rows: String = PROFILES.iter().map(|it| format!("{:11}{}\n", it.name, it.about)).collect();
+    rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n"
+}
+
+/// A profile, less what is switched off.
+#[derive(Clone, Copy, Debug)]
+pub struct Processor {
+    profile: &'static Profile,
+    pub pt: Option<Features>,
+    pub counters: bool,
+}
+
+impl Processor {
+    /// The trace unit interrupts through the PMU, so that stays for as long as either is on.
+    pub fn has_pmu(&self) -> bool {
+        self.counters || self.pt.is_some()
+    }
+
+    /// Under KVM the host's CPU runs PTWRITE while nobody traces, and so must have it.
+    pub fn on_kvm(self) -> Self {
+        use std::arch::x86_64::{__cpuid, __cpuid_count};
+        let host = (__cpuid(0).eax >= 0x14).then(|| __cpuid_count(0x14, 0).ebx);
+        if host.is_some_and(|packets| Features::from_cpuid([packets, 0, 0, 0]).ptwrite()) {
+            return self;
+        }
+        Self { pt: self.pt.map(Features::without_ptwrite), ..self }
+    }
+
+    pub fn advertise(&self, mut cpuid: Table) -> Table {
+        if let Some((model, stepping)) = self.profile.model {
+            cpuid = cpuid.with_model(model, stepping);
+        }
+        if self.has_pmu() {
+            cpuid = cpuid.with_pmu(pmu::cpuid(self.counters));
+        }
+        self.pt.iter().fold(cpuid, |cpuid, pt| cpuid.with_pt(&pt.cpuid()))
+    }
+}
+
+impl FromStr for Processor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut words = text.split(',').map(str::trim).peekable();
+        let name = words.next_if(|word| !word.contains('=')).unwrap_or(PROFILES[0].name);
+        let profile =
+            PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+                format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
+            })?;
+        let mut processor = Self { profile, pt: Some(profile.pt), counters: true };
+        for word in words {
+            match word.split_once('=') {
+                Some(("pt", state @ ("on" | "off"))) => {
+                    processor.pt = (state == "on").then_some(profile.pt);
+                }
+                Some(("counters", state @ ("on" | "off"))) => processor.counters = state == "on",
+                _ => return Err(format!("{word:?} is neither pt=on|off nor counters=on|off")),
+            }
+        }
+        Ok(processor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_profile_and_switches_are_parsed() {
+        let parse = |text: &str| {
+            text.parse::<Processor>().map(|it| (it.profile.name, it.pt.is_some(), it.counters))
+        };
+        assert_eq!(parse("Skylake"), Ok(("skylake", true, true)));
+        assert_eq!(parse("pt=off"), Ok(("default", false, true)));
+        assert_eq!(parse("icelake, counters=off,pt=on"), Ok(("icelake", true, false)));
+        assert!(parse("haswell").unwrap_err().contains("broadwell"));
+        for text in ["", "default,", "default,pt", "default,pt=maybe", "default,skylake"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}
