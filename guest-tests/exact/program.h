@@ -16,12 +16,19 @@ static bool run(void);
 
 static inline long system_call(long number, long first, long second, long third, long fourth)
 {
+#ifdef __i386__
+	__asm__ volatile("int $0x80"
+			 : "+a"(number)
+			 : "b"(first), "c"(second), "d"(third), "S"(fourth)
+			 : "memory");
+#else
 	register long r10 __asm__("r10") = fourth;
 
 	__asm__ volatile("syscall"
 			 : "+a"(number)
 			 : "D"(first), "S"(second), "d"(third), "r"(r10)
 			 : "rcx", "r11", "memory");
+#endif
 	return number;
 }
 

@@ -25,18 +25,25 @@ static uint8_t *map_file(const char *path, size_t *size)
 	return bytes;
 }
 
+#define ADD_SEGMENTS(Header, Segment)                                                              \
+	const Header *header = (const void *)bytes;                                                \
+	const Segment *segment = (const void *)(bytes + header->e_phoff);                          \
+	for (unsigned left = header->e_phnum; left > 0; left--, segment++)                         \
+		if (segment->p_type == PT_LOAD && segment->p_flags & PF_X &&                       \
+		    pt_image_add_file(image, path, segment->p_offset, segment->p_filesz, NULL,     \
+				      segment->p_vaddr) < 0)                                       \
+			errx(1, "cannot load %s", path);
+
 static void add_program(struct pt_image *image, const char *path)
 {
 	size_t size;
 	const uint8_t *bytes = map_file(path, &size);
-	const Elf64_Ehdr *header = (const void *)bytes;
-	const Elf64_Phdr *segment = (const void *)(bytes + header->e_phoff);
 
-	for (unsigned left = header->e_phnum; left > 0; left--, segment++)
-		if (segment->p_type == PT_LOAD && segment->p_flags & PF_X &&
-		    pt_image_add_file(image, path, segment->p_offset, segment->p_filesz, NULL,
-				      segment->p_vaddr) < 0)
-			errx(1, "cannot load %s", path);
+	if (bytes[EI_CLASS] == ELFCLASS32) {
+		ADD_SEGMENTS(Elf32_Ehdr, Elf32_Phdr)
+	} else {
+		ADD_SEGMENTS(Elf64_Ehdr, Elf64_Phdr)
+	}
 }
 
 int main(int argc, char **argv)

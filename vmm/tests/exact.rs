@@ -28,6 +28,30 @@ fn without_return_compression_or_time() {
 }
 
 #[test]
+fn with_cycles_and_the_extreme_periods() {
+    let programs = ["recursion", "signal", "jump_table"];
+    assert_exact("6.1", "-e intel_pt/cyc,mtc_period=0,psb_period=0/u", &programs);
+    assert_exact("6.12", "-e intel_pt/cyc,cyc_thresh=15,mtc_period=15,psb_period=15/u", &programs);
+}
+
+#[test]
+fn in_32_bit_programs() {
+    for kernel in common::KERNELS {
+        assert_exact(
+            kernel,
+            "-e intel_pt//u",
+            &["recursion_32", "jump_table_32", "system_call_32"],
+        );
+    }
+}
+
+#[test]
+fn through_the_single_entries_of_broadwell() {
+    let vm = Vm::new().arg("--cpu=broadwell").time_limit(180);
+    exactness::assert_exact(&vm, "--realtime=1 -m,64K -e intel_pt//u", &["dense"], "");
+}
+
+#[test]
 fn through_a_buffer_a_tenth_of_the_trace() {
     // perf shares the one vCPU with the program, and must get it whenever there is trace to save.
     let recordings = assert_exact("6.1", "--realtime=1 -m,32K -e intel_pt//u", &["dense"]);

@@ -38,17 +38,17 @@ impl Event {
         }
     }
 
+    pub fn is_timed(self) -> bool {
+        matches!(self, Self::Cycles | Self::BusCycles)
+    }
+
     pub fn detail(self) -> Detail {
         if self == Self::Branches { Detail::Targets } else { Detail::Branches }
     }
 
     /// The demand that ends a batch at the last of `left` more events. No instruction makes two.
     pub fn demand_until(self, left: u64) -> Demand {
-        let least = if matches!(self, Self::Cycles | Self::BusCycles) {
-            LEAST_TIMED_INSTRUCTIONS
-        } else {
-            1
-        };
+        let least = if self.is_timed() { LEAST_TIMED_INSTRUCTIONS } else { 1 };
         Demand { instructions: left.max(least), ..Demand::new(self.detail()) }
     }
 

@@ -86,6 +86,9 @@ pub struct Pmu {
     crystal_ratio: Option<u64>,
     /// The general counters, then the fixed ones.
     counts: [u64; COUNTERS + FIXED_COUNTERS],
+    /// Time that a counter has yet to add. It overflows only at a level that it counts, or a
+    /// sample of user code would show the kernel.
+    owed: [u64; COUNTERS + FIXED_COUNTERS],
     selects: [EventSelect; COUNTERS],
     fixed_control: u64,
     global_control: u64,
@@ -107,6 +110,7 @@ impl Pmu {
         Self {
             crystal_ratio: None,
             counts: Default::default(),
+            owed: Default::default(),
             selects: [EventSelect::new(); COUNTERS],
             fixed_control: 0,
             global_control: GENERAL_COUNTERS,
@@ -144,10 +148,10 @@ impl Pmu {
         match index {
             // Only the lower half is written, and its sign fills the rest.
             msr::PMC0..=msr::LAST_PMC => {
-                self.counts[(index - msr::PMC0) as usize] = value as i32 as u64 % WRAP;
+                self.set_count((index - msr::PMC0) as usize, value as i32 as u64 % WRAP);
             }
             msr::FIXED_CTR0..=msr::LAST_FIXED_CTR if self.fixed_counters() > 0 => {
-                self.counts[COUNTERS + (index - msr::FIXED_CTR0) as usize] = only(WRAP - 1)?;
+                self.set_count(COUNTERS + (index - msr::FIXED_CTR0) as usize, only(WRAP - 1)?);
             }
             msr::PERFEVTSEL0..=msr::LAST_PERFEVTSEL => {
                 self.selects[(index - msr::PERFEVTSEL0) as usize] =
@@ -214,12 +218,22 @@ impl Pmu {
         !pending
     }
 
+    fn set_count(&mut self, index: usize, count: u64) {
+        (self.counts[index], self.owed[index]) = (count, 0);
+    }
+
     fn count(&mut self, batch: &Batch<'_>) -> bool {
         let (level, ratio) = (usize::from(self.in_user), self.crystal_ratio.unwrap_or(1));
+        self.in_user = batch.end.destination().map_or(self.in_user, |to| to.cpl != 0);
         let mut interrupts = false;
         for counter in self.active.iter().filter(|counter| counter.levels[level]) {
-            let count = &mut self.counts[counter.index];
-            let sum = count.saturating_add(counter.event.count(batch, self.since, ratio));
+            let (count, owed) = (&mut self.counts[counter.index], &mut self.owed[counter.index]);
+            let new = counter.event.count(batch, self.since, ratio);
+            let mut sum = count.saturating_add(new).saturating_add(std::mem::take(owed));
+            if counter.event.is_timed() && !counter.levels[usize::from(self.in_user)] {
+                *owed = sum.saturating_sub(WRAP - 1);
+                sum -= *owed;
+            }
             *count = sum % WRAP;
             if sum >= WRAP {
                 self.status.set_overflows(self.status.overflows() | 1 << counter.bit);
@@ -227,7 +241,6 @@ impl Pmu {
             }
         }
         self.since = batch.tsc;
-        self.in_user = batch.end.destination().map_or(self.in_user, |to| to.cpl != 0);
         interrupts
     }
 

@@ -101,3 +101,15 @@ fn batches_end_where_a_counter_overflows() {
         assert_eq!([pmu.read_msr(writes[0].0), pmu.read_msr(0x38E)], [Ok(0), Ok(writes[2].1)]);
     }
 }
+
+#[test]
+fn user_cycles_overflow_in_user_code() {
+    let mut pmu = Pmu::new(80);
+    pmu.write_msr(0xC1, -100i64 as u64, 0).unwrap();
+    pmu.write_msr(0x186, 0x3C | ENABLE | USER | INTERRUPT, 0).unwrap();
+    enter_user(&mut pmu, 0);
+    assert!(!pmu.flow(&Batch { branches: &[], end: Event::FarJump(Place::flat(!0, 0)), tsc: 130 }));
+    enter_user(&mut pmu, 1000);
+    assert!(pmu.flow(&Batch { branches: &[], end: Event::At(1), tsc: 1005 }));
+    assert_eq!(pmu.read_counter(0), Ok(35));
+}

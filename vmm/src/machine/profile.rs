@@ -10,7 +10,7 @@ use x86::cpuid::Table;
 pub struct Profile {
     pub name: &'static str,
     about: &'static str,
-    /// The model and stepping in family 6, if it stands for a real part.
+    /// The model and stepping in family 6, if not the default's.
     model: Option<(u8, u8)>,
     pt: Features,
 }
@@ -50,7 +50,8 @@ pub const PROFILES: [Profile; 6] = [
     Profile {
         name: "alderlake",
         about: "as skylake, with PTWRITE and far lower CYC thresholds",
-        model: Some((0x97, 5)),
+        // Linux would take its model's hybrid PMU for granted, whatever CPUID says.
+        model: None,
         pt: Features::from_cpuid([0x5F, 0x7, 0x0249_0002, 0x003F_003F]),
     },
 ];

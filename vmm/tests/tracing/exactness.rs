@@ -17,7 +17,7 @@ pub const PROGRAMS: [&str; 8] = [
     "system_call",
 ];
 
-fn build_libipt_judge(vm: &Vm) -> PathBuf {
+pub fn build_libipt_judge(vm: &Vm) -> PathBuf {
     let cache = images::Cache::for_user().unwrap();
     let libipt = cache.packages(&["libipt-dev", "libipt2"]).unwrap();
     let library = libipt.path("usr/lib/x86_64-linux-gnu/libipt.so.2");
@@ -42,13 +42,18 @@ pub fn assert_same(decoder: &str, program: &str, decoded: &str, native: &str) {
     );
 }
 
-/// Builds the programs in the guest's directory. Gives the instructions of each, as run natively.
+/// Builds the programs in the guest's directory, those named `…_32` as 32-bit code. Gives the
+/// instructions of each, as run natively.
 pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
     let single_step = vm.dir().join("single_step");
     on_host(&mut cc("judges/single_step.c", &single_step));
-    let step = |program| {
+    let step = |program: &&str| {
         let path = vm.dir().join(program);
-        on_host(cc(&format!("exact/{program}.c"), &path).args(FREESTANDING));
+        let (source, flags) = match program.strip_suffix("_32") {
+            Some(source) => (source, &["-m32", "-I/usr/include/x86_64-linux-gnu"][..]),
+            None => (*program, &[][..]),
+        };
+        on_host(cc(&format!("exact/{source}.c"), &path).args(FREESTANDING).args(flags));
         let native = on_host(Command::new(&single_step).arg(&path));
         assert!(native.lines().count() > 1000, "{program} hardly ran");
         native

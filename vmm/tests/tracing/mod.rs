@@ -8,7 +8,7 @@ pub mod exactness;
 use std::path::Path;
 use std::process::Command;
 
-use crate::common::Output;
+use crate::common::{Output, Vm};
 
 /// No C library, no start-up code and fixed addresses.
 pub const FREESTANDING: [&str; 7] = [
@@ -35,12 +35,71 @@ pub fn on_host(command: &mut Command) -> String {
     Output::from(command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"))).success()
 }
 
+/// Puts `workload` and its library, from `guest-tests/itrace/`, into the guest's directory.
+pub fn build_workload(vm: &Vm) {
+    on_host(cc("itrace/library.c", &vm.dir().join("liblibrary.so")).args(["-shared", "-fPIC"]));
+    let mut build = cc("itrace/workload.c", &vm.dir().join("workload"));
+    on_host(build.args(["-pthread", "-llibrary", "-Wl,-rpath,$ORIGIN,-z,now", "-L"]).arg(vm.dir()));
+}
+
+/// Debian's perf, on the host.
+pub fn perf() -> Command {
+    Command::new(images::Cache::for_user().unwrap().perf_directory().unwrap().join("perf"))
+}
+
+/// One end of a [`Branch`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct End {
+    pub address: u64,
+    pub symbol: String,
+}
+
+/// A line of `perf script --ns -F tid,time,flags,ip,sym,addr`.
+#[derive(Clone, Debug)]
+pub struct Branch {
+    pub tid: i32,
+    pub nanoseconds: u64,
+    pub kind: String,
+    pub from: End,
+    pub to: End,
+}
+
+impl Branch {
+    /// Any other line, such as an error's, fails the test.
+    pub fn all(decoded: &str) -> Vec<Self> {
+        decoded.lines().map(|line| Self::parse(line).unwrap_or_else(|| panic!("{line}"))).collect()
+    }
+
+    pub fn parse(line: &str) -> Option<Self> {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let [tid, time, kind @ .., from, from_symbol, "=>", to, to_symbol] = &words[..] else {
+            return None;
+        };
+        let end = |address, symbol: &str| {
+            Some(End { address: u64::from_str_radix(address, 16).ok()?, symbol: symbol.into() })
+        };
+        Some(Self {
+            tid: tid.parse().ok()?,
+            nanoseconds: time.replace(['.', ':'], "").parse().ok()?,
+            kind: kind.join(" "),
+            from: end(from, from_symbol)?,
+            to: end(to, to_symbol)?,
+        })
+    }
+
+    pub fn calls(&self, symbol: &str) -> bool {
+        self.kind == "call" && self.to.symbol == symbol
+    }
+}
+
 /// The trace in a perf.data file. That of several CPUs is mixed.
 #[derive(Default)]
 pub struct Recording {
     pub trace: Vec<u8>,
     /// How often the guest's kernel reported that its buffer was full.
     pub truncations: usize,
+    /// The offset and size of each stretch that the kernel reported, and whether loss followed it.
+    pub stretches: Vec<(usize, usize, bool)>,
 }
 
 impl Recording {
@@ -63,7 +122,11 @@ impl Recording {
             let mut next = at + field(at + 6, 2);
             assert!(next > at, "an empty record at {at}");
             match field(at, 4) {
-                RECORD_AUX => recording.truncations += field(at + 24, 8) & AUX_TRUNCATED,
+                RECORD_AUX => {
+                    let truncated = field(at + 24, 8) & AUX_TRUNCATED != 0;
+                    recording.truncations += usize::from(truncated);
+                    recording.stretches.push((field(at + 8, 8), field(at + 16, 8), truncated));
+                }
                 RECORD_AUXTRACE => {
                     let payload = &file[next..][..field(at + 8, 8)];
                     recording.trace.extend(payload);

@@ -1,0 +1,128 @@
+//! The AUX area: streaming, snapshots, loss, and who may have one.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::common::{Vm, on_both_kernels};
+use crate::guest::{Guest, outline};
+use crate::tracing::exactness::build_libipt_judge;
+use crate::tracing::{Branch, Recording, cc, on_host};
+
+fn calls_of_middle(decoded: &str) -> usize {
+    Branch::all(decoded).iter().filter(|branch| branch.calls("middle")).count()
+}
+
+fn a_stream_wakes_its_reader_at_the_watermark(kernel: &str) {
+    let guest = Guest::new(kernel);
+    let [decoded] = guest.run(["record -m,64K --realtime=1 -e intel_pt//u ./workload calls 10000
+        cp /tmp/data .; branches --itrace=ce"]);
+    assert_eq!(calls_of_middle(&decoded), 20_000);
+    // perf asks for a quarter of the buffer. The PMI comes a few bytes late.
+    let stretches = Recording::read(&guest.0.dir().join("data")).stretches;
+    let ends: Vec<_> = stretches.iter().map(|(offset, size, _)| offset + size).collect();
+    let wake_ups = (1..=ends[ends.len() - 1] >> 14).map(|n| n << 14);
+    assert!(wake_ups.clone().count() > 8, "{ends:?}");
+    for wake_up in wake_ups {
+        assert!(ends.iter().any(|end| (wake_up..wake_up + 512).contains(end)), "{ends:?}");
+    }
+}
+
+fn a_snapshot_holds_the_newest_trace(kernel: &str) {
+    let run = |options, count| {
+        format!(
+            "record {options} -e intel_pt/psb_period=0/u setarch -R ./workload calls {count}; branches"
+        )
+    };
+    let [before_wrap, stream, after_wrap] = Guest::new(kernel).run([
+        &run("--snapshot=e -m,1M", 10),
+        &run("", 2000),
+        &run("--snapshot=e -m,16K", 2000),
+    ]);
+    assert_eq!(calls_of_middle(&before_wrap), 20);
+    let [stream, after_wrap] = [stream, after_wrap].map(|decoded| outline(&decoded));
+    assert!((10_000..stream.len() / 2).contains(&after_wrap.len()), "{}", after_wrap.len());
+    // The snapshot begins wherever its first PSB is.
+    assert!(stream.ends_with(&after_wrap[1..]));
+}
+
+fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
+    let guest = Guest::on(Vm::new().kernel(kernel).arg("--stats=stats"));
+    // perf shares the vCPU, and gets it only during the sleeps.
+    let [decoded] = guest.run(["record -m,16K -e intel_pt//u chrt --fifo 1 sh -c \
+            'for n in 1 2 3; do ./workload calls 9000; sleep 0.1; done'
+        cp /tmp/data .; branches"]);
+    let recording = Recording::read(&guest.0.dir().join("data"));
+    let (errors, branches): (Vec<_>, Vec<_>) =
+        decoded.lines().partition(|it| it.contains(" error "));
+    assert!(errors.iter().all(|error| error.contains("Lost trace data")), "{errors:?}");
+    assert!(errors.len() == recording.truncations && errors.len() >= 3, "{errors:?}");
+    let time = |line: &str| Branch::parse(line).unwrap().nanoseconds;
+    assert!(time(branches[branches.len() - 1]) - time(branches[0]) > 200_000_000);
+
+    let stats: Value = serde_json::from_str(&guest.0.read("stats")).unwrap();
+    let stops = stats["sinks"][0]["gaps"].as_array().unwrap();
+    assert!(!stops.is_empty());
+    assert_eq!(stats["loss"]["guest_buffer_full"]["gaps"], stops.len());
+    for stop in stops {
+        let position = stop["position"].as_u64().unwrap() as usize;
+        let matches = |&(offset, size, truncated)| truncated && offset + size == position;
+        assert!(recording.stretches.iter().any(matches), "{stop} {:?}", recording.stretches);
+    }
+}
+
+fn the_kernel_refuses_what_it_does_on_hardware(kernel: &str) {
+    let [second, inherited, per_cpu] = Guest::new(kernel).run([
+        "mkfifo /tmp/go
+        perf record -q -o /tmp/first --per-thread -e intel_pt//u sh -c 'echo $$ >/tmp/go; read _ </tmp/go' &
+        ! record --per-thread -e intel_pt//u -p $(cat /tmp/go) true 2>&1
+        echo >/tmp/go; wait",
+        "! record --per-thread -e intel_pt/inherit/u true 2>&1",
+        "record -e intel_pt/inherit/u sh -c './workload calls 3; true'; branches",
+    ]);
+    assert!(second.contains("16 (Device or resource busy)"), "{second}");
+    assert!(inherited.contains("failed to mmap with 22"), "{inherited}");
+    assert_eq!(calls_of_middle(&per_cpu), 6);
+}
+
+fn a_pipe_and_an_unprivileged_user_get_the_trace(kernel: &str) {
+    let [piped, unprivileged, refused] = Guest::new(kernel).run([
+        "perf record -q -N -o - -e intel_pt//u ./workload calls 4 |
+            perf script -i - --ns --itrace=ce -F tid,time,flags,ip,sym,addr",
+        // The user keeps the right to read files, since perf may lie in root's cache.
+        r#"echo 2 >/proc/sys/kernel/perf_event_paranoid; rm -f /tmp/data
+        nobody() {
+            setpriv --reuid=65534 --regid=65534 --clear-groups \
+                --inh-caps=+dac_read_search --ambient-caps=+dac_read_search "$@"
+        }
+        nobody perf record -q -N -o /tmp/data -e intel_pt//u ./workload calls 5
+        branches --force --itrace=ce"#,
+        "! nobody perf record -o /tmp/other -a -e intel_pt//k true 2>&1",
+    ]);
+    assert_eq!([&piped, &unprivileged].map(|it| calls_of_middle(it)), [8, 10]);
+    assert!(refused.contains("perf_event_paranoid"), "{refused}");
+}
+
+on_both_kernels!(
+    a_stream_wakes_its_reader_at_the_watermark,
+    a_snapshot_holds_the_newest_trace,
+    loss_has_its_offset_and_tracing_recovers,
+    the_kernel_refuses_what_it_does_on_hardware,
+    a_pipe_and_an_unprivileged_user_get_the_trace,
+);
+
+#[test]
+fn other_events_pause_and_resume_the_trace_on_6_12() {
+    let vm = Vm::new().kernel("6.12");
+    let program = vm.dir().join("pause");
+    on_host(cc("itrace/pause.c", &program).args(["-static", "-fno-strict-aliasing"]));
+    vm.run(&["./pause"]).success();
+    let decoded =
+        on_host(Command::new(build_libipt_judge(&vm)).arg(&program).arg(vm.dir().join("raw")));
+    let symbols = on_host(Command::new("nm").arg(&program));
+    let entries = ["before", "resume_here", "between", "pause_here", "after"].map(|name| {
+        let line = symbols.lines().find(|line| line.ends_with(&format!(" T {name}"))).unwrap();
+        decoded.lines().filter(|&address| address == line[..16].trim_start_matches('0')).count()
+    });
+    assert_eq!(entries, [0, 3, 3, 0, 0]);
+}

@@ -1,0 +1,51 @@
+//! `--cpu`.
+
+use crate::common::{Vm, on_both_kernels};
+use crate::guest::Guest;
+use crate::tracing::Branch;
+
+const CAPABILITIES: &str = "topa_multiple_entries single_range_output payloads_lip num_address_ranges \
+    mtc_periods psb_periods cycle_thresholds ptwrite tnt_disable";
+
+const PROFILES: [(&str, &str); 6] = [
+    ("default", "1 1 1 4 ffff ffff ffff 1 1"),
+    ("broadwell", "0 0 0 0 0 0 0 0 0"),
+    ("skylake", "1 1 0 2 249 3f 3fff 0 0"),
+    ("goldmont", "1 1 1 2 249 3f ffff 0 0"),
+    ("icelake", "1 1 0 2 249 3f 1fff 0 0"),
+    ("alderlake", "1 1 0 2 249 3f 3f 1 0"),
+];
+
+fn each_profile_offers_its_capabilities_and_traces(kernel: &str) {
+    for (profile, expected) in PROFILES {
+        let [capabilities, decoded, ptwrite] = Guest::on(Vm::new().kernel(kernel).arg("--cpu").arg(profile)).run([
+            &format!("(cd /sys/bus/event_source/devices/intel_pt/caps; cat {CAPABILITIES} | xargs)"),
+            "record -e intel_pt//u -e instructions:u ./workload calls 9; branches --itrace=ce | grep -F '=>'",
+            "./workload ptwrites 1 2>/dev/null && echo 1 || echo 0",
+        ]);
+        assert_eq!(capabilities.trim(), expected, "{profile}");
+        assert_eq!(Branch::all(&decoded).iter().filter(|it| it.calls("middle")).count(), 18);
+        assert_eq!(expected.split(' ').nth(7), Some(ptwrite.trim()), "{profile}");
+    }
+}
+
+on_both_kernels!(each_profile_offers_its_capabilities_and_traces);
+
+#[test]
+fn the_unit_and_the_counters_can_be_hidden() {
+    let script = "perf stat -x, -e instructions:u true 2>&1 | cut -c1; grep -c intel_pt /proc/cpuinfo || true";
+    for (choice, counts, traces) in
+        [("pt=off", true, "0"), ("counters=off", false, "1"), ("pt=off,counters=off", false, "0")]
+    {
+        let output = Vm::new().arg(format!("--cpu=default,{choice}")).shell(script).success();
+        let lines: Vec<_> = output.lines().collect();
+        assert_eq!((lines[0] != "<", lines[1]), (counts, traces), "{choice}");
+    }
+}
+
+#[test]
+fn help_lists_the_profiles() {
+    let help = Vm::new().arg("--cpu=help").boot().success();
+    let names = help.lines().map_while(|line| line.split_whitespace().next());
+    assert!(names.eq(PROFILES.map(|profile| profile.0)), "{help}");
+}

@@ -1,0 +1,120 @@
+//! Samples that carry trace.
+
+use crate::common::on_both_kernels;
+use crate::guest::Guest;
+use crate::tracing::Branch;
+
+/// Each event, and how far its sample's address lies after the last instruction of its trace.
+const EVENTS: [(&str, u64); 3] = [
+    ("cycles/period=500000/u", 0),
+    ("page-faults/period=7/u", 0),
+    // The trace ends with the SYSCALL, and the sample has the address to which that returns.
+    ("syscalls:sys_enter_getppid", 2),
+];
+
+/// Decodes samples and branches in the order of their times, and marks each line with its event.
+const DECODE: &str = "script --ns --itrace=be -F event,tid,time,flags,ip,sym,addr";
+
+enum Line {
+    Branch(Branch),
+    Sample { event: String, ip: u64 },
+}
+
+fn lines(decoded: &str) -> Vec<Line> {
+    let parse = |line: &str| {
+        let mut words: Vec<_> = line.split_whitespace().collect();
+        let event = words.remove(2).trim_end_matches(':');
+        if event.starts_with("branches") {
+            return Some(Line::Branch(Branch::parse(&words.join(" "))?));
+        }
+        let ip = u64::from_str_radix(words[words.len() - 2], 16).ok()?;
+        Some(Line::Sample { event: event.into(), ip })
+    };
+    decoded.lines().map(|line| parse(line).unwrap_or_else(|| panic!("{line}"))).collect()
+}
+
+/// Gives how many samples there are of each of [`EVENTS`].
+fn assert_traces_end_at_samples(decoded: &str) -> [usize; 3] {
+    let mut counts = [0; 3];
+    for pair in lines(decoded).windows(2) {
+        let Line::Sample { event, ip } = &pair[1] else { continue };
+        let kind = EVENTS.iter().position(|it| it.0 == event).unwrap();
+        counts[kind] += 1;
+        let Line::Branch(last) = &pair[0] else { panic!("{event} at {ip:x} has no trace") };
+        assert!(last.kind.starts_with("tr end"), "{last:x?}");
+        assert_eq!(last.from.address + EVENTS[kind].1, *ip, "{event} {last:x?}");
+    }
+    counts
+}
+
+fn user_traces_end_at_the_sampled_instruction(kernel: &str) {
+    // One page is a single range, and more are a table. The workload wraps both many times.
+    let [range, table] = ["4K", "16K"].map(|size| {
+        let group = EVENTS.map(|event| event.0).join(",");
+        format!("record -m,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; {DECODE}")
+    });
+    for decoded in Guest::new(kernel).run([&range, &table]) {
+        let counts = assert_traces_end_at_samples(&decoded);
+        assert!(counts[0] >= 5 && counts[1] >= 5 && counts[2] == 40, "{counts:?}");
+    }
+}
+
+fn kernel_traces_pass_the_sample_and_end_in_the_driver(kernel: &str) {
+    let scripts = EVENTS.map(|(event, _)| {
+        let event = event.replace("=500000", "=3000000").replace("=7", "=31");
+        format!("record --kcore --aux-sample=8192 -m,8K -e '{{intel_pt//,{event}}}' ./workload events 12; {DECODE}")
+    });
+    let outputs = Guest::new(kernel).run(scripts.each_ref().map(String::as_str));
+    for (decoded, (_, distance)) in outputs.iter().zip(EVENTS) {
+        let (mut entry, mut sampled, mut stops) = (None, None, 0);
+        for line in lines(decoded) {
+            match line {
+                Line::Sample { ip, .. } => {
+                    assert_eq!(entry.map(|from: u64| from + distance), Some(ip));
+                    sampled = Some(ip);
+                }
+                Line::Branch(Branch { kind, from, to, .. }) => {
+                    if from.address < 1 << 63 && to.address >= 1 << 63 && kind != "tr strt" {
+                        entry = Some(from.address);
+                    }
+                    if kind.starts_with("tr end") && sampled.take().is_some() {
+                        let stop = ["pt_config_stop", "pt_event_snapshot_aux", "native_write_msr"];
+                        assert!(stop.contains(&&*from.symbol), "{from:x?}");
+                        stops += 1;
+                    }
+                }
+            }
+        }
+        assert!(stops >= 2 && sampled.is_none(), "{stops}");
+    }
+}
+
+fn branch_stacks_and_call_chains_are_built_from_them(kernel: &str) {
+    let [stacks, chains] = Guest::new(kernel).run([
+        "record --aux-sample -e '{intel_pt//u,branches/period=100003/u}' ./workload calls 20000
+        script --itrace=L32 -F ip,sym,brstacksym",
+        "script --itrace=G3 -F event,ip,sym",
+    ]);
+    let stacks: Vec<_> = stacks.lines().filter(|it| it.contains(" leafleaf+")).collect();
+    assert!(stacks.len() >= 10, "{stacks:?}");
+    for stack in stacks {
+        let branches: Vec<_> = stack.split_whitespace().skip(1).collect();
+        assert_eq!(branches.len(), 32);
+        assert!(
+            branches
+                .iter()
+                .all(|it| ["leaf", "middle", "outer", "[unknown]/"].iter().any(|name| it.starts_with(name)))
+        );
+    }
+    // The chain holds the callers of `leaf` whose calls lie in the sample's trace.
+    let symbols: Vec<_> =
+        chains.split_whitespace().filter(|it| it.chars().all(char::is_alphabetic)).collect();
+    let whole = symbols.windows(2).filter(|it| *it == ["middle", "outer"]).count();
+    assert!(whole >= 10, "{chains}");
+}
+
+on_both_kernels!(
+    user_traces_end_at_the_sampled_instruction,
+    kernel_traces_pass_the_sample_and_end_in_the_driver,
+    branch_stacks_and_call_chains_are_built_from_them,
+);
