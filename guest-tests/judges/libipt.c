@@ -1,29 +1,12 @@
-/* Decodes a raw trace of a static program with libipt, and prints each instruction's address. */
+/* Decodes a raw trace of a static program with libipt, and prints each instruction's address,
+ * and "overflow" at each gap. */
 #include <elf.h>
 #include <err.h>
-#include <fcntl.h>
 #include <intel-pt.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-static uint8_t *map_file(const char *path, size_t *size)
-{
-	int file = open(path, O_RDONLY);
-	struct stat status;
-	void *bytes;
-
-	if (file < 0 || fstat(file, &status) < 0)
-		err(1, "%s", path);
-	*size = status.st_size;
-	bytes = mmap(NULL, *size, PROT_READ, MAP_PRIVATE, file, 0);
-	if (bytes == MAP_FAILED)
-		err(1, "%s", path);
-	close(file);
-	return bytes;
-}
+#include "map_file.h"
 
 #define ADD_SEGMENTS(Header, Segment)                                                              \
 	const Header *header = (const void *)bytes;                                                \
@@ -70,6 +53,8 @@ int main(int argc, char **argv)
 	for (status = pt_insn_sync_forward(decoder); status >= 0;) {
 		if (status & pts_event_pending) {
 			status = pt_insn_event(decoder, &event, sizeof(event));
+			if (status >= 0 && event.type == ptev_overflow)
+				puts("overflow");
 			continue;
 		}
 		instruction.iclass = ptic_error;

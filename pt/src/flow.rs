@@ -143,7 +143,12 @@ impl Branch {
 
     /// A record for `outcomes`, followed by a branch of `kind`.
     pub const fn new(outcomes: Outcomes, kind: Kind, address: u64) -> Self {
-        Self((Self::tag(outcomes, kind, 0) as u64) << 48 | address & ((1 << 48) - 1))
+        Self::tagged(Self::tag(outcomes, kind, 0), address)
+    }
+
+    #[inline]
+    pub(crate) const fn tagged(tag: u16, address: u64) -> Self {
+        Self((tag as u64) << 48 | address & ((1 << 48) - 1))
     }
 
     /// The part of a record that is known when its code is translated.
@@ -217,6 +222,11 @@ impl Outcomes {
     pub const NONE: Self = Self(1);
     /// The most that one value holds.
     pub const CAPACITY: u32 = 7;
+
+    /// Those of a [short TNT packet](crate::packet::Packet::Tnt).
+    pub(crate) const fn from_tnt(bits: u8) -> Self {
+        Self(bits)
+    }
 
     /// These outcomes and one more. There must be room for it.
     pub const fn then(self, taken: bool) -> Self {

@@ -4,5 +4,6 @@
 
 pub mod encoder;
 pub mod flow;
+pub mod host;
 pub mod ledger;
 pub mod packet;

@@ -159,7 +159,7 @@ fn tokens(bytes: &[u8]) -> VecDeque<Token> {
             misplaced => panic!("{misplaced:?}"),
         }
     }
-    assert_eq!(reader.rest(), []);
+    assert!(reader.rest().is_empty());
     tokens
 }
 

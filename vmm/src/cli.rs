@@ -23,7 +23,7 @@ pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
     #[command(after_help = STATUSES)]
     Run(RunOptions),
-    /// Say which accelerator this host gets, and why not a faster one
+    /// Say which accelerator and trace source this host gets, and why not faster ones
     Doctor {
         /// Write JSON
         #[arg(long)]
@@ -42,6 +42,16 @@ pub enum Accel {
     Kvm,
     /// The software CPU throughout
     Soft,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TraceSource {
+    /// The host's PT where that traces guests, else the software CPU
+    Auto,
+    /// The host's PT, and the software CPU only for what that cannot give
+    Host,
+    /// The software CPU
+    Emulated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -105,6 +115,10 @@ pub struct RunOptions {
     /// What runs the guest
     #[arg(long, default_value = "auto")]
     pub accel: Accel,
+
+    /// Where traces come from
+    #[arg(long, default_value = "auto")]
+    pub trace_source: TraceSource,
 
     /// What the guest's time follows
     #[arg(long, default_value = "host")]

@@ -5,31 +5,31 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use crate::error::Error;
-use crate::host::{self, Lack};
-use crate::stats::TRACE_SOURCE;
+use crate::host::{self, HostPt, Lack};
+use crate::machine::probe_host_pt;
+use crate::stats;
 
 pub fn run(as_json: bool) -> Result<(), Error> {
-    let kvm = Vec::from_iter(host::open_kvm().err());
-    let pt = host::hardware_trace_lacks();
-    let accel = if kvm.is_empty() { "kvm" } else { "soft" };
+    let kvm = host::open_kvm();
+    let pt = kvm.as_ref().map_or_else(|_| HostPt::find(), probe_host_pt);
+    let accel = if kvm.is_ok() { "kvm" } else { "soft" };
+    let source = stats::trace_source(kvm.is_ok() && pt.is_ok());
+    let (kvm, pt) = (kvm.err(), pt.err());
     let report = if as_json {
-        let named = |what| move |lack: &Lack| json!({"what": what, "reason": lack.reason, "cure": lack.cure});
-        let lacks: Vec<_> =
-            kvm.iter().map(named("kvm")).chain(pt.iter().map(named("host_pt"))).collect();
-        format!("{}\n", json!({"accel": accel, "trace_source": TRACE_SOURCE, "lacks": lacks}))
+        let named =
+            |what, lack: Lack| json!({"what": what, "reason": lack.reason, "cure": lack.cure});
+        let lacks = [kvm.map(|lack| named("kvm", lack)), pt.map(|lack| named("host_pt", lack))];
+        let lacks: Vec<_> = lacks.into_iter().flatten().collect();
+        format!("{}\n", json!({"accel": accel, "trace_source": source, "lacks": lacks}))
     } else {
-        let explained = |label: &str, lacks: &[Lack]| -> String {
-            lacks
-                .iter()
-                .map(|Lack { reason, cure }| {
-                    format!("  {label:12}{reason}\n    cure      {cure}\n")
-                })
-                .collect()
+        let explained = |label: &str, lack: Option<Lack>| {
+            lack.map(|Lack { reason, cure }| {
+                format!("  {label:12}{reason}\n    cure      {cure}\n")
+            })
+            .unwrap_or_default()
         };
-        let (kvm, pt) = (explained("no KVM", &kvm), explained("no host PT", &pt));
-        format!(
-            "accelerator   {accel}\n{kvm}trace source  {TRACE_SOURCE}, the only one that ptvmm has\n{pt}"
-        )
+        let (kvm, pt) = (explained("no KVM", kvm), explained("no host PT", pt));
+        format!("accelerator   {accel}\n{kvm}trace source  {source}\n{pt}")
     };
     io::stdout().write_all(report.as_bytes()).map_err(Error::host("write the report"))
 }

@@ -30,6 +30,10 @@ pub enum Error {
     Stats { path: PathBuf, source: io::Error },
     #[error("cannot use KVM")]
     NoKvm(#[from] crate::host::Lack),
+    #[error("cannot trace with the host's PT")]
+    NoHostPt(#[source] crate::host::Lack),
+    #[error(transparent)]
+    Perf(#[from] perf_host::Error),
     #[error("KVM refused to {action}")]
     Kvm { action: &'static str, source: io::Error },
     #[error("KVM cannot run the guest any further ({0}); try --accel soft")]

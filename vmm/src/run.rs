@@ -7,7 +7,7 @@ use images::{Cache, KernelChoice};
 use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
-use crate::cli::{Accel, CpuChoice, GuestClock, RunOptions};
+use crate::cli::{Accel, CpuChoice, GuestClock, RunOptions, TraceSource};
 use crate::devices::Devices;
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
@@ -79,21 +79,44 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 }
 
 fn choose_accelerator(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> {
-    match options.accel {
-        Accel::Kvm if options.clock == GuestClock::Instructions => {
+    let needs_kvm = options.accel == Accel::Kvm || options.trace_source == TraceSource::Host;
+    match (options.clock, options.accel) {
+        (GuestClock::Instructions, _) if needs_kvm => {
             return Err(Error::Usage(
                 "KVM cannot count instructions; use --accel soft or --clock host",
             ));
         }
-        _ if options.clock == GuestClock::Instructions => machine.use_instruction_clock(),
-        Accel::Soft => {}
-        Accel::Kvm => machine.use_kvm()?,
-        Accel::Auto => {
+        (_, Accel::Soft) if needs_kvm => {
+            return Err(Error::Usage(
+                "the host's PT traces only KVM; use --accel kvm or another source",
+            ));
+        }
+        (GuestClock::Instructions, _) => {
+            machine.use_instruction_clock();
+            return Ok(());
+        }
+        (_, Accel::Soft) => return Ok(()),
+        _ => {}
+    }
+    match machine.use_kvm() {
+        Err(error) if !needs_kvm => {
             // A stderr that is not a terminal is the command's alone.
-            if let Err(error) = machine.use_kvm()
-                && (options.verbose || io::stderr().is_terminal())
-            {
+            if options.verbose || io::stderr().is_terminal() {
                 text::report(&format!("using the software CPU: {}", error.with_causes()));
+            }
+            return Ok(());
+        }
+        result => result?,
+    }
+    match options.trace_source {
+        TraceSource::Emulated => {}
+        TraceSource::Host => machine.use_host_pt()?,
+        TraceSource::Auto => {
+            if let Some(error) = machine.use_host_pt().err().filter(|_| options.verbose) {
+                text::report(&format!(
+                    "traces will come from the software CPU: {}",
+                    error.with_causes()
+                ));
             }
         }
     }

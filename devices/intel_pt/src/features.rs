@@ -55,6 +55,11 @@ impl Features {
         Self { packets: self.packets.with_ptwrite(false), ..self }
     }
 
+    /// These, with addresses that do or do not include the base of the code segment.
+    pub const fn with_linear_addresses(self, linear: bool) -> Self {
+        Self { output: self.output.with_linear_addresses(linear), ..self }
+    }
+
     /// Whether the processor has the PTWRITE instruction.
     pub const fn ptwrite(self) -> bool {
         self.packets.ptwrite()

@@ -29,9 +29,13 @@ pub const fn owns_msr(index: u32) -> bool {
     )
 }
 
-/// Whether a WRMSR asks for tracing, after which the unit needs flow.
-pub fn starts_tracing(index: u32, value: u64) -> bool {
-    index == msr::CTL && Control::from(value).trace()
+/// What a guest asks for as it sets TraceEn. The unit needs flow from the next instruction on.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// What is to be traced.
+    pub config: Config,
+    /// The buffer is so small that flow which comes in bursts would run into its STOP.
+    pub needs_prompt_pmis: bool,
 }
 
 /// The unit, writing to guest memory `M`.
@@ -125,11 +129,18 @@ impl<M: GuestMemory> IntelPt<M> {
         self.control.trace()
     }
 
-    /// What would be traced after a WRMSR, if it is one that sets TraceEn. The unit then needs flow
-    /// from the next instruction on.
-    pub fn request(&self, index: u32, value: u64) -> Option<Config> {
+    /// What the unit would need after a WRMSR, if that is one which sets TraceEn.
+    pub fn request(&self, index: u32, value: u64) -> Option<Request> {
         let control = Control::from(value);
-        (index == msr::CTL && control.trace()).then(|| self.config(control))
+        (index == msr::CTL && control.trace()).then(|| Request {
+            config: self.config(control),
+            needs_prompt_pmis: control.topa() && self.output.is_cramped(),
+        })
+    }
+
+    /// Must be called when flow starts to come from another source.
+    pub fn change_source(&mut self) {
+        self.encoder.iter_mut().for_each(Encoder::change_source);
     }
 
     /// What the unit wants of the source of flow.

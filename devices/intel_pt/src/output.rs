@@ -138,6 +138,21 @@ impl<M: GuestMemory> Output<M> {
         Ok(Region { address, size, room_after: HORIZON, ..Region::default() })
     }
 
+    /// Whether the tables are too short to take trace that comes in bursts before they stop.
+    pub fn is_cramped(&self) -> bool {
+        let (mut pointers, mut size, mut stops, mut first) = (self.pointers, 0, false, None);
+        while size < HORIZON {
+            let Ok(entry) = pointers.topa_entry(&self.memory) else { break };
+            if first == Some(entry.address()) {
+                break;
+            }
+            first.get_or_insert(entry.address());
+            (size, stops) = (size + entry.size(), stops || entry.stop());
+            pointers.mask = pointers.mask.next_entry();
+        }
+        !self.multiple_entries || stops && size < HORIZON
+    }
+
     fn offset(&self) -> u64 {
         self.pointers.mask.offset().into()
     }

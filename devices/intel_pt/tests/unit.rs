@@ -182,6 +182,19 @@ fn a_single_entry_interrupts_once_and_before_it_stops() {
     assert!(single_entry().unit.write_msr(CTL, TRACE, HERE, 0).is_err());
 }
 
+#[test]
+fn only_a_short_ring_that_stops_needs_prompt_pmis() {
+    let stop = (4 * PAGE) | STOP;
+    for (table, needs) in [
+        (&[stop, 5 * PAGE, END][..], true),
+        (&[4 * PAGE, 5 * PAGE, END], false),
+        (&[stop, (16 * PAGE) | 4 << 6, END], false),
+    ] {
+        let rig = Rig::tracing_to(&[table]);
+        assert_eq!(rig.unit.request(CTL, TRACE | TOPA).unwrap().needs_prompt_pmis, needs);
+    }
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Write(u32, u64),

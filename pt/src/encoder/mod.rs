@@ -53,6 +53,11 @@ impl Encoder {
         self.staging.write(&mut self.stream, 0, Stream::end)
     }
 
+    /// Must be called when flow starts to come from another source, which may not report calls.
+    pub fn change_source(&mut self) {
+        self.stream.near.forget_calls();
+    }
+
     /// Its settings.
     pub fn config(&self) -> &Config {
         &self.stream.config

@@ -1,6 +1,7 @@
 //! Packets (SDM vol. 3, "Trace Packets and Data Types").
 
 mod read;
+mod scan;
 mod write;
 
 pub use read::{Reader, Unreadable, find_psb, whole_prefix};

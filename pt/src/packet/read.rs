@@ -16,10 +16,10 @@ pub enum Unreadable {
 /// The packets in some bytes. As an iterator it ends at the first that is [`Unreadable`].
 #[derive(Clone, Debug)]
 pub struct Reader<'a> {
-    rest: &'a [u8],
-    last_ip: u64,
+    pub(super) rest: &'a [u8],
+    pub(super) last_ip: u64,
     /// The length of a BIP while a block is open, and else 0. Its header is otherwise a TNT's.
-    item_len: u8,
+    pub(super) item_len: u8,
 }
 
 impl<'a> Reader<'a> {
@@ -56,7 +56,7 @@ impl<'a> Reader<'a> {
         let (packet, len) = self.parse(window, self.rest.len())?;
         self.rest = self.rest.get(len..).ok_or(Unreadable::End)?;
         match packet {
-            Packet::Psb => self.last_ip = 0,
+            Packet::Psb | Packet::Overflow => self.last_ip = 0,
             Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(Some(ip)) | Packet::Fup(ip) => {
                 self.last_ip = ip;
             }

@@ -23,10 +23,8 @@ pub fn second_vcpu(directory: &Path, rounds: u8) -> Result<()> {
         let (time, _) = shell.run(JOBS)?;
         shell.exit().map(|()| time.as_secs_f64())
     };
-    let mut ratios =
-        (0..rounds).map(|_| Ok(time("1")? / time("2")?)).collect::<Result<Vec<_>>>()?;
-    ratios.sort_by(f64::total_cmp);
-    println!("Two vCPUs run two jobs {:.2} times as fast as one.", ratios[ratios.len() / 2]);
+    let ratios = (0..rounds).map(|_| Ok(time("1")? / time("2")?)).collect::<Result<Vec<_>>>()?;
+    println!("Two vCPUs run two jobs {:.2} times as fast as one.", crate::median(ratios));
     Ok(())
 }
 

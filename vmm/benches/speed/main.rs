@@ -2,10 +2,15 @@
 //! `docs/performance.md` explains the method.
 
 mod accelerators;
+#[path = "../../tests/common/mod.rs"]
+mod common;
 mod perf_data;
 mod platform;
 mod qemu;
+mod rewriting;
 mod shell;
+#[path = "../../tests/tracing/mod.rs"]
+mod tracing;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -26,6 +31,7 @@ const BOOT: &str = "boot";
 /// The rows that have no columns.
 const VCPUS: &str = "vcpus";
 const KVM: &str = "kvm";
+const REWRITE: &str = "rewrite";
 
 #[derive(Parser)]
 struct Options {
@@ -68,7 +74,7 @@ fn main() -> ExitCode {
 
 fn run(options: &Options) -> Result<()> {
     let rows: Vec<_> =
-        WORKLOADS.iter().map(|workload| workload.name).chain([BOOT, VCPUS, KVM]).collect();
+        WORKLOADS.iter().map(|workload| workload.name).chain([BOOT, VCPUS, KVM, REWRITE]).collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
     if let Some(word) = options.only.iter().find(|word| !known.contains(&word.as_str())) {
         return Err(format!("{word:?} is none of: {}", known.join(", ")).into());
@@ -101,7 +107,15 @@ fn run(options: &Options) -> Result<()> {
     if rows.contains(&KVM) {
         accelerators::kvm(directory.path())?;
     }
+    if rows.contains(&REWRITE) {
+        rewriting::compare(options.rounds)?;
+    }
     Ok(())
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 impl Results {
@@ -128,9 +142,8 @@ impl Results {
     }
 
     fn median(&self, row: &'static str, platform: Platform) -> Option<f64> {
-        let mut times = self.times.get(&(row, platform))?.clone();
-        times.sort();
-        times.get(times.len() / 2).map(Duration::as_secs_f64)
+        let times = self.times.get(&(row, platform)).filter(|times| !times.is_empty())?;
+        Some(median(times.iter().map(Duration::as_secs_f64).collect()))
     }
 
     fn geometric_mean(&self, workloads: &[&Workload], platform: Platform) -> Option<f64> {

@@ -4,7 +4,7 @@ mod kvm;
 mod pt;
 
 pub use self::kvm::open_kvm;
-pub use self::pt::hardware_trace_lacks;
+pub use self::pt::HostPt;
 
 /// Why something of the host's cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,4 +12,10 @@ pub use self::pt::hardware_trace_lacks;
 pub struct Lack {
     pub reason: String,
     pub cure: &'static str,
+}
+
+impl From<perf_host::Error> for Lack {
+    fn from(error: perf_host::Error) -> Self {
+        Self { reason: error.reason, cure: error.cure }
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use apic::ApicBus;
 use cpu::Ram;
+use event_manager::RemoteEndpoint;
 use pt::ledger::Ledger;
 use x86::cpuid::{self, Clock};
 
@@ -12,10 +13,11 @@ use super::dormancy::Dormancy;
 use super::kvm::KvmVm;
 use super::placement::Placement;
 use super::tsc::GuestTsc;
-use super::{Interrupts, Processor, Switch};
+use super::{Interrupts, Processor, Subscriber, Switch};
 use crate::devices::Devices;
+use crate::host::HostPt;
 use crate::stats::loss::Accounts;
-use crate::stats::{Stats, TRACE_SOURCE};
+use crate::stats::{self, Stats};
 
 #[derive(Clone)]
 pub struct Board {
@@ -33,6 +35,9 @@ pub struct Board {
     pub processor: Processor,
     pub switch: Switch,
     pub ledger: Ledger,
+    /// The host's unit, if it is the source of traces under KVM.
+    pub host_pt: Option<HostPt>,
+    pub events: RemoteEndpoint<Subscriber>,
 }
 
 impl Board {
@@ -53,7 +58,7 @@ impl Board {
         let [time_on_soft_ns, time_on_kvm_ns] = placement.times().map(|it| it.as_nanos() as u64);
         Stats {
             accel: if self.kvm.is_some() { "kvm" } else { "soft" },
-            trace_source: TRACE_SOURCE,
+            trace_source: stats::trace_source(self.host_pt.is_some()),
             handovers: placement.handovers.load(SeqCst),
             handover_ns: placement.handover_ns.load(SeqCst),
             kvm_exits: placement.kvm_exits.load(SeqCst),

@@ -7,9 +7,9 @@ use apic::Phase;
 use cpu::Cpu;
 
 use super::board::Board;
-use super::kvm::{KvmVcpu, Next};
+use super::kvm::KvmVcpu;
+use super::on_kvm::OnKvm;
 use super::vcpu::Vcpu;
-use super::{Crash, Outcome};
 use crate::error::Error;
 
 /// A vCPU and the engines that can run it.
@@ -17,72 +17,48 @@ pub struct Driver {
     board: Board,
     vcpu: Vcpu,
     soft: Cpu,
-    kvm: Option<KvmVcpu>,
-    /// The address of a WRMSR that KVM has stepped over, and that the software CPU is to run.
-    postponed: Option<u64>,
+    on_kvm: Option<OnKvm>,
 }
 
 impl Driver {
     /// Must be called on the vCPU's own thread.
     pub fn new(id: u8, board: Board, soft: Cpu, kvm: Option<KvmVcpu>) -> Self {
-        board.placement.enrol();
-        Self { vcpu: Vcpu::new(id, board.clone()), board, soft, kvm, postponed: None }
+        board.placement.enrol(id);
+        let on_kvm = kvm.map(|kvm| OnKvm::new(kvm, board.clone()));
+        Self { vcpu: Vcpu::new(id, board.clone()), board, soft, on_kvm }
     }
 
     /// Runs the guest until the machine is switched off.
     pub fn run(&mut self) -> Result<(), Error> {
         let mut has_run = false;
         while !self.board.switch.is_off() {
-            if self.board.placement.is_called() {
-                self.hand_over(has_run)?;
-            } else if self.board.placement.on_kvm() {
-                self.run_on_kvm()?;
-            } else {
-                self.vcpu.run(&mut self.soft);
+            match &mut self.on_kvm {
+                _ if self.board.placement.is_called() => self.hand_over(has_run)?,
+                Some(on_kvm) if self.board.placement.on_kvm() => on_kvm.run(&mut self.vcpu)?,
+                _ => self.vcpu.run(&mut self.soft),
             }
             has_run = true;
         }
-        Ok(())
-    }
-
-    /// Runs to the next exit or kick.
-    fn run_on_kvm(&mut self) -> Result<(), Error> {
-        let (Some(kvm), Board { placement, switch, .. }) = (&mut self.kvm, &self.board) else {
-            return Ok(());
-        };
-        kvm.await_kicks();
-        if placement.is_called() || switch.is_off() {
-            return Ok(());
-        }
-        kvm.set_tsc_offset(self.vcpu.tsc.offset())?;
-        let Some(next) = kvm.run(&mut self.vcpu)? else { return Ok(()) };
-        placement.kvm_exits.fetch_add(1, Relaxed);
-        match next {
-            Next::Resume => {}
-            Next::NeedsSoftwareCpu => {
-                self.postponed = Some(kvm.rip()?);
-                placement.call();
-            }
-            Next::TripleFault => switch.end(Outcome::Crash(Crash::TripleFault(kvm.rip()?))),
-            Next::Failed(exit) => return Err(Error::KvmExit(exit)),
-        }
-        Ok(())
+        self.on_kvm.iter_mut().try_for_each(|on_kvm| on_kvm.deliver_flow(&mut self.vcpu))
     }
 
     /// Moves the VM to the other accelerator. The move before its first instruction does not count.
     fn hand_over(&mut self, counts: bool) -> Result<(), Error> {
-        let Self { board, vcpu, soft, kvm, postponed } = self;
-        let (Some(kvm), Some(vm), placement) = (kvm, &board.kvm, &board.placement) else {
+        let Self { board, vcpu, soft, on_kvm } = self;
+        let (Some(on_kvm), Some(vm), placement) = (on_kvm, &board.kvm, &board.placement) else {
             return Ok(());
         };
         let (to_kvm, began) = (!placement.on_kvm(), Instant::now());
         if !to_kvm {
-            kvm.settle(vcpu)?;
+            on_kvm.kvm.settle(vcpu)?;
+            on_kvm.deliver_flow(vcpu)?;
         }
+        vcpu.tracing.change_source();
+        let OnKvm { kvm, postponed, .. } = on_kvm;
         // No vCPU can send an IPI after the first meeting, and no device an interrupt after the second.
         let Some(()) = placement.meet(|| ()) else { return Ok(()) };
-        let moves = placement.may_move();
-        let mut route = vcpu.is_first.then(|| board.interrupts.hold());
+        let moves = !to_kvm || placement.may_move();
+        let mut route = (vcpu.id == 0).then(|| board.interrupts.hold());
         if route.is_some() {
             vm.flush_msis();
         }

@@ -1,12 +1,15 @@
 //! The running machine: a thread for each vCPU, one for events, and the caller's to watch them.
 
+mod bell;
 mod board;
 mod dormancy;
 mod handover;
+mod host_source;
 mod instruction_clock;
 mod interrupts;
 mod kvm;
 mod msrs;
+mod on_kvm;
 mod placement;
 mod profile;
 mod switch;
@@ -32,15 +35,16 @@ use x86::VcpuState;
 use crate::devices::Devices;
 use crate::devices::console::Console;
 use crate::error::Error;
+use crate::host::{self, HostPt};
+use crate::layout;
 use crate::stats::Stats;
-use crate::{host, layout};
 use board::Board;
 use dormancy::Dormancy;
 use handover::Driver;
 use instruction_clock::InstructionClock;
 pub use interrupts::Interrupts;
 use kvm::KvmVcpu;
-pub use kvm::KvmVm;
+pub use kvm::{KvmVm, probe_host_pt};
 use placement::Placement;
 pub use profile::{Processor, describe_profiles};
 pub use switch::{Crash, Outcome, Switch};
@@ -66,6 +70,7 @@ pub struct Machine {
     apics: ApicBus,
     interrupts: Interrupts,
     kvm: Option<Arc<KvmVm>>,
+    host_pt: Option<HostPt>,
     pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
     calibration: Calibration,
@@ -91,6 +96,7 @@ impl Machine {
             apics,
             interrupts,
             kvm: None,
+            host_pt: None,
             pci,
             events,
             calibration,
@@ -118,6 +124,15 @@ impl Machine {
         Ok(())
     }
 
+    /// Has the host's PT trace the guest while that runs on KVM, which must be in use.
+    pub fn use_host_pt(&mut self) -> Result<(), Error> {
+        let host = probe_host_pt(&host::open_kvm()?).map_err(Error::NoHostPt)?;
+        let linear = host.format.linear_addresses;
+        self.processor.pt = self.processor.pt.map(|pt| pt.with_linear_addresses(linear));
+        self.host_pt = Some(host);
+        Ok(())
+    }
+
     /// Has the guest's time follow its instructions. Only for a machine that does not use KVM.
     pub fn use_instruction_clock(&mut self) {
         self.counts_instructions = true;
@@ -133,6 +148,7 @@ impl Machine {
             apics,
             interrupts,
             kvm,
+            host_pt,
             pci,
             mut events,
             calibration,
@@ -156,6 +172,8 @@ impl Machine {
             tsc: GuestTsc::new(counts_instructions.then(|| InstructionClock::new(cpus))),
             processor,
             ledger: Ledger::default(),
+            host_pt,
+            events: events.remote_endpoint(),
             ram,
             kvm,
             cpus,

@@ -4,6 +4,7 @@
 //! vCPUs move at once, since code that one wrote under KVM would not invalidate another's
 //! translations.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -24,7 +25,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 pub struct Placement {
     cpus: u8,
     switch: Switch,
-    threads: Mutex<Vec<(Thread, Pid)>>,
+    threads: Mutex<BTreeMap<u8, (Thread, Pid)>>,
     on_kvm: AtomicBool,
     /// Every vCPU is to stop, and to [`meet`](Self::meet) the others.
     called: AtomicBool,
@@ -79,13 +80,17 @@ impl Placement {
     }
 
     /// Makes the calling thread one of those that [`kick`](Self::kick) reaches.
-    pub fn enrol(&self) {
-        lock(&self.threads).push((thread::current(), rustix::thread::gettid()));
+    pub fn enrol(&self, vcpu: u8) {
+        lock(&self.threads).insert(vcpu, (thread::current(), rustix::thread::gettid()));
     }
 
     /// Has every vCPU look at the switch and at [`is_called`](Self::is_called).
     pub fn kick(&self) {
-        for (thread, id) in &*lock(&self.threads) {
+        (0..self.cpus).for_each(|vcpu| self.kick_one(vcpu));
+    }
+
+    pub fn kick_one(&self, vcpu: u8) {
+        if let Some((thread, id)) = lock(&self.threads).get(&vcpu) {
             thread.unpark();
             if self.on_kvm() {
                 kvm::kick(*id);

@@ -12,6 +12,10 @@ pub struct Tracing {
     pub unit: Option<IntelPt<GuestRam>>,
     pub pmu: Pmu,
     has_pmu: bool,
+    /// The host's PT is at hand for whatever it can serve.
+    pub has_host_source: bool,
+    /// It can serve what the unit was last enabled for.
+    suits_host: bool,
     pmi_due: bool,
 }
 
@@ -24,7 +28,14 @@ impl Tracing {
         });
         let counting = processor.counters.then(|| Pmu::new(board.clock.crystal_ratio()));
         let pmu = counting.unwrap_or_else(Pmu::without_events);
-        Self { unit, pmu, has_pmu: processor.has_pmu(), pmi_due: false }
+        Self {
+            unit,
+            pmu,
+            has_pmu: processor.has_pmu(),
+            has_host_source: board.host_pt.is_some(),
+            suits_host: false,
+            pmi_due: false,
+        }
     }
 
     pub fn owns_msr(&self, index: u32) -> bool {
@@ -45,9 +56,11 @@ impl Tracing {
         next: Place,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
+        let suits_host = self.host_can_serve(index, value, next);
         match &mut self.unit {
             Some(unit) if intel_pt::owns_msr(index) => {
                 unit.write_msr(index, value, next, tsc)?;
+                self.suits_host = suits_host.unwrap_or(self.suits_host);
                 self.pmi_due |= unit.take_pmi() && self.pmu.raise_trace_pmi();
                 Ok(())
             }
@@ -59,9 +72,22 @@ impl Tracing {
         if self.has_pmu { self.pmu.read_counter(index) } else { Err(GeneralProtection) }
     }
 
-    /// KVM gives no flow, and cannot pass RDPMC on.
+    /// For a WRMSR that sets TraceEn, whether the host source can give what it asks for. That tells
+    /// privilege levels by address, so the kernel must lie in the upper half.
+    pub fn host_can_serve(&self, index: u32, value: u64, at: Place) -> Option<bool> {
+        let request = self.unit.as_ref()?.request(index, value)?;
+        let suits = pt::host::can_serve(&request.config) && !request.needs_prompt_pmis;
+        Some(self.has_host_source && suits && Place::flat(at.ip, 0).cpl == at.cpl)
+    }
+
+    /// KVM cannot pass RDPMC on, and gives flow only through the host source.
     pub fn needs_software_cpu(&self) -> bool {
-        self.unit.as_ref().is_some_and(IntelPt::is_enabled) || self.pmu.is_counting()
+        let is_served = self.has_host_source && self.suits_host;
+        self.unit.as_ref().is_some_and(IntelPt::is_enabled) && !is_served || self.pmu.is_counting()
+    }
+
+    pub fn change_source(&mut self) {
+        self.unit.iter_mut().for_each(IntelPt::change_source);
     }
 
     #[inline]

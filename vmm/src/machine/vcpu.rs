@@ -21,7 +21,9 @@ const POLL: Duration = Duration::from_micros(200);
 
 pub struct Vcpu {
     board: Board,
-    pub is_first: bool,
+    pub id: u8,
+    /// Whether it keeps the VM on the software CPU.
+    holds: bool,
     pub apic: LocalApic,
     pub tsc: GuestTsc,
     cpuid: cpuid::Table,
@@ -38,7 +40,8 @@ impl Vcpu {
             cpuid: board.cpuid(id),
             tracing: Tracing::new(id, &board),
             msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
-            is_first: id == 0,
+            id,
+            holds: false,
             board,
         }
     }
@@ -49,10 +52,18 @@ impl Vcpu {
             match self.apic.phase() {
                 Phase::Running => self.run_until_idle(cpu),
                 // An INIT sends the first processor to its firmware, as a reset does.
-                _ if self.is_first => self.board.switch.end(Outcome::Reset),
+                _ if self.id == 0 => self.board.switch.end(Outcome::Reset),
                 Phase::Waiting => self.lie_dormant(Crash::NoneRunning),
                 Phase::StartingAt(page) => self.start(cpu, page),
             }
+        }
+    }
+
+    /// Tells the placement if the vCPU has begun or ceased to need the software CPU.
+    pub fn review_hold(&mut self) {
+        let holds = self.tracing.needs_software_cpu();
+        if std::mem::replace(&mut self.holds, holds) != holds {
+            self.board.placement.hold(holds);
         }
     }
 
@@ -179,7 +190,6 @@ impl Bus for Vcpu {
         at: Place,
         next_ip: u64,
     ) -> Result<(), GeneralProtection> {
-        let held = self.tracing.needs_software_cpu();
         match index {
             msrs::TSC => self.tsc.set(value),
             msrs::TSC_ADJUST => self.tsc.set_adjust(value),
@@ -191,11 +201,9 @@ impl Bus for Vcpu {
                     Place { ip: next_ip, ..at },
                     self.tsc.now(),
                 )?;
+                self.review_hold();
             }
             _ => self.msrs.write(index, value)?,
-        }
-        if self.tracing.needs_software_cpu() != held {
-            self.board.placement.hold(!held);
         }
         Ok(())
     }

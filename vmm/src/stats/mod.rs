@@ -10,8 +10,10 @@ use serde::Serialize;
 
 use crate::error::Error;
 
-/// Traces come from the software CPU.
-pub const TRACE_SOURCE: &str = "emulated";
+/// The name of the source that a run has first call on.
+pub fn trace_source(uses_host_pt: bool) -> &'static str {
+    if uses_host_pt { "host" } else { "emulated" }
+}
 
 /// `docs/accelerators.md` explains the fields.
 #[derive(Serialize)]

@@ -100,11 +100,9 @@ fn branch_stacks_and_call_chains_are_built_from_them(kernel: &str) {
     for stack in stacks {
         let branches: Vec<_> = stack.split_whitespace().skip(1).collect();
         assert_eq!(branches.len(), 32);
-        assert!(
-            branches
-                .iter()
-                .all(|it| ["leaf", "middle", "outer", "[unknown]/"].iter().any(|name| it.starts_with(name)))
-        );
+        assert!(branches.iter().all(|it| {
+            ["leaf", "middle", "outer", "[unknown]/"].iter().any(|name| it.starts_with(name))
+        }));
     }
     // The chain holds the callers of `leaf` whose calls lie in the sample's trace.
     let symbols: Vec<_> =

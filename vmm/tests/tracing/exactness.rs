@@ -1,6 +1,6 @@
 //! Compares what the decoders read in a trace with what the host's CPU runs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::{FREESTANDING, Recording, cc, on_host};
@@ -18,11 +18,16 @@ pub const PROGRAMS: [&str; 8] = [
 ];
 
 pub fn build_libipt_judge(vm: &Vm) -> PathBuf {
+    build_with_libipt("libipt", vm.dir())
+}
+
+/// Builds one of `guest-tests/judges/` in `directory`.
+pub fn build_with_libipt(name: &str, directory: &Path) -> PathBuf {
     let cache = images::Cache::for_user().unwrap();
     let libipt = cache.packages(&["libipt-dev", "libipt2"]).unwrap();
     let library = libipt.path("usr/lib/x86_64-linux-gnu/libipt.so.2");
-    let judge = vm.dir().join("libipt");
-    let mut build = cc("judges/libipt.c", &judge);
+    let judge = directory.join(name);
+    let mut build = cc(&format!("judges/{name}.c"), &judge);
     build.arg("-I").arg(libipt.root().join("usr/include")).arg(&library);
     on_host(build.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(library.parent().unwrap()));
     judge

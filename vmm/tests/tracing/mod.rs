@@ -4,6 +4,7 @@
 
 pub mod decode;
 pub mod exactness;
+pub mod weave;
 
 use std::path::Path;
 use std::process::Command;

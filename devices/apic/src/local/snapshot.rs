@@ -2,6 +2,7 @@
 
 use super::{LocalApic, Phase, Vectors};
 use crate::spec::register::*;
+use crate::spec::{Lvt, Msi};
 
 /// A local APIC at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +17,15 @@ pub struct Snapshot {
     pub nmi: bool,
     /// Whether the processor may run.
     pub phase: Phase,
+}
+
+impl Snapshot {
+    /// The message that does what a PMI would at the APIC with this `id`, unless that masks them.
+    pub fn pmi_message(&self, id: u8) -> Option<Msi> {
+        let lvt = Lvt::from_bits(self.registers[LVT_PERFORMANCE as usize]);
+        let data = u32::from(lvt.delivery()) << 8 | u32::from(lvt.vector());
+        (!lvt.masked()).then_some(Msi { address: LocalApic::ADDRESS | u64::from(id) << 12, data })
+    }
 }
 
 impl LocalApic {

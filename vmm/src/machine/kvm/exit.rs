@@ -8,17 +8,22 @@ use pt::flow::Place;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Next {
     Resume,
-    /// The WRMSR was not made: it asks for what only the software CPU gives, and must run again there.
-    NeedsSoftwareCpu,
+    /// An access to the trace unit or the PMU, which needs the flow before it. It has not been made
+    /// or answered. A write has its value.
+    TraceMsr {
+        index: u32,
+        value: Option<u64>,
+    },
     TripleFault,
     /// KVM cannot go on, for this reason.
     Failed(String),
 }
 
-/// Only a write that starts a trace looks at its place, and none is made under KVM.
+/// Only the trace unit looks at the place of a write.
 const UNTRACED: Place = Place::flat(0, 0);
 
 pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
+    let is_traces = |index| intel_pt::owns_msr(index) || pmu::owns_msr(index);
     match exit {
         // A longer access is a string instruction's, which Linux makes only of bytes.
         VcpuExit::IoIn(port, data @ ([_] | [_, _] | [_, _, _, _])) => bus.read_port(port, data),
@@ -26,16 +31,15 @@ pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
         VcpuExit::IoOut(port, data) => bus.write_port(port, data),
         VcpuExit::MmioRead(address, data) => bus.read_mmio(address, data),
         VcpuExit::MmioWrite(address, data) => bus.write_mmio(address, data),
+        VcpuExit::X86Rdmsr(msr) if is_traces(msr.index) => {
+            return Next::TraceMsr { index: msr.index, value: None };
+        }
         VcpuExit::X86Rdmsr(msr) => match bus.read_msr(msr.index) {
             Ok(value) => (*msr.data, *msr.error) = (value, 0),
             Err(_) => *msr.error = 1,
         },
-        VcpuExit::X86Wrmsr(msr)
-            if intel_pt::starts_tracing(msr.index, msr.data)
-                || pmu::starts_counting(msr.index, msr.data) =>
-        {
-            *msr.error = 0;
-            return Next::NeedsSoftwareCpu;
+        VcpuExit::X86Wrmsr(msr) if is_traces(msr.index) => {
+            return Next::TraceMsr { index: msr.index, value: Some(msr.data) };
         }
         VcpuExit::X86Wrmsr(msr) => {
             *msr.error = bus.write_msr(msr.index, msr.data, UNTRACED, 0).is_err().into();
@@ -110,13 +114,12 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_starts_a_trace_or_a_counter_is_left_to_the_software_cpu() {
+    fn a_write_to_the_trace_unit_or_the_pmu_is_left_to_the_caller() {
         for (index, data, next, error, writes) in [
-            (0x570, 0x2108, Next::Resume, 0, 1),
-            (0x570, 0x2109, Next::NeedsSoftwareCpu, 0, 0),
-            (0x186, 0x00_00C0, Next::Resume, 0, 1),
-            (0x186, 0x40_00C0, Next::NeedsSoftwareCpu, 0, 0),
-            (0x571, 1, Next::Resume, 1, 0),
+            (0x570, 0x2109, Next::TraceMsr { index: 0x570, value: Some(0x2109) }, 9, 0),
+            (0x186, 0xC0, Next::TraceMsr { index: 0x186, value: Some(0xC0) }, 9, 0),
+            (0x10, 1, Next::Resume, 0, 1),
+            (0x11, 1, Next::Resume, 1, 0),
         ] {
             let (mut bus, mut answer) = (Recorder::default(), 9);
             let exit = WriteMsrExit { error: &mut answer, reason: FILTERED, index, data };

@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "KVM takes host addresses, and its run is ended by a signal")]
 
 mod exit;
+mod probe;
 mod signals;
 mod state;
 mod vcpu;
@@ -22,6 +23,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
 pub use self::exit::Next;
+pub use self::probe::probe_host_pt;
 pub use self::vcpu::{KvmVcpu, kick};
 use crate::error::Error;
 

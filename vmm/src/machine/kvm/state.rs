@@ -157,7 +157,52 @@ fn undelivered(events: &kvm_vcpu_events) -> Option<(u8, Option<u32>)> {
     }
 }
 
+fn core_state(mut regs: kvm_regs, sregs: &kvm_sregs) -> VcpuState {
+    let table = |table: kvm_dtable| DescriptorTable { base: table.base, limit: table.limit };
+    VcpuState {
+        gpr: general_registers(&mut regs).map(|register| *register),
+        rip: regs.rip,
+        rflags: regs.rflags.into(),
+        es: from_kvm(sregs.es),
+        cs: from_kvm(sregs.cs),
+        ss: from_kvm(sregs.ss),
+        ds: from_kvm(sregs.ds),
+        fs: from_kvm(sregs.fs),
+        gs: from_kvm(sregs.gs),
+        tr: from_kvm(sregs.tr),
+        ldtr: from_kvm(sregs.ldt),
+        gdt: table(sregs.gdt),
+        idt: table(sregs.idt),
+        cr0: sregs.cr0.into(),
+        cr2: sregs.cr2,
+        cr3: sregs.cr3,
+        cr4: sregs.cr4.into(),
+        efer: sregs.efer.into(),
+        ..VcpuState::reset()
+    }
+}
+
+fn apic_registers<const N: usize>(lapic: &kvm_lapic_state) -> [u32; N] {
+    let byte = |index: usize, byte: usize| lapic.regs[16 * index + byte] as u8;
+    std::array::from_fn(|index| u32::from_le_bytes(std::array::from_fn(|n| byte(index, n))))
+}
+
 impl KvmVcpu {
+    /// The general, segment and control registers.
+    pub fn registers(&self) -> Result<VcpuState, Error> {
+        let both = self.fd.get_regs().and_then(|regs| Ok(core_state(regs, &self.fd.get_sregs()?)));
+        both.map_err(refused("give the registers"))
+    }
+
+    /// Sends a PMI as the guest's LVTPC says. KVM has no way to make that mask itself.
+    pub fn raise_pmi(&self) -> Result<(), Error> {
+        let registers = apic_registers(&self.fd.get_lapic().map_err(refused("give the APIC"))?);
+        let apic =
+            apic::Snapshot { base: 0, registers, deadline: 0, nmi: false, phase: Phase::Running };
+        apic.pmi_message(self.id).into_iter().for_each(|message| self.vm.send_msi(message));
+        Ok(())
+    }
+
     /// The vCPU must be [settled](Self::settle), and every other stopped.
     pub fn save(&self) -> Result<(cpu::Snapshot, apic::Snapshot), Error> {
         self.get().map_err(refused("give up a vCPU"))
@@ -171,7 +216,7 @@ impl KvmVcpu {
     fn get(&self) -> Result<(cpu::Snapshot, apic::Snapshot), kvm_ioctls::Error> {
         // This comes first because it acts on a pending INIT or start-up IPI.
         let run_state = self.fd.get_mp_state()?.mp_state;
-        let (mut regs, sregs, debug) =
+        let (regs, sregs, debug) =
             (self.fd.get_regs()?, self.fd.get_sregs()?, self.fd.get_debug_regs()?);
         let (xsave, xcrs, lapic) =
             (self.fd.get_xsave()?, self.fd.get_xcrs()?, self.fd.get_lapic()?);
@@ -182,31 +227,13 @@ impl KvmVcpu {
         places.into_iter().zip(list.as_slice()).for_each(|((_, place), entry)| *place = entry.data);
         let events = self.fd.get_vcpu_events()?;
 
-        let table = |table: kvm_dtable| DescriptorTable { base: table.base, limit: table.limit };
         let state = VcpuState {
-            gpr: general_registers(&mut regs).map(|register| *register),
-            rip: regs.rip,
-            rflags: regs.rflags.into(),
-            es: from_kvm(sregs.es),
-            cs: from_kvm(sregs.cs),
-            ss: from_kvm(sregs.ss),
-            ds: from_kvm(sregs.ds),
-            fs: from_kvm(sregs.fs),
-            gs: from_kvm(sregs.gs),
-            tr: from_kvm(sregs.tr),
-            ldtr: from_kvm(sregs.ldt),
-            gdt: table(sregs.gdt),
-            idt: table(sregs.idt),
-            cr0: sregs.cr0.into(),
-            cr2: sregs.cr2,
-            cr3: sregs.cr3,
-            cr4: sregs.cr4.into(),
-            efer: sregs.efer.into(),
             xcr0: xcrs.xcrs[0].value,
             breakpoints: debug.db,
             dr6: debug.dr6,
             dr7: debug.dr7,
             msrs,
+            ..core_state(regs, &sregs)
         };
         let cpu = cpu::Snapshot {
             state,
@@ -216,13 +243,10 @@ impl KvmVcpu {
             nmi_blocked: events.nmi.masked != 0 || events.nmi.injected != 0,
             undelivered: undelivered(&events),
         };
-        let word = |index: usize| {
-            u32::from_le_bytes(std::array::from_fn(|byte| lapic.regs[16 * index + byte] as u8))
-        };
         let waits = matches!(run_state, KVM_MP_STATE_UNINITIALIZED | KVM_MP_STATE_INIT_RECEIVED);
         let apic = apic::Snapshot {
             base: sregs.apic_base,
-            registers: std::array::from_fn(word),
+            registers: apic_registers(&lapic),
             deadline,
             nmi: events.nmi.pending != 0,
             phase: if waits { Phase::Waiting } else { Phase::Running },

@@ -15,6 +15,7 @@ use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 use vmm_sys_util::signal::register_signal_handler;
+use x86::GeneralProtection;
 use x86::cpuid::{Leaf, Table};
 
 use super::exit::{Next, serve};
@@ -53,7 +54,8 @@ extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
 pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
     tsc_offset: Option<u64>,
-    _vm: Arc<KvmVm>,
+    pub(super) vm: Arc<KvmVm>,
+    pub(super) id: u8,
 }
 
 impl KvmVcpu {
@@ -76,7 +78,7 @@ impl KvmVcpu {
         let entries: Vec<_> = cpuid.entries().map(entry).collect();
         let cpuid = CpuId::from_entries(&entries).expect("far fewer leaves than KVM takes");
         fd.set_cpuid2(&cpuid).map_err(refused("take the guest's CPUID"))?;
-        Ok(Self { fd, tsc_offset: None, _vm: vm.clone() })
+        Ok(Self { fd, tsc_offset: None, vm: vm.clone(), id })
     }
 
     /// Makes the guest's TSC the host's plus `offset`, as it is on the software CPU.
@@ -115,6 +117,12 @@ impl KvmVcpu {
         set_immediate_exit(true);
         while self.run(bus)?.is_some() {}
         Ok(())
+    }
+
+    /// Answers the [`Next::TraceMsr`] that the last run gave.
+    pub fn answer_msr(&mut self, answer: Result<u64, GeneralProtection>) {
+        let exit = &mut self.fd.get_kvm_run().__bindgen_anon_1;
+        (exit.msr.data, exit.msr.error) = (answer.unwrap_or(0), answer.is_err().into());
     }
 
     pub fn rip(&self) -> Result<u64, Error> {

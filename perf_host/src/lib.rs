@@ -1,0 +1,34 @@
+//! Linux's `perf_event_open`, for tracing and sampling one thread.
+//!
+//! A [`Pmu`] says what the kernel offers. A [`Tracer`] is an event with an AUX ring, and a
+//! [`Sampler`] one that reports every so many occurrences. Each can be polled as a file.
+//!
+//! ```no_run
+//! use ptvmm_perf_host::{Piece, Pmu, Target, TraceOptions, Tracer};
+//!
+//! let pmu = Pmu::find("intel_pt")?;
+//! let target = Target::this_thread(pmu.kind(), pmu.config(&[("tsc", 1)])?).user_only();
+//! let mut tracer = Tracer::open(target, TraceOptions::default())?;
+//! tracer.enable()?;
+//! println!("this is traced");
+//! tracer.disable()?;
+//! tracer.drain(|piece| match piece {
+//!     Piece::Trace(bytes) => println!("{} bytes", bytes.len()),
+//!     Piece::Loss(loss) => println!("a gap: {loss:?}"),
+//! })?;
+//! # Ok::<(), ptvmm_perf_host::Error>(())
+//! ```
+
+mod error;
+mod event;
+mod pmu;
+mod record;
+mod rings;
+mod sampler;
+mod tracer;
+
+pub use error::Error;
+pub use event::Target;
+pub use pmu::Pmu;
+pub use sampler::{Rate, Sampler, Samples};
+pub use tracer::{Loss, Mode, Piece, TraceOptions, Tracer};

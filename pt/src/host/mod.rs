@@ -1,0 +1,122 @@
+//! Turns the trace of a host thread that runs a guest into the guest's [flow](crate::flow).
+//!
+//! The stream mixes the host's code with the guest's. Nothing of it is copied: packets are parsed,
+//! those of the host are dropped, and the guest's flow is joined across its exits. The host must
+//! trace both privilege levels, without return compression and without address filters.
+
+mod follower;
+mod time;
+
+use self::follower::Follower;
+use crate::encoder::Config;
+use crate::flow::{Batch, Detail, Place};
+use crate::ledger::Cause;
+use crate::packet::{Reader, Unreadable};
+
+/// How many bytes are parsed at a time.
+const PIECE: usize = 16 << 10;
+
+/// How the host's processor writes its packets.
+#[derive(Clone, Copy, Debug)]
+pub struct HostFormat {
+    /// So many ticks of the TSC last as long as so many of the crystal: CPUID leaf 0x15.
+    pub tsc_ratio: (u32, u32),
+    /// The MTC period is two to this power, in crystal ticks.
+    pub mtc_frequency: u8,
+    /// Addresses include the base of the code segment.
+    pub linear_addresses: bool,
+}
+
+impl HostFormat {
+    /// Beyond this, a TMA has too few bits to say where in its period the crystal is.
+    pub const MAX_MTC_FREQUENCY: u8 = 8;
+}
+
+/// Whether such a stream has all that an encoder with `config` needs. It shows no direct branch, no
+/// PTWRITE's address, no time finer than an MTC, and not every change of CR3.
+pub fn can_serve(config: &Config) -> bool {
+    let is_plain = config.detail() == Detail::Branches && config.cr3.is_none();
+    is_plain && !config.ptwrite && config.cyc_threshold.is_none()
+}
+
+/// The time outside the stream, as some bytes of it are handed over.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// The guest's TSC.
+    pub tsc: u64,
+    /// The guest's TSC less the host's.
+    pub offset: u64,
+}
+
+/// One vCPU's stream. It takes any bytes, in pieces of any size, in bounded memory.
+#[derive(Debug)]
+pub struct Rewriter {
+    /// The bytes that have not been parsed, and the reader's state before them.
+    unread: Vec<u8>,
+    reader: Reader<'static>,
+    needs_psb: bool,
+    follower: Follower,
+}
+
+impl Rewriter {
+    /// For a stream that begins while the vCPU waits at `place`.
+    pub fn new(format: HostFormat, place: Place, now: Now) -> Self {
+        let follower = Follower::new(format, place);
+        let mut new =
+            Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, follower };
+        new.resume_at(place, now);
+        new
+    }
+
+    /// Parses the next bytes, and gives `sink` all flow up to the last known address.
+    pub fn feed(&mut self, bytes: &[u8], now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+        self.follower.time.outside = now;
+        for piece in bytes.chunks(PIECE) {
+            self.unread.extend_from_slice(piece);
+            let mut reader = self.reader.continued(&self.unread);
+            while !self.needs_psb || reader.sync() {
+                self.needs_psb = self.follower.follow(&mut reader, sink) == Unreadable::Malformed;
+                if !self.needs_psb {
+                    break;
+                }
+                self.follower.lose(Cause::HardwareOverflow);
+                reader = reader.continued(&reader.rest()[1..]);
+            }
+            let parsed = self.unread.len() - reader.rest().len();
+            self.reader = reader.continued(&[]);
+            self.unread.drain(..parsed);
+            self.follower.deliver_to_last_jump(sink);
+        }
+    }
+
+    /// Says that bytes are missing before the next.
+    pub fn lose(&mut self, cause: Cause) {
+        self.unread.clear();
+        self.needs_psb = true;
+        self.follower.lose(cause);
+    }
+
+    /// Delivers all flow. The stream must have been fed to its end, with the vCPU waiting at `place`.
+    pub fn settle(&mut self, place: Place, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+        self.follower.settle(place, now, sink);
+    }
+
+    /// Says that the vCPU has come to wait at `place`, by a way that the sinks already know.
+    pub fn resume_at(&mut self, place: Place, now: Now) {
+        self.follower.resume_at(place, now);
+    }
+
+    /// How often the stream has entered and left the guest.
+    pub fn transitions(&self) -> Transitions {
+        self.follower.transitions
+    }
+}
+
+/// Counts of VM entries and exits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transitions {
+    /// Into the guest.
+    pub entries: u64,
+    /// Out of it.
+    pub exits: u64,
+}

@@ -1,0 +1,73 @@
+//! The host source: while a vCPU runs on KVM, the host's PT traces its thread and gives its flow.
+
+use std::os::fd::AsFd;
+
+use cpu::Bus;
+use perf_host::{Piece, Tracer};
+use pt::flow::Place;
+use pt::host::{Now, Rewriter};
+use pt::ledger::Cause;
+
+use super::board::Board;
+use super::vcpu::Vcpu;
+use crate::error::Error;
+use crate::host::HostPt;
+
+/// The one event of a vCPU's thread, which all its sinks share.
+pub struct HostSource {
+    tracer: Tracer,
+    rewriter: Rewriter,
+    running: bool,
+}
+
+fn now(vcpu: &Vcpu) -> Now {
+    Now { tsc: vcpu.tsc.now(), offset: vcpu.tsc.offset() }
+}
+
+impl HostSource {
+    /// Must be called on the vCPU's own thread.
+    pub fn open(host: &HostPt, board: &Board, vcpu: &Vcpu) -> Result<Self, Error> {
+        let tracer = host.open().map_err(Error::NoHostPt)?;
+        board.kick_when_readable(vcpu.id, tracer.as_fd())?;
+        let rewriter = Rewriter::new(host.format, Place::flat(0, 0), now(vcpu));
+        Ok(Self { tracer, rewriter, running: false })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running
+    }
+
+    /// Traces the guest from where it now waits.
+    pub fn start(&mut self, place: Place, vcpu: &Vcpu) -> Result<(), Error> {
+        self.rewriter.resume_at(place, now(vcpu));
+        self.running = true;
+        Ok(self.tracer.enable()?)
+    }
+
+    /// Delivers all flow up to where the guest now waits.
+    pub fn stop(&mut self, place: Place, vcpu: &mut Vcpu) -> Result<(), Error> {
+        self.pause_and_drain(vcpu)?;
+        self.running = false;
+        self.rewriter.settle(place, now(vcpu), &mut |batch| vcpu.flow(batch));
+        Ok(())
+    }
+
+    /// Delivers whatever the host has reported.
+    pub fn catch_up(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
+        if self.running && self.tracer.has_news() {
+            self.pause_and_drain(vcpu)?;
+            self.tracer.enable()?;
+        }
+        Ok(())
+    }
+
+    /// Draining while enabled would trace the parser, which would then never finish.
+    fn pause_and_drain(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
+        self.tracer.disable()?;
+        let (rewriter, now) = (&mut self.rewriter, now(vcpu));
+        Ok(self.tracer.drain(|piece| match piece {
+            Piece::Trace(bytes) => rewriter.feed(bytes, now, &mut |batch| vcpu.flow(batch)),
+            Piece::Loss(_) => rewriter.lose(Cause::HostBufferFull),
+        })?)
+    }
+}

@@ -1,0 +1,188 @@
+//! `perf_host` against the kernel's real intel_pt driver. Each test runs itself again in a guest.
+
+mod common;
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use common::{KERNELS, Vm};
+use perf_host::{Loss, Mode, Piece, Pmu, Rate, Sampler, Target, TraceOptions, Tracer};
+use pt::packet::{Packet, Reader};
+
+const IN_GUEST: &str = "PTVMM_TEST_IN_GUEST";
+
+fn in_guest(test: impl FnOnce()) {
+    if std::env::var_os(IN_GUEST).is_some() {
+        return test();
+    }
+    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    for kernel in KERNELS {
+        let words = [
+            "env",
+            &format!("{IN_GUEST}=1"),
+            program.to_str().unwrap(),
+            "--exact",
+            thread.name().unwrap(),
+        ];
+        let report = Vm::new().kernel(kernel).run(&words).success();
+        assert!(report.contains(" 1 passed"), "{report}");
+    }
+}
+
+fn target() -> Target {
+    let pmu = Pmu::find("intel_pt").unwrap();
+    assert_eq!((pmu.capability("topa_output"), pmu.capability("mtc_periods")), (1, 0xFFFF));
+    Target::this_thread(pmu.kind(), pmu.config(&[("noretcomp", 1)]).unwrap())
+}
+
+fn tracing(mode: Mode, size: usize) -> Tracer {
+    let mut tracer =
+        Tracer::open(target().user_only(), TraceOptions { mode, size, least_size: size }).unwrap();
+    tracer.enable().unwrap();
+    tracer
+}
+
+#[inline(never)]
+extern "C" fn early() -> u32 {
+    black_box(1)
+}
+
+#[inline(never)]
+extern "C" fn late() -> u32 {
+    black_box(2)
+}
+
+/// Each call makes six to eleven bytes of trace.
+fn call(function: extern "C" fn() -> u32, times: usize) {
+    (0..times).for_each(|_| _ = black_box(function)());
+}
+
+/// The calls of [`early`] and of [`late`], from the first PSB on.
+fn calls(trace: &[u8]) -> [usize; 2] {
+    let mut reader = Reader::new(trace);
+    assert!(reader.sync());
+    [early, late].map(|function| {
+        let entry = Packet::Tip(function as *const () as u64);
+        reader.clone().filter(|packet| *packet == entry).count()
+    })
+}
+
+/// Adds to the last of `stretches`, and starts another at each loss.
+fn drain(tracer: &mut Tracer, stretches: &mut Vec<Vec<u8>>) {
+    let read = |piece: Piece<'_>| match piece {
+        Piece::Trace(bytes) => stretches.last_mut().unwrap().extend(bytes),
+        Piece::Loss(loss) => {
+            assert_eq!(loss, Loss::Truncated);
+            stretches.push(Vec::new());
+        }
+    };
+    tracer.drain(read).unwrap();
+}
+
+#[test]
+fn a_stream_wraps_its_ring_and_loses_nothing() {
+    in_guest(|| {
+        let mut tracer = tracing(Mode::Stream { watermark: 4096 }, 64 << 10);
+        let mut stretches = vec![Vec::new()];
+        for _ in 0..100 {
+            call(early, 1000);
+            drain(&mut tracer, &mut stretches);
+        }
+        call(late, 7);
+        tracer.disable().unwrap();
+        drain(&mut tracer, &mut stretches);
+        assert!(stretches.len() == 1 && stretches[0].len() > 8 * tracer.size());
+        assert_eq!(calls(&stretches[0]), [100_000, 7]);
+    });
+}
+
+#[test]
+fn the_reader_is_woken_at_the_watermark() {
+    in_guest(|| {
+        let tracer = tracing(Mode::Stream { watermark: 32 << 10 }, 256 << 10);
+        call(early, 1000);
+        assert!(!tracer.wait(Duration::from_millis(20)));
+        call(early, 6000);
+        assert!(tracer.wait(Duration::from_secs(10)) && tracer.has_news());
+    });
+}
+
+#[test]
+fn an_overwritten_ring_keeps_the_newest() {
+    in_guest(|| {
+        let mut tracer = tracing(Mode::Overwrite, 32 << 10);
+        call(early, 100);
+        assert_eq!(calls(&tracer.snapshot().unwrap()), [100, 0]);
+        call(early, 50_000);
+        call(late, 9);
+        let [older, newer] = calls(&tracer.snapshot().unwrap());
+        assert!((2000..6000).contains(&older) && newer == 9, "{older} {newer}");
+    });
+}
+
+#[test]
+fn tracing_resumes_after_a_truncation() {
+    in_guest(|| {
+        let mut tracer = tracing(Mode::Stream { watermark: 4096 }, 32 << 10);
+        let mut stretches = vec![Vec::new()];
+        call(early, 50_000);
+        assert!(tracer.wait(Duration::from_secs(10)));
+        drain(&mut tracer, &mut stretches);
+        call(late, 500);
+        tracer.disable().unwrap();
+        drain(&mut tracer, &mut stretches);
+        let found: Vec<_> = stretches.iter().map(|stretch| calls(stretch)).collect();
+        assert!(matches!(found[..], [[2000..6000, 0], [0, 500]]), "{found:?}");
+    });
+}
+
+#[test]
+fn a_thread_takes_one_tracer() {
+    in_guest(|| {
+        let first = tracing(Mode::Overwrite, 4096);
+        let refusal = Tracer::open(target(), TraceOptions::default()).unwrap_err();
+        assert!(refusal.errno == Some(libc::EBUSY) && refusal.cure.contains("other tracer"));
+        drop(first);
+        Tracer::open(target(), TraceOptions::default()).unwrap();
+    });
+}
+
+#[test]
+fn an_unprivileged_user_gets_user_code_and_a_ring_that_fits() {
+    use rustix::process::{Resource, Rlimit, Uid, setrlimit};
+    in_guest(|| {
+        std::fs::write("/proc/sys/kernel/perf_event_paranoid", "2").unwrap();
+        setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+        rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
+
+        let refusal = Tracer::open(target(), TraceOptions::default()).unwrap_err();
+        assert!(refusal.reason.contains("perf_event_paranoid is 2"), "{refusal}");
+        let large = TraceOptions { least_size: 1 << 20, ..TraceOptions::default() };
+        assert!(Tracer::open(target().user_only(), large).unwrap_err().cure.contains("ulimit -l"));
+
+        let mut tracer = Tracer::open(target().user_only(), TraceOptions::default()).unwrap();
+        assert_eq!(tracer.size(), 256 << 10);
+        let mut stretches = vec![Vec::new()];
+        tracer.enable().unwrap();
+        call(late, 3);
+        tracer.disable().unwrap();
+        drain(&mut tracer, &mut stretches);
+        assert_eq!(calls(&stretches[0]), [0, 3]);
+    });
+}
+
+#[test]
+fn a_sampler_counts_what_it_takes_and_what_it_loses() {
+    in_guest(|| {
+        let target = Target::named("syscalls:sys_enter_getppid").unwrap();
+        let mut sampler = Sampler::start(target, Rate::Period(2)).unwrap();
+        let mut run = |times| {
+            (0..times).for_each(|_| _ = rustix::process::getppid());
+            sampler.take()
+        };
+        let (few, many, after) = (run(20), run(4000), run(2));
+        assert_eq!((few.taken, few.lost, after.taken), (10, 0, 1));
+        assert!(after.lost > 0 && many.taken + after.lost == 2000, "{many:?} {after:?}");
+        assert!(Target::named("sched:absent").unwrap_err().cure.contains("tracefs"));
+    });
+}
