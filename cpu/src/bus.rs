@@ -83,4 +83,8 @@ pub trait Bus {
     /// Hears that the instruction at a [probe](crate::Cpu::set_probes) is about to run. All flow
     /// has been delivered.
     fn probe(&mut self, _state: &VcpuState) {}
+
+    /// Hears, if [asked for](crate::Cpu::announce_code), that code in the linear `page` is about to
+    /// run: at the least when it is newly mapped or has changed. All flow has been delivered.
+    fn runs_code(&mut self, _state: &VcpuState, _page: u64) {}
 }

@@ -41,6 +41,9 @@ pub struct CodeCache {
     pub preloads_user_vectors: bool,
     /// While this is above 0, blocks log the target of every taken branch.
     pub targets_patience: u32,
+    /// Whether the bus wants to hear of code, and the linear pages that it has yet to hear of.
+    pub announces: bool,
+    pub unannounced: Vec<u64>,
     /// One for each table in use.
     pages: Vec<Page>,
     /// By physical page and privilege: one more than the index of the table, or 0.
@@ -57,6 +60,8 @@ impl CodeCache {
             sites: Sites::default(),
             preloads_user_vectors: true,
             targets_patience: 0,
+            announces: false,
+            unannounced: Vec::new(),
             pages: Vec::new(),
             tables: vec![[0; 2]; physical_pages],
             stubs: HashMap::new(),
@@ -91,6 +96,13 @@ impl CodeCache {
 
     pub fn physical(&self, table: TableId) -> u64 {
         self.pages[table.0].physical
+    }
+
+    pub fn note_code(&mut self, address: u64) {
+        let page = address & !(PAGE_SIZE - 1);
+        if self.announces && !self.unannounced.contains(&page) {
+            self.unannounced.push(page);
+        }
     }
 
     pub fn logs_targets(&self) -> bool {

@@ -36,6 +36,8 @@ impl Core<'_> {
             units = Units::NONE;
         }
         match self.block()? {
+            // The block is looked up again, since delivering flow may drop it.
+            Some(_) if self.announce_code() => Ok(()),
             Some(entry) => self.run_blocks(entry, units),
             None => self.step(),
         }
@@ -86,10 +88,14 @@ impl Core<'_> {
         let mut bytes = [0; BLOCK_WINDOW];
         self.ram.read_page(physical, &mut bytes[..head]);
         let used = self.cache.decode(table, &bytes[..head], &setting);
+        if variant == Variant::Normal {
+            self.cache.note_code(self.state.rip);
+        }
         let unchanged = if used > 0 {
             self.watch(physical, &bytes[..used])
         } else if variant == Variant::Normal {
             let next = self.code_page(self.state.rip.wrapping_add(head as u64)).ok()??;
+            self.cache.note_code(self.state.rip.wrapping_add(head as u64));
             let next_generation = self.arena.tables[next.0].generation;
             let next_physical = self.cache.physical(next);
             setting.variant = Variant::Straddling { next_generation };

@@ -75,6 +75,17 @@ impl Core<'_> {
         }
     }
 
+    /// Tells the bus of the pages that are new to it, and says whether there were any.
+    #[inline]
+    pub fn announce_code(&mut self) -> bool {
+        let has_news = !self.cache.unannounced.is_empty();
+        if has_news {
+            self.report(Event::At(self.linear_ip()));
+            self.cache.unannounced.drain(..).for_each(|page| self.bus.runs_code(self.state, page));
+        }
+        has_news
+    }
+
     #[inline]
     pub fn log_is_full(&self) -> bool {
         self.arena.log_position >= 0

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
-use x86::{Exception, PAGE_SIZE, VcpuState};
+use x86::{Exception, PAGE_SIZE};
 
 use crate::Ram;
 use crate::code_cache::{CodeCache, TableId};
@@ -76,47 +76,6 @@ impl Ram {
             Some(host) => unsafe { ptr::copy(host, bytes.as_mut_ptr(), bytes.len()) },
             None => bytes.fill(0xFF),
         }
-    }
-}
-
-/// Page tables that a walk leaves as they are.
-struct Untouched<'a>(&'a Ram);
-
-impl PageTables for Untouched<'_> {
-    fn load(&self, address: u64) -> u64 {
-        self.0.load(address)
-    }
-
-    fn replace(&self, _: u64, _: u64, _: u64) -> bool {
-        true
-    }
-}
-
-impl Ram {
-    /// The physical address that a vCPU in `state` has at a linear one. The guest sees nothing of it.
-    pub fn translate(&self, state: &VcpuState, address: u64) -> Option<u64> {
-        let mapping = paging::walk(
-            &Untouched(self),
-            state,
-            address,
-            Intent::Read,
-            Accessor::SupervisorWithAc,
-        );
-        let physical =
-            mapping.ok().filter(|_| x86::is_canonical(address))?.frame + address % PAGE_SIZE;
-        self.host_address(physical).map(|_| physical)
-    }
-
-    /// Likewise reads the RAM at a linear address, if it is all mapped.
-    pub fn peek(&self, state: &VcpuState, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
-        while let Some(part) = bytes
-            .split_off_mut(..bytes.len().min(rest_of_page(address)))
-            .filter(|it| !it.is_empty())
-        {
-            self.read_page(self.translate(state, address)?, part);
-            address = address.wrapping_add(part.len() as u64);
-        }
-        Some(())
     }
 }
 
@@ -260,6 +219,7 @@ impl Core<'_> {
         if self.has_breakpoints() || !self.probes.is_empty() {
             self.mark_breakpoints(address, table);
         }
+        self.cache.note_code(address);
         let host = ptr::from_ref(&self.arena.tables[table.0]) as u64;
         self.arena.tlbs[privilege as usize].insert_code(address, &mapping, host);
         Ok(Some(table))

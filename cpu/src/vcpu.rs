@@ -10,7 +10,7 @@ use crate::fpu::Fpu;
 use crate::host::{self, Arena, TrapScope};
 use crate::interrupt::Cause;
 use crate::log::Slice;
-use crate::tlb::Writers;
+use crate::tlb::{Tlb, Writers};
 use crate::{Accepts, Bus, Error, Ram, Signal};
 
 /// The result of something that the guest may be refused.
@@ -94,8 +94,18 @@ impl Cpu {
     /// Has [`Bus::probe`] called before each instruction at one of these linear addresses. The guest
     /// sees nothing of it.
     pub fn set_probes(&mut self, addresses: Vec<u64>) {
-        self.probes = addresses;
-        self.cache.drop_everything(&mut self.arena);
+        if self.probes != addresses {
+            self.probes = addresses;
+            self.cache.drop_everything(&mut self.arena);
+        }
+    }
+
+    /// Has [`Bus::runs_code`] called or not. Either way, every page is newly mapped afterwards,
+    /// or with `only_local` those that a change of CR3 would drop.
+    pub fn announce_code(&mut self, announces: bool, only_local: bool) {
+        self.cache.announces = announces;
+        let flush = if only_local { Tlb::flush_local } else { Tlb::flush_all };
+        self.arena.tlbs.iter_mut().for_each(flush);
     }
 
     /// Runs the guest on this thread. All flow has been delivered when it returns.

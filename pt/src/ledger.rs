@@ -176,6 +176,13 @@ impl Ledger {
         lock(&self.0).entry((vcpu, sink)).or_default().clone()
     }
 
+    /// How many gaps a vCPU has had, with all its sinks.
+    pub fn gaps(&self, vcpu: u8) -> u64 {
+        let gaps =
+            |account: &Account| lock(&account.0).totals.values().map(|it| it.gaps).sum::<u64>();
+        lock(&self.0).iter().filter(|((own, _), _)| *own == vcpu).map(|(_, it)| gaps(it)).sum()
+    }
+
     /// Each account's vCPU, sink and statement, in that order.
     pub fn statements(&self) -> Vec<(u8, &'static str, Statement)> {
         let accounts = lock(&self.0);

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod decode;
 pub mod encoder;
 pub mod flow;
 pub mod host;

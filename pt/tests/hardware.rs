@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ptvmm_pt::flow::{Event, Place};
 use ptvmm_pt::host::{HostFormat, Now, Rewriter, Transitions};
-use ptvmm_pt::packet::{Packet, Reader, Unreadable};
+use ptvmm_pt::packet::{Packet, Rates, Reader, Unreadable};
 use serde_json::Value;
 
 const STREAMS: [(&str, &str); 3] =
@@ -62,7 +62,10 @@ fn packets_are_counted_as_libipt_and_perf_count_them() {
 fn every_entry_and_exit_is_found_and_only_the_guests_flow_is_kept() {
     const HOST_CR3: u64 = 0xB2D_3E00 << 5;
     let Some((bytes, expected)) = load(STREAMS[0]) else { return };
-    let format = HostFormat { tsc_ratio: (1, 1), mtc_frequency: 0, linear_addresses: false };
+    let format = HostFormat {
+        rates: Rates { tsc_ratio: (1, 1), mtc_frequency: 0 },
+        linear_addresses: false,
+    };
     for pieces in cuttings(&bytes) {
         let mut rewriter = Rewriter::new(format, Place::flat(0, 0), Now::default());
         let (mut jumps, mut resumptions) = (0, 0);

@@ -3,11 +3,11 @@
 use ptvmm_pt::flow::{Event, Kind, Place};
 use ptvmm_pt::host::{HostFormat, Now, Rewriter};
 use ptvmm_pt::ledger::Cause;
-use ptvmm_pt::packet::PSB;
+use ptvmm_pt::packet::{PSB, Rates};
 use x86::CodeSize;
 
 const FORMAT: HostFormat =
-    HostFormat { tsc_ratio: (200, 2), mtc_frequency: 3, linear_addresses: true };
+    HostFormat { rates: Rates { tsc_ratio: (200, 2), mtc_frequency: 3 }, linear_addresses: true };
 const NOW: Now = Now { tsc: 1 << 60, offset: (1 << 60) - 1_000_000 };
 const START: Place = Place::flat(0x1000, 0x5000);
 const KERNEL: u64 = 0xFFFF_FFFF_8100_0000;

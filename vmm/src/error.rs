@@ -34,6 +34,10 @@ pub enum Error {
     NoHostPt(#[source] crate::host::Lack),
     #[error(transparent)]
     Perf(#[from] perf_host::Error),
+    #[error(transparent)]
+    Recording(#[from] recording::Error),
+    #[error("cannot sample {0}")]
+    Sampler(String, #[source] perf_host::Error),
     #[error("KVM refused to {action}")]
     Kvm { action: &'static str, source: io::Error },
     #[error("KVM cannot run the guest any further ({0}); try --accel soft")]

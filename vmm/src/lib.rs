@@ -9,6 +9,7 @@ mod host;
 mod image_command;
 mod layout;
 mod machine;
+mod report;
 mod run;
 mod session;
 mod stats;
@@ -29,6 +30,7 @@ use error::Error;
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
+        Command::Report(options) => report::run(&options).map(|()| 0),
         Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
     };

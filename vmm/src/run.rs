@@ -4,17 +4,20 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, OnceLock};
 
 use images::{Cache, KernelChoice};
+use recording::{Observatory, Phase};
 use virtio::{Access, FileSystem};
 
 use crate::boot::{self, Kernel};
 use crate::cli::{Accel, CpuChoice, GuestClock, RunOptions, TraceSource};
-use crate::devices::Devices;
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{Crash, Machine, Outcome, describe_profiles};
-use crate::session::{self, Session};
+use crate::machine::{Crash, Machine, Outcome, Remote, describe_profiles};
+use crate::session::{self, Requests, Session};
 use crate::stats::StatsFile;
 use crate::{status, text};
+
+/// How many functions the message about a crash names.
+const LAST_FUNCTIONS: usize = 16;
 
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
@@ -22,6 +25,9 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         let listed = io::stdout().write_all(describe_profiles().as_bytes());
         return listed.map(|()| 0).map_err(Error::host("list the profiles"));
     };
+    let plan = options.observation.plan()?;
+    let requests = options.observation.has_flight_recorder().then(Requests::intercept);
+    let requests = requests.transpose().map_err(Error::host("watch for SIGUSR1"))?;
     let mut machine = Machine::new(options.memory, options.cpus, processor)?;
     choose_accelerator(&mut machine, options)?;
     let stats_file = options.stats.as_deref().map(StatsFile::create).transpose()?;
@@ -50,32 +56,58 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     }
     let tail = console.tail();
 
-    let (outcome, stats) = if terminal == Terminal::Elsewhere {
-        let session = attach(Session::new(&options.command, &cache)?, &mut machine)?;
-        let (outcome, stats) = machine.start(state, console)?.wait(options.timeout);
-        let outcome = match (outcome, session.finish()?) {
-            (outcome @ (Outcome::Crash(_) | Outcome::Failed(_)), _) => outcome,
-            (_, Some(status)) => Outcome::Exit(status),
-            (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
-            (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
-            (outcome, None) => outcome,
-        };
-        (outcome, stats)
-    } else {
-        // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
-        let devices = Arc::new(OnceLock::<Arc<Devices>>::new());
-        let started = devices.clone();
-        let _raw_mode = session::relay_stdin(
-            move |bytes| started.wait().serial.receive(bytes),
-            move |status| switch.end(Outcome::Exit(status)),
-        )?;
-        let running = machine.start(state, console)?;
-        devices.get_or_init(|| running.devices());
-        running.wait(options.timeout)
+    let has_command = terminal == Terminal::Elsewhere;
+    let session = has_command.then(|| Session::new(&options.command, &cache)).transpose()?;
+    if let Some(plan) = plan {
+        let shares =
+            session.iter().flat_map(Session::shares).map(|share| share.path.clone()).collect();
+        machine.observe(plan, shares, if has_command { Phase::Before } else { Phase::During })?;
+    }
+
+    // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
+    let remote = Arc::new(OnceLock::<Remote>::new());
+    let session =
+        session.map(|session| attach(session, &mut machine, remote.clone())).transpose()?;
+    let raw_mode = (!has_command).then(|| {
+        let remote = remote.clone();
+        let quit = move |status| switch.end(Outcome::Exit(status));
+        session::relay_stdin(move |bytes| remote.wait().devices().serial.receive(bytes), quit)
+    });
+    let raw_mode = raw_mode.transpose()?;
+    let running = machine.start(state, console)?;
+    let remote = remote.get_or_init(|| running.remote.clone());
+    if let Some(requests) = requests {
+        let remote = remote.clone();
+        let dump = move || remote.observatory().into_iter().for_each(Observatory::dump);
+        requests.serve(dump).map_err(Error::host("watch for SIGUSR1"))?;
+    }
+    let (outcome, stats) = running.wait(options.timeout);
+    drop(raw_mode);
+    let outcome = match session {
+        Some(session) => session.finish().map(|status| with_command(outcome, status))?,
+        None => outcome,
     };
+
     stats.accounts.summary().inspect(|summary| text::report(summary));
-    let status = conclude(outcome, &tail, options)?;
-    stats_file.map_or(Ok(()), |file| file.write(&stats)).map(|()| status)
+    let written = stats_file.map_or(Ok(()), |file| file.write(&stats));
+    let status = conclude(outcome, &tail, options);
+    if let Some(functions) = remote.observatory().and_then(Observatory::last_functions) {
+        let last = &functions[functions.len().saturating_sub(LAST_FUNCTIONS)..];
+        let path = if last.is_empty() { "an unknown place".into() } else { last.join(" > ") };
+        text::report(&format!("the flight recording ends in {path}"));
+    }
+    status.and_then(|status| written.map(|()| status))
+}
+
+/// The outcome of a guest whose command ended with `status`, or did not end.
+fn with_command(outcome: Outcome, status: Option<u8>) -> Outcome {
+    match (outcome, status) {
+        (outcome @ (Outcome::Crash(_) | Outcome::Failed(_)), _) => outcome,
+        (_, Some(status)) => Outcome::Exit(status),
+        (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
+        (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
+        (outcome, None) => outcome,
+    }
 }
 
 fn choose_accelerator(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> {
@@ -129,14 +161,19 @@ fn command_line(options: &RunOptions) -> String {
 }
 
 /// Gives the machine the devices that `session` needs, and hands stdio over to it.
-fn attach(session: Session, machine: &mut Machine) -> Result<session::Running, Error> {
+fn attach(
+    session: Session,
+    machine: &mut Machine,
+    remote: Arc<OnceLock<Remote>>,
+) -> Result<session::Running, Error> {
     for share in session.shares() {
         let access = if share.writable { Access::ReadWrite } else { Access::ReadOnly };
         machine.pci().add_file_system(FileSystem::new(share.tag, &share.path, access)?)?;
     }
     let switch = machine.switch();
     // The session knows why it gives up, and its word counts for more than this outcome.
-    let (running, socket) = session.start(move || switch.end(Outcome::Exit(status::FAILURE)))?;
+    let give_up = move || switch.end(Outcome::Exit(status::FAILURE));
+    let (running, socket) = session.start(give_up, move |phase| remote.wait().set_phase(phase))?;
     let mut console = virtio::Console::new();
     console.add_port(session::PORT, socket)?;
     machine.pci().add_console(console)?;

@@ -69,6 +69,7 @@ impl Core<'_> {
     pub fn step(&mut self) -> Fallible {
         self.check_breakpoints()?;
         let instruction = self.fetch()?;
+        self.announce_code();
         self.run_instruction(instruction)
     }
 

@@ -45,9 +45,12 @@ fn serve() -> Result<()> {
 
     match set_up(&job).and_then(|()| stdio::connect(port, &job)) {
         Ok((ours, theirs)) => {
+            port.send(&ToHost::Starting)?;
+            while port.receive()? != ToGuest::Start {}
             let child = command::spawn(&job, theirs);
             let relay = Relay::start(port, ours, child.ok());
             let status = child.map_or_else(|status| status, command::wait);
+            port.send(&ToHost::Ended)?;
             command::end_all_processes();
             rustix::fs::sync();
             relay.finish(status)

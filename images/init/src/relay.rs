@@ -67,7 +67,7 @@ fn listen(
             ToGuest::Resize(size) => _ = master.map(|master| stdio::resize(master, size)),
             ToGuest::Interrupt => _ = command.map(|group| kill_process_group(group, Signal::INT)),
             ToGuest::PowerOff => return Ok(()),
-            ToGuest::Run(_) => return Err("the host sent a second job".into()),
+            ToGuest::Run(_) | ToGuest::Start => return Err("the host sent a second job".into()),
         }
     }
 }

@@ -7,7 +7,10 @@
 //! init                               ptvmm
 //! Ready                        ->            (Linux drops what arrives before the port is open)
 //!                              <-    Run
+//! Starting                     ->
+//!                              <-    Start     (so the host is recording)
 //! Output, InputTaken           <->   Input, InputEnded, OutputClosed, Resize, Interrupt
+//! Ended                        ->
 //! Exited or Failed             ->
 //!                              <-    PowerOff  (so all output has arrived)
 //! ```
@@ -135,8 +138,10 @@ pub enum Stream {
 /// A message from ptvmm.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum ToGuest {
-    /// Set up the guest and start the command.
+    /// Set up the guest for the command.
     Run(Job),
+    /// Start it.
+    Start,
     /// Bytes for the command's stdin.
     Input(Vec<u8>),
     /// End of file on stdin.
@@ -156,6 +161,10 @@ pub enum ToGuest {
 pub enum ToHost {
     /// The port is open.
     Ready,
+    /// The guest is set up.
+    Starting,
+    /// The command has ended. Its output and its status are yet to come.
+    Ended,
     /// Bytes that the command wrote.
     Output(Stream, Vec<u8>),
     /// One `Input` has been passed to the command.

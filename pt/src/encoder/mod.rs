@@ -32,7 +32,7 @@ impl Encoder {
         Self { staging, stream: Stream::new(config, place, tsc), offsets }
     }
 
-    /// Opens the stream with a PSB+.
+    /// Opens the stream with a PSB+, or opens it again after its [end](Self::end).
     pub fn begin(&mut self) -> &[u8] {
         self.staging.write(&mut self.stream, 0, Stream::begin)
     }
@@ -51,6 +51,23 @@ impl Encoder {
     /// Closes the stream where the last batch ended, holding nothing back.
     pub fn end(&mut self) -> &[u8] {
         self.staging.write(&mut self.stream, 0, Stream::end)
+    }
+
+    /// Writes a PSB+ with time `tsc` where the last batch ended, which must be a known address.
+    pub fn synchronise(&mut self, tsc: u64) -> &[u8] {
+        self.staging.write(&mut self.stream, 0, |stream, out| {
+            stream.tsc = tsc;
+            stream.psb(stream.traces_branches().then_some(stream.place.ip), tsc, out);
+        })
+    }
+
+    /// Goes on, likewise, for a reader that has missed some of the bytes so far: with an OVF.
+    pub fn restart(&mut self) -> &[u8] {
+        self.stream.near.discard();
+        self.staging.write(&mut self.stream, 0, |stream, out| {
+            out.overflow();
+            stream.begin(out);
+        })
     }
 
     /// Must be called when flow starts to come from another source, which may not report calls.

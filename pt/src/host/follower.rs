@@ -6,7 +6,7 @@ use super::time::Time;
 use super::{HostFormat, Now, Transitions};
 use crate::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
 use crate::ledger::Cause;
-use crate::packet::{Packet, Reader, Unreadable};
+use crate::packet::{Packet, Reader, Stopwatch, Unreadable};
 
 /// The most records that wait for an address. A PSB+ gives one long before.
 const MAX_RECORDS: usize = 8 << 10;
@@ -124,11 +124,14 @@ impl Follower {
             (Packet::ModeExec(size), _) => self.size = size,
             (Packet::Tsc(tsc), status) => {
                 let is_known = status.is_none() && self.side != Side::Unknown;
-                self.time.tsc(Some(tsc), is_known.then_some(self.side != Side::Host));
+                self.time.stopwatch.tsc(tsc);
+                self.time.stamped_in_guest = is_known.then_some(self.side != Side::Host);
             }
-            (Packet::Tma { crystal, fast_counter }, _) => self.time.tma(crystal, fast_counter),
+            (Packet::Tma { crystal, fast_counter }, _) => {
+                self.time.stopwatch.tma(crystal, fast_counter)
+            }
             (Packet::Mtc(count), _) => {
-                self.time.mtc(count, &self.format);
+                self.time.stopwatch.mtc(count, &self.format.rates);
                 self.deliver_to_last_jump(sink);
             }
             (Packet::Overflow, _) => self.lose(Cause::HardwareOverflow),
@@ -233,7 +236,7 @@ impl Follower {
     pub fn lose(&mut self, cause: Cause) {
         self.lost.get_or_insert(cause);
         (self.side, self.fup, self.claims_fup, self.status) = (Side::Unknown, None, false, None);
-        self.time.tsc(None, None);
+        self.time.stopwatch = Stopwatch::default();
     }
 
     /// The stream does not give the privilege level, so that goes by the address.

@@ -11,7 +11,7 @@ use self::follower::Follower;
 use crate::encoder::Config;
 use crate::flow::{Batch, Detail, Place};
 use crate::ledger::Cause;
-use crate::packet::{Reader, Unreadable};
+use crate::packet::{Rates, Reader, Unreadable};
 
 /// How many bytes are parsed at a time.
 const PIECE: usize = 16 << 10;
@@ -19,17 +19,10 @@ const PIECE: usize = 16 << 10;
 /// How the host's processor writes its packets.
 #[derive(Clone, Copy, Debug)]
 pub struct HostFormat {
-    /// So many ticks of the TSC last as long as so many of the crystal: CPUID leaf 0x15.
-    pub tsc_ratio: (u32, u32),
-    /// The MTC period is two to this power, in crystal ticks.
-    pub mtc_frequency: u8,
+    /// Its clocks.
+    pub rates: Rates,
     /// Addresses include the base of the code segment.
     pub linear_addresses: bool,
-}
-
-impl HostFormat {
-    /// Beyond this, a TMA has too few bits to say where in its period the crystal is.
-    pub const MAX_MTC_FREQUENCY: u8 = 8;
 }
 
 /// Whether such a stream has all that an encoder with `config` needs. It shows no direct branch, no

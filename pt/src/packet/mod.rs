@@ -2,9 +2,12 @@
 
 mod read;
 mod scan;
+mod stopwatch;
 mod write;
 
 pub use read::{Reader, Unreadable, find_psb, whole_prefix};
+pub use stopwatch::Rates;
+pub(crate) use stopwatch::Stopwatch;
 pub(crate) use write::{Tnt, Writer};
 use x86::CodeSize;
 

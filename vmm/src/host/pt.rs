@@ -2,6 +2,7 @@
 
 use perf_host::{Mode, Pmu, Target, TraceOptions, Tracer};
 use pt::host::HostFormat;
+use pt::packet::Rates;
 
 use super::Lack;
 
@@ -40,8 +41,10 @@ impl HostPt {
             ("mtc_period", mtc.unwrap_or(0).into()),
         ])?;
         let format = HostFormat {
-            tsc_ratio: tsc_ratio.unwrap_or((1, 1)),
-            mtc_frequency: mtc.unwrap_or(0),
+            rates: Rates {
+                tsc_ratio: tsc_ratio.unwrap_or((1, 1)),
+                mtc_frequency: mtc.unwrap_or(0),
+            },
             linear_addresses: pmu.capability("payloads_lip") != 0,
         };
         let host = Self { target: Target::this_thread(pmu.kind(), config), format };

@@ -11,6 +11,7 @@ use x86::cpuid::{self, Clock};
 
 use super::dormancy::Dormancy;
 use super::kvm::KvmVm;
+use super::observing::Observation;
 use super::placement::Placement;
 use super::tsc::GuestTsc;
 use super::{Interrupts, Processor, Subscriber, Switch};
@@ -37,19 +38,13 @@ pub struct Board {
     pub ledger: Ledger,
     /// The host's unit, if it is the source of traces under KVM.
     pub host_pt: Option<HostPt>,
+    pub observation: Option<Observation>,
     pub events: RemoteEndpoint<Subscriber>,
 }
 
 impl Board {
     pub fn cpuid(&self, id: u8) -> cpuid::Table {
         self.processor.advertise(cpuid::Table::new(id, self.cpus, self.clock))
-    }
-
-    pub fn trace_clock(&self) -> intel_pt::Clock {
-        intel_pt::Clock {
-            tsc_per_crystal_tick: self.clock.crystal_ratio() as u16,
-            core_bus_ratio: self.clock.bus_ratio(),
-        }
     }
 
     /// The figures of the run so far.
@@ -64,6 +59,11 @@ impl Board {
             kvm_exits: placement.kvm_exits.load(SeqCst),
             time_on_kvm_ns,
             time_on_soft_ns,
+            samplers: self
+                .observation
+                .iter()
+                .flat_map(|it| it.observatory.sampler_stats())
+                .collect(),
             accounts: Accounts::new(&self.ledger, self.clock),
         }
     }
@@ -73,4 +73,10 @@ impl Board {
     pub fn recalls(&self) -> bool {
         self.switch.is_off() || self.placement.is_called()
     }
+}
+
+/// The clocks that timing packets count.
+pub fn trace_clock(clock: Clock) -> intel_pt::Clock {
+    let tsc_per_crystal_tick = clock.crystal_ratio() as u16;
+    intel_pt::Clock { tsc_per_crystal_tick, core_bus_ratio: clock.bus_ratio() }
 }

@@ -5,10 +5,12 @@ use std::time::Instant;
 
 use apic::Phase;
 use cpu::Cpu;
+use recording::Observer;
 
 use super::board::Board;
 use super::kvm::KvmVcpu;
 use super::on_kvm::OnKvm;
+use super::triggers::Tracepoint;
 use super::vcpu::Vcpu;
 use crate::error::Error;
 
@@ -35,11 +37,13 @@ impl Driver {
             match &mut self.on_kvm {
                 _ if self.board.placement.is_called() => self.hand_over(has_run)?,
                 Some(on_kvm) if self.board.placement.on_kvm() => on_kvm.run(&mut self.vcpu)?,
-                _ => self.vcpu.run(&mut self.soft),
+                _ => self.vcpu.run(&mut self.soft)?,
             }
             has_run = true;
         }
-        self.on_kvm.iter_mut().try_for_each(|on_kvm| on_kvm.deliver_flow(&mut self.vcpu))
+        self.on_kvm.iter_mut().try_for_each(|on_kvm| on_kvm.deliver_flow(&mut self.vcpu))?;
+        self.vcpu.observing.observer.iter_mut().for_each(Observer::finish);
+        Ok(())
     }
 
     /// Moves the VM to the other accelerator. The move before its first instruction does not count.
@@ -53,7 +57,7 @@ impl Driver {
             on_kvm.kvm.settle(vcpu)?;
             on_kvm.deliver_flow(vcpu)?;
         }
-        vcpu.tracing.change_source();
+        vcpu.change_source();
         let OnKvm { kvm, postponed, .. } = on_kvm;
         // No vCPU can send an IPI after the first meeting, and no device an interrupt after the second.
         let Some(()) = placement.meet(|| ()) else { return Ok(()) };
@@ -88,6 +92,7 @@ impl Driver {
         }
         placement.meet(|| placement.dismiss(moves));
         if route.is_some() && moves && counts {
+            vcpu.observing.triggers.hit(Tracepoint::Handover);
             placement.handovers.fetch_add(1, Relaxed);
             placement.handover_ns.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
         }

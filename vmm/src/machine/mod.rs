@@ -9,52 +9,56 @@ mod instruction_clock;
 mod interrupts;
 mod kvm;
 mod msrs;
+mod observing;
 mod on_kvm;
 mod placement;
 mod profile;
+mod running;
 mod switch;
 mod tracing;
+mod triggers;
 mod tsc;
 mod vcpu;
 
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
-use std::time::Duration;
 
 use apic::ApicBus;
 use cpu::{Cpu, GuestRam, Ram};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use pt::ledger::Ledger;
+use recording::{Observatory, Phase, Plan};
 use virtio::PciBus;
 use x86::VcpuState;
+use x86::cpuid::Clock;
 
 use crate::devices::Devices;
 use crate::devices::console::Console;
 use crate::error::Error;
 use crate::host::{self, HostPt};
 use crate::layout;
-use crate::stats::Stats;
-use board::Board;
+use board::{Board, trace_clock};
 use dormancy::Dormancy;
 use handover::Driver;
 use instruction_clock::InstructionClock;
 pub use interrupts::Interrupts;
 use kvm::KvmVcpu;
 pub use kvm::{KvmVm, probe_host_pt};
+use observing::Observation;
 use placement::Placement;
 pub use profile::{Processor, describe_profiles};
+pub use running::{Remote, Running};
 pub use switch::{Crash, Outcome, Switch};
+pub use triggers::{Tracepoint, Trigger};
 use tsc::{Calibration, GuestTsc};
 
 /// As many as CPUID can describe in one package.
 pub const MAX_CPUS: u8 = 64;
-
-/// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// The variable that asks for a number of hand-overs at random moments, in order to test them.
 const FORCE_HANDOVERS: &str = "PTVMM_FORCE_HANDOVERS";
@@ -74,6 +78,10 @@ pub struct Machine {
     pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
     calibration: Calibration,
+    /// Known once it has been asked for.
+    clock: Option<Clock>,
+    ledger: Ledger,
+    observation: Option<Observation>,
     switch: Switch,
     outcome: Receiver<Outcome>,
 }
@@ -100,6 +108,9 @@ impl Machine {
             pci,
             events,
             calibration,
+            clock: None,
+            ledger: Ledger::default(),
+            observation: None,
             switch,
             outcome,
         })
@@ -138,42 +149,49 @@ impl Machine {
         self.counts_instructions = true;
     }
 
+    /// The later it is asked for, the more exact it is.
+    fn clock(&mut self) -> Clock {
+        *self.clock.get_or_insert_with(|| self.calibration.finish())
+    }
+
+    /// Has the host record and sample the guest, which sees `shares` and starts in `phase`.
+    pub fn observe(
+        &mut self,
+        (plan, triggers): (Plan, Vec<Trigger>),
+        shares: Vec<PathBuf>,
+        phase: Phase,
+    ) -> Result<(), Error> {
+        // So that an event which the host lacks costs no run.
+        triggers
+            .iter()
+            .try_for_each(|trigger| trigger.start_on_host(self.kvm.is_some()).map(drop))?;
+        let (ram, clock) = (Arc::new(self.ram.memory().clone()), self.clock());
+        let (cpus, tsc_hz, ledger) = (self.cpus, clock.tsc_hz(), self.ledger.clone());
+        let machine =
+            recording::Machine { ram, cpus, clock: trace_clock(clock), tsc_hz, shares, ledger };
+        let observatory = Observatory::new(plan, machine, phase)?;
+        self.observation = Some(Observation { observatory, triggers: triggers.into() });
+        Ok(())
+    }
+
     /// Starts the first vCPU in `state`. The others wait for it to start them.
-    pub fn start(self, state: VcpuState, console: Console) -> Result<Running, Error> {
-        let Self {
-            ram,
-            cpus,
-            processor,
-            counts_instructions,
-            apics,
-            interrupts,
-            kvm,
-            host_pt,
-            pci,
-            mut events,
-            calibration,
-            switch,
-            outcome,
-        } = self;
-        let pci = Arc::new(pci);
+    pub fn start(mut self, state: VcpuState, console: Console) -> Result<Running, Error> {
+        let clock = self.clock();
+        let Self { ram, cpus, apics, interrupts, kvm, mut events, switch, outcome, .. } = self;
+        let pci = Arc::new(self.pci);
         events.add_subscriber(Box::new(pci.clone()));
+        let devices = Devices::new(ram.memory(), &interrupts, pci, kvm.clone(), console, &switch);
         let board = Board {
-            devices: Arc::new(Devices::new(
-                ram.memory(),
-                &interrupts,
-                pci,
-                kvm.clone(),
-                console,
-                &switch,
-            )),
+            devices: devices.into(),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
             placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
-            clock: calibration.finish(),
-            tsc: GuestTsc::new(counts_instructions.then(|| InstructionClock::new(cpus))),
-            processor,
-            ledger: Ledger::default(),
-            host_pt,
+            tsc: GuestTsc::new(self.counts_instructions.then(|| InstructionClock::new(cpus))),
             events: events.remote_endpoint(),
+            processor: self.processor,
+            ledger: self.ledger,
+            host_pt: self.host_pt,
+            observation: self.observation,
+            clock,
             ram,
             kvm,
             cpus,
@@ -199,7 +217,7 @@ impl Machine {
                 Ok(())
             })?;
         }
-        Ok(Running { board, outcome, vcpus_stopped })
+        Ok(Running { remote: Remote { board }, outcome, vcpus_stopped })
     }
 }
 
@@ -225,33 +243,6 @@ fn start_vcpus(board: &Board, state: &VcpuState) -> Result<Receiver<()>, Error> 
         })?;
     }
     Ok(all_stopped)
-}
-
-/// A machine whose guest runs.
-pub struct Running {
-    board: Board,
-    outcome: Receiver<Outcome>,
-    vcpus_stopped: Receiver<()>,
-}
-
-impl Running {
-    pub fn devices(&self) -> Arc<Devices> {
-        self.board.devices.clone()
-    }
-
-    /// Waits for the end of the run, and stops the vCPUs.
-    pub fn wait(self, timeout: Option<Duration>) -> (Outcome, Stats) {
-        let Board { switch, placement, .. } = &self.board;
-        let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
-        switch.end(Outcome::Timeout);
-        placement.kick();
-        _ = self.vcpus_stopped.recv_timeout(GRACE);
-        let outcomes = outcome.into_iter().chain(self.outcome.try_iter());
-        let (failures, others): (Vec<_>, _) =
-            outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
-        let stats = self.board.stats();
-        (failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout), stats)
-    }
 }
 
 /// Starts a thread whose error or panic ends the run.

@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cpu::Bus;
 use pt::flow::Place;
+use recording::guest::{Memory, Space};
 use x86::VcpuState;
 
+use super::Crash;
 use super::board::Board;
 use super::host_source::HostSource;
 use super::kvm::{KvmVcpu, Next};
 use super::vcpu::Vcpu;
-use super::{Crash, Outcome};
 use crate::error::Error;
 use crate::text;
 
@@ -34,9 +35,18 @@ impl OnKvm {
 
     /// Runs to the next exit or kick.
     pub fn run(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
+        if vcpu.observing.needs_attention() {
+            self.kvm.settle(vcpu)?;
+            self.deliver_flow(vcpu)?;
+            vcpu.attend(&self.kvm.registers()?)?;
+        }
+        if vcpu.holds() {
+            self.board.placement.call();
+            return Ok(());
+        }
         self.kvm.await_kicks();
         self.tend_source(vcpu)?;
-        if self.board.recalls() {
+        if self.board.recalls() || vcpu.observing.needs_attention() {
             return Ok(());
         }
         self.kvm.set_tsc_offset(vcpu.tsc.offset())?;
@@ -51,7 +61,7 @@ impl OnKvm {
             Next::TraceMsr { index, value: Some(value) } => self.write_msr(vcpu, index, value)?,
             Next::TripleFault => {
                 self.deliver_flow(vcpu)?;
-                self.board.switch.end(Outcome::Crash(Crash::TripleFault(self.kvm.rip()?)));
+                vcpu.crash(Crash::TripleFault(self.kvm.rip()?));
             }
             Next::Failed(exit) => return Err(Error::KvmExit(exit)),
         }
@@ -83,7 +93,7 @@ impl OnKvm {
                 None => self.board.placement.call(),
             }
         }
-        if vcpu.tracing.take_pmi() {
+        if vcpu.take_pmi() {
             self.kvm.raise_pmi()?;
         }
         Ok(())
@@ -128,12 +138,10 @@ impl OnKvm {
 
     fn after_wrmsr(&self, state: &VcpuState) -> u64 {
         let ip = state.code_address(state.rip);
-        let byte = |offset: usize| {
-            let mut byte = [0];
-            self.board.ram.peek(state, ip.wrapping_add(offset as u64), &mut byte).map(|()| byte[0])
-        };
+        let space = Space { ram: self.board.ram.memory(), state };
+        let byte = |offset: usize| space.bytes(ip.wrapping_add(offset as u64));
         let prefixes =
-            (0..MAX_INSTRUCTION_LENGTH).find(|&offset| byte(offset) == Some(WRMSR_ESCAPE));
+            (0..MAX_INSTRUCTION_LENGTH).find(|&offset| byte(offset) == Some([WRMSR_ESCAPE]));
         ip.wrapping_add(prefixes.unwrap_or(0) as u64 + 2)
     }
 }

@@ -6,7 +6,7 @@ use pmu::Pmu;
 use pt::flow::{Batch, Demand, Place};
 use x86::GeneralProtection;
 
-use super::board::Board;
+use super::board::{Board, trace_clock};
 
 pub struct Tracing {
     pub unit: Option<IntelPt<GuestRam>>,
@@ -24,7 +24,7 @@ impl Tracing {
         let (processor, memory) = (board.processor, board.ram.memory());
         let unit = processor.pt.map(|features| {
             let account = board.ledger.account(id, "guest");
-            IntelPt::new(memory.clone(), features, board.trace_clock(), account)
+            IntelPt::new(memory.clone(), features, trace_clock(board.clock), account)
         });
         let counting = processor.counters.then(|| Pmu::new(board.clock.crystal_ratio()));
         let pmu = counting.unwrap_or_else(Pmu::without_events);

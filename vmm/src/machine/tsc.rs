@@ -104,7 +104,7 @@ impl Calibration {
         std::iter::repeat_with(read).take(16).fold(read(), quicker).1
     }
 
-    pub fn finish(self) -> Clock {
+    pub fn finish(&self) -> Clock {
         thread::sleep(Self::MIN_SPAN.saturating_sub(self.time.elapsed()));
         let end = Self::start();
         let ticks = end.tsc.wrapping_sub(self.tsc);

@@ -5,15 +5,19 @@ use std::time::{Duration, Instant};
 
 use apic::{LocalApic, Phase};
 use cpu::{Accepts, Bus, Cpu, Exit, Signal};
-use pt::flow::{Batch, Demand, Place};
-use x86::GeneralProtection;
+use pt::flow::{Batch, Demand, Event, Place};
+use recording::Observer;
 use x86::cpuid::{self, Leaf};
+use x86::{GeneralProtection, VcpuState};
 
 use super::board::Board;
 use super::msrs::{self, PlainMsrs};
+use super::observing::Observing;
 use super::tracing::Tracing;
+use super::triggers::Tracepoint;
 use super::tsc::GuestTsc;
 use super::{Crash, Outcome};
+use crate::error::Error;
 
 /// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
 /// halts are shorter than the host takes to put a thread to sleep and to wake it.
@@ -29,6 +33,7 @@ pub struct Vcpu {
     cpuid: cpuid::Table,
     msrs: PlainMsrs,
     pub tracing: Tracing,
+    pub observing: Observing,
 }
 
 impl Vcpu {
@@ -39,6 +44,7 @@ impl Vcpu {
             tsc: board.tsc.clone(),
             cpuid: board.cpuid(id),
             tracing: Tracing::new(id, &board),
+            observing: Observing::new(id, &board),
             msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
             id,
             holds: false,
@@ -47,8 +53,10 @@ impl Vcpu {
     }
 
     /// Runs the guest on the software CPU, until a hand-over or until the machine is switched off.
-    pub fn run(&mut self, cpu: &mut Cpu) {
+    pub fn run(&mut self, cpu: &mut Cpu) -> Result<(), Error> {
         while !self.board.recalls() {
+            self.attend(cpu.state())?;
+            self.observing.instruct(cpu);
             match self.apic.phase() {
                 Phase::Running => self.run_until_idle(cpu),
                 // An INIT sends the first processor to its firmware, as a reset does.
@@ -57,11 +65,34 @@ impl Vcpu {
                 Phase::StartingAt(page) => self.start(cpu, page),
             }
         }
+        Ok(())
+    }
+
+    /// Does what the host's observers wait for. All flow must have been delivered.
+    pub fn attend(&mut self, state: &VcpuState) -> Result<(), Error> {
+        if self.observing.needs_attention() {
+            self.observing.attend(&self.board, state, self.tsc.now())?;
+            self.review_hold();
+        }
+        Ok(())
+    }
+
+    /// Must be called when flow starts to come from another source.
+    pub fn change_source(&mut self) {
+        self.tracing.change_source();
+        self.observing.observer.iter_mut().for_each(Observer::change_source);
+    }
+
+    /// Whether it keeps the VM on the software CPU, or would have it there.
+    pub fn holds(&self) -> bool {
+        self.holds
     }
 
     /// Tells the placement if the vCPU has begun or ceased to need the software CPU.
     pub fn review_hold(&mut self) {
-        let holds = self.tracing.needs_software_cpu();
+        let is_served = self.tracing.has_host_source || self.observing.demand().is_off();
+        let holds =
+            self.tracing.needs_software_cpu() || self.observing.wishes.software_cpu || !is_served;
         if std::mem::replace(&mut self.holds, holds) != holds {
             self.board.placement.hold(holds);
         }
@@ -69,7 +100,10 @@ impl Vcpu {
 
     /// Acts on a start-up IPI.
     pub fn start(&mut self, cpu: &mut Cpu, page: u8) {
+        let from = Place::of(cpu.state()).ip;
         cpu.set_state(cpu.state().started_at(page));
+        let end = Event::Interrupt { from, to: Place::of(cpu.state()) };
+        self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
         self.apic.started();
     }
 
@@ -85,7 +119,8 @@ impl Vcpu {
         }
     }
 
-    fn crash(&self, crash: Crash) {
+    pub fn crash(&self, crash: Crash) {
+        self.observing.observer.iter().for_each(Observer::crash);
         self.board.switch.end(Outcome::Crash(crash));
     }
 
@@ -96,7 +131,10 @@ impl Vcpu {
             if hung {
                 self.crash(crash);
             }
-            while !self.apic.has_mail() && !self.board.recalls() {
+            while !self.apic.has_mail()
+                && !self.board.recalls()
+                && !self.observing.needs_attention()
+            {
                 thread::park();
             }
         });
@@ -109,14 +147,31 @@ impl Vcpu {
     }
 
     fn must_stop(&mut self) -> bool {
-        self.board.recalls() || self.apic.phase() != Phase::Running
+        self.board.recalls()
+            || self.apic.phase() != Phase::Running
+            || self.observing.needs_attention()
     }
 
     #[inline]
     fn pass_on_pmi(&mut self) {
-        if self.tracing.take_pmi() {
+        if self.take_pmi() {
             self.apic.raise_pmi();
         }
+    }
+
+    /// Whether a PMI has fallen due since the last call.
+    #[inline]
+    pub fn take_pmi(&mut self) -> bool {
+        let is_due = self.tracing.take_pmi();
+        if is_due {
+            self.observing.triggers.hit(Tracepoint::Pmi);
+        }
+        is_due
+    }
+
+    fn hit_msr_tracepoints(&mut self) {
+        self.observing.triggers.hit(Tracepoint::Exit);
+        self.observing.triggers.hit(Tracepoint::Msr);
     }
 
     fn has_signal(&mut self, accepts: Accepts) -> bool {
@@ -149,14 +204,17 @@ impl Vcpu {
 
 impl Bus for Vcpu {
     fn read_port(&mut self, port: u16, data: &mut [u8]) {
+        self.observing.triggers.hit(Tracepoint::Exit);
         self.board.devices.read_port(port, data);
     }
 
     fn write_port(&mut self, port: u16, data: &[u8]) {
+        self.observing.triggers.hit(Tracepoint::Exit);
         self.board.devices.write_port(port, data);
     }
 
     fn read_mmio(&mut self, address: u64, data: &mut [u8]) {
+        self.observing.triggers.hit(Tracepoint::Exit);
         if self.apic.has_address(address) && data.len() == 4 {
             data.copy_from_slice(&self.apic.read_mmio(address, self.tsc.now()).to_le_bytes());
         } else {
@@ -165,6 +223,7 @@ impl Bus for Vcpu {
     }
 
     fn write_mmio(&mut self, address: u64, data: &[u8]) {
+        self.observing.triggers.hit(Tracepoint::Exit);
         match data.try_into() {
             Ok(value) if self.apic.has_address(address) => {
                 self.apic.write_mmio(address, u32::from_le_bytes(value), self.tsc.now());
@@ -174,6 +233,7 @@ impl Bus for Vcpu {
     }
 
     fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+        self.hit_msr_tracepoints();
         match index {
             msrs::TSC => Ok(self.tsc.now()),
             msrs::TSC_ADJUST => Ok(self.tsc.adjust()),
@@ -190,6 +250,7 @@ impl Bus for Vcpu {
         at: Place,
         next_ip: u64,
     ) -> Result<(), GeneralProtection> {
+        self.hit_msr_tracepoints();
         match index {
             msrs::TSC => self.tsc.set(value),
             msrs::TSC_ADJUST => self.tsc.set_adjust(value),
@@ -242,11 +303,20 @@ impl Bus for Vcpu {
     }
 
     fn demand(&self) -> Demand {
-        self.tracing.demand().and(self.tsc.demand())
+        self.tracing.demand().and(self.tsc.demand()).and(self.observing.demand())
     }
 
     fn flow(&mut self, mut batch: Batch<'_>) {
         self.tsc.follow(&mut batch);
         self.tracing.flow(batch);
+        self.observing.flow(batch, &self.board);
+    }
+
+    fn probe(&mut self, state: &VcpuState) {
+        self.observing.observer.iter_mut().for_each(|it| it.probe(state, self.tsc.now()));
+    }
+
+    fn runs_code(&mut self, state: &VcpuState, page: u64) {
+        self.observing.observer.iter_mut().for_each(|it| it.runs_code(state, page, self.tsc.now()));
     }
 }

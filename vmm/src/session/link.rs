@@ -36,7 +36,7 @@ impl Link {
         protocol::receive(&self.socket)
     }
 
-    /// Whether the init has its job, which must be the first message.
+    /// Whether the init has been told to start the command, before which it takes no other message.
     pub fn has_started(&self) -> bool {
         self.has_started.load(Ordering::Acquire)
     }

@@ -22,8 +22,10 @@ use std::{io, thread};
 use images::Cache;
 use protocol::Job;
 pub use protocol::PORT;
+use recording::Phase;
 
 use self::link::Link;
+pub use self::signals::Requests;
 use self::terminal::RawMode;
 
 /// How long output that a stopped guest left behind may wait for its reader.
@@ -90,10 +92,11 @@ impl Session {
     /// Takes over stdio, and gives the socket for the console port named [`PORT`].
     ///
     /// The guest powers off after the command. If the session ends in any other way, it calls
-    /// `stop_machine` from one of its threads.
+    /// `stop_machine` from one of its threads. The command does not start until `on_phase` has returned.
     pub fn start(
         self,
         stop_machine: impl Fn() + Send + Sync + 'static,
+        on_phase: impl Fn(Phase) + Send + 'static,
     ) -> Result<(Running, UnixStream), Error> {
         let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
         let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
@@ -108,7 +111,7 @@ impl Session {
         let (done, output_done) = mpsc::channel();
         let output_link = link.clone();
         spawn("stdout", move || {
-            output::serve(&output_link, self.job, &window);
+            output::serve(&output_link, self.job, &window, on_phase);
             drop(done);
         })
         .map_err(host("relay stdout"))?;

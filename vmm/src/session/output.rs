@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 
 use protocol::{Job, Stream, ToGuest, ToHost};
+use recording::Phase;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio;
@@ -12,13 +13,18 @@ use super::input::Window;
 use super::link::Link;
 use super::{Error, host, job, terminal};
 
-pub fn serve(link: &Link, job: Job, window: &Window) {
-    if let Err(error) = try_serve(link, job, window) {
+pub fn serve(link: &Link, job: Job, window: &Window, on_phase: impl Fn(Phase)) {
+    if let Err(error) = try_serve(link, job, window, on_phase) {
         link.abort(Err(error));
     }
 }
 
-fn try_serve(link: &Link, job: Job, window: &Window) -> Result<(), Error> {
+fn try_serve(
+    link: &Link,
+    job: Job,
+    window: &Window,
+    on_phase: impl Fn(Phase),
+) -> Result<(), Error> {
     let mut job = Some(job);
     let mut closed = Vec::new();
     loop {
@@ -30,9 +36,15 @@ fn try_serve(link: &Link, job: Job, window: &Window) -> Result<(), Error> {
         match message {
             ToHost::Ready => {
                 link.send(&ToGuest::Run(job::refresh(job.take().ok_or(Error::Protocol)?)));
+            }
+            ToHost::Starting if job.is_none() && !link.has_started() => {
+                on_phase(Phase::During);
+                link.send(&ToGuest::Start);
                 link.set_started();
                 window.open();
             }
+            ToHost::Starting => return Err(Error::Protocol),
+            ToHost::Ended => on_phase(Phase::After),
             ToHost::Output(stream, _) if closed.contains(&stream) => {}
             ToHost::Output(stream, bytes) => match write_all(destination(stream), &bytes) {
                 Ok(()) => {}

@@ -9,6 +9,8 @@ use protocol::ToGuest;
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
+use vmm_sys_util::signal::{Error as SignalError, block_signal, create_sigset};
+
 use super::link::Link;
 use super::{spawn, terminal};
 
@@ -44,6 +46,29 @@ pub fn forward(link: Arc<Link>, is_raw: bool) -> io::Result<()> {
             }
         }
     })
+}
+
+/// SIGUSR1, as a request that a thread waits for.
+pub struct Requests(libc::sigset_t);
+
+impl Requests {
+    /// Keeps the signal from this thread and all that it starts, so it must come before any other.
+    pub fn intercept() -> io::Result<Self> {
+        block_signal(libc::SIGUSR1).or_else(|error| match error {
+            SignalError::SignalAlreadyBlocked(_) => Ok(()),
+            error => Err(io::Error::other(error.to_string())),
+        })?;
+        Ok(Self(create_sigset(&[libc::SIGUSR1])?))
+    }
+
+    pub fn serve(self, act: impl Fn() + Send + 'static) -> io::Result<()> {
+        spawn("requests", move || {
+            // SAFETY: the set is valid, and the signal's number goes to a local.
+            while unsafe { libc::sigwait(&self.0, &mut 0) } == 0 {
+                act();
+            }
+        })
+    }
 }
 
 pub fn restore_terminal_before_dying() {

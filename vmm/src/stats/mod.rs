@@ -25,6 +25,7 @@ pub struct Stats {
     pub kvm_exits: u64,
     pub time_on_kvm_ns: u64,
     pub time_on_soft_ns: u64,
+    pub samplers: Vec<recording::SamplerStats>,
     #[serde(flatten)]
     pub accounts: loss::Accounts,
 }

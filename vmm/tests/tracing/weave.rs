@@ -10,6 +10,7 @@ use object::{Object, ObjectSegment};
 use pt::flow::Place;
 use pt::host::{HostFormat, Now, Rewriter};
 use pt::ledger::Account;
+use pt::packet::Rates;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 pub const GUEST_CR3: u64 = 0x0123_4000;
@@ -20,7 +21,7 @@ const HOST_CR3: u64 = 0x0007_7777_7000;
 const TSC_OFFSET: u64 = 0u64.wrapping_sub(1 << 40);
 const PSB_PERIOD: usize = 2048;
 const FORMAT: HostFormat =
-    HostFormat { tsc_ratio: (100, 1), mtc_frequency: 3, linear_addresses: false };
+    HostFormat { rates: Rates { tsc_ratio: (100, 1), mtc_frequency: 3 }, linear_addresses: false };
 
 const TIP: u8 = 0x0D;
 const TIP_PGE: u8 = 0x11;

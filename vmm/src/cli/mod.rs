@@ -1,14 +1,19 @@
 //! The command line.
 
+mod observation;
+mod values;
+
 use std::ffi::OsString;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub use self::observation::ObservationOptions;
+use self::values::{cpu_count, duration, memory_size};
 use crate::image_command::ImageCommand;
-use crate::layout::{GIB, MAX_MEMORY, MIB};
-use crate::machine::{MAX_CPUS, Processor};
+use crate::machine::Processor;
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
 #[derive(Debug, Parser)]
@@ -22,7 +27,9 @@ pub struct Cli {
 pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
     #[command(after_help = STATUSES)]
-    Run(RunOptions),
+    Run(Box<RunOptions>),
+    /// Decode a trace, and say what ran and what was lost
+    Report(ReportOptions),
     /// Say which accelerator and trace source this host gets, and why not faster ones
     Doctor {
         /// Write JSON
@@ -132,77 +139,40 @@ pub struct RunOptions {
     #[arg(short, long)]
     pub verbose: bool,
 
+    #[command(flatten, next_help_heading = "Tracing from the host")]
+    pub observation: ObservationOptions,
+
     /// What to run in the guest [default: a shell]
-    #[arg(trailing_var_arg = true, conflicts_with = "initramfs")]
+    #[arg(trailing_var_arg = true, conflicts_with = "initramfs", help_heading = "Arguments")]
     pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct ReportOptions {
+    /// A recording, a perf.data, a file of bare packets, or - for stdin
+    pub file: PathBuf,
+
+    /// Write JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Draw the instructions in each call stack, as SVG
+    #[arg(long, value_name = "FILE")]
+    pub flamegraph: Option<PathBuf>,
+
+    /// Write a timeline of the calls, for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    pub perfetto: Option<PathBuf>,
+
+    /// List the address of every instruction instead
+    #[arg(long, conflicts_with = "json")]
+    pub instructions: bool,
+
+    /// Decode on this many threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZero<usize>>,
 }
 
 fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
     if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Processor) }
-}
-
-fn cpu_count(text: &str) -> Result<u8, String> {
-    let count = text.parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
-    count.ok_or(format!("give a whole number from 1 to {MAX_CPUS}"))
-}
-
-fn memory_size(text: &str) -> Result<u64, String> {
-    const FORM: &str = "give a whole number and a unit (K, M, G or T), such as 512M or 4G";
-    let (digits, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    let shift = match unit.to_ascii_uppercase().as_str() {
-        _ if digits.is_empty() => return Err(FORM.into()),
-        "K" | "KB" | "KIB" => 10,
-        "M" | "MB" | "MIB" => 20,
-        "G" | "GB" | "GIB" => 30,
-        "T" | "TB" | "TIB" => 40,
-        _ => return Err(FORM.into()),
-    };
-    match digits.parse().unwrap_or(u64::MAX).saturating_mul(1 << shift) {
-        size if size < 2 * MIB => Err("a guest needs at least 2M, and Linux about 128M".into()),
-        size if size > MAX_MEMORY => Err(format!("a guest can have at most {}G", MAX_MEMORY / GIB)),
-        size if size % x86::PAGE_SIZE != 0 => Err("the size must be a multiple of 4K".into()),
-        size => Ok(size),
-    }
-}
-
-/// A bare number is seconds, as for timeout(1).
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    duration.filter(|it| !it.is_zero()).ok_or("give a time above zero, such as 500ms, 30s or 5m")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes() {
-        for (text, size) in [("2048K", 2 * MIB), ("512m", 512 * MIB), ("4GiB", 4 * GIB)] {
-            assert_eq!(memory_size(text), Ok(size));
-        }
-        for text in ["", "G", "512", "0M", "-1G", "1.5G", "1T", "2049K", "99999999999999999999G"] {
-            assert!(memory_size(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn cpu_counts() {
-        assert_eq!(["1", "64"].map(cpu_count), [Ok(1), Ok(64)]);
-        for text in ["", "0", "65", "256", "-1", "two", "1.5"] {
-            assert!(cpu_count(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn durations() {
-        for (text, ms) in [("3", 3000), ("0.5", 500), ("250ms", 250), ("1m 30s", 90_000)] {
-            assert_eq!(duration(text), Ok(Duration::from_millis(ms)));
-        }
-        for text in ["", "0", "0s", "-1", "soon", "inf", "nan", "1e99"] {
-            assert!(duration(text).is_err(), "{text}");
-        }
-    }
 }

@@ -1,0 +1,166 @@
+//! Runs of instructions up to a branch, decoded once for each page of code wherever it is mapped.
+
+use std::collections::HashMap;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use x86::{CodeSize, PAGE_SIZE};
+
+use super::{Code, Ending, Fault};
+
+/// The cache starts afresh beyond this many pages, each of which takes 16 KiB.
+const MAX_PAGES: usize = 4096;
+const MAX_BLOCKS: usize = 1 << 21;
+
+const RECENT_PAGES: usize = 256;
+const NO_PAGE: u64 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block {
+    pub ending: Ending,
+    pub instructions: u16,
+    /// Where their lengths begin in the cache's list.
+    pub lengths: u32,
+    /// The distances from the block's start to its end, and to its branch's target.
+    pub size: u32,
+    pub target: i64,
+    pub function: u32,
+}
+
+struct Page {
+    id: u64,
+    /// One more than the index of the block at each byte, or 0.
+    blocks: Box<[u32; PAGE_SIZE as usize]>,
+    bytes: Vec<u8>,
+}
+
+pub(super) struct Blocks {
+    /// A linear page, and its place in `pages`.
+    recent: [(u64, usize); RECENT_PAGES],
+    places: HashMap<(u64, CodeSize), usize>,
+    pages: Vec<Page>,
+    blocks: Vec<Block>,
+    lengths: Vec<u8>,
+}
+
+impl Blocks {
+    pub fn new() -> Self {
+        let (places, pages, blocks, lengths) = Default::default();
+        Self { recent: [(NO_PAGE, 0); RECENT_PAGES], places, pages, blocks, lengths }
+    }
+
+    /// Must be called when addresses may have come to mean other code, or code of another size.
+    pub fn forget_addresses(&mut self) {
+        self.recent.fill((NO_PAGE, 0));
+    }
+
+    #[inline]
+    pub fn lengths(&self, block: &Block) -> &[u8] {
+        &self.lengths[block.lengths as usize..][..block.instructions.into()]
+    }
+
+    #[inline(always)]
+    pub fn at(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
+        let (page, offset) = (ip & !(PAGE_SIZE - 1), (ip % PAGE_SIZE) as usize);
+        let (known, place) = self.recent[slot(page)];
+        if known == page
+            && let Some(block) =
+                self.blocks.get((self.pages[place].blocks[offset] as usize).wrapping_sub(1))
+        {
+            return Ok(*block);
+        }
+        self.find(page, offset, size, code)
+    }
+
+    #[inline(never)]
+    fn find(
+        &mut self,
+        page: u64,
+        offset: usize,
+        size: CodeSize,
+        code: &mut impl Code,
+    ) -> Result<Block, Fault> {
+        if self.pages.len() == MAX_PAGES || self.blocks.len() == MAX_BLOCKS {
+            *self = Self::new();
+        }
+        let id = code.locate(page).ok_or(Fault::NoCode)?;
+        let place = *self.places.entry((id, size)).or_insert_with(|| {
+            let blocks = Box::new([0; PAGE_SIZE as usize]);
+            self.pages.push(Page { id, blocks, bytes: code.read(id) });
+            self.pages.len() - 1
+        });
+        self.recent[slot(page)] = (page, place);
+        if self.pages[place].blocks[offset] == 0 {
+            let block = self.decode(place, offset, size, code)?;
+            self.blocks.push(block);
+            self.pages[place].blocks[offset] = self.blocks.len() as u32;
+        }
+        Ok(self.blocks[self.pages[place].blocks[offset] as usize - 1])
+    }
+
+    /// A block also ends with its page, and before bytes that are no instruction.
+    fn decode(
+        &mut self,
+        place: usize,
+        offset: usize,
+        size: CodeSize,
+        code: &mut impl Code,
+    ) -> Result<Block, Fault> {
+        let page = &self.pages[place];
+        let bytes = page.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(Fault::NoCode)?;
+        let mut block = Block {
+            ending: Ending::None,
+            instructions: 0,
+            lengths: self.lengths.len() as u32,
+            size: 0,
+            target: 0,
+            function: code.function(page.id, offset),
+        };
+        let mut decoder = Decoder::new(size as u32, bytes, DecoderOptions::NONE);
+        while block.ending == Ending::None && offset + (block.size as usize) < PAGE_SIZE as usize {
+            let instruction = decoder.decode();
+            if instruction.is_invalid() {
+                break;
+            }
+            self.lengths.push(instruction.len() as u8);
+            block.instructions += 1;
+            block.size += instruction.len() as u32;
+            block.ending = ending(&instruction);
+            let unused = u64::BITS - size as u32;
+            block.target = (instruction.near_branch_target() << unused) as i64 >> unused;
+        }
+        (block.instructions > 0).then_some(block).ok_or(Fault::BadInstruction)
+    }
+}
+
+#[inline(always)]
+fn slot(page: u64) -> usize {
+    (page / PAGE_SIZE) as usize % RECENT_PAGES
+}
+
+fn ending(instruction: &Instruction) -> Ending {
+    use Mnemonic::*;
+    match (instruction.flow_control(), instruction.mnemonic()) {
+        (_, Syscall | Sysenter | Vmlaunch | Vmresume)
+        | (FlowControl::Interrupt, Int | Int1 | Int3) => Ending::FarCall,
+        (_, Sysret | Sysretq | Sysexit | Sysexitq | Iret | Iretd | Iretq | Retf) => {
+            Ending::FarReturn
+        }
+        (_, Call) if instruction.is_call_far() || instruction.is_call_far_indirect() => {
+            Ending::FarCall
+        }
+        (_, Jmp) if instruction.is_jmp_far() || instruction.is_jmp_far_indirect() => {
+            Ending::FarJump
+        }
+        (FlowControl::ConditionalBranch, _) => Ending::Conditional,
+        (FlowControl::UnconditionalBranch, _) => Ending::Jump,
+        (FlowControl::IndirectBranch, _) => Ending::IndirectJump,
+        // A call to the next instruction only wants its own address.
+        (FlowControl::Call, Call) if instruction.near_branch_target() == instruction.next_ip() => {
+            Ending::Jump
+        }
+        (FlowControl::Call, Call) => Ending::Call,
+        (FlowControl::IndirectCall, _) => Ending::IndirectCall,
+        (FlowControl::Return, Ret) => Ending::Return,
+        _ => Ending::None,
+    }
+}

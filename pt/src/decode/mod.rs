@@ -1,0 +1,125 @@
+//! Follows packets through code, and so recovers every instruction that ran.
+//!
+//! A stream can be cut at any PSB and its parts decoded apart, by a [`Decoder`] on each thread.
+
+mod blocks;
+mod pass;
+mod walk;
+
+use self::blocks::Blocks;
+use self::pass::Pass;
+use self::walk::Walk;
+use crate::packet::{Packet, Rates};
+
+/// The code that a stream ran through.
+pub trait Code {
+    /// Makes later lookups those of time `tsc`, if known. Says whether their answers may have changed.
+    fn seek(&mut self, tsc: Option<u64>) -> bool;
+
+    /// A number for the code in the page at a linear address. Equal numbers mean equal bytes.
+    fn locate(&mut self, page: u64) -> Option<u64>;
+
+    /// The bytes of such a page and the fifteen after it, or as many as are at hand.
+    fn read(&mut self, id: u64) -> Vec<u8>;
+
+    /// A number for the function at `offset` in it, which [`Run`] passes on.
+    fn function(&mut self, id: u64, offset: usize) -> u32;
+}
+
+/// How a [`Run`] ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are the kinds of branch")]
+pub enum Ending {
+    /// With no branch.
+    None,
+    Conditional,
+    Jump,
+    Call,
+    IndirectJump,
+    IndirectCall,
+    Return,
+    FarJump,
+    /// Also a system call.
+    FarCall,
+    /// Also the return from a system call or an interrupt.
+    FarReturn,
+}
+
+/// Instructions that ran one after another.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    /// The address of the first.
+    pub ip: u64,
+    /// The length of each.
+    pub lengths: &'a [u8],
+    /// What [`Code::function`] said of the first.
+    pub function: u32,
+    /// What the last is.
+    pub ending: Ending,
+}
+
+/// Why a stretch of trace cannot be followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// The code is not at hand.
+    NoCode,
+    /// The bytes there are no instruction.
+    BadInstruction,
+    /// The packets do not fit the code.
+    Mismatch,
+    /// The bytes of the stream are no packet.
+    BadPacket,
+}
+
+/// What a decoder reports besides instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// The TSC is now this.
+    Time(u64),
+    /// An interrupt or exception comes before the next run.
+    Interrupt,
+    /// Tracing was off before the next run, or its way there is not known.
+    Resumed,
+    /// The way is lost at this address, and at this offset in the bytes.
+    Lost(Fault, Option<u64>, usize),
+    /// It is found again at this offset, or the bytes end.
+    Found(usize),
+}
+
+/// Hears what a [`Decoder`] finds, in order.
+pub trait Visitor {
+    /// Every packet.
+    fn packet(&mut self, packet: &Packet);
+    /// Every instruction.
+    fn run(&mut self, run: Run<'_>);
+    /// All else.
+    fn happening(&mut self, happening: Happening);
+}
+
+/// Keeps the instructions that it has decoded, in bounded memory.
+pub struct Decoder {
+    blocks: Blocks,
+    rates: Rates,
+}
+
+impl Decoder {
+    /// For the streams of a processor with these clocks.
+    pub fn new(rates: Rates) -> Self {
+        Self { blocks: Blocks::new(), rates }
+    }
+
+    /// Decodes from the first PSB in `bytes` up to the place of the first at or after `limit`, which
+    /// is left to the next part. `reference` is a TSC near the stream's.
+    pub fn decode(
+        &mut self,
+        bytes: &[u8],
+        limit: usize,
+        reference: u64,
+        code: &mut impl Code,
+        visitor: &mut impl Visitor,
+    ) {
+        self.blocks.forget_addresses();
+        Pass::new(Walk::new(&mut self.blocks, code, visitor), bytes, self.rates, reference)
+            .run(limit);
+    }
+}

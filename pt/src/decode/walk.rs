@@ -1,0 +1,182 @@
+//! Moves through code as far as the next packet explains.
+
+use x86::CodeSize;
+
+use super::blocks::{Block, Blocks};
+use super::{Code, Ending, Fault, Run, Visitor};
+
+/// So many blocks without a branch that needs a packet are a loop that never ends.
+const MAX_QUIET_BLOCKS: u32 = 1 << 14;
+
+pub(super) struct Walk<'a, C, V> {
+    /// The next instruction, while tracing is on and the way is known.
+    pub ip: Option<u64>,
+    pub visitor: &'a mut V,
+    size: CodeSize,
+    /// A ring of return addresses, and how many of them are valid.
+    returns: [u64; 256],
+    top: u8,
+    depth: u8,
+    blocks: &'a mut Blocks,
+    code: &'a mut C,
+}
+
+impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
+    pub fn new(blocks: &'a mut Blocks, code: &'a mut C, visitor: &'a mut V) -> Self {
+        Self {
+            ip: None,
+            visitor,
+            size: CodeSize::Bits64,
+            returns: [0; 256],
+            top: 0,
+            depth: 0,
+            blocks,
+            code,
+        }
+    }
+
+    pub fn forget_calls(&mut self) {
+        self.depth = 0;
+    }
+
+    pub fn change_context(&mut self, size: CodeSize, tsc: Option<u64>) {
+        if self.code.seek(tsc) | (std::mem::replace(&mut self.size, size) != size) {
+            self.blocks.forget_addresses();
+        }
+    }
+
+    pub fn has_code(&mut self, ip: u64) -> bool {
+        self.blocks.at(ip, self.size, self.code).is_ok()
+    }
+
+    /// Uses up the lowest `left` of `bits`, oldest first. Returns how many remain because an
+    /// indirect branch comes before them.
+    #[inline(always)]
+    pub fn take_bits(&mut self, bits: u64, mut left: u32) -> Result<u32, Fault> {
+        let Some(mut ip) = self.ip else { return Ok(0) };
+        let mut quiet = 0;
+        let outcome = loop {
+            let block = match self.block(ip, &mut quiet) {
+                Ok(block) => block,
+                Err(fault) => break Err(fault),
+            };
+            let taken = bits >> (left - 1) & 1 != 0;
+            let next = match block.ending {
+                Ending::Conditional => {
+                    ip.wrapping_add_signed(if taken { block.target } else { block.size.into() })
+                }
+                Ending::Return => match self.pop().filter(|_| taken) {
+                    Some(address) => address,
+                    None => break Err(Fault::Mismatch),
+                },
+                Ending::None | Ending::Jump | Ending::Call => {
+                    ip = self.pass(ip, &block);
+                    continue;
+                }
+                _ => break Ok(left),
+            };
+            self.visit(ip, &block);
+            (ip, left, quiet) = (next, left - 1, 0);
+            if left == 0 {
+                break Ok(0);
+            }
+        };
+        self.ip = Some(ip);
+        outcome
+    }
+
+    /// Runs up to and including the branch of a TIP, or of a TIP.PGD that `disables`, which may
+    /// also stand for a conditional branch or a direct one to its address. Says whether it is far.
+    #[inline]
+    pub fn take_tip(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
+        let mut quiet = 0;
+        while let Some(ip) = self.ip {
+            let block = self.block(ip, &mut quiet)?;
+            match block.ending {
+                Ending::None | Ending::Jump | Ending::Call => {
+                    self.ip = Some(self.pass(ip, &block));
+                    if block.ending == Ending::None || disables != Some(self.ip) {
+                        continue;
+                    }
+                    break;
+                }
+                Ending::Conditional if disables.is_none() => return Err(Fault::Mismatch),
+                Ending::IndirectCall => self.push(ip.wrapping_add(block.size.into())),
+                Ending::Return => _ = self.pop(),
+                _ => {}
+            }
+            self.visit(ip, &block);
+            return Ok(matches!(
+                block.ending,
+                Ending::FarJump | Ending::FarCall | Ending::FarReturn
+            ));
+        }
+        Ok(false)
+    }
+
+    /// Runs up to the instruction at `target`, before which no branch may need a packet.
+    pub fn reach(&mut self, target: u64) -> Result<(), Fault> {
+        let mut quiet = 0;
+        while let Some(ip) = self.ip.filter(|&ip| ip != target) {
+            let block = self.block(ip, &mut quiet)?;
+            let mut end = ip;
+            let before = self.blocks.lengths(&block).iter().position(|&len| {
+                let start = end;
+                end = end.wrapping_add(len.into());
+                start == target
+            });
+            self.ip = Some(match (before, block.ending) {
+                (Some(count), _) => {
+                    self.visit(
+                        ip,
+                        &Block { instructions: count as u16, ending: Ending::None, ..block },
+                    );
+                    target
+                }
+                (None, Ending::None | Ending::Jump | Ending::Call) => self.pass(ip, &block),
+                _ => return Err(Fault::Mismatch),
+            });
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn block(&mut self, ip: u64, quiet: &mut u32) -> Result<Block, Fault> {
+        *quiet += 1;
+        if *quiet > MAX_QUIET_BLOCKS {
+            Err(Fault::Mismatch)
+        } else {
+            self.blocks.at(ip, self.size, self.code)
+        }
+    }
+
+    /// Runs a block that needs no packet, and returns the address after it.
+    #[inline(always)]
+    fn pass(&mut self, ip: u64, block: &Block) -> u64 {
+        self.visit(ip, block);
+        let end = ip.wrapping_add(block.size.into());
+        if block.ending == Ending::Call {
+            self.push(end);
+        }
+        if block.ending == Ending::None { end } else { ip.wrapping_add_signed(block.target) }
+    }
+
+    #[inline(always)]
+    fn visit(&mut self, ip: u64, block: &Block) {
+        let lengths = self.blocks.lengths(block);
+        self.visitor.run(Run { ip, lengths, function: block.function, ending: block.ending });
+    }
+
+    #[inline(always)]
+    fn push(&mut self, address: u64) {
+        (self.top, self.depth) = (self.top.wrapping_add(1), self.depth.saturating_add(1));
+        self.returns[usize::from(self.top)] = address;
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<u64> {
+        self.depth = self.depth.checked_sub(1)?;
+        self.top = self.top.wrapping_sub(1);
+        Some(self.returns[usize::from(self.top.wrapping_add(1))])
+    }
+}

@@ -1,0 +1,134 @@
+//! Finds the table from which Linux makes /proc/kallsyms. It has no header, so it is known by its
+//! shape: 256 tokens, with the digits in their own places; before them the names, which are strings
+//! of tokens; and before or after all that, the addresses.
+
+use memchr::memmem;
+
+use super::KERNEL_MAP;
+use crate::{c_string, number, plain_name};
+
+const DIGITS: &[u8] = b"\x000\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
+const TOKENS: usize = 256;
+/// The offset of every so-manieth name follows the names.
+const MARKER_SPACING: usize = 256;
+const COUNTS: std::ops::Range<u64> = 2 * MARKER_SPACING as u64..4 << 20;
+const MAX_NAME: usize = 512;
+
+/// Bounds on the work that a hostile image can cause.
+const MAX_CANDIDATES: usize = 16;
+const MAX_NAMES_SIZE: usize = 16 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    pub address: u64,
+    /// As nm(1) gives it.
+    pub kind: char,
+    pub name: String,
+}
+
+/// The symbols of a kernel's `image` as it lies in memory, and so relocated, by address.
+pub fn find(image: &[u8]) -> Option<Vec<Symbol>> {
+    memmem::find_iter(image, DIGITS).take(MAX_CANDIDATES).find_map(|digits| {
+        let (tokens, tokens_start, tokens_end) = tokens(image, digits + 1)?;
+        let counts = (tokens_start.saturating_sub(MAX_NAMES_SIZE) / 4..tokens_start / 4)
+            .rev()
+            .map(|at| 4 * at);
+        let starts = counts.flat_map(|at| [(at, at + 8), (at, at + 4)]);
+        let likely =
+            starts.filter(|&(at, names)| looks_like_names(image, at, names, &tokens).is_some());
+        likely.take(MAX_CANDIDATES).find_map(|(count_at, names_at)| {
+            let count = number::<4>(image, count_at)? as usize;
+            let names = names(&image[..tokens_start], names_at, count)?;
+            // Linux 6.4 moved the addresses from the start to the end.
+            let size = (4 * count).next_multiple_of(8);
+            let places = [Some(tokens_end), count_at.checked_sub(size + 8)];
+            let addresses =
+                places.into_iter().flatten().find_map(|at| addresses(image, at, count))?;
+            let symbol = |(name, address): (&[u8], u64)| {
+                let text = name.iter().flat_map(|&token| tokens[usize::from(token)]).copied();
+                let text: Vec<_> = text.take(MAX_NAME).collect();
+                let (&kind, name) = text.split_first()?;
+                kind.is_ascii_alphabetic().then(|| Symbol {
+                    address,
+                    kind: kind.into(),
+                    name: plain_name(name),
+                })
+            };
+            Some(names.into_iter().zip(addresses).filter_map(symbol).collect())
+        })
+    })
+}
+
+/// The tokens whose "0" is at `zero`, where they start, and where their index ends.
+fn tokens(image: &[u8], zero: usize) -> Option<(Vec<&[u8]>, usize, usize)> {
+    let mut end = zero;
+    for _ in usize::from(b'0')..TOKENS {
+        end += c_string(image.get(end..)?).len() + 1;
+    }
+    [8, 4].into_iter().find_map(|alignment| {
+        let index = end.next_multiple_of(alignment);
+        let offset = |token: usize| Some(number::<2>(image, index + 2 * token)? as usize);
+        let start = zero.checked_sub(offset(b'0'.into())?)?;
+        let tokens: Vec<_> = (0..TOKENS)
+            .map(|n| Some(c_string(image.get(start + offset(n)?..end)?)))
+            .collect::<Option<_>>()?;
+        (offset(0)? == 0 && tokens[usize::from(b'9')] == b"9").then_some((
+            tokens,
+            start,
+            index + 2 * TOKENS,
+        ))
+    })
+}
+
+/// Splits a name off `bytes`. Its length takes a second byte from 128 on.
+fn next_name<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let mut len = usize::from(*bytes.split_off_first()?);
+    if len >= 0x80 {
+        len = len & 0x7F | usize::from(*bytes.split_off_first()?) << 7;
+    }
+    bytes.split_off(..len).filter(|name| !name.is_empty())
+}
+
+/// Every name starts with a letter for its kind.
+fn looks_like_names(
+    image: &[u8],
+    count_at: usize,
+    names_at: usize,
+    tokens: &[&[u8]],
+) -> Option<()> {
+    number::<4>(image, count_at).filter(|count| COUNTS.contains(count))?;
+    let mut rest = image.get(names_at..)?;
+    (0..MARKER_SPACING).try_for_each(|_| {
+        let kind = tokens[usize::from(next_name(&mut rest)?[0])].first()?;
+        b"TtDdRrBbWwVvAa".contains(kind).then_some(())
+    })
+}
+
+fn names(image: &[u8], start: usize, count: usize) -> Option<Vec<&[u8]>> {
+    let mut rest = image.get(start..)?;
+    let names: Vec<_> = (0..count).map(|_| next_name(&mut rest)).collect::<Option<_>>()?;
+    let second_marker =
+        names[..MARKER_SPACING].iter().map(|it| it.len() + 1 + usize::from(it.len() >= 0x80));
+    let markers = (second_marker.sum::<usize>() as u64) << 32;
+    let end = image.len() - rest.len();
+    [8, 4]
+        .iter()
+        .any(|&it| number::<8>(image, end.next_multiple_of(it)) == Some(markers))
+        .then_some(names)
+}
+
+/// The offsets at `at`, from the base that follows them. Where some are negative, those count
+/// down from the base, and the others are the absolute ones of per-CPU variables.
+fn addresses(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
+    let base =
+        number::<8>(image, (at + 4 * count).next_multiple_of(8)).filter(|&it| it >= KERNEL_MAP)?;
+    let offsets =
+        image.get(at..at + 4 * count)?.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it));
+    let has_absolute = offsets.clone().any(i32::is_negative);
+    let address = |offset: i32| match offset {
+        ..0 => base.wrapping_add(!offset as u64),
+        _ if has_absolute => offset as u64,
+        _ => base.wrapping_add(offset as u64),
+    };
+    Some(offsets.map(address).collect::<Vec<_>>()).filter(|addresses| addresses.is_sorted())
+}

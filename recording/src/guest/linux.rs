@@ -1,0 +1,258 @@
+//! A running Linux: its symbols, and with BTF also its tasks, its modules and the files behind pages.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use x86::{PAGE_SIZE, VcpuState};
+
+use super::btf::Btf;
+use super::{KERNEL_MAP, Memory, Ram, Space, kallsyms};
+use crate::{c_string, number, plain_name};
+
+/// The image begins on such a boundary, within the first GiB of the kernel's map.
+const ALIGNMENT: u64 = 2 << 20;
+const MAX_IMAGE: usize = 128 << 20;
+
+const MAX_MODULES: usize = 1024;
+const MAX_MODULE_SYMBOLS: usize = 1 << 18;
+const MAX_PATH_DEPTH: usize = 64;
+const MAX_VDSO: u64 = 64 << 10;
+const ELF_SYMBOL_SIZE: u64 = 24;
+
+/// The members that are read.
+const MEMBERS: [(&str, &[&str]); 9] = [
+    ("task_struct", &["pid", "tgid", "comm"]),
+    ("page", &["compound_head"]),
+    ("folio", &["mapping", "index"]),
+    ("address_space", &["host"]),
+    ("inode", &["i_dentry"]),
+    ("dentry", &["d_alias", "d_parent", "d_name"]),
+    ("qstr", &["name"]),
+    ("module", &["list", "name", "kallsyms"]),
+    ("mod_kallsyms", &["symtab", "num_symtab", "strtab"]),
+];
+
+/// A thread of the guest.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Task {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: Arc<str>,
+}
+
+pub struct Linux {
+    ram: Arc<dyn Ram>,
+    /// The linear addresses of the image, and the physical one of its start.
+    pub image: Range<u64>,
+    physical: u64,
+    /// A processor's control registers, with the kernel's own page tables.
+    state: VcpuState,
+    addresses: HashMap<String, u64>,
+    /// The functions, as /proc/kallsyms lists them.
+    pub kallsyms: Arc<str>,
+    offsets: HashMap<(&'static str, &'static str), u64>,
+    page_size: Option<u64>,
+    /// The table of the per-CPU areas, and the offset of the running task in each.
+    current: Option<(u64, u64)>,
+}
+
+impl Memory for Linux {
+    fn ram(&self) -> &dyn Ram {
+        &*self.ram
+    }
+
+    fn translate(&self, address: u64) -> Option<u64> {
+        if self.image.contains(&address) {
+            return Some(self.physical + (address - self.image.start));
+        }
+        Space { ram: &*self.ram, state: &self.state }.translate(address)
+    }
+}
+
+impl Linux {
+    /// Looks for the kernel through the page tables of a vCPU in `state`.
+    pub fn find(ram: &Arc<dyn Ram>, state: &VcpuState) -> Option<Self> {
+        // With page-table isolation, the kernel's root is the page before the user's.
+        [state.cr3 & !PAGE_SIZE, state.cr3]
+            .into_iter()
+            .find_map(|cr3| Self::find_in(ram, VcpuState { cr3, ..state.clone() }))
+    }
+
+    fn find_in(ram: &Arc<dyn Ram>, mut state: VcpuState) -> Option<Self> {
+        let space = Space { ram: &**ram, state: &state };
+        let mut starts = (KERNEL_MAP..KERNEL_MAP + (1 << 30)).step_by(ALIGNMENT as usize);
+        let (start, physical) = starts.find_map(|start| Some((start, space.translate(start)?)))?;
+        // The image is one piece of RAM, though freed parts of it are no longer mapped.
+        let mut bytes = Vec::new();
+        let symbols = [MAX_IMAGE / 4, MAX_IMAGE].into_iter().find_map(|size| {
+            bytes.resize(size, 0);
+            let pieces =
+                (physical..).step_by(ALIGNMENT as usize).zip(bytes.chunks_mut(ALIGNMENT as usize));
+            pieces.for_each(|(at, piece)| _ = ram.read(at, piece));
+            kallsyms::find(&bytes)
+        })?;
+        drop(bytes);
+
+        let mut kallsyms = String::new();
+        for it in symbols.iter().filter(|it| "TtWw".contains(it.kind) && it.address >= start) {
+            _ = writeln!(kallsyms, "{:016x} {} {}", it.address, it.kind, it.name);
+        }
+        let last = symbols.last()?.address.clamp(start, start + MAX_IMAGE as u64);
+        let addresses: HashMap<_, _> =
+            symbols.into_iter().rev().map(|it| (it.name, it.address)).collect();
+        let image = start..last.next_multiple_of(ALIGNMENT);
+        let root = addresses.get("init_top_pgt").filter(|root| image.contains(root));
+        state.cr3 = root.map_or(state.cr3, |root| physical + (root - start));
+        let running = ["current_task", "pcpu_hot"].into_iter().find_map(|name| addresses.get(name));
+        let current =
+            addresses.get("__per_cpu_offset").zip(running).map(|(&table, &task)| (table, task));
+        let (ram, kallsyms, offsets) = (ram.clone(), kallsyms.into(), HashMap::new());
+        let mut linux = Self {
+            ram,
+            image,
+            physical,
+            state,
+            addresses,
+            kallsyms,
+            offsets,
+            page_size: None,
+            current,
+        };
+        linux.learn_layout();
+        Some(linux)
+    }
+
+    fn learn_layout(&mut self) -> Option<()> {
+        let bytes = self.section("__start_BTF", "__stop_BTF")?;
+        let btf = Btf::parse(&bytes)?;
+        for (structure, members) in MEMBERS {
+            self.offsets.extend(
+                members
+                    .iter()
+                    .filter_map(|&it| Some(((structure, it), btf.offset(structure, it)?))),
+            );
+        }
+        self.page_size = btf.size("page");
+        Some(())
+    }
+
+    pub fn symbol(&self, name: &str) -> Option<u64> {
+        self.addresses.get(name).copied()
+    }
+
+    /// The bytes of the image between two symbols.
+    pub fn section(&self, start: &str, end: &str) -> Option<Vec<u8>> {
+        let (start, end) = (self.symbol(start)?, self.symbol(end)?);
+        let mut bytes =
+            vec![0; end.checked_sub(start).filter(|&len| len <= MAX_IMAGE as u64)? as usize];
+        self.read(start, &mut bytes).map(|()| bytes)
+    }
+
+    fn member(&self, object: u64, structure: &'static str, member: &'static str) -> Option<u64> {
+        Some(object.wrapping_add(*self.offsets.get(&(structure, member))?))
+    }
+
+    fn pointer(&self, object: u64, structure: &'static str, member: &'static str) -> Option<u64> {
+        self.word(self.member(object, structure, member)?)
+    }
+
+    /// Up to 256 bytes of text, which may end just before a page that is not mapped.
+    fn text(&self, address: u64) -> Option<Vec<u8>> {
+        let mut bytes = [0; 256];
+        let in_page = bytes.len().min((PAGE_SIZE - address % PAGE_SIZE) as usize);
+        self.read(address, &mut bytes).or_else(|| self.read(address, &mut bytes[..in_page]))?;
+        Some(c_string(&bytes).into())
+    }
+
+    /// The physical address at which a CPU keeps the address of its running task.
+    pub fn current_task_slot(&self, cpu: u8) -> Option<u64> {
+        let (table, task) = self.current.filter(|_| self.page_size.is_some())?;
+        self.translate(self.word(table.wrapping_add(8 * u64::from(cpu)))?.wrapping_add(task))
+    }
+
+    pub fn task(&self, task: u64) -> Option<Task> {
+        let id = |member| Some(self.pointer(task, "task_struct", member)? as u32 & i32::MAX as u32);
+        let name = self.bytes::<16>(self.member(task, "task_struct", "comm")?)?;
+        Some(Task { pid: id("tgid")?, tid: id("pid")?, name: plain_name(&name).into() })
+    }
+
+    /// The path within its file system of the file that a physical page caches, and the page's offset.
+    pub fn file_behind(&self, physical: u64) -> Option<(PathBuf, u64)> {
+        const ANONYMOUS_OR_MOVABLE: u64 = 3;
+        let size = self.page_size.filter(|&size| size != 0)?;
+        let pages =
+            self.symbol("vmemmap_base").map_or(Some(0xFFFF_EA00_0000_0000), |it| self.word(it))?;
+        let page = pages.wrapping_add((physical / PAGE_SIZE).wrapping_mul(size));
+        let head = self.pointer(page, "page", "compound_head")?;
+        let folio = if head & 1 != 0 { head - 1 } else { page };
+        let index =
+            self.pointer(folio, "folio", "index")?.wrapping_add(page.wrapping_sub(folio) / size);
+        let mapping =
+            self.pointer(folio, "folio", "mapping").filter(|it| it & ANONYMOUS_OR_MOVABLE == 0)?;
+        let alias =
+            self.pointer(self.pointer(mapping, "address_space", "host")?, "inode", "i_dentry")?;
+
+        let mut dentry = alias.wrapping_sub(self.member(0, "dentry", "d_alias")?);
+        let mut names = Vec::new();
+        while let Some(parent) =
+            self.pointer(dentry, "dentry", "d_parent").filter(|&it| it != dentry)
+        {
+            let name = self.text(self.pointer(
+                self.member(dentry, "dentry", "d_name")?,
+                "qstr",
+                "name",
+            )?)?;
+            if names.len() == MAX_PATH_DEPTH || name.contains(&b'/') || name == b".." {
+                return None;
+            }
+            names.push(name);
+            dentry = parent;
+        }
+        let path = names.iter().rev().map(|name| OsStr::from_bytes(name)).collect();
+        (!names.is_empty()).then_some((path, index.checked_mul(PAGE_SIZE)?))
+    }
+
+    /// The shared library that the kernel maps into every 64-bit process.
+    pub fn vdso(&self) -> Option<Vec<u8>> {
+        let image = self.symbol("vdso_image_64")?;
+        let mut bytes =
+            vec![0; self.word(image.wrapping_add(8)).filter(|&size| size <= MAX_VDSO)? as usize];
+        self.read(self.word(image)?, &mut bytes).map(|()| bytes)
+    }
+
+    /// The symbols, as /proc/kallsyms lists them, of each module that `is_new` by its name and the
+    /// address of its symbols.
+    pub fn module_symbols(&self, mut is_new: impl FnMut(&str, u64) -> bool) -> Option<String> {
+        let (list, link_offset) = (self.symbol("modules")?, self.member(0, "module", "list")?);
+        let links = std::iter::successors(self.word(list), |&link| self.word(link))
+            .take_while(|&it| it != list);
+        let (mut listing, mut budget) = (String::new(), MAX_MODULE_SYMBOLS);
+        for module in links.take(MAX_MODULES).map(|link| link.wrapping_sub(link_offset)) {
+            let name = plain_name(&self.text(self.member(module, "module", "name")?)?);
+            let table = self.pointer(module, "module", "kallsyms")?;
+            let field = |member| self.pointer(table, "mod_kallsyms", member);
+            let Some(symbols) = field("symtab").filter(|&symbols| is_new(&name, symbols)) else {
+                continue;
+            };
+            let (count, strings) =
+                ((field("num_symtab")? as u32 as usize).min(budget), field("strtab")?);
+            budget -= count;
+            for index in 0..count as u64 {
+                const FUNCTION: u8 = 2;
+                let symbol = self.bytes::<24>(symbols.wrapping_add(index * ELF_SYMBOL_SIZE))?;
+                let address = number::<8>(&symbol, 8)?;
+                if symbol[4] & 0xF == FUNCTION && address >= self.image.end {
+                    let function =
+                        plain_name(&self.text(strings.wrapping_add(number::<4>(&symbol, 0)?))?);
+                    _ = writeln!(listing, "{address:016x} t {function}\t[{name}]");
+                }
+            }
+        }
+        Some(listing)
+    }
+}

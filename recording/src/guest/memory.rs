@@ -1,0 +1,81 @@
+//! Reads a guest's memory without its noticing.
+
+use vm_memory::{Bytes, GuestAddress, GuestMemory};
+use x86::paging::{self, Accessor, Intent, PageTables};
+use x86::{PAGE_SIZE, VcpuState};
+
+/// Physical memory.
+pub trait Ram: Send + Sync {
+    /// Fills `bytes`, if they are all RAM.
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()>;
+}
+
+impl<M: GuestMemory + Send + Sync> Ram for M {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        self.read_slice(bytes, GuestAddress(address)).ok()
+    }
+}
+
+/// Memory by linear address.
+pub trait Memory {
+    /// The physical memory.
+    fn ram(&self) -> &dyn Ram;
+
+    /// Where an address lies in it.
+    fn translate(&self, address: u64) -> Option<u64>;
+
+    /// Fills `bytes`, if they are all mapped.
+    fn read(&self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let part = bytes
+                .split_off_mut(..bytes.len().min((PAGE_SIZE - address % PAGE_SIZE) as usize))?;
+            self.ram().read(self.translate(address)?, part)?;
+            address = address.wrapping_add(part.len() as u64);
+        }
+        Some(())
+    }
+
+    /// The `N` bytes at an address.
+    fn bytes<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read(address, &mut bytes).map(|()| bytes)
+    }
+
+    /// The 64 bits at an address.
+    fn word(&self, address: u64) -> Option<u64> {
+        self.bytes(address).map(u64::from_le_bytes)
+    }
+}
+
+/// Memory as a vCPU sees it.
+#[derive(Clone, Copy)]
+pub struct Space<'a> {
+    /// The machine's.
+    pub ram: &'a dyn Ram,
+    /// The vCPU's control registers.
+    pub state: &'a VcpuState,
+}
+
+impl Memory for Space<'_> {
+    fn ram(&self) -> &dyn Ram {
+        self.ram
+    }
+
+    fn translate(&self, address: u64) -> Option<u64> {
+        let mapping =
+            paging::walk(self, self.state, address, Intent::Read, Accessor::SupervisorWithAc);
+        Some(mapping.ok().filter(|_| x86::is_canonical(address))?.frame + address % PAGE_SIZE)
+    }
+}
+
+impl PageTables for Space<'_> {
+    fn load(&self, address: u64) -> u64 {
+        let mut word = [0; 8];
+        self.ram.read(address, &mut word).map_or(u64::MAX, |()| u64::from_le_bytes(word))
+    }
+
+    /// The accessed bits stay as they are.
+    fn replace(&self, _: u64, _: u64, _: u64) -> bool {
+        true
+    }
+}

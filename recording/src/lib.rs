@@ -1,0 +1,86 @@
+//! Records and samples a guest from the host, with no help from the guest.
+//!
+//! An [`Observatory`] holds what a machine's vCPUs share, and gives each an [`Observer`], which is a
+//! sink of [flow](pt::flow). [`report`] reads what they wrote, and any other trace.
+
+#![forbid(unsafe_code)]
+
+mod branches;
+mod catalogue;
+mod flight;
+pub mod guest;
+mod observatory;
+mod observer;
+mod output;
+mod perf_data;
+mod plan;
+mod recorder;
+pub mod report;
+mod ring;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use observatory::{Machine, Observatory, Phase, SamplerStats};
+pub use observer::{Observer, Wishes};
+pub use plan::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
+
+/// Why a recording could not be made or read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The host refused something.
+    #[error("cannot {action} {path:?}")]
+    File {
+        /// What was tried.
+        action: &'static str,
+        /// With which file.
+        path: PathBuf,
+        /// The host's answer.
+        source: io::Error,
+    },
+    /// A recording would replace something else.
+    #[error("{0:?} is in the way, and is not a recording; remove it or choose another name")]
+    InTheWay(PathBuf),
+    /// The file cannot be reported on.
+    #[error("{path:?} {problem}")]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// A sampler names a function that the guest's kernel lacks.
+    #[error("the guest's kernel has no function {0:?}; see its /proc/kallsyms")]
+    NoSymbol(String),
+}
+
+impl Error {
+    /// For `map_err`.
+    fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
+        let path = path.into();
+        move |source| Self::File { action, path, source }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The little-endian number of `N` bytes at `offset`, if they are there.
+fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<u64> {
+    let field: &[u8; N] = bytes.get(offset..)?.first_chunk()?;
+    Some(field.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+/// `bytes` up to their first NUL.
+fn c_string(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
+/// A name that the guest chose, as one word that cannot steer a terminal or a parser.
+fn plain_name(bytes: &[u8]) -> String {
+    let plain = |c: char| if c.is_control() || c.is_whitespace() || c == ';' { '_' } else { c };
+    String::from_utf8_lossy(c_string(bytes)).chars().map(plain).collect()
+}

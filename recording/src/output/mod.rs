@@ -1,0 +1,237 @@
+//! The way from the vCPUs to the disk: a bounded queue, and a thread that empties it into a sink.
+
+mod streams;
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use pt::ledger::{Account, Cause};
+
+pub use self::streams::Streams;
+use crate::catalogue::{Fact, Note, PAGE};
+use crate::guest::Task;
+use crate::{Error, lock};
+
+pub enum Item {
+    /// Whole packets, of which the account has heard as buffered.
+    Trace {
+        cpu: u8,
+        tsc: u64,
+        bytes: Vec<u8>,
+        account: Option<Account>,
+    },
+    /// Why the next trace of this vCPU holds an OVF.
+    Gap {
+        cpu: u8,
+        tsc: u64,
+        cause: Cause,
+        bytes: u64,
+    },
+    Note(Note),
+    Sample(Box<Sample>),
+    LostSamples {
+        sampler: usize,
+        cpu: u8,
+        tsc: u64,
+        count: u64,
+    },
+}
+
+pub struct Sample {
+    pub sampler: usize,
+    pub cpu: u8,
+    pub tsc: u64,
+    pub task: Task,
+    pub ip: u64,
+    pub cr3: u64,
+    pub in_kernel: bool,
+    pub call_chain: Vec<u64>,
+    pub trace: Vec<u8>,
+}
+
+impl Item {
+    /// About how much memory it holds.
+    fn weight(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Trace { bytes, .. } => bytes.len(),
+                Self::Sample(sample) => {
+                    size_of::<Sample>() + sample.trace.len() + 8 * sample.call_chain.len()
+                }
+                Self::Note(Note { fact: Fact::Code { .. }, .. }) => PAGE,
+                _ => 0,
+            }
+    }
+}
+
+/// Files that stay readable wherever writing them ends.
+pub trait Sink: Send {
+    fn write(&mut self, item: &Item) -> io::Result<()>;
+    fn finish(&mut self) -> io::Result<()>;
+}
+
+#[derive(Default)]
+struct Queue {
+    items: VecDeque<Item>,
+    /// That of the trace and the samples, and that of all else, including the item being written.
+    weights: [usize; 2],
+    /// The run is ending, so the rate no longer counts.
+    hurries: bool,
+    closed: bool,
+}
+
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    capacity: usize,
+    writer: Mutex<Option<JoinHandle<Result<(), Error>>>>,
+}
+
+/// Clones share it.
+#[derive(Clone)]
+pub struct Output(Arc<Shared>);
+
+impl Output {
+    /// Notes may weigh this much, however little trace is buffered.
+    const NOTES_CAPACITY: usize = 64 << 20;
+
+    pub fn start(
+        mut sink: impl Sink + 'static,
+        path: &Path,
+        capacity: usize,
+        rate: Option<u64>,
+    ) -> Result<Self, Error> {
+        let (queue, changed, writer) = Default::default();
+        let output = Self(Arc::new(Shared { queue, changed, capacity, writer }));
+        let (own, failed) = (output.clone(), Error::file("write the recording", path));
+        let writer = thread::Builder::new()
+            .name("recording".into())
+            .spawn(move || own.serve(&mut sink, rate).map_err(failed));
+        *lock(&output.0.writer) = Some(writer.map_err(Error::file("start a thread for", path))?);
+        Ok(output)
+    }
+
+    fn class(item: &Item) -> usize {
+        usize::from(!matches!(item, Item::Trace { .. } | Item::Sample(_)))
+    }
+
+    fn has_room(&self, queue: &Queue, item: &Item) -> bool {
+        let class = Self::class(item);
+        let (held, capacity) =
+            (queue.weights[class], [self.0.capacity, Self::NOTES_CAPACITY][class]);
+        held == 0 || held + item.weight() <= capacity || queue.closed
+    }
+
+    /// Whether [`push`](Self::push) would not have to wait.
+    pub fn takes(&self, item: &Item) -> bool {
+        self.has_room(&lock(&self.0.queue), item)
+    }
+
+    /// Waits for room, and returns how long that took.
+    pub fn push(&self, item: Item) -> Duration {
+        let (mut queue, mut waited) = (lock(&self.0.queue), Duration::ZERO);
+        if !self.has_room(&queue, &item) {
+            let began = Instant::now();
+            let room = self.0.changed.wait_while(queue, |queue| !self.has_room(queue, &item));
+            (queue, waited) = (room.unwrap_or_else(PoisonError::into_inner), began.elapsed());
+        }
+        if !queue.closed {
+            queue.weights[Self::class(&item)] += item.weight();
+            queue.items.push_back(item);
+            self.0.changed.notify_all();
+        }
+        waited
+    }
+
+    pub fn hurry(&self) {
+        lock(&self.0.queue).hurries = true;
+        self.0.changed.notify_all();
+    }
+
+    /// Writes what is left, and says whether all was written.
+    pub fn close(&self) -> Result<(), Error> {
+        lock(&self.0.queue).closed = true;
+        self.hurry();
+        let writer = lock(&self.0.writer).take();
+        writer
+            .map_or(Ok(()), |it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+
+    /// After a failure the guest runs on, and the rest of its trace is lost.
+    fn serve(&self, sink: &mut impl Sink, rate: Option<u64>) -> io::Result<()> {
+        let (mut outcome, mut has_gap) = (Ok(()), [false; 1 << u8::BITS]);
+        while let Some(item) = self.next() {
+            outcome = outcome.and_then(|()| sink.write(&item));
+            if let Item::Trace { cpu, tsc, bytes, account: Some(account) } = &item {
+                let len = bytes.len() as u64;
+                if outcome.is_err() {
+                    if !std::mem::replace(&mut has_gap[usize::from(*cpu)], true) {
+                        account.open_gap(
+                            Cause::SinkTooSlow,
+                            account.statement().balance.delivered,
+                            *tsc,
+                        );
+                    }
+                    account.widen_gap(len);
+                }
+                account.post(|balance| {
+                    balance.buffered -= len;
+                    *if outcome.is_ok() { &mut balance.delivered } else { &mut balance.lost } +=
+                        len;
+                });
+            }
+            let class = Self::class(&item);
+            let mut queue = lock(&self.0.queue);
+            if let Some(rate) = rate.filter(|_| class == 0) {
+                let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
+                let woken = self.0.changed.wait_timeout_while(queue, pause, |queue| !queue.hurries);
+                queue = woken.unwrap_or_else(PoisonError::into_inner).0;
+            }
+            queue.weights[class] -= item.weight();
+            self.0.changed.notify_all();
+        }
+        outcome.and_then(|()| sink.finish())
+    }
+
+    fn next(&self) -> Option<Item> {
+        let queue =
+            self.0.changed.wait_while(lock(&self.0.queue), |it| it.items.is_empty() && !it.closed);
+        queue.unwrap_or_else(PoisonError::into_inner).items.pop_front()
+    }
+}
+
+/// The file by which a directory is known as one that a recording may replace.
+const MARKER: &str = "ptvmm-recording";
+
+/// Makes an empty recording at `path`, and gives its absolute path. As with perf, an earlier one
+/// becomes `PATH.old`.
+pub fn make_directory(path: &Path) -> Result<PathBuf, Error> {
+    let path: PathBuf = path.components().collect();
+    let is_recording = |path: &Path| path.join(MARKER).is_file() && !path.is_symlink();
+    if is_recording(&path) {
+        let old = path.with_added_extension("old");
+        if is_recording(&old) {
+            fs::remove_dir_all(&old).map_err(Error::file("remove", &old))?;
+        } else if old.symlink_metadata().is_ok() {
+            return Err(Error::InTheWay(old));
+        }
+        fs::rename(&path, &old).map_err(Error::file("set aside", &path))?;
+    }
+    let is_empty = match path.symlink_metadata() {
+        Err(_) => fs::create_dir(&path).map(|()| true).map_err(Error::file("create", &path))?,
+        // As mktemp(1) leaves it.
+        Ok(file) if file.is_file() && file.len() == 0 => {
+            fs::remove_file(&path).and_then(|()| fs::create_dir(&path)).is_ok()
+        }
+        Ok(_) => path.read_dir().is_ok_and(|mut entries| entries.next().is_none()),
+    };
+    if !is_empty {
+        return Err(Error::InTheWay(path));
+    }
+    let marked = fs::write(path.join(MARKER), "format 1\n").and_then(|()| path.canonicalize());
+    marked.map_err(Error::file("write in", &path))
+}

@@ -1,0 +1,78 @@
+//! perf's file format, as perf 6.1 reads it.
+
+mod code;
+mod directory;
+mod file;
+mod kcore;
+pub mod read;
+mod record;
+
+use std::path::PathBuf;
+
+pub use directory::PerfDirectory;
+use pt::encoder::Config;
+
+use crate::{Machine, SamplePlan};
+
+pub const MAGIC: [u8; 8] = *b"PERFILE2";
+const HEADER_SIZE: u64 = 104;
+
+/// The names of a recording's files. perf chose the first four.
+pub const DATA: &str = "data";
+pub const KCORE: &str = "kcore_dir/kcore";
+pub const KALLSYMS: &str = "kcore_dir/kallsyms";
+const MODULES: &str = "kcore_dir/modules";
+/// The directory with the code of user processes.
+pub const CODE: &str = "ptvmm-code";
+
+/// The records that perf's tool defines.
+mod tool {
+    pub const ATTR: u32 = 64;
+    pub const TRACING_DATA: u32 = 66;
+    pub const ID_INDEX: u32 = 69;
+    pub const AUXTRACE_INFO: u32 = 70;
+    pub const AUXTRACE: u32 = 71;
+    pub const COMPRESSED: u32 = 81;
+    /// The type of an AUXTRACE_INFO.
+    pub const INTEL_PT: u64 = 1;
+}
+
+/// An AUX record's flags have a byte for its PMU's own use. Ours holds one more than the index of
+/// a gap's cause.
+const CAUSE_SHIFT: u32 = 8;
+
+/// From the TSC to nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Conversion {
+    shift: u32,
+    multiplier: u64,
+    zero: u64,
+}
+
+impl Conversion {
+    pub fn nanoseconds(self, tsc: u64) -> u64 {
+        let scaled = (u128::from(tsc) * u128::from(self.multiplier)).checked_shr(self.shift);
+        self.zero.wrapping_add(scaled.unwrap_or(0) as u64)
+    }
+}
+
+/// What a file's header says.
+#[derive(Clone)]
+pub struct Description {
+    pub cpus: u8,
+    conversion: Conversion,
+    /// That of the trace, if there is any.
+    config: Option<Config>,
+    samplers: Vec<SamplePlan>,
+    shares: Vec<PathBuf>,
+}
+
+impl Description {
+    pub fn new(machine: &Machine, config: Option<Config>, samplers: Vec<SamplePlan>) -> Self {
+        // perf keeps the multiplier in 32 bits.
+        const SHIFT: u32 = 30;
+        let multiplier = (1_000_000_000 << SHIFT) / machine.tsc_hz.max(1);
+        let conversion = Conversion { shift: SHIFT, multiplier, zero: 0 };
+        Self { cpus: machine.cpus, conversion, config, samplers, shares: machine.shares.clone() }
+    }
+}

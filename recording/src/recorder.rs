@@ -1,0 +1,175 @@
+//! One vCPU's part of a whole trace.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use pt::encoder::{Config, Encoder};
+use pt::flow::{Batch, Event, Place};
+use pt::ledger::{Account, Cause};
+
+use crate::branches::Branches;
+use crate::output::{Item, Output};
+use crate::plan::{Format, OnFull, RecordPlan};
+
+/// What the vCPUs share of a recording.
+pub struct Recording {
+    pub plan: RecordPlan,
+    pub config: Config,
+    pub output: Output,
+    /// Trace that is this old is passed on, however little there is. In ticks of the TSC, as is
+    /// the duration.
+    pub patience: u64,
+    pub duration: u64,
+    /// The time of the first vCPU's start.
+    pub began: AtomicU64,
+    pub size: AtomicU64,
+    /// It has reached its size or its duration.
+    pub is_over: AtomicBool,
+}
+
+enum Writer {
+    Packets(Box<Encoder>),
+    Text(Box<Branches>),
+}
+
+pub struct Recorder {
+    recording: Arc<Recording>,
+    cpu: u8,
+    account: Account,
+    writer: Writer,
+    /// What has not been passed on, and when that began.
+    piece: Vec<u8>,
+    piece_began: u64,
+    tsc: u64,
+    /// How many bytes have been passed on, and how many dropped since the last.
+    position: u64,
+    dropped: Option<u64>,
+}
+
+impl Recorder {
+    pub fn start(
+        recording: Arc<Recording>,
+        cpu: u8,
+        account: Account,
+        place: Place,
+        tsc: u64,
+    ) -> Self {
+        recording.began.fetch_min(tsc, Relaxed);
+        let (piece, writer) = if recording.plan.format == Format::Branches {
+            let mut text = Branches::new(recording.config, place);
+            (text.state("start", tsc).to_vec(), Writer::Text(text.into()))
+        } else {
+            let mut encoder = Encoder::new(recording.config, place, tsc);
+            (encoder.begin().to_vec(), Writer::Packets(encoder.into()))
+        };
+        Self {
+            recording,
+            cpu,
+            account,
+            writer,
+            piece,
+            piece_began: tsc,
+            tsc,
+            position: 0,
+            dropped: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.recording.is_over.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn flow(&mut self, batch: Batch<'_>) {
+        if let Event::Gap { cause, .. } = batch.end
+            && self.dropped.is_none()
+        {
+            self.account.open_gap(cause, self.position + self.piece.len() as u64, self.tsc);
+            self.account.close_gap(batch.tsc);
+            self.recording.output.push(Item::Gap {
+                cpu: self.cpu,
+                tsc: batch.tsc,
+                cause,
+                bytes: 0,
+            });
+        }
+        self.tsc = batch.tsc;
+        self.piece.extend_from_slice(match &mut self.writer {
+            Writer::Packets(encoder) => encoder.encode(batch),
+            Writer::Text(text) => text.describe(batch),
+        });
+        let recording = &*self.recording;
+        if self.tsc.saturating_sub(recording.began.load(Relaxed)) >= recording.duration {
+            recording.is_over.store(true, Relaxed);
+        }
+        let is_due = self.piece.len() >= recording.plan.watermark
+            || self.tsc.wrapping_sub(self.piece_began) >= recording.patience;
+        // If the piece is dropped, the stream must start again from a known address.
+        if is_due && !matches!(batch.end, Event::Cr3Somewhere(_)) {
+            self.pass_on(recording.plan.on_full);
+        }
+    }
+
+    /// Makes decoders catch up, here, with whatever has been noted until `tsc`.
+    pub fn synchronise(&mut self, tsc: u64) {
+        if let Writer::Packets(encoder) = &mut self.writer
+            && encoder.in_context()
+        {
+            self.piece.extend_from_slice(encoder.synchronise(tsc));
+        }
+    }
+
+    pub fn change_source(&mut self) {
+        if let Writer::Packets(encoder) = &mut self.writer {
+            encoder.change_source();
+        }
+    }
+
+    pub fn finish(mut self) {
+        if let Writer::Packets(encoder) = &mut self.writer {
+            self.piece.extend_from_slice(encoder.end());
+        }
+        self.pass_on(OnFull::Stall);
+    }
+
+    fn pass_on(&mut self, on_full: OnFull) {
+        let Recording { plan, output, size, is_over, .. } = &*self.recording;
+        let began = std::mem::replace(&mut self.piece_began, self.tsc);
+        if self.piece.is_empty() {
+            return;
+        }
+        let next = Vec::with_capacity(self.piece.capacity().min(2 * plan.watermark));
+        let (bytes, cpu) = (std::mem::replace(&mut self.piece, next), self.cpu);
+        let len = bytes.len() as u64;
+        let item = Item::Trace { cpu, tsc: began, bytes, account: Some(self.account.clone()) };
+        if on_full == OnFull::Drop && !output.takes(&item) {
+            return self.drop_piece(len, began);
+        }
+        if size.fetch_add(len, Relaxed) + len > plan.max_size.unwrap_or(u64::MAX) {
+            return is_over.store(true, Relaxed);
+        }
+        if let Some(bytes) = self.dropped.take() {
+            self.account.close_gap(began);
+            output.push(Item::Gap { cpu, tsc: began, cause: Cause::SinkTooSlow, bytes });
+        }
+        self.position += len;
+        self.account.post(|it| (it.produced, it.buffered) = (it.produced + len, it.buffered + len));
+        let waited = output.push(item).as_nanos() as u64;
+        self.account.post(|balance| balance.stalled_ns += waited);
+    }
+
+    fn drop_piece(&mut self, len: u64, began: u64) {
+        if self.dropped.is_none() {
+            self.account.open_gap(Cause::SinkTooSlow, self.position, began);
+        }
+        *self.dropped.get_or_insert(0) += len;
+        self.account.widen_gap(len);
+        self.account.post(|it| (it.produced, it.lost) = (it.produced + len, it.lost + len));
+        self.piece.extend_from_slice(match &mut self.writer {
+            Writer::Packets(encoder) => encoder.restart(),
+            Writer::Text(text) => text.state("gap", self.tsc),
+        });
+    }
+}

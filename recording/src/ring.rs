@@ -1,0 +1,84 @@
+//! The newest trace of one vCPU.
+
+use std::collections::VecDeque;
+
+use pt::encoder::{Config, Encoder};
+use pt::flow::{Batch, Event, Place};
+use pt::ledger::Account;
+use pt::packet::find_psb;
+
+pub struct Ring {
+    encoder: Encoder,
+    bytes: VecDeque<u8>,
+    size: usize,
+    account: Account,
+    /// The bytes since the start, and those of them that the account has heard of.
+    produced: u64,
+    posted: (u64, u64),
+    pub tsc: u64,
+}
+
+impl Ring {
+    pub fn new(config: Config, size: usize, account: Account, place: Place, tsc: u64) -> Self {
+        let mut encoder = Encoder::new(config, place, tsc);
+        let mut bytes = VecDeque::new();
+        let produced = append(&mut bytes, size, encoder.begin());
+        Self { encoder, bytes, size, account, produced, posted: (0, 0), tsc }
+    }
+
+    pub fn config(&self) -> &Config {
+        self.encoder.config()
+    }
+
+    #[inline]
+    pub fn flow(&mut self, batch: Batch<'_>) {
+        if let Event::Gap { cause, .. } = batch.end {
+            self.account.open_gap(cause, self.produced, self.tsc);
+            self.account.close_gap(batch.tsc);
+        }
+        self.tsc = batch.tsc;
+        self.produced += append(&mut self.bytes, self.size, self.encoder.encode(batch));
+    }
+
+    /// Makes decoders catch up, here, with whatever has been noted until `tsc`.
+    pub fn synchronise(&mut self, tsc: u64) {
+        if self.encoder.in_context() {
+            self.produced += append(&mut self.bytes, self.size, self.encoder.synchronise(tsc));
+        }
+    }
+
+    pub fn change_source(&mut self) {
+        self.encoder.change_source();
+    }
+
+    /// At most `size` bytes that begin with a PSB, and end where the last batch did. As for Linux's
+    /// own samples, the stream stops and starts for this.
+    pub fn newest(&mut self, size: usize) -> Vec<u8> {
+        self.produced += append(&mut self.bytes, self.size, self.encoder.end());
+        let mut newest: Vec<_> =
+            self.bytes.range(self.bytes.len().saturating_sub(size)..).copied().collect();
+        newest.drain(..find_psb(&newest).unwrap_or(newest.len()));
+        self.produced += append(&mut self.bytes, self.size, self.encoder.begin());
+        self.post();
+        newest
+    }
+
+    /// Other rings may share the account.
+    pub fn post(&mut self) {
+        let now = (self.produced, self.bytes.len() as u64);
+        let before = std::mem::replace(&mut self.posted, now);
+        self.account.post(|balance| {
+            balance.produced += now.0 - before.0;
+            balance.buffered += now.1 - before.1;
+            balance.overwritten += (now.0 - now.1) - (before.0 - before.1);
+        });
+    }
+}
+
+#[inline]
+fn append(bytes: &mut VecDeque<u8>, size: usize, new: &[u8]) -> u64 {
+    let kept = &new[new.len().saturating_sub(size)..];
+    bytes.drain(..(bytes.len() + kept.len()).saturating_sub(size));
+    bytes.extend(kept);
+    new.len() as u64
+}

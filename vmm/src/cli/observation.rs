@@ -1,0 +1,340 @@
+//! `--record`, `--flight-recorder` and `--sample`: a file or an event, then options after commas.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use perf_host::Rate;
+use recording::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
+
+use super::values::{duration, size};
+use crate::error::Error;
+use crate::machine::{Tracepoint, Trigger};
+
+const SETTINGS: &str = "user, kernel, noretcomp, timing, range, cr3";
+const KIB: u64 = 1 << 10;
+const GIB: u64 = 1 << 30;
+const MAX_SAMPLERS: usize = 64;
+
+/// An option's key and its value.
+type Pair<'a> = (&'a str, &'a str);
+
+#[derive(Debug, Args)]
+pub struct ObservationOptions {
+    /// Record the guest into FILE, which `perf script -i` and `ptvmm report` read
+    ///
+    /// Options: user, kernel, noretcomp, timing=none|tsc|mtc|cyc, range=FIRST-LAST, cr3=ADDRESS,
+    /// from=command|boot, duration=TIME, max-size=SIZE, watermark=SIZE, buffer=SIZE, rate=SIZE,
+    /// on-full=stall|drop, format=perf|raw|branches
+    #[arg(long, value_name = "FILE[,OPTIONS]", value_parser = OsStringValueParser::new().try_map(record))]
+    record: Option<RecordPlan>,
+
+    /// Keep each vCPU's newest trace, and write it to FILE at a crash, on SIGUSR1 and at the end
+    ///
+    /// Options: size=SIZE, and those of --record from user to cr3
+    #[arg(long, value_name = "FILE[,size=SIZE]", value_parser = OsStringValueParser::new().try_map(flight))]
+    flight_recorder: Option<FlightPlan>,
+
+    /// Take samples, each with the newest SIZE bytes of trace; may be repeated
+    ///
+    /// EVENT is one of the host's, such as cpu-clock or sched:sched_switch; ptvmm:exit, ptvmm:msr,
+    /// ptvmm:pmi, ptvmm:handover or ptvmm:loss; or guest:FUNCTION in the guest's kernel.
+    /// Further options: from, and those of --record from user to cr3
+    #[arg(long, value_name = "event=EVENT[,period=N|,freq=N][,size=SIZE]", value_parser = sample)]
+    sample: Vec<(SamplePlan, Trigger)>,
+
+    /// Where the samples go [default: samples.data]
+    #[arg(long, value_name = "FILE", requires = "sample")]
+    sample_file: Option<PathBuf>,
+}
+
+impl ObservationOptions {
+    pub fn has_flight_recorder(&self) -> bool {
+        self.flight_recorder.is_some()
+    }
+
+    /// What is to be observed, if anything, and what makes each sampler's samples due.
+    pub fn plan(&self) -> Result<Option<(Plan, Vec<Trigger>)>, Error> {
+        let (samplers, triggers): (Vec<_>, _) = self.sample.iter().cloned().unzip();
+        let sample_file = self.sample_file.clone().unwrap_or("samples.data".into());
+        let (record, flight) = (self.record.clone(), self.flight_recorder.clone());
+        let paths = [
+            record.as_ref().map(|it| &it.path),
+            flight.as_ref().map(|it| &it.path),
+            samplers.first().map(|_| &sample_file),
+        ];
+        let paths: Vec<_> =
+            paths.into_iter().flatten().map(|it| std::path::absolute(it).ok()).collect();
+        if (1..paths.len()).any(|index| paths[..index].contains(&paths[index])) {
+            return Err(Error::Usage(
+                "a recording, the flight recorder and the samples each need a file of their own",
+            ));
+        }
+        if samplers.len() > MAX_SAMPLERS {
+            return Err(Error::Usage("there can be at most 64 samplers"));
+        }
+        Ok((!paths.is_empty())
+            .then_some((Plan { record, flight, samplers, sample_file }, triggers)))
+    }
+}
+
+/// The options at the end of `text`, and what comes before them. A file's name may have commas,
+/// unless what follows the last looks like an option.
+fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
+    let (mut file, mut options) = (text.as_bytes(), Vec::new());
+    while let Some(comma) = file.iter().rposition(|&byte| byte == b',')
+        && let Ok(word) = str::from_utf8(&file[comma + 1..])
+        && !word.contains('/')
+        && (word.contains('=') || word.bytes().all(|it| it.is_ascii_lowercase()))
+    {
+        options.insert(0, key_and_value(word));
+        file = &file[..comma];
+    }
+    if file.is_empty() {
+        Err("give a file's name first".into())
+    } else {
+        Ok((OsStr::from_bytes(file).into(), options))
+    }
+}
+
+fn key_and_value(word: &str) -> Pair<'_> {
+    word.split_once('=').unwrap_or((word, "on"))
+}
+
+/// Gives each option to `take`, which says whether it is one of its `own`, or else to the settings.
+fn apply(
+    options: &[Pair<'_>],
+    own: &str,
+    mut take: impl FnMut(&str, &str) -> Result<bool, String>,
+) -> Result<Settings, String> {
+    let (mut settings, mut levels) = (Settings::default(), [None, None]);
+    let mut one = |key: &str, value: &str| {
+        let switch = || choice(value, [("on", true), ("off", false)]);
+        match key {
+            "kernel" => levels[0] = Some(switch()?),
+            "user" => levels[1] = Some(switch()?),
+            "noretcomp" => settings.compress_returns = !switch()?,
+            "timing" => {
+                let names = [
+                    ("none", Timing::None),
+                    ("tsc", Timing::Tsc),
+                    ("mtc", Timing::Mtc),
+                    ("cyc", Timing::Cyc),
+                ];
+                settings.timing = choice(value, names)?;
+            }
+            "range" => settings.range = Some(range(value)?),
+            "cr3" => settings.cr3 = Some(address(value)?),
+            _ if take(key, value)? => {}
+            _ => return Err(format!("the options are {own}, {SETTINGS}")),
+        }
+        Ok(())
+    };
+    options.iter().try_for_each(|&(key, value)| {
+        one(key, value).map_err(|problem| format!("{key:?}: {problem}"))
+    })?;
+    // To name one level is to leave out the other.
+    let default = !levels.contains(&Some(true));
+    [settings.kernel, settings.user] = levels.map(|level| level.unwrap_or(default));
+    if settings.kernel || settings.user {
+        Ok(settings)
+    } else {
+        Err("trace user or kernel code, or both".into())
+    }
+}
+
+fn choice<T: Copy, const N: usize>(text: &str, names: [(&str, T); N]) -> Result<T, String> {
+    let found = names.iter().find(|name| name.0 == text).map(|name| name.1);
+    found.ok_or_else(|| format!("give one of {}", names.map(|name| name.0).join(", ")))
+}
+
+fn address(text: &str) -> Result<u64, String> {
+    u64::from_str_radix(text.trim_start_matches("0x"), 16)
+        .map_err(|_| "give an address in hexadecimal".into())
+}
+
+fn range(text: &str) -> Result<RangeInclusive<u64>, String> {
+    let (first, last) =
+        text.split_once('-').ok_or("give two addresses, as in 0x401000-0x401fff")?;
+    Some(address(first)?..=address(last)?)
+        .filter(|it| !it.is_empty())
+        .ok_or("give the lower address first".into())
+}
+
+fn size_from(least: u64, most: u64, text: &str) -> Result<u64, String> {
+    let shown = |size: u64| {
+        if size >= GIB { format!("{}G", size / GIB) } else { format!("{}K", size / KIB) }
+    };
+    let refusal = || format!("give a size from {} to {}", shown(least), shown(most));
+    Some(size(text)?).filter(|size| (least..=most).contains(size)).ok_or_else(refusal)
+}
+
+fn from_boot(text: &str) -> Result<bool, String> {
+    choice(text, [("command", false), ("boot", true)])
+}
+
+/// perf tells tasks and versions of code apart by time.
+fn timed(settings: Settings) -> Result<Settings, String> {
+    if settings.timing == Timing::None {
+        Err("timing=none needs format=raw".into())
+    } else {
+        Ok(settings)
+    }
+}
+
+fn record(text: OsString) -> Result<RecordPlan, String> {
+    let (path, options) = split_file(&text)?;
+    let mut plan = RecordPlan::new(path);
+    let own = "format, from, duration, max-size, watermark, buffer, rate, on-full";
+    let settings = apply(&options, own, |key, value| {
+        match key {
+            "format" => {
+                plan.format = choice(
+                    value,
+                    [("perf", Format::Perf), ("raw", Format::Raw), ("branches", Format::Branches)],
+                )?
+            }
+            "from" => plan.from_boot = from_boot(value)?,
+            "duration" => plan.duration = Some(duration(value)?),
+            "max-size" => plan.max_size = Some(size_from(64 * KIB, GIB << 20, value)?),
+            "watermark" => plan.watermark = size_from(KIB, GIB, value)? as usize,
+            "buffer" => plan.buffer = size_from(KIB, 64 * GIB, value)? as usize,
+            "rate" => plan.rate = Some(size_from(KIB, GIB << 10, value)?),
+            "on-full" => {
+                plan.on_full = choice(value, [("stall", OnFull::Stall), ("drop", OnFull::Drop)])?
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    plan.settings = match plan.format {
+        Format::Perf => timed(settings)?,
+        Format::Branches if settings.range.is_some() => {
+            return Err("format=branches takes no range".into());
+        }
+        _ => settings,
+    };
+    Ok(plan)
+}
+
+fn flight(text: OsString) -> Result<FlightPlan, String> {
+    let (path, options) = split_file(&text)?;
+    let mut size = 4 << 20;
+    let settings = apply(&options, "size", |key, value| {
+        if key == "size" {
+            size = size_from(16 * KIB, 4 * GIB, value)? as usize;
+        }
+        Ok(key == "size")
+    })?;
+    Ok(FlightPlan { path, size, settings: timed(settings)? })
+}
+
+fn sample(text: &str) -> Result<(SamplePlan, Trigger), String> {
+    let options: Vec<_> = text.split(',').map(key_and_value).collect();
+    let (mut name, mut rate, mut bytes, mut boot) = (None, None, 4 * KIB, false);
+    let settings = apply(&options, "event, period, freq, size, from", |key, value| {
+        let count = || {
+            value
+                .parse()
+                .ok()
+                .filter(|count| (1..1 << 63).contains(count))
+                .ok_or("give a whole number above 0")
+        };
+        match key {
+            "event" => name = Some(value.to_owned()),
+            "period" | "freq" if rate.is_some() => {
+                return Err("give one period or one frequency".into());
+            }
+            "period" => rate = Some(Rate::Period(count()?)),
+            "freq" => rate = Some(Rate::Frequency(count()?)),
+            "size" if size(value) == Ok(0) => bytes = 0,
+            "size" => {
+                bytes =
+                    size_from(SamplePlan::MIN_SIZE as u64, SamplePlan::MAX_SIZE as u64, value)? & !7
+            }
+            "from" => boot = from_boot(value)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    let name = name.ok_or("name an event, as in event=cpu-clock")?;
+    let function = name.strip_prefix("guest:").map(str::to_owned);
+    let rate =
+        rate.unwrap_or(if name.contains(':') { Rate::Period(1) } else { Rate::Frequency(1000) });
+    let (trigger, period) = match (name.strip_prefix("ptvmm:"), rate) {
+        (None, Rate::Period(period)) if function.is_some() => (Trigger::Function, period),
+        (Some(point), Rate::Period(period)) => {
+            (Trigger::Own(choice(point, Tracepoint::NAMES)?, period), period)
+        }
+        (point, _) if point.is_some() || function.is_some() => {
+            return Err("this event takes a period, not a frequency".into());
+        }
+        (_, Rate::Frequency(hertz)) if name.ends_with("-clock") => {
+            (Trigger::Host(name.clone(), rate), 1_000_000_000 / hertz)
+        }
+        (_, Rate::Frequency(_)) => (Trigger::Host(name.clone(), rate), 1),
+        (_, Rate::Period(period)) => (Trigger::Host(name.clone(), rate), period),
+    };
+    let settings = timed(settings)?;
+    Ok((
+        SamplePlan { name, function, period, size: bytes as usize, settings, from_boot: boot },
+        trigger,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+
+    #[test]
+    fn a_files_name_may_be_anything() {
+        for name in [&b"a b"[..], b"a,b.data", b"x,y=1/z", b"\xFF,\xFE"] {
+            let plan = record(OsString::from_vec([name, b",user,max-size=1m"].concat())).unwrap();
+            assert_eq!(plan.path.as_os_str().as_bytes(), name);
+            assert_eq!((plan.settings.kernel, plan.max_size), (false, Some(1 << 20)));
+        }
+    }
+
+    #[test]
+    fn levels_are_named_or_left_out() {
+        for (options, levels) in [
+            ("", [true, true]),
+            (",kernel", [true, false]),
+            (",kernel=off", [false, true]),
+            (",user,kernel", [true, true]),
+        ] {
+            let Settings { kernel, user, .. } =
+                record(format!("f{options}").into()).unwrap().settings;
+            assert_eq!([kernel, user], levels);
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_option_and_the_cure() {
+        for (text, words) in [
+            (",user", "file's name"),
+            ("f,usr", "the options are format"),
+            ("f,format=json", "perf, raw, branches"),
+            ("f,range=9-1", "lower address"),
+            ("f,watermark=0", "from 1K"),
+            ("f,timing=none", "format=raw"),
+            ("f,user=off,kernel=off", "or both"),
+        ] {
+            assert!(record(text.into()).unwrap_err().contains(words), "{text}");
+        }
+        for (text, words) in [
+            ("size=4K", "name an event"),
+            ("event=cycles,size=61K", "to 60K"),
+            ("event=cycles,period=1,freq=1", "one period"),
+            ("event=ptvmm:nap", "exit, msr"),
+            ("event=guest:schedule,freq=9", "takes a period"),
+        ] {
+            assert!(sample(text).unwrap_err().contains(words), "{text}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What makes a sample due: the host's perf events on a vCPU's thread, and ptvmm's own tracepoints.
+
+use std::os::fd::AsFd;
+
+use perf_host::{Rate, Sampler, Target};
+
+use super::board::Board;
+use crate::error::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracepoint {
+    /// An access to a port, a device's memory or an MSR has come to ptvmm.
+    Exit,
+    Msr,
+    Pmi,
+    Handover,
+    /// The ledger has a new gap.
+    Loss,
+}
+
+impl Tracepoint {
+    pub const NAMES: [(&str, Self); 5] = [
+        ("exit", Self::Exit),
+        ("msr", Self::Msr),
+        ("pmi", Self::Pmi),
+        ("handover", Self::Handover),
+        ("loss", Self::Loss),
+    ];
+}
+
+#[derive(Clone, Debug)]
+pub enum Trigger {
+    Host(String, Rate),
+    /// With its period.
+    Own(Tracepoint, u64),
+    /// The observer sees to these itself.
+    Function,
+}
+
+impl Trigger {
+    /// Starts the host's event on this thread, if it is such a trigger. On the software CPU the guest
+    /// is user code, so the right to sample only that will do.
+    pub fn start_on_host(&self, uses_kvm: bool) -> Result<Option<Sampler>, Error> {
+        let Self::Host(name, rate) = self else { return Ok(None) };
+        let started = Target::named(name).and_then(|target| match Sampler::start(target, *rate) {
+            Err(error)
+                if error.errno == Some(libc::EACCES) && !uses_kvm && !target.is_tracepoint() =>
+            {
+                Sampler::start(target.user_only(), *rate)
+            }
+            started => started,
+        });
+        started.map(Some).map_err(|error| Error::Sampler(name.clone(), error))
+    }
+}
+
+struct Countdown {
+    point: Tracepoint,
+    period: u64,
+    hits: u64,
+}
+
+/// The triggers that are running on one vCPU, each with the number of its sampler.
+#[derive(Default)]
+pub struct Triggers {
+    on_host: Vec<(usize, Sampler)>,
+    own: Vec<(usize, Countdown)>,
+    /// A bit for each tracepoint that has a user.
+    enabled: u8,
+    is_due: bool,
+}
+
+impl Triggers {
+    /// Starts and stops triggers. Must be called on the vCPU's own thread.
+    pub fn keep_running(
+        &mut self,
+        all: &[Trigger],
+        running: &[bool],
+        board: &Board,
+        vcpu: u8,
+    ) -> Result<(), Error> {
+        self.on_host.retain(|it| running[it.0]);
+        self.own.retain(|it| running[it.0]);
+        for (index, trigger) in all.iter().enumerate().filter(|it| running[it.0]) {
+            if self.on_host.iter().any(|it| it.0 == index)
+                || self.own.iter().any(|it| it.0 == index)
+            {
+                continue;
+            }
+            if let &Trigger::Own(point, period) = trigger {
+                self.own.push((index, Countdown { point, period, hits: 0 }));
+            } else if let Some(sampler) = trigger.start_on_host(board.kvm.is_some())? {
+                board
+                    .kvm
+                    .iter()
+                    .try_for_each(|_| board.kick_when_readable(vcpu, sampler.as_fd()))?;
+                self.on_host.push((index, sampler));
+            }
+        }
+        self.enabled = self.own.iter().fold(0, |bits, it| bits | 1 << it.1.point as u8);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_enabled(&self, point: Tracepoint) -> bool {
+        self.enabled >> point as u8 & 1 != 0
+    }
+
+    #[inline]
+    pub fn hit(&mut self, point: Tracepoint) {
+        if self.is_enabled(point) {
+            for (_, countdown) in self.own.iter_mut().filter(|it| it.1.point == point) {
+                countdown.hits += 1;
+                self.is_due |= countdown.hits >= countdown.period;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.is_due || self.on_host.iter().any(|it| it.1.has_news())
+    }
+
+    /// Each sampler with samples due, and their number.
+    pub fn take_due(&mut self) -> impl Iterator<Item = (usize, u64)> {
+        self.is_due = false;
+        let on_host = self.on_host.iter_mut().map(|(index, sampler)| {
+            let samples = sampler.take();
+            (*index, samples.taken + samples.lost)
+        });
+        let own = self.own.iter_mut().map(|(index, Countdown { period, hits, .. })| {
+            (*index, std::mem::replace(hits, *hits % *period) / *period)
+        });
+        on_host.chain(own).filter(|it| it.1 > 0)
+    }
+}
