@@ -151,6 +151,45 @@ static void counted(long count)
 			 : "rax");
 }
 
+static CALLED void busy(long nanoseconds)
+{
+	for (long end = now() + nanoseconds; now() < end;)
+		for (volatile int round = 0; round < 20000; round++)
+			;
+}
+
+static CALLED void other(long nanoseconds)
+{
+	for (long end = now() + nanoseconds; now() < end;)
+		for (volatile int round = 0; round < 20000; round++)
+			;
+}
+
+/* Seven tenths of the time go to busy(). */
+static void shares(long count)
+{
+	while (count--) {
+		busy(7100000);
+		other(3043000);
+	}
+}
+
+/* Writes other code to one address each round: so many NOPs, then a jump over a trap, and a RET. */
+static void generates(long count)
+{
+	char *code = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC,
+			  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (code == MAP_FAILED)
+		err(1, "mmap");
+	printf("%lx\n", (unsigned long)code);
+	for (long nops = 0; nops < count; nops++) {
+		memset(code, 0x90, nops);
+		memcpy(code + nops, "\xeb\x01\xcc\xc3", 4);
+		((void (*)(void))code)();
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct {
@@ -159,7 +198,8 @@ int main(int argc, char **argv)
 	} jobs[] = {
 		{ "calls", calls },	  { "events", events }, { "family", family },
 		{ "announce", announce }, { "sleeps", sleeps }, { "signals", signals },
-		{ "ptwrites", ptwrites }, { "counted", counted },
+		{ "ptwrites", ptwrites }, { "counted", counted }, { "shares", shares },
+		{ "generates", generates },
 	};
 
 	for (unsigned job = 0; argc == 3 && job < sizeof(jobs) / sizeof(jobs[0]); job++)

@@ -121,13 +121,20 @@ impl Catalogue {
         }
     }
 
-    /// Saves the page at `address` if it is news. Returns the time since which it has been known.
-    pub fn note_code(&mut self, state: &VcpuState, pid: u32, address: u64, tsc: u64) -> u64 {
+    /// Saves the page at `address` if it is news. Returns the time since which it has been known,
+    /// unless it is not mapped.
+    pub fn note_code(
+        &mut self,
+        state: &VcpuState,
+        pid: u32,
+        address: u64,
+        tsc: u64,
+    ) -> Option<u64> {
         let pid = (!is_kernel_address(address)).then_some(pid);
         let before = address.wrapping_sub(PAGE_SIZE);
         let has_tail = pid.is_some() && self.pages.contains_key(&(pid, before));
-        let pages = [Some(address), has_tail.then_some(before)].into_iter().flatten();
-        pages.filter_map(|address| self.note_page(state, pid, address, tsc)).max().unwrap_or(0)
+        let since = self.note_page(state, pid, address, tsc)?;
+        Some(since).max(has_tail.then(|| self.note_page(state, pid, before, tsc)).flatten())
     }
 
     fn note_page(

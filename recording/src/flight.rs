@@ -54,7 +54,7 @@ impl Flight {
             Some(Item::Trace {
                 cpu,
                 tsc: ring.tsc,
-                bytes: ring.newest(self.plan.size),
+                bytes: ring.newest(self.plan.size, ring.tsc),
                 account: None,
             })
         };

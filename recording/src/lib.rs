@@ -14,6 +14,7 @@ mod observer;
 mod output;
 mod perf_data;
 mod plan;
+mod prospector;
 mod recorder;
 pub mod report;
 mod ring;

@@ -11,6 +11,7 @@ use crate::flight::CRASH_FUNCTIONS;
 use crate::guest::{Linux, Task};
 use crate::output::{Item, Sample};
 use crate::plan::Format;
+use crate::prospector::Prospector;
 use crate::recorder::Recorder;
 use crate::ring::Ring;
 use crate::{Error, Observatory, lock};
@@ -25,7 +26,7 @@ pub struct Wishes {
     pub code: bool,
     /// [`Observer::probe`] is to be called before the instruction at each of these addresses.
     pub probes: Vec<u64>,
-    /// It needs one of those, or flow that the host's PT cannot give.
+    /// The host's PT will not do as the source.
     pub software_cpu: bool,
     /// Whether each sampler is running.
     pub samplers: Vec<bool>,
@@ -51,6 +52,8 @@ pub struct Observer {
     user_cr3: u64,
     /// When decoders were last made to catch up.
     synchronised: u64,
+    /// Present while flow comes from the host's PT.
+    prospector: Option<Prospector>,
     /// Each probe's address, with its sampler and the entries until its next sample, or else a crash.
     probes: Vec<(u64, Option<(usize, u64)>)>,
 }
@@ -72,6 +75,7 @@ impl Observer {
             task_slot: None,
             user_cr3: 0,
             synchronised: 0,
+            prospector: None,
             probes: Vec::new(),
         }
     }
@@ -140,8 +144,9 @@ impl Observer {
         }
         self.generation = generation;
         self.place_probes(&samplers)?;
-        let software_cpu =
-            code || format == Some(Format::Branches) || !configs.iter().all(pt::host::can_serve);
+        let software_cpu = has_functions
+            || format == Some(Format::Branches)
+            || !configs.iter().all(pt::host::can_serve);
         Ok(Wishes {
             code,
             probes: self.probes.iter().map(|probe| probe.0).collect(),
@@ -188,12 +193,41 @@ impl Observer {
         }
         self.each_ring(|ring| ring.flow(batch));
         if self.follows_tasks {
+            let before = self.task.pid;
             self.follow_task(batch.end.destination(), batch.tsc);
+            if let Some(prospector) = &mut self.prospector {
+                prospector.flow(
+                    &batch,
+                    [before, self.task.pid],
+                    &*self.shared.machine.ram,
+                    &self.shared.catalogue,
+                );
+            }
+        }
+    }
+
+    /// Must be called whenever the host's PT starts to give flow, for a vCPU in `state`.
+    pub fn start_host_source(&mut self, state: &VcpuState, tsc: u64) {
+        if !self.follows_tasks {
+            return;
+        }
+        self.find_linux(state);
+        self.prospector.get_or_insert_with(|| Prospector::new(tsc));
+        self.task_slot = None;
+        self.follow_task(Some(&Place::of(state)), tsc);
+        if let Some(prospector) = &mut self.prospector {
+            prospector.resume(
+                state,
+                self.task.pid,
+                &*self.shared.machine.ram,
+                &self.shared.catalogue,
+            );
         }
     }
 
     /// Must be called when flow starts to come from another source.
     pub fn change_source(&mut self) {
+        self.prospector = None;
         self.recorder.iter_mut().for_each(Recorder::change_source);
         self.each_ring(Ring::change_source);
     }
@@ -202,7 +236,7 @@ impl Observer {
     pub fn runs_code(&mut self, state: &VcpuState, page: u64, tsc: u64) {
         self.find_linux(state);
         let since = lock(&self.shared.catalogue).note_code(state, self.task.pid, page, tsc);
-        if since > self.synchronised || since == tsc {
+        if since.is_some_and(|since| since > self.synchronised || since == tsc) {
             self.synchronised = tsc;
             self.recorder.iter_mut().for_each(|recorder| recorder.synchronise(tsc));
             self.each_ring(|ring| ring.synchronise(tsc));
@@ -249,7 +283,7 @@ impl Observer {
         let linux = self.linux.iter().flatten().next().filter(|_| place.cpl == 0);
         let call_chain = linux.map(|linux| linux.call_chain(state)).unwrap_or_default();
         let ring = own.tracer.and_then(|tracer| self.rings[tracer].as_mut());
-        let trace = ring.map(|ring| ring.newest(own.plan.size)).unwrap_or_default();
+        let trace = ring.map(|ring| ring.newest(own.plan.size, tsc)).unwrap_or_default();
         let (task, Place { ip, cr3, cpl, .. }) = (self.task.clone(), place);
         let sample =
             Sample { sampler, cpu, tsc, task, ip, cr3, in_kernel: cpl == 0, call_chain, trace };
@@ -307,7 +341,8 @@ impl Observer {
     }
 
     fn identify_task(&mut self, tsc: u64) {
-        let linux = self.linux.iter().flatten().next();
+        // By the time that the host's PT gives flow, another task may be running.
+        let linux = self.linux.iter().flatten().next().filter(|_| self.prospector.is_none());
         self.task_slot = linux.and_then(|linux| linux.current_task_slot(self.cpu));
         self.task_address = self.running_task().unwrap_or(0);
         let task = linux.and_then(|linux| linux.task(self.task_address)).unwrap_or_else(|| {
@@ -316,7 +351,7 @@ impl Observer {
         });
         if task != self.task {
             // The pages of a child of vfork are new to it, though no CR3 has changed.
-            if task.pid != self.task.pid && self.follows_tasks {
+            if task.pid != self.task.pid && self.follows_tasks && self.prospector.is_none() {
                 self.generation = 0;
             }
             self.task = task.clone();

@@ -75,6 +75,8 @@ impl Settings {
             user: self.user,
             cr3: self.cr3,
             ranges: Ranges([range, None, None, None]),
+            // perf can be told a range of user code only by its file.
+            spell_out_exits: true,
             compress_returns: self.compress_returns,
             tsc: self.timing >= Timing::Tsc,
             mtc_frequency: (self.timing >= Timing::Mtc).then_some(Self::MTC_FREQUENCY),

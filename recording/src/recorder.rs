@@ -21,7 +21,7 @@ pub struct Recording {
     /// the duration.
     pub patience: u64,
     pub duration: u64,
-    /// The time of the first vCPU's start.
+    /// The time of the first batch. Finding the kernel's symbols comes before that, and takes a while.
     pub began: AtomicU64,
     pub size: AtomicU64,
     /// It has reached its size or its duration.
@@ -55,7 +55,6 @@ impl Recorder {
         place: Place,
         tsc: u64,
     ) -> Self {
-        recording.began.fetch_min(tsc, Relaxed);
         let (piece, writer) = if recording.plan.format == Format::Branches {
             let mut text = Branches::new(recording.config, place);
             (text.state("start", tsc).to_vec(), Writer::Text(text.into()))
@@ -101,6 +100,9 @@ impl Recorder {
             Writer::Text(text) => text.describe(batch),
         });
         let recording = &*self.recording;
+        if recording.began.load(Relaxed) > self.tsc {
+            recording.began.fetch_min(self.tsc, Relaxed);
+        }
         if self.tsc.saturating_sub(recording.began.load(Relaxed)) >= recording.duration {
             recording.is_over.store(true, Relaxed);
         }

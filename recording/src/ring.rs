@@ -52,13 +52,13 @@ impl Ring {
     }
 
     /// At most `size` bytes that begin with a PSB, and end where the last batch did. As for Linux's
-    /// own samples, the stream stops and starts for this.
-    pub fn newest(&mut self, size: usize) -> Vec<u8> {
+    /// own samples, the stream stops for this, and starts again at `tsc`.
+    pub fn newest(&mut self, size: usize, tsc: u64) -> Vec<u8> {
         self.produced += append(&mut self.bytes, self.size, self.encoder.end());
         let mut newest: Vec<_> =
             self.bytes.range(self.bytes.len().saturating_sub(size)..).copied().collect();
         newest.drain(..find_psb(&newest).unwrap_or(newest.len()));
-        self.produced += append(&mut self.bytes, self.size, self.encoder.begin());
+        self.produced += append(&mut self.bytes, self.size, self.encoder.begin_again(tsc));
         self.post();
         newest
     }

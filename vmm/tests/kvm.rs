@@ -18,12 +18,8 @@ fn with_stats(vm: Vm) -> Vm {
     vm.arg("--stats=stats").arg("--memory=512M").time_limit(900)
 }
 
-fn stats(vm: &Vm) -> Value {
-    serde_json::from_str(&vm.read("stats")).unwrap()
-}
-
 fn handovers(vm: &Vm) -> u64 {
-    let stats = stats(vm);
+    let stats = vm.stats();
     assert_eq!([&stats["accel"], &stats["trace_source"]], ["kvm", "emulated"]);
     stats["handovers"].as_u64().unwrap()
 }
@@ -33,7 +29,7 @@ fn assert_exact_on_kvm(vm: Vm, programs: &[&str]) {
     let vm = with_stats(vm);
     assert_exact(&vm, "-e intel_pt//u", programs, &format!("{QUIET_SPELL}; dmesg >dmesg"));
     assert_clean(&vm.read("dmesg"));
-    assert!(handovers(&vm) >= 2 && handovers(&vm).is_multiple_of(2), "{}", stats(&vm));
+    assert!(handovers(&vm) >= 2 && handovers(&vm).is_multiple_of(2), "{}", vm.stats());
 }
 
 #[test]
@@ -79,7 +75,7 @@ fn a_thousand_hand_overs_lose_nothing() {
     let rounds = vm.shell(script).success();
     assert!(rounds.trim().parse::<u32>().unwrap() >= 100, "{rounds}");
     assert_clean(&vm.read("dmesg"));
-    assert!(handovers(&vm) >= 1000, "{}", stats(&vm));
+    assert!(handovers(&vm) >= 1000, "{}", vm.stats());
 }
 
 #[test]
@@ -109,11 +105,11 @@ fn each_choice_of_accelerator_does_what_the_doctor_says() {
     };
     run("soft").success();
     assert_eq!(
-        (stats(&vm)["accel"].as_str(), stats(&vm)["handovers"].as_u64()),
+        (vm.stats()["accel"].as_str(), vm.stats()["handovers"].as_u64()),
         (Some("soft"), Some(0))
     );
     let auto = run("auto").expect_status(0).stderr;
-    assert_eq!(stats(&vm)["accel"], doctor["accel"]);
+    assert_eq!(vm.stats()["accel"], doctor["accel"]);
 
     let text = on_host(Command::new(PTVMM).arg("doctor"));
     assert!(

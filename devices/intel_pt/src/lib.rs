@@ -225,6 +225,7 @@ impl<M: GuestMemory> IntelPt<M> {
             user: control.user(),
             cr3: control.cr3_filter().then_some(self.cr3_match),
             ranges: Ranges(std::array::from_fn(range)),
+            spell_out_exits: false,
             branches: control.branches(),
             omit_tnt: control.disable_tnt(),
             compress_returns: !control.disable_return_compression(),

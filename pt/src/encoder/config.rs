@@ -14,6 +14,9 @@ pub struct Config {
     pub cr3: Option<u64>,
     /// Trace only some addresses, or stop at some.
     pub ranges: Ranges,
+    /// Leave a range by the branch's own packet, then a FUP and a TIP.PGD. Hardware does not, so
+    /// its decoders must be told the ranges.
+    pub spell_out_exits: bool,
     /// Write TNT, TIP, FUP and MODE packets.
     pub branches: bool,
     /// Leave the TNT packets out of those.
@@ -46,6 +49,7 @@ impl Config {
             user: true,
             cr3: None,
             ranges: Ranges([None; Ranges::CAPACITY]),
+            spell_out_exits: false,
             branches: true,
             omit_tnt: false,
             compress_returns: true,

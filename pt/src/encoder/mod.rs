@@ -32,9 +32,15 @@ impl Encoder {
         Self { staging, stream: Stream::new(config, place, tsc), offsets }
     }
 
-    /// Opens the stream with a PSB+, or opens it again after its [end](Self::end).
+    /// Opens the stream with a PSB+.
     pub fn begin(&mut self) -> &[u8] {
         self.staging.write(&mut self.stream, 0, Stream::begin)
+    }
+
+    /// Opens it again at time `tsc`, where it [ended](Self::end).
+    pub fn begin_again(&mut self, tsc: u64) -> &[u8] {
+        self.stream.tsc = tsc;
+        self.begin()
     }
 
     /// Encodes the next batch. Its last few conditional branches may be held back.

@@ -135,12 +135,17 @@ impl Stream {
     fn cross_range(&mut self, record: Branch, tsc: u64, out: &mut Writer<'_>) {
         let (was_tracing, outcomes) = (self.traces_branches(), record.outcomes());
         let is_conditional = record.kind() == Kind::Conditional && !record.ends_with_direct_jump();
-        if was_tracing {
+        let is_spelled_out = was_tracing && self.config.spell_out_exits;
+        if is_spelled_out {
+            self.timed_record(record, tsc, out);
+            self.near.flush(out);
+        } else if was_tracing {
             let earlier = if is_conditional { outcomes.without_last() } else { outcomes };
             self.timed_record(Branch::new(earlier, Kind::Conditional, 0), tsc, out);
             self.near.flush(out);
         }
-        let shows_target = record.ends_with_direct_jump() || self.needs_tip(record);
+        let shows_target =
+            !is_spelled_out && (record.ends_with_direct_jump() || self.needs_tip(record));
         self.place.ip = record.address();
         self.in_range = self.config.ranges.admit(self.place.ip);
         if self.in_range && std::mem::take(&mut self.stamp_due) {
@@ -148,6 +153,9 @@ impl Stream {
         }
         self.tick(tsc, out);
         self.timing.count_cycles(tsc, out);
+        if is_spelled_out {
+            out.fup(self.place.ip);
+        }
         self.land(was_tracing, shows_target.then_some(self.place.ip), out);
     }
 }

@@ -2,6 +2,8 @@
 //! shape: 256 tokens, with the digits in their own places; before them the names, which are strings
 //! of tokens; and before or after all that, the addresses.
 
+use std::collections::HashSet;
+
 use memchr::memmem;
 
 use super::KERNEL_MAP;
@@ -30,12 +32,15 @@ pub struct Symbol {
 pub fn find(image: &[u8]) -> Option<Vec<Symbol>> {
     memmem::find_iter(image, DIGITS).take(MAX_CANDIDATES).find_map(|digits| {
         let (tokens, tokens_start, tokens_end) = tokens(image, digits + 1)?;
-        let counts = (tokens_start.saturating_sub(MAX_NAMES_SIZE) / 4..tokens_start / 4)
-            .rev()
-            .map(|at| 4 * at);
-        let starts = counts.flat_map(|at| [(at, at + 8), (at, at + 4)]);
-        let likely =
-            starts.filter(|&(at, names)| looks_like_names(image, at, names, &tokens).is_some());
+        let window = tokens_start.saturating_sub(MAX_NAMES_SIZE) / 4..tokens_start / 4;
+        let words = window.rev().map(|at| 4 * at);
+        // The markers start with 0. What follows any such word may be the second.
+        let markers = words.clone().filter_map(|at| number::<8>(image, at));
+        let markers = markers.filter(|&it| it as u32 == 0).map(|it| (it >> 32) as usize);
+        let markers: HashSet<_> = markers.filter(|&it| it < MARKER_SPACING * MAX_NAME).collect();
+        let likely = words.flat_map(|at| [(at, at + 8), (at, at + 4)]).filter(|&(at, names)| {
+            second_marker(image, at, names, &tokens).is_some_and(|it| markers.contains(&it))
+        });
         likely.take(MAX_CANDIDATES).find_map(|(count_at, names_at)| {
             let count = number::<4>(image, count_at)? as usize;
             let names = names(&image[..tokens_start], names_at, count)?;
@@ -89,19 +94,20 @@ fn next_name<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     bytes.split_off(..len).filter(|name| !name.is_empty())
 }
 
-/// Every name starts with a letter for its kind.
-fn looks_like_names(
+/// The length of the first names at `names_at`, if each starts with a letter for its kind.
+fn second_marker(
     image: &[u8],
     count_at: usize,
     names_at: usize,
     tokens: &[&[u8]],
-) -> Option<()> {
+) -> Option<usize> {
     number::<4>(image, count_at).filter(|count| COUNTS.contains(count))?;
     let mut rest = image.get(names_at..)?;
-    (0..MARKER_SPACING).try_for_each(|_| {
+    for _ in 0..MARKER_SPACING {
         let kind = tokens[usize::from(next_name(&mut rest)?[0])].first()?;
-        b"TtDdRrBbWwVvAa".contains(kind).then_some(())
-    })
+        b"TtDdRrBbWwVvAa".contains(kind).then_some(())?;
+    }
+    Some(image.len() - rest.len() - names_at)
 }
 
 fn names(image: &[u8], start: usize, count: usize) -> Option<Vec<&[u8]>> {

@@ -107,6 +107,8 @@ impl Linux {
             symbols.into_iter().rev().map(|it| (it.name, it.address)).collect();
         let image = start..last.next_multiple_of(ALIGNMENT);
         let root = addresses.get("init_top_pgt").filter(|root| image.contains(root));
+        // Early in the boot, the kernel has yet to enable the bit that its tables will use.
+        state.efer.set_no_execute(true);
         state.cr3 = root.map_or(state.cr3, |root| physical + (root - start));
         let running = ["current_task", "pcpu_hot"].into_iter().find_map(|name| addresses.get(name));
         let current =

@@ -1,7 +1,7 @@
 //! Reads a guest's memory without its noticing.
 
 use vm_memory::{Bytes, GuestAddress, GuestMemory};
-use x86::paging::{self, Accessor, Intent, PageTables};
+use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
 use x86::{PAGE_SIZE, VcpuState};
 
 /// Physical memory.
@@ -56,15 +56,26 @@ pub struct Space<'a> {
     pub state: &'a VcpuState,
 }
 
+impl Space<'_> {
+    fn mapping(&self, address: u64) -> Option<Mapping> {
+        let mapping =
+            paging::walk(self, self.state, address, Intent::Read, Accessor::SupervisorWithAc);
+        mapping.ok().filter(|_| x86::is_canonical(address))
+    }
+
+    /// Whether code could run at an address.
+    pub fn is_executable(&self, address: u64) -> bool {
+        self.mapping(address).is_some_and(|mapping| mapping.executable)
+    }
+}
+
 impl Memory for Space<'_> {
     fn ram(&self) -> &dyn Ram {
         self.ram
     }
 
     fn translate(&self, address: u64) -> Option<u64> {
-        let mapping =
-            paging::walk(self, self.state, address, Intent::Read, Accessor::SupervisorWithAc);
-        Some(mapping.ok().filter(|_| x86::is_canonical(address))?.frame + address % PAGE_SIZE)
+        Some(self.mapping(address)?.frame + address % PAGE_SIZE)
     }
 }
 

@@ -103,11 +103,7 @@ impl DataFile {
             let index = Fields::record(tool::ID_INDEX, 0).words([cpus.into()]).words(entries);
             self.pending.extend(index.sealed());
         }
-        let range = config.ranges.0[0].map(|it| {
-            format!("filter {:#x}/{:#x}", it.first, (it.last - it.first).saturating_add(1))
-        });
-        let filter = range.unwrap_or_default();
-        let (has_time, switches, snapshots, per_cpu) = (1, 0, 0, 1);
+        let (has_time, switches, snapshots, per_cpu, filter_length) = (1, 0, 0, 1, 0);
         let info = Fields::record(tool::AUXTRACE_INFO, 0)
             .words([
                 tool::INTEL_PT,
@@ -132,9 +128,8 @@ impl DataFile {
                 CYC,
                 config.clock.core_bus_ratio.into(),
             ])
-            .words([filter.len() as u64]);
-        let info = if filter.is_empty() { info } else { info.text(filter.as_bytes()) };
-        self.pending.extend(info.words([0]).sealed());
+            .words([filter_length, 0]);
+        self.pending.extend(info.sealed());
     }
 
     pub fn add(&mut self, record: Fields) -> io::Result<()> {

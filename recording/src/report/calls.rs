@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 
 use serde_json::json;
 
-use super::worker::{Entry, Functions, Step};
+use super::worker::{Entry, Functions, Step, UNBEGUN};
 use super::world::World;
 
 const MAX_DEPTH: usize = 128;
@@ -119,7 +119,7 @@ impl<'a> Calls<'a> {
     }
 
     fn child(&mut self, parent: usize, function: u32) -> usize {
-        if self.nodes.len() >= MAX_NODES {
+        if self.nodes.len() >= MAX_NODES || function == UNBEGUN {
             return self.children.get(&(parent, function)).copied().unwrap_or(parent);
         }
         *self.children.entry((parent, function)).or_insert_with(|| {
@@ -135,7 +135,9 @@ impl<'a> Calls<'a> {
         kept: usize,
         time: u64,
     ) -> io::Result<()> {
-        for Frame { function, began, .. } in stack.drain(kept..).rev() {
+        for Frame { function, began, .. } in
+            stack.drain(kept..).rev().filter(|it| it.function != UNBEGUN)
+        {
             let Some(timeline) = &mut self.timeline else { break };
             timeline.calls += 1;
             if timeline.calls <= MAX_TIMELINE_CALLS {
@@ -152,7 +154,8 @@ impl<'a> Calls<'a> {
     /// The stack of the thread that ran last, innermost last.
     pub fn last_stack(&self) -> Vec<String> {
         let frames = self.stacks.get(&self.last_thread).into_iter().flat_map(|stack| &stack.0);
-        frames.map(|frame| self.functions.names(frame.function).0).collect()
+        let begun = frames.filter(|frame| frame.function != UNBEGUN);
+        begun.map(|frame| self.functions.names(frame.function).0).collect()
     }
 
     pub fn end_stream(&mut self) -> io::Result<()> {

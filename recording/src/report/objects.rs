@@ -88,8 +88,8 @@ impl Object {
         let function = |address, size, name: &[u8]| {
             Some(Function { offset: offset_of(&segments, address)?, size, name: plain_name(name) })
         };
-        let own =
-            file.dynamic_symbols().chain(file.symbols()).filter(|it| it.kind() == SymbolKind::Text);
+        let own = file.dynamic_symbols().chain(file.symbols());
+        let own = own.filter(|it| it.kind() == SymbolKind::Text && !it.is_undefined());
         let mut functions: Vec<_> = own
             .filter_map(|it| {
                 function(

@@ -49,6 +49,9 @@ pub enum Entry {
     JumpedTo,
 }
 
+/// Stands for a function that has been called and has not yet run an instruction.
+pub const UNBEGUN: u32 = u32::MAX;
+
 /// A stay in one function.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -145,6 +148,7 @@ impl<'a> Worker<'a> {
             entry: None,
         };
         self.decoder.decode(&bytes, limit, stream.reference, &mut code, &mut tally);
+        tally.note_unbegun_call();
         let common = COMMON.map(Packet::name).into_iter().zip(tally.common).filter(|it| it.1 > 0);
         tally.findings.packets.extend(common);
         Ok(tally.findings)
@@ -206,6 +210,19 @@ struct Tally<'a> {
 }
 
 impl Tally<'_> {
+    /// Keeps the callee's place on the stack where something comes between a call and its target.
+    fn note_unbegun_call(&mut self) {
+        let call = self.findings.steps.last().filter(|_| self.entry == Some(Entry::Called));
+        let step = |&last| Step {
+            entry: Entry::Called,
+            function: UNBEGUN,
+            instructions: 0,
+            time: self.time,
+            ..last
+        };
+        self.findings.steps.extend(call.map(step));
+    }
+
     #[inline(never)]
     fn describe(&mut self, run: Run<'_>) {
         if self.detail.listing {
@@ -273,7 +290,10 @@ impl Visitor for Tally<'_> {
                 self.time = self.time.max(self.conversion.map_or(tsc, |it| it.nanoseconds(tsc)));
             }
             Happening::Time(_) => {}
-            Happening::Interrupt => self.entry = Some(Entry::Called),
+            Happening::Interrupt => {
+                self.note_unbegun_call();
+                self.entry = Some(Entry::Called);
+            }
             Happening::Resumed => self.entry = None,
             Happening::Lost(fault, address, offset) => {
                 self.findings.spans.push(Span {

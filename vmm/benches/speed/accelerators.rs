@@ -17,7 +17,7 @@ const SPELL: u32 = 10;
 pub fn second_vcpu(directory: &Path, rounds: u8) -> Result<()> {
     const JOBS: &str = "gzip <words >/dev/null & gzip <words >/dev/null; wait";
     let time = |cpus| -> Result<f64> {
-        let mut command = ptvmm(cpus, ["/bin/sh", "-c", Shell::SERVER]);
+        let mut command = ptvmm(&["--cpus", cpus], ["/bin/sh", "-c", Shell::SERVER]);
         let mut shell = Shell::start(command.current_dir(directory))?;
         shell.run(workload::ENVIRONMENT)?;
         let (time, _) = shell.run(JOBS)?;

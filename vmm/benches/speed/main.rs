@@ -7,6 +7,7 @@ mod common;
 mod perf_data;
 mod platform;
 mod qemu;
+mod recording;
 mod rewriting;
 mod shell;
 #[path = "../../tests/tracing/mod.rs"]
@@ -32,6 +33,8 @@ const BOOT: &str = "boot";
 const VCPUS: &str = "vcpus";
 const KVM: &str = "kvm";
 const REWRITE: &str = "rewrite";
+const DECODE: &str = "decode";
+const FLIGHT: &str = "flight";
 
 #[derive(Parser)]
 struct Options {
@@ -73,8 +76,11 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let rows: Vec<_> =
-        WORKLOADS.iter().map(|workload| workload.name).chain([BOOT, VCPUS, KVM, REWRITE]).collect();
+    let rows: Vec<_> = WORKLOADS
+        .iter()
+        .map(|workload| workload.name)
+        .chain([BOOT, VCPUS, KVM, REWRITE, DECODE, FLIGHT])
+        .collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
     if let Some(word) = options.only.iter().find(|word| !known.contains(&word.as_str())) {
         return Err(format!("{word:?} is none of: {}", known.join(", ")).into());
@@ -109,6 +115,12 @@ fn run(options: &Options) -> Result<()> {
     }
     if rows.contains(&REWRITE) {
         rewriting::compare(options.rounds)?;
+    }
+    if rows.contains(&DECODE) {
+        recording::decoders(options.rounds)?;
+    }
+    if rows.contains(&FLIGHT) {
+        recording::flight_recorder(directory.path(), options.rounds)?;
     }
     Ok(())
 }

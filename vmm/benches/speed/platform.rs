@@ -66,7 +66,7 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native | Platform::Traced => return Ok(None),
             Platform::Qemu => self.qemu()?.power_off(),
-            Platform::Untraced => ptvmm("1", ["true"]),
+            Platform::Untraced => ptvmm(&[], ["true"]),
         };
         command.current_dir(self.directory).stdin(Stdio::null());
         let start = Instant::now();
@@ -86,9 +86,9 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native => time_limited(server),
             Platform::Qemu => self.qemu()?.shell(),
-            Platform::Untraced => ptvmm("1", server),
+            Platform::Untraced => ptvmm(&[], server),
             Platform::Traced => {
-                ptvmm("1", ["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server))
+                ptvmm(&[], ["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server))
             }
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
@@ -109,21 +109,10 @@ impl<'a> Bench<'a> {
     }
 }
 
-pub fn ptvmm<'a>(cpus: &str, guest_command: impl IntoIterator<Item = &'a str>) -> Command {
+pub fn ptvmm<'a>(options: &[&str], guest_command: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new(PTVMM);
-    command
-        .args([
-            "run",
-            "--accel=soft",
-            "--cpus",
-            cpus,
-            "--memory",
-            MEMORY,
-            "--timeout",
-            TIME_LIMIT,
-            "--",
-        ])
-        .args(guest_command);
+    command.args(["run", "--accel=soft", "--memory", MEMORY, "--timeout", TIME_LIMIT]);
+    command.args(options).arg("--").args(guest_command);
     command
 }
 

@@ -7,6 +7,7 @@ use perf_host::{Piece, Tracer};
 use pt::flow::Place;
 use pt::host::{Now, Rewriter};
 use pt::ledger::Cause;
+use x86::VcpuState;
 
 use super::board::Board;
 use super::vcpu::Vcpu;
@@ -38,8 +39,10 @@ impl HostSource {
     }
 
     /// Traces the guest from where it now waits.
-    pub fn start(&mut self, place: Place, vcpu: &Vcpu) -> Result<(), Error> {
-        self.rewriter.resume_at(place, now(vcpu));
+    pub fn start(&mut self, state: &VcpuState, vcpu: &mut Vcpu) -> Result<(), Error> {
+        let now = now(vcpu);
+        vcpu.observing.observer.iter_mut().for_each(|it| it.start_host_source(state, now.tsc));
+        self.rewriter.resume_at(Place::of(state), now);
         self.running = true;
         Ok(self.tracer.enable()?)
     }

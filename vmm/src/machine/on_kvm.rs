@@ -87,9 +87,9 @@ impl OnKvm {
             // The source starts after the instruction of the last exit, as the sinks do.
             self.kvm.settle(vcpu)?;
             self.kvm.await_kicks();
-            let place = Place::of(&self.kvm.registers()?);
+            let state = self.kvm.registers()?;
             match self.open_source(vcpu) {
-                Some(source) => source.start(place, vcpu)?,
+                Some(source) => source.start(&state, vcpu)?,
                 None => self.board.placement.call(),
             }
         }

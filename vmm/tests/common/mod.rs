@@ -92,6 +92,11 @@ impl Vm {
         String::from_utf8_lossy(&bytes.unwrap_or_else(|error| panic!("{name}: {error}"))).into()
     }
 
+    /// What `--stats=stats` has written.
+    pub fn stats(&self) -> serde_json::Value {
+        serde_json::from_str(&self.read("stats")).expect("the statistics are JSON")
+    }
+
     /// `ptvmm run OPTIONS -- guest_command`, not yet started, with nothing on its stdin.
     pub fn command(&self, guest_command: &[&str]) -> Command {
         let (mut command, accel) = match &self.lab {

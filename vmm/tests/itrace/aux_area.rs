@@ -2,8 +2,6 @@
 
 use std::process::Command;
 
-use serde_json::Value;
-
 use crate::common::{Vm, on_both_kernels};
 use crate::guest::{Guest, outline};
 use crate::tracing::exactness::build_libipt_judge;
@@ -60,7 +58,7 @@ fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
     let time = |line: &str| Branch::parse(line).unwrap().nanoseconds;
     assert!(time(branches[branches.len() - 1]) - time(branches[0]) > 200_000_000);
 
-    let stats: Value = serde_json::from_str(&guest.0.read("stats")).unwrap();
+    let stats = guest.0.stats();
     let stops = stats["sinks"][0]["gaps"].as_array().unwrap();
     assert!(!stops.is_empty());
     assert_eq!(stats["loss"]["guest_buffer_full"]["gaps"], stops.len());

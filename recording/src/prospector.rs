@@ -1,0 +1,99 @@
+//! Looks for the code behind flow that comes from the host's PT, which announces none.
+//!
+//! Such flow shows only the targets of indirect branches and events, and comes a little late. So
+//! wherever a target's page is news, every page of code around it is saved, as it is by then. Code
+//! that changes is noticed only if such a target lies in it.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use pt::flow::{Batch, Event, Kind};
+use x86::{PAGE_SIZE, VcpuState};
+
+use crate::catalogue::Catalogue;
+use crate::guest::{Ram, Space};
+use crate::lock;
+
+/// How far to look to each side: as far as a fault maps pages, and in a part of an address space
+/// that is new altogether, as far as direct branches go in all but the largest programs.
+const NEAR: u64 = 256 << 10;
+const FAR: u64 = 32 << 20;
+
+const RECENT_PAGES: usize = 256;
+const MAX_AREAS: usize = 1 << 16;
+
+pub struct Prospector {
+    /// Control registers, with the CR3 of the flow.
+    state: VcpuState,
+    /// The pages that have been looked at since CR3 last changed.
+    recent: [u64; RECENT_PAGES],
+    areas: HashSet<(u32, u64)>,
+    /// The time of the last far transfer, when decoders last looked at the mappings.
+    tsc: u64,
+}
+
+impl Prospector {
+    pub fn new(tsc: u64) -> Self {
+        Self { state: VcpuState::reset(), recent: [1; RECENT_PAGES], areas: HashSet::new(), tsc }
+    }
+
+    /// Flow goes on from `state`.
+    pub fn resume(
+        &mut self,
+        state: &VcpuState,
+        pid: u32,
+        ram: &dyn Ram,
+        catalogue: &Mutex<Catalogue>,
+    ) {
+        (self.state, self.recent) = (state.clone(), [1; RECENT_PAGES]);
+        self.look_at(state.code_address(state.rip), pid, ram, catalogue);
+    }
+
+    /// `pids` are those of the process during the batch, and after it.
+    pub fn flow(
+        &mut self,
+        batch: &Batch<'_>,
+        pids: [u32; 2],
+        ram: &dyn Ram,
+        catalogue: &Mutex<Catalogue>,
+    ) {
+        for record in batch.branches.iter().filter(|record| record.kind() == Kind::Jump) {
+            self.look_at(record.address(), pids[0], ram, catalogue);
+        }
+        let cr3 = if let Event::Cr3Somewhere(cr3) = batch.end {
+            Some(cr3)
+        } else {
+            batch.end.destination().map(|to| to.cr3)
+        };
+        if let Some(cr3) = cr3.filter(|&cr3| cr3 != self.state.cr3) {
+            (self.state.cr3, self.recent) = (cr3, [1; RECENT_PAGES]);
+        }
+        if let Some(to) = batch.end.destination() {
+            self.tsc = batch.tsc;
+            self.look_at(to.ip, pids[1], ram, catalogue);
+        }
+    }
+
+    #[inline]
+    fn look_at(&mut self, ip: u64, pid: u32, ram: &dyn Ram, catalogue: &Mutex<Catalogue>) {
+        let (page, slot) = (ip & !(PAGE_SIZE - 1), (ip / PAGE_SIZE) as usize % RECENT_PAGES);
+        if self.recent[slot] == page {
+            return;
+        }
+        let (space, mut catalogue) = (Space { ram, state: &self.state }, lock(catalogue));
+        // A page that is not there yet is looked at again after its fault.
+        let Some(since) = catalogue.note_code(&self.state, pid, page, self.tsc) else { return };
+        self.recent[slot] = page;
+        if since == self.tsc {
+            if self.areas.len() == MAX_AREAS {
+                self.areas.clear();
+            }
+            let reach = if self.areas.insert((pid, page / FAR)) { FAR } else { NEAR };
+            let around = (page.saturating_sub(reach)..=page.saturating_add(reach))
+                .step_by(PAGE_SIZE as usize);
+            around
+                .filter(|&it| space.is_executable(it))
+                .for_each(|it| _ = catalogue.note_code(&self.state, pid, it, self.tsc));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What the host's own tracing costs: the flight recorder, and decoding beside perf and libipt.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::common::Vm;
+use crate::platform::{PTVMM, ptvmm};
+use crate::shell::Shell;
+use crate::tracing::exactness::build_with_libipt;
+use crate::tracing::{Recording, on_host, perf};
+use crate::workload::{self, WORKLOADS};
+use crate::{Result, median};
+
+/// The median time of `command`, and its output.
+fn timed(command: &mut Command, rounds: u8) -> (f64, String) {
+    let mut output = String::new();
+    let time = |_| {
+        let start = Instant::now();
+        output = on_host(command);
+        start.elapsed().as_secs_f64()
+    };
+    (median((0..rounds).map(time).collect()), output)
+}
+
+/// The trace is of the kernel, whose code libipt can read from the recording's one kcore.
+pub fn decoders(rounds: u8) -> Result<()> {
+    let vm = Vm::new().arg("--record=trace,kernel").time_limit(300);
+    vm.shell("for n in $(seq 150); do ls -l /usr/bin >/dev/null; done").success();
+    let trace = vm.dir().join("trace");
+    let raw = vm.write("raw", Recording::read(&trace).trace);
+
+    let report = |threads| {
+        timed(Command::new(PTVMM).args(["report", "--json", threads]).arg(&trace), rounds)
+    };
+    let ((ours, summary), (parallel, _)) = (report("--threads=1"), report("--threads=2"));
+    let mut blocks = Command::new(build_with_libipt("libipt_blocks", vm.dir()));
+    let (libipt, count) = timed(blocks.arg(trace.join("kcore_dir/kcore")).arg(raw), rounds);
+    let (perf, _) = timed(perf().args(["script", "--itrace=i1000000ie", "-i"]).arg(&trace), rounds);
+
+    let instructions = serde_json::from_str::<Value>(&summary)?["instructions"].as_f64();
+    let instructions = instructions.ok_or("no count of instructions")?;
+    // Where a stream just ends, decoders go on differently far.
+    if (count.trim().parse::<f64>()? - instructions).abs() > 100.0 {
+        return Err(format!("libipt decoded {count} instructions, and ptvmm {instructions}").into());
+    }
+    println!("Decoding {:.0} million instructions:", instructions / 1e6);
+    for (decoder, time) in
+        [("ptvmm", ours), ("ptvmm, 2 threads", parallel), ("libipt", libipt), ("perf", perf)]
+    {
+        let rate = instructions / 1e6 / time;
+        println!("  {decoder:17} {rate:4.0} million a second, {:.2} times libipt", libipt / time);
+    }
+    Ok(())
+}
+
+/// Prints the geometric mean of the workloads' times with the flight recorder over those without.
+pub fn flight_recorder(directory: &Path, rounds: u8) -> Result<()> {
+    let mean = |options: &[&str]| -> Result<f64> {
+        let mut command = ptvmm(options, ["/bin/sh", "-c", Shell::SERVER]);
+        let mut shell = Shell::start(command.current_dir(directory))?;
+        shell.run(workload::ENVIRONMENT)?;
+        let logarithms = WORKLOADS.iter().map(|it| Ok(shell.run(it.script)?.0.as_secs_f64().ln()));
+        let sum = logarithms.sum::<Result<f64>>()?;
+        shell.exit().map(|()| (sum / WORKLOADS.len() as f64).exp())
+    };
+    let ratios = (0..rounds).map(|_| Ok(mean(&["--flight-recorder=flight"])? / mean(&[])?));
+    let ratio = median(ratios.collect::<Result<_>>()?);
+    println!("With the flight recorder the workloads take {ratio:.2} times as long.");
+    Ok(())
+}

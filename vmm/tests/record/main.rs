@@ -1,0 +1,63 @@
+//! The host records, samples and reports on guests that know nothing of it.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod flight;
+mod recording;
+mod reports;
+mod sampling;
+#[path = "../tracing/mod.rs"]
+mod tracing;
+
+use std::process::Command;
+
+use common::{PTVMM, Vm};
+use serde_json::Value;
+use tracing::{Branch, build_workload, on_host, perf};
+
+/// A guest with `workload`, these options, and `--stats`.
+fn guest(kernel: &str, options: &[&str]) -> Vm {
+    let vm = options.iter().fold(Vm::new().kernel(kernel).arg("--stats=stats"), Vm::arg);
+    build_workload(&vm);
+    vm
+}
+
+fn ptvmm_report(vm: &Vm, arguments: &[&str]) -> Command {
+    let mut command = Command::new(PTVMM);
+    command.arg("report").args(arguments).current_dir(vm.dir());
+    command
+}
+
+fn report(vm: &Vm, file: &str) -> Value {
+    serde_json::from_str(&on_host(&mut ptvmm_report(vm, &[file, "--json"]))).unwrap()
+}
+
+/// What perf on the host makes of `file`.
+fn script(vm: &Vm, file: &str, arguments: &str) -> String {
+    on_host(
+        perf()
+            .args(["script", "-i", file])
+            .args(arguments.split_whitespace())
+            .current_dir(vm.dir()),
+    )
+}
+
+/// An error in decoding fails the test.
+fn calls(vm: &Vm, file: &str) -> Vec<Branch> {
+    Branch::all(&script(vm, file, "--ns --itrace=ce -F tid,time,flags,ip,sym,addr"))
+}
+
+/// The account of the first vCPU with a kind of sink, which must balance.
+fn account(vm: &Vm, sink: &str) -> Value {
+    let stats = vm.stats();
+    let account = stats["sinks"].as_array().unwrap().iter().find(|it| it["sink"] == sink).unwrap();
+    let parts = ["delivered", "buffered", "overwritten", "lost"]
+        .map(|it| number(&account[format!("{it}_bytes")]));
+    assert_eq!(number(&account["produced_bytes"]), parts.iter().sum::<u64>());
+    account.clone()
+}
+
+#[track_caller]
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no count"))
+}
