@@ -84,6 +84,16 @@ pub trait Bus {
     /// has been delivered.
     fn probe(&mut self, _state: &VcpuState) {}
 
+    /// Says whether an NMI comes before the instruction at a probe. It is asked before
+    /// [`probe`](Self::probe) is told, and only while the vCPU could take one.
+    fn nmi_at_probe(&mut self, _state: &VcpuState) -> bool {
+        false
+    }
+
+    /// Hears where the vCPU is, straight after [`read_msr`](Self::read_msr) or
+    /// [`write_msr`](Self::write_msr) has answered.
+    fn after_msr(&mut self, _state: &VcpuState) {}
+
     /// Hears, if [asked for](crate::Cpu::announce_code), that code in the linear `page` is about to
     /// run: at the least when it is newly mapped or has changed. All flow has been delivered.
     fn runs_code(&mut self, _state: &VcpuState, _page: u64) {}

@@ -28,6 +28,8 @@ pub enum Error {
     BadModule { path: PathBuf, problem: String },
     #[error("the kernel in {} lacks {option}: build it in, or as a module", path.display())]
     MissingDriver { path: PathBuf, option: &'static str },
+    #[error("the kernel {} lacks {}; `ptvmm image config` prints what to merge", path.display(), options.join(", "))]
+    MissingOptions { path: PathBuf, options: Vec<&'static str> },
 }
 
 /// Names the step and the file of a failed system call.

@@ -1,10 +1,62 @@
 //! The initramfs: the init built into this program, and one kernel's modules. It is put together at
 //! each start, so a cache never holds the init of another ptvmm.
 
+use std::collections::HashSet;
+use std::path::Path;
+
+use crate::Kernel;
 use crate::archive::Archive;
+use crate::error::Result;
 use crate::modules::Module;
 
-const INIT: &[u8] = include_bytes!(env!("PTVMM_INIT"));
+const INIT: &[u8] = include_bytes!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/ptvmm-init"));
+/// The kernel suite of `ptvmm test`, a static program.
+pub const SUITE: &[u8] = include_bytes!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/ptvmm-suite"));
+
+/// An uncompressed initramfs in the making.
+pub struct Initramfs {
+    start: Vec<u8>,
+    files: Archive,
+    directories: HashSet<String>,
+}
+
+impl Initramfs {
+    /// With the kernel suite of `ptvmm test` as `/init`.
+    pub fn with_suite() -> Self {
+        Self {
+            start: minimal_initramfs(SUITE),
+            files: Archive::default(),
+            directories: HashSet::new(),
+        }
+    }
+
+    /// Adds an executable file, and the directories above it.
+    pub fn add(&mut self, path: &str, contents: &[u8]) {
+        let above: Vec<_> = Path::new(path).ancestors().skip(1).filter_map(Path::to_str).collect();
+        above.into_iter().rev().skip(1).for_each(|directory| self.add_directory(directory));
+        self.files.file(path, 0o755, contents);
+    }
+
+    /// Adds those of the modules `names` that `kernel` has, for the init to load.
+    pub fn add_modules(&mut self, kernel: &Kernel, names: &[&str]) -> Result<()> {
+        let mut directory = Archive::default();
+        directory.directory(protocol::MODULE_DIRECTORY);
+        self.start.extend(directory.into_bytes());
+        self.start.extend(archive_modules(&kernel.modules(names)?));
+        Ok(())
+    }
+
+    /// The archive.
+    pub fn into_bytes(self) -> Vec<u8> {
+        [self.start, self.files.into_bytes()].concat()
+    }
+
+    fn add_directory(&mut self, path: &str) {
+        if self.directories.insert(path.into()) {
+            self.files.directory(path);
+        }
+    }
+}
 
 /// The part that depends on the kernel. The init loads these files in the order of their names.
 pub(crate) fn archive_modules(modules: &[Module]) -> Vec<u8> {

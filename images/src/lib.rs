@@ -18,6 +18,7 @@ mod archive;
 mod bzimage;
 mod cache;
 mod compression;
+mod config;
 mod error;
 mod initramfs;
 mod kernel;
@@ -28,7 +29,8 @@ mod progress;
 mod release;
 
 pub use cache::{Cache, Entry, Kind};
+pub use config::{KERNEL_CONFIG, Purpose};
 pub use error::Error;
-pub use initramfs::minimal_initramfs;
+pub use initramfs::{Initramfs, SUITE, minimal_initramfs};
 pub use kernel::{Kernel, KernelChoice};
 pub use packages::Packages;

@@ -34,13 +34,7 @@ pub(crate) fn is_module_directory(directory: &Path) -> bool {
 
 /// The drivers that are not built in, decompressed, each after what it depends on.
 pub(crate) fn needed(directory: &Path) -> Result<Vec<Module>> {
-    let built_in = read_list(directory, BUILT_IN_LIST)?;
-    // A kernel without CONFIG_MODULES has no such list.
-    let files = match directory.join(MODULE_LIST).exists() {
-        true => read_list(directory, MODULE_LIST)?,
-        false => HashMap::new(),
-    };
-    let mut loader = Loader { files, seen: built_in.into_keys().collect(), modules: Vec::new() };
+    let mut loader = loader(directory)?;
     for (name, option) in DRIVERS {
         if !loader.seen.contains(name) && !loader.files.contains_key(name) {
             return Err(Error::MissingDriver { path: directory.into(), option });
@@ -48,6 +42,27 @@ pub(crate) fn needed(directory: &Path) -> Result<Vec<Module>> {
         loader.add(name)?;
     }
     Ok(loader.modules)
+}
+
+/// Likewise, for those of `names` that the kernel has as modules.
+pub(crate) fn available(directory: &Path, names: &[&str]) -> Result<Vec<Module>> {
+    let mut loader = loader(directory)?;
+    for name in names {
+        if loader.files.contains_key(*name) {
+            loader.add(name)?;
+        }
+    }
+    Ok(loader.modules)
+}
+
+fn loader(directory: &Path) -> Result<Loader> {
+    let built_in = read_list(directory, BUILT_IN_LIST)?;
+    // A kernel without CONFIG_MODULES has no such list.
+    let files = match directory.join(MODULE_LIST).exists() {
+        true => read_list(directory, MODULE_LIST)?,
+        false => HashMap::new(),
+    };
+    Ok(Loader { files, seen: built_in.into_keys().collect(), modules: Vec::new() })
 }
 
 struct Loader {

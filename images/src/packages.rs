@@ -13,7 +13,7 @@ const LIBRARY_DIRECTORIES: [&str; 3] =
 /// A tree that holds some packages, and those of their dependencies that the machine lacks.
 #[derive(Clone, Debug)]
 pub struct Packages {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
 }
 
 impl Cache {

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use crate::Packages;
 use crate::apt::{Apt, Dependencies};
 use crate::cache::{Cache, Kind};
 use crate::error::{Doing, Result};
@@ -11,6 +12,13 @@ use crate::error::{Doing, Result};
 const LAUNCHER_DIRECTORY: &str = "launcher";
 
 impl Cache {
+    /// Debian's perf with the libraries that the host lacks.
+    pub fn perf_package(&self) -> Result<Packages> {
+        let mut root = self.perf_directory()?;
+        root.pop();
+        Ok(Packages { root })
+    }
+
     /// A directory for `PATH` that holds only `perf`, which runs Debian's with its libraries.
     pub fn perf_directory(&self) -> Result<PathBuf> {
         let root = self.get_or_build(Kind::Perf, "linux-perf", |builder, root| {

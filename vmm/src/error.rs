@@ -1,7 +1,7 @@
 //! Why ptvmm could not do what it was asked.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::{boot, image_command, session};
 
@@ -44,6 +44,11 @@ pub enum Error {
     KvmExit(String),
     #[error("cannot {action}")]
     Host { action: &'static str, source: io::Error },
+    #[error("cannot {action} {path:?}")]
+    File { action: &'static str, path: PathBuf, source: io::Error },
+    /// A `ptvmm run` that this process started has said so.
+    #[error("{0}")]
+    Guest(String),
     #[error("the {0} thread failed; this is a bug in ptvmm")]
     Panic(&'static str),
 }
@@ -52,6 +57,12 @@ impl Error {
     /// For `map_err`: the host refused to do `action`.
     pub fn host(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Host { action, source }
+    }
+
+    /// Likewise, with a file.
+    pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
+        let path = path.into();
+        move |source| Self::File { action, path, source }
     }
 
     /// The message, followed by those of its causes.

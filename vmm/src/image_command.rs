@@ -19,6 +19,8 @@ pub enum ImageCommand {
         #[arg(long = "package", value_name = "NAME")]
         packages: Vec<String>,
     },
+    /// Print the kernel options that ptvmm needs, as a fragment for make to merge
+    Config,
     /// Show what the cache holds
     List,
     /// Empty the cache
@@ -41,6 +43,9 @@ pub fn run(command: ImageCommand) -> Result<(), Error> {
     let cache = Cache::for_user()?;
     let result = match command {
         ImageCommand::Build { kernels, packages } => build(&cache, kernels, &packages),
+        ImageCommand::Config => {
+            io::stdout().write_all(images::KERNEL_CONFIG.as_bytes()).map_err(Error::from)
+        }
         ImageCommand::List => list(&cache),
         ImageCommand::Clean => Ok(cache.clean()?),
     };

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use vm_memory::GuestAddress;
 
+pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
@@ -16,6 +17,8 @@ pub const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 /// The PC's hole for video memory and firmware. It is backed by RAM, but the guest may not use it.
 pub const FIRMWARE: Range<u64> = 0xA_0000..MIB;
+/// Two pages for a trace that was started before the kernel.
+pub const FIRMWARE_TRACE: u64 = 0xA_0000;
 /// Begins with the RSDP, where a search of the firmware's area finds it.
 pub const ACPI_TABLES: GuestAddress = GuestAddress(0xE_0000);
 /// Holds the BARs of PCI devices. The APICs follow it, and then the rest of RAM.

@@ -15,6 +15,7 @@ mod session;
 mod stats;
 mod status;
 mod sync;
+mod test;
 mod text;
 
 use std::process::ExitCode;
@@ -30,6 +31,7 @@ use error::Error;
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
+        Command::Test(options) => test::run(&options),
         Command::Report(options) => report::run(&options).map(|()| 0),
         Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),

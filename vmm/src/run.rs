@@ -7,8 +7,8 @@ use images::{Cache, KernelChoice};
 use recording::{Observatory, Phase};
 use virtio::{Access, FileSystem};
 
-use crate::boot::{self, Kernel};
-use crate::cli::{Accel, CpuChoice, GuestClock, RunOptions, TraceSource};
+use crate::boot::{self, Boot, Kernel};
+use crate::cli::{Accel, CpuChoice, GuestClock, OnReboot, RunOptions, TraceSource};
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
 use crate::machine::{Crash, Machine, Outcome, Remote, describe_profiles};
@@ -45,19 +45,25 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         }
         (false, _) => return Err(Error::NotLinux(image.original().into())),
     };
-    let state =
-        boot::load(machine.memory(), options.cpus, kernel, &initramfs, &command_line(options))?;
-    drop(initramfs);
+    let boot = Boot { kernel, initramfs, command_line: command_line(options), cpus: options.cpus };
+    machine.trial = options.trial.plan();
+    machine.restarts = options.on_reboot == Some(OnReboot::Restart);
+    if machine.restarts && terminal == Terminal::Elsewhere {
+        return Err(Error::Usage("a shell does not survive a reboot; give --initramfs"));
+    }
 
     let switch = machine.switch();
     let mut console = Console::new(terminal, options.verbose, switch.clone());
     if let Some(path) = &options.console {
         console.copy_to(path)?;
     }
+    console.fail_on = options.trial.fail_on();
     let tail = console.tail();
 
     let has_command = terminal == Terminal::Elsewhere;
-    let session = has_command.then(|| Session::new(&options.command, &cache)).transpose()?;
+    let perf = options.perf.clone().or_else(|| image.perf());
+    let session =
+        has_command.then(|| Session::new(&options.command, perf.as_deref(), &cache)).transpose()?;
     if let Some(plan) = plan {
         let shares =
             session.iter().flat_map(Session::shares).map(|share| share.path.clone()).collect();
@@ -74,7 +80,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         session::relay_stdin(move |bytes| remote.wait().devices().serial.receive(bytes), quit)
     });
     let raw_mode = raw_mode.transpose()?;
-    let running = machine.start(state, console)?;
+    let running = machine.start(boot, console)?;
     let remote = remote.get_or_init(|| running.remote.clone());
     if let Some(requests) = requests {
         let remote = remote.clone();
@@ -89,6 +95,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     };
 
     stats.accounts.summary().inspect(|summary| text::report(summary));
+    remote.ambush_summary().iter().for_each(|line| text::report(line));
     let written = stats_file.map_or(Ok(()), |file| file.write(&stats));
     let status = conclude(outcome, &tail, options);
     if let Some(functions) = remote.observatory().and_then(Observatory::last_functions) {
@@ -102,7 +109,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 /// The outcome of a guest whose command ended with `status`, or did not end.
 fn with_command(outcome: Outcome, status: Option<u8>) -> Outcome {
     match (outcome, status) {
-        (outcome @ (Outcome::Crash(_) | Outcome::Failed(_)), _) => outcome,
+        (outcome @ (Outcome::Crash(_) | Outcome::Complaint(_) | Outcome::Failed(_)), _) => outcome,
         (_, Some(status)) => Outcome::Exit(status),
         (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
         (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
@@ -187,6 +194,11 @@ fn conclude(outcome: Outcome, tail: &Tail, options: &RunOptions) -> Result<u8, E
         Outcome::Crash(crash) => {
             tail.show();
             text::report(&format!("the guest crashed: {crash}"));
+            Ok(status::CRASH)
+        }
+        Outcome::Complaint(complaint) => {
+            tail.show();
+            text::report(&format!("--fail-on fired: {complaint}"));
             Ok(status::CRASH)
         }
         Outcome::Timeout => {

@@ -67,7 +67,9 @@ enum Outcome {
 
 impl Core<'_> {
     pub fn step(&mut self) -> Fallible {
-        self.check_breakpoints()?;
+        if self.check_breakpoints()? {
+            return Ok(());
+        }
         let instruction = self.fetch()?;
         self.announce_code();
         self.run_instruction(instruction)
@@ -75,20 +77,28 @@ impl Core<'_> {
 
     /// Steps the instruction at RIP.
     pub fn step_decoded(&mut self, instruction: Instruction) -> Fallible {
-        self.check_breakpoints()?;
-        self.run_instruction(instruction)
+        if self.check_breakpoints()? { Ok(()) } else { self.run_instruction(instruction) }
     }
 
+    /// Says whether an NMI has taken the vCPU elsewhere.
     #[inline]
-    fn check_breakpoints(&mut self) -> Fallible {
+    fn check_breakpoints(&mut self) -> Fallible<bool> {
         if self.has_breakpoints() {
             self.check_instruction_breakpoints()?;
         }
         if !self.probes.is_empty() && self.probes.contains(&self.linear_ip()) {
             self.report(Event::At(self.linear_ip()));
+            if !self.latches.nmi_blocked
+                && !self.latches.shadow
+                && self.bus.nmi_at_probe(self.state)
+            {
+                self.latches.nmi_blocked = true;
+                let nmi = Cause::External { vector: Vector::Nmi as u8, error_code: None };
+                return self.deliver(nmi).map(|()| true);
+            }
             self.bus.probe(self.state);
         }
-        Ok(())
+        Ok(false)
     }
 
     fn run_instruction(&mut self, mut instruction: Instruction) -> Fallible {

@@ -57,7 +57,9 @@ impl Core<'_> {
             None if index == EFER => self.state.efer.into_bits(),
             None => {
                 self.report(Event::At(self.linear_ip()));
-                self.bus.read_msr(index)?
+                let answer = self.bus.read_msr(index);
+                self.bus.after_msr(self.state);
+                answer?
             }
         };
         self.set_pair(value);
@@ -74,7 +76,9 @@ impl Core<'_> {
             None => {
                 self.report(Event::At(self.linear_ip()));
                 let next = self.state.code_address(self.next_ip(instruction));
-                self.bus.write_msr(index, value, self.place(), next)?;
+                let answer = self.bus.write_msr(index, value, self.place(), next);
+                self.bus.after_msr(self.state);
+                answer?;
                 // The write may have started or stopped a trace.
                 self.start_slice();
             }

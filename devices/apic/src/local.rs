@@ -64,17 +64,30 @@ impl LocalApic {
     /// whoever sends it an interrupt unparks `owner`.
     pub fn new(bus: &ApicBus, id: u8, crystal_ratio: u32, owner: Thread) -> Self {
         bus.mailbox(id).set_owner(owner);
-        let page = Self::ADDRESS / x86::PAGE_SIZE;
+        let (base, phase) = Self::at_power_on(id);
         Self {
             bus: bus.clone(),
             id,
-            base: Base::new().with_page(page).with_enabled(true).with_bootstrap(id == 0),
+            base,
             registers: Registers::default(),
             timer: Timer::new(crystal_ratio),
             nmi: false,
-            phase: if id == 0 { Phase::Running } else { Phase::Waiting },
+            phase,
             next: None,
         }
+    }
+
+    /// Returns to its state at power-on, and drops whatever has been sent to it.
+    pub fn power_cycle(&mut self) {
+        self.bus.mailbox(self.id).take();
+        (self.base, self.phase) = Self::at_power_on(self.id);
+        self.nmi = false;
+        self.reset();
+    }
+
+    fn at_power_on(id: u8) -> (Base, Phase) {
+        let base = Base::new().with_page(Self::ADDRESS / x86::PAGE_SIZE).with_enabled(true);
+        (base.with_bootstrap(id == 0), if id == 0 { Phase::Running } else { Phase::Waiting })
     }
 
     /// Whether the processor may run.
@@ -133,6 +146,11 @@ impl LocalApic {
     pub fn raise_pmi(&mut self) {
         self.raise(LVT_PERFORMANCE);
         self.lvt_mut(LVT_PERFORMANCE).set_masked(true);
+    }
+
+    /// Makes an NMI pending, as the processor's pin does.
+    pub fn raise_nmi(&mut self) {
+        self.nmi = true;
     }
 
     /// The upper four bits of the task priority.

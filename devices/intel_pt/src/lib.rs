@@ -5,16 +5,23 @@
 
 #![forbid(unsafe_code)]
 
+mod faults;
 mod features;
+mod notice;
 mod output;
+mod schedule;
 mod spec;
 
+pub use faults::Fault;
+use faults::Faults;
 pub use features::Features;
+pub use notice::{Notice, REGISTERS, register_name};
 use output::{Halt, Output};
 pub use pt::encoder::Clock;
 use pt::encoder::{Config, Encoder, Range, Ranges};
 use pt::flow::{Batch, Demand, Detail, Event, Place};
 use pt::ledger::{Account, Cause};
+pub use schedule::{Dice, Schedule};
 use spec::{Control, MaskPointers, RangeUse, Status, msr};
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
@@ -56,6 +63,7 @@ pub struct IntelPt<M> {
     /// The time of the last batch or enable.
     tsc: u64,
     account: Account,
+    faults: Option<Box<Faults>>,
 }
 
 impl<M: GuestMemory> IntelPt<M> {
@@ -73,7 +81,57 @@ impl<M: GuestMemory> IntelPt<M> {
             detail: Detail::Off,
             tsc: 0,
             account,
+            faults: None,
         }
+    }
+
+    /// Has these faults happen from now on. Equal seeds give equal choices.
+    pub fn inject(&mut self, faults: &[(Fault, Schedule)], seed: u64) {
+        let make = || Box::new(Faults::new(faults, seed, self.clock.core_bus_ratio));
+        self.faults = (!faults.is_empty()).then(make);
+    }
+
+    /// Has the unit keep [`Notice`]s, which must then be taken after each other call.
+    pub fn watch(&mut self) {
+        self.output.notices.get_or_insert_default();
+    }
+
+    /// What has happened since the last call, oldest first.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        self.output.notices.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Clears the registers, as a reset of the machine does. An INIT does not touch them.
+    pub fn reset(&mut self) {
+        self.halt(None);
+        (self.control, self.status, self.cr3_match, self.bounds) = Default::default();
+        (self.output.pointers, self.output.pmi_due) = Default::default();
+    }
+
+    /// Hears that the processor has halted.
+    pub fn sleep(&mut self) {
+        let (is_off, written) = (!self.control.trace(), self.output.written);
+        let has_state = self.output.pointers.base != 0;
+        if self
+            .faults
+            .as_mut()
+            .is_some_and(|it| is_off && has_state && it.strikes(Fault::MsrReset, written))
+        {
+            self.reset();
+            self.note_faults();
+        }
+    }
+
+    /// Starts a trace as firmware or a debugger might, into the two pages at `table`.
+    pub fn enable_for_firmware(
+        &mut self,
+        table: u64,
+        place: Place,
+    ) -> Result<(), GeneralProtection> {
+        self.output.lay_out_ring(table);
+        let control =
+            Control::new().with_trace(true).with_topa(true).with_os(true).with_branches(true);
+        self.write_control(control, place, 0)
     }
 
     /// Answers RDMSR. All flow must have been delivered.
@@ -96,6 +154,23 @@ impl<M: GuestMemory> IntelPt<M> {
     /// Takes a WRMSR at time `tsc`. All flow up to the instruction must have been delivered, and
     /// `next` is the place of the instruction after it.
     pub fn write_msr(
+        &mut self,
+        index: u32,
+        value: u64,
+        next: Place,
+        tsc: u64,
+    ) -> Result<(), GeneralProtection> {
+        self.store(index, value, next, tsc).inspect_err(|_| {
+            let keeps_tracing = index != msr::CTL || Control::from(value).trace();
+            self.output.note(if self.control.trace() && keeps_tracing {
+                Notice::WrittenWhileTracing(index)
+            } else {
+                Notice::Refused(index, value)
+            });
+        })
+    }
+
+    fn store(
         &mut self,
         index: u32,
         value: u64,
@@ -146,17 +221,21 @@ impl<M: GuestMemory> IntelPt<M> {
     /// What the unit wants of the source of flow.
     #[inline]
     pub fn demand(&self) -> Demand {
-        match self.encoder {
-            Some(_) => Demand { room: self.output.room(), ..Demand::new(self.detail) },
-            None => Demand::OFF,
+        if self.encoder.is_none() {
+            return Demand::OFF;
         }
+        let before_fault = self.faults.as_ref().map_or(u64::MAX, |it| it.room(self.output.written));
+        Demand { room: self.output.room().min(before_fault), ..Demand::new(self.detail) }
     }
 
     /// Traces a batch into guest memory.
     #[inline]
-    pub fn flow(&mut self, batch: Batch<'_>) {
+    pub fn flow(&mut self, mut batch: Batch<'_>) {
         let Some(encoder) = &mut self.encoder else { return };
         let began = std::mem::replace(&mut self.tsc, batch.tsc);
+        if let Some(faults) = &mut self.faults {
+            batch = faults.overflow(batch, encoder.in_context(), self.output.written);
+        }
         let packets = encoder.encode(batch);
         if packets.is_empty() {
             return;
@@ -165,14 +244,27 @@ impl<M: GuestMemory> IntelPt<M> {
             self.account.open_gap(cause, self.output.written, began);
             self.account.close_gap(batch.tsc);
         }
-        let outcome = self.output.write(packets);
+        let outcome = emit(packets, &mut self.output, &mut self.faults);
         self.conclude(outcome);
     }
 
     /// Whether a region with INT has filled since the last call.
     #[inline]
     pub fn take_pmi(&mut self) -> bool {
-        std::mem::take(&mut self.output.pmi_due)
+        let mut is_due = std::mem::take(&mut self.output.pmi_due);
+        if let Some(faults) = &mut self.faults {
+            is_due = faults.pmi(is_due, self.encoder.is_some(), self.output.written);
+            self.note_faults();
+        }
+        if is_due {
+            self.output.note(Notice::Pmi);
+        }
+        is_due
+    }
+
+    fn note_faults(&mut self) {
+        let happened = self.faults.iter_mut().flat_map(|faults| faults.happened.drain(..));
+        happened.for_each(|fault| self.output.note(Notice::Injected(fault)));
     }
 
     /// The place in `bounds` of an address register that exists.
@@ -207,7 +299,7 @@ impl<M: GuestMemory> IntelPt<M> {
         (self.control, self.tsc) = (new, tsc);
         let outcome = match (old.trace(), new.trace(), &mut self.encoder) {
             (false, true, _) => self.enable(next),
-            (true, false, Some(encoder)) => self.output.write(encoder.end()),
+            (true, false, Some(encoder)) => emit(encoder.end(), &mut self.output, &mut self.faults),
             _ => Ok(()),
         };
         self.conclude(outcome);
@@ -248,7 +340,9 @@ impl<M: GuestMemory> IntelPt<M> {
         self.output.open(self.control.topa())?;
         let config = self.config(self.control);
         self.detail = config.detail();
-        self.output.write(self.encoder.insert(Encoder::new(config, place, self.tsc)).begin())
+        self.faults.iter_mut().for_each(|faults| faults.place = place);
+        let encoder = self.encoder.insert(Encoder::new(config, place, self.tsc));
+        emit(encoder.begin(), &mut self.output, &mut self.faults)
     }
 
     /// Puts the encoder away if the last write was its last.
@@ -264,15 +358,30 @@ impl<M: GuestMemory> IntelPt<M> {
         self.status = self.counting_bytes();
         let reached_stop_range = self.encoder.take().is_some_and(|encoder| encoder.has_stopped());
         self.status.set_stopped(reached_stop_range || halt == Some(Halt::Stopped));
-        self.status.set_error(halt == Some(Halt::Error));
+        self.status.set_error(matches!(halt, Some(Halt::Error(_) | Halt::Injected)));
         let written = self.output.written;
         self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
-        match halt {
-            Some(Halt::Stopped) => self.account.open_gap(Cause::GuestBufferFull, written, self.tsc),
-            Some(Halt::Error) => self.account.open_gap(Cause::GuestOutputError, written, self.tsc),
-            None => {}
-        }
+        let (cause, notice) = match halt {
+            Some(Halt::Stopped) => (Cause::GuestBufferFull, Some(Notice::Stopped)),
+            Some(Halt::Error(why)) => (Cause::GuestOutputError, Some(Notice::Malformed(why))),
+            Some(Halt::Injected) => (Cause::Injected, None),
+            None => return,
+        };
+        self.account.open_gap(cause, written, self.tsc);
+        notice.into_iter().for_each(|notice| self.output.note(notice));
     }
+}
+
+/// Writes the bytes of one call to the encoder.
+#[inline]
+fn emit<M: GuestMemory>(
+    packets: &[u8],
+    output: &mut Output<M>,
+    faults: &mut Option<Box<Faults>>,
+) -> Result<(), Halt> {
+    let Some(faults) = faults else { return output.write(packets) };
+    output.write(faults.vary(packets, output.written))?;
+    if faults.strikes(Fault::TopaError, output.written) { Err(Halt::Injected) } else { Ok(()) }
 }
 
 /// `value`, unless it has a bit that is not `allowed`.

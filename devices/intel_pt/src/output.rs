@@ -3,6 +3,7 @@
 use pt::packet;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, Permissions};
 
+use crate::Notice;
 use crate::spec::{MaskPointers, TopaEntry};
 
 /// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
@@ -12,13 +13,18 @@ const HORIZON: u64 = 64 << 10;
 /// ahead. Linux skips a rest of at most this size.
 const PMI_MARGIN: u64 = 512;
 
+const MISALIGNED: &str = "a region is not aligned to its size";
+const NOT_IN_RAM: &str = "a region is not in RAM";
+
 /// Why output has ceased.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Halt {
     /// A region with STOP is full.
     Stopped,
     /// The registers or the tables are malformed, or name something other than RAM.
-    Error,
+    Error(&'static str),
+    /// The same, on request.
+    Injected,
 }
 
 /// IA32_RTIT_OUTPUT_BASE and IA32_RTIT_OUTPUT_MASK_PTRS.
@@ -34,15 +40,21 @@ impl Pointers {
         // This runs at most twice, as an END leads to entry 0, which must not be another.
         loop {
             let index = self.mask.mask_or_index();
-            require(self.base.is_multiple_of(x86::PAGE_SIZE))?;
+            require(
+                self.base.is_multiple_of(x86::PAGE_SIZE),
+                "the table is not aligned to a page",
+            )?;
             let address = GuestAddress(self.base + u64::from(index) * size_of::<u64>() as u64);
-            let entry = TopaEntry::from_bits(memory.read_obj(address).map_err(|_| Halt::Error)?);
-            require(!entry.has_reserved_bits())?;
+            let entry =
+                memory.read_obj(address).map_err(|_| Halt::Error("the table is not in RAM"));
+            let entry = TopaEntry::from_bits(entry?);
+            require(!entry.has_reserved_bits(), "an entry has reserved bits")?;
             if !entry.end() {
-                require(entry.address().is_multiple_of(entry.size()))?;
+                require(entry.address().is_multiple_of(entry.size()), MISALIGNED)?;
                 return Ok(entry);
             }
-            require(index != 0 && !entry.interrupt() && !entry.stop())?;
+            require(index != 0, "a table begins with END")?;
+            require(!entry.interrupt() && !entry.stop(), "an END has INT or STOP")?;
             self.base = entry.address();
             self.mask.set_mask_or_index(0);
         }
@@ -63,8 +75,8 @@ impl Pointers {
     }
 }
 
-fn require(condition: bool) -> Result<(), Halt> {
-    condition.then_some(()).ok_or(Halt::Error)
+fn require(condition: bool, otherwise: &'static str) -> Result<(), Halt> {
+    condition.then_some(()).ok_or(Halt::Error(otherwise))
 }
 
 /// The stretch of RAM that is being filled.
@@ -85,8 +97,10 @@ pub(crate) struct Output<M> {
     pub pointers: Pointers,
     /// A region with INT has filled.
     pub pmi_due: bool,
-    /// The number of bytes since reset.
+    /// The number of bytes since the unit was made.
     pub written: u64,
+    /// What a watcher has yet to take, if there is one.
+    pub notices: Option<Vec<Notice>>,
     memory: M,
     multiple_entries: bool,
     topa: bool,
@@ -96,16 +110,31 @@ pub(crate) struct Output<M> {
 impl<M: GuestMemory> Output<M> {
     pub fn new(memory: M, multiple_entries: bool) -> Self {
         let (pointers, region) = Default::default();
-        Self { pointers, pmi_due: false, written: 0, memory, multiple_entries, topa: false, region }
+        let (pmi_due, written, notices, topa) = Default::default();
+        Self { pointers, pmi_due, written, notices, memory, multiple_entries, topa, region }
+    }
+
+    pub fn note(&mut self, notice: Notice) {
+        self.notices.iter_mut().for_each(|notices| notices.push(notice));
     }
 
     /// Finds the region anew: drivers edit the tables whenever tracing is off.
     pub fn open(&mut self, topa: bool) -> Result<(), Halt> {
         self.topa = topa;
-        self.region = if topa { self.topa_region()? } else { self.single_range()? };
-        let Region { address, size, .. } = self.region;
-        require(self.offset() < size)?;
-        require(self.memory.check_range(GuestAddress(address), size as usize, Permissions::Write))
+        let region = if topa { self.topa_region() } else { self.single_range() };
+        if self.pointers.base < x86::PAGE_SIZE || region.is_ok_and(|it| it.address < x86::PAGE_SIZE)
+        {
+            self.note(Notice::PageZero);
+        }
+        self.region = region?;
+        let Region { address, size, interrupt, stop, early_pmi, .. } = self.region;
+        let entry = topa.then_some((self.pointers.base, self.pointers.mask.mask_or_index()));
+        let (offset, interrupt) = (self.offset(), interrupt || early_pmi.is_some());
+        self.note(Notice::Region { entry, address, size, offset, interrupt, stop });
+        require(offset < size, "the offset lies beyond its region")?;
+        let is_ram =
+            self.memory.check_range(GuestAddress(address), size as usize, Permissions::Write);
+        require(is_ram, NOT_IN_RAM)
     }
 
     fn topa_region(&mut self) -> Result<Region, Halt> {
@@ -126,16 +155,27 @@ impl<M: GuestMemory> Output<M> {
     /// The entry must be the table's first, and the second an END that leads back to it.
     fn require_single_entry(&self) -> Result<(), Halt> {
         let second = self.memory.read_obj(GuestAddress(self.pointers.base + 8));
-        require(self.pointers.mask.mask_or_index() == 0)?;
         let leads_back = |entry: TopaEntry| entry.end() && entry.address() == self.pointers.base;
-        require(second.map(TopaEntry::from_bits).is_ok_and(leads_back))
+        let is_single = self.pointers.mask.mask_or_index() == 0
+            && second.map(TopaEntry::from_bits).is_ok_and(leads_back);
+        require(is_single, "this processor takes one entry to a table, and an END back to it")
     }
 
     fn single_range(&self) -> Result<Region, Halt> {
         let (address, size) =
             (self.pointers.base, self.pointers.mask.with_offset(0).into_bits() + 1);
-        require(size.is_power_of_two() && address.is_multiple_of(size))?;
+        require(size.is_power_of_two(), "the mask of the single range has holes")?;
+        require(address.is_multiple_of(size), MISALIGNED)?;
         Ok(Region { address, size, room_after: HORIZON, ..Region::default() })
+    }
+
+    /// Points the registers at a new table, whose one region is the page after it.
+    pub fn lay_out_ring(&mut self, table: u64) {
+        let own = TopaEntry::new().with_page(table / x86::PAGE_SIZE);
+        let entries = [own.with_page(own.page() + 1), own.with_end(true)].map(TopaEntry::into_bits);
+        // If this is not RAM, enabling says so.
+        _ = self.memory.write_obj(entries, GuestAddress(table));
+        self.pointers = Pointers { base: table, ..Pointers::default() };
     }
 
     /// Whether the tables are too short to take trace that comes in bursts before they stop.
@@ -189,7 +229,7 @@ impl<M: GuestMemory> Output<M> {
     fn copy(&mut self, bytes: &[u8]) -> Result<(), Halt> {
         let offset = self.offset();
         let address = GuestAddress(self.region.address + offset);
-        self.memory.write_slice(bytes, address).map_err(|_| Halt::Error)?;
+        self.memory.write_slice(bytes, address).map_err(|_| Halt::Error(NOT_IN_RAM))?;
         let end = offset + bytes.len() as u64;
         self.pointers.mask.set_offset(end as u32);
         self.written += bytes.len() as u64;

@@ -6,6 +6,7 @@ mod error;
 mod modules;
 mod mounts;
 mod network;
+mod options;
 mod output;
 mod port;
 mod relay;
@@ -60,6 +61,7 @@ fn serve() -> Result<()> {
 }
 
 fn set_up(job: &Job) -> Result<()> {
+    options::require_all()?;
     set_clock(job.time_ns)?;
     mounts::enter_host_root(job)?;
     sethostname(&job.hostname).doing("set the host name")?;

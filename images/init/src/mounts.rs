@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG};
+use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 
@@ -44,6 +44,11 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     }
     if !works_in_root && job.shares_directory() {
         mount_share(CWD_TAG, directory, MountFlags::empty())?;
+    }
+    if let Some(perf) = &job.perf {
+        fs::create_dir_all(PERF_DIRECTORY)
+            .and_then(|()| symlink(OsStr::from_bytes(perf), Path::new(PERF_DIRECTORY).join("perf")))
+            .doing("link to perf")?;
     }
     std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
 }
@@ -112,7 +117,7 @@ fn mount_source(
 ) -> Result<()> {
     fs::create_dir_all(target).doing(format_args!("create {}", target.display()))?;
     match rustix::mount::mount(source, target, kind, flags, options) {
-        Err(Errno::NODEV) => Err(format!("this kernel lacks {kind}, built in or as a module")),
+        Err(Errno::NODEV) => Err(format!("this kernel lacks {kind}; see `ptvmm image config`")),
         result => result.doing(format_args!("mount {kind} on {}", target.display())),
     }
 }

@@ -12,7 +12,6 @@ use rustix::net::{AddressFamily, SocketType};
 use crate::error::{Doing, Result};
 
 const PORTS: &str = "/sys/class/virtio-ports";
-const VIRTIO_PCI_DRIVER: &str = "/sys/bus/pci/drivers/virtio-pci";
 const KERNEL_EVENT_GROUP: u32 = 1;
 
 /// The driver learns of ports and their names some time after it loads, and raises a uevent for each.
@@ -35,11 +34,7 @@ impl PortWatcher {
     }
 
     pub fn open(self) -> Result<Port> {
-        if !Path::new(PORTS).exists() || !Path::new(VIRTIO_PCI_DRIVER).exists() {
-            return Err("this kernel needs CONFIG_VIRTIO_PCI and CONFIG_VIRTIO_CONSOLE, \
-                        built in or as modules where ptvmm finds them"
-                .into());
-        }
+        crate::options::require_port()?;
         let device = loop {
             if let Some(device) = find_device() {
                 break device;

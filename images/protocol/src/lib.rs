@@ -39,6 +39,9 @@ pub const BUILD_ID_TAG: &str = "build-id";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.
 pub const MODULE_DIRECTORY: &str = "/modules";
 
+/// Holds only a link to [`Job::perf`].
+pub const PERF_DIRECTORY: &str = "/run/ptvmm/bin";
+
 /// The most bytes in one `Input`.
 pub const CHUNK: usize = 32 * 1024;
 /// How many `Input`s may await their `InputTaken`. The init can therefore always read on, and a
@@ -54,6 +57,8 @@ pub struct Job {
     pub environment: Vec<(Text, Text)>,
     /// The working directory, without symbolic links.
     pub directory: Text,
+    /// The program that is to be `perf`, whatever its name.
+    pub perf: Option<Text>,
     /// Where [`BUILD_ID_TAG`] belongs, if that share exists.
     pub build_id_cache: Option<Text>,
     /// The host's name.

@@ -42,16 +42,21 @@ pub(super) fn running() -> Option<PathBuf> {
 /// and in the cache.
 pub(super) fn module_directory(cache: &Cache, kernel: &Path) -> Result<Option<PathBuf>> {
     let kernel = kernel.canonicalize().doing("locate", kernel)?;
-    let depth = if kernel.ends_with(BZIMAGE_IN_TREE) { 4 } else { 1 };
-    if let Some(tree) = kernel.ancestors().nth(depth).filter(|it| modules::is_module_directory(it))
-    {
-        return Ok(Some(tree.into()));
+    if let Some(tree) = tree_of(&kernel).filter(|it| modules::is_module_directory(it)) {
+        return Ok(Some(tree));
     }
     let Some(release) = read_release(&kernel)? else { return Ok(None) };
     let cached = cache.entries_of(Kind::Kernel)?;
     let roots = kernel.ancestors().nth(2).into_iter().chain([Path::new("/")]);
     let mut roots = roots.chain(cached.iter().map(|entry| entry.path.as_path()));
     Ok(roots.find_map(|root| installed_modules(root, &release)))
+}
+
+/// The build tree that a kernel lies in, if it does.
+pub(super) fn tree_of(kernel: &Path) -> Option<PathBuf> {
+    let kernel = kernel.canonicalize().ok()?;
+    let tree = kernel.ancestors().nth(if kernel.ends_with(BZIMAGE_IN_TREE) { 4 } else { 1 })?;
+    (tree.join("arch/x86").is_dir() || modules::is_module_directory(tree)).then(|| tree.into())
 }
 
 fn kernel_of_tree(tree: &Path) -> Result<PathBuf> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::Cache;
 use crate::error::{Doing, Error, Result};
-use crate::{initramfs, modules, release};
+use crate::{Purpose, config, initramfs, modules, release};
 
 /// Which kernel to boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -84,6 +84,7 @@ impl Kernel {
     /// An uncompressed initramfs with ptvmm's init and the modules that it needs on this kernel.
     /// A kernel whose modules cannot be found is taken to have the drivers built in.
     pub fn initramfs(&self) -> Result<Vec<u8>> {
+        self.check_config(Purpose::Command)?;
         let archive = match &self.modules {
             Modules::Archived(path) => fs::read(path).doing("read", path)?,
             Modules::Unknown(cache) => match local::module_directory(cache, &self.original)? {
@@ -92,6 +93,44 @@ impl Kernel {
             },
         };
         Ok(initramfs::with_init(&archive))
+    }
+
+    /// Names the options that the kernel lacks, if its configuration lies in its tree or beside it.
+    pub fn check_config(&self, purpose: Purpose) -> Result<()> {
+        let name =
+            self.original.file_name().and_then(|name| name.to_str()?.strip_prefix("vmlinuz-"));
+        let installed =
+            name.map(|release| self.original.with_file_name(format!("config-{release}")));
+        let mut files = local::tree_of(&self.original)
+            .map(|tree| tree.join(".config"))
+            .into_iter()
+            .chain(installed);
+        let config = files.find_map(|file| fs::read_to_string(file).ok());
+        match config.map(|config| config::missing(&config, purpose)) {
+            Some(options) if !options.is_empty() => {
+                Err(Error::MissingOptions { path: self.original.clone(), options })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The perf that has been built in the kernel's tree.
+    pub fn perf(&self) -> Option<PathBuf> {
+        let tree = local::tree_of(&self.original)?;
+        // With `make O=`, a link leads to the source.
+        ["tools/perf/perf", "source/tools/perf/perf"]
+            .map(|it| tree.join(it))
+            .into_iter()
+            .find(|it| it.is_file())
+    }
+
+    /// Those of the modules `names` that it has, and what they need, in the order to load them.
+    pub(crate) fn modules(&self, names: &[&str]) -> Result<Vec<modules::Module>> {
+        let directory = match &self.modules {
+            Modules::Archived(_) => packaged::module_directory(&self.original),
+            Modules::Unknown(cache) => local::module_directory(cache, &self.original)?,
+        };
+        directory.map_or(Ok(Vec::new()), |directory| modules::available(&directory, names))
     }
 }
 

@@ -2,7 +2,7 @@
 //! and the init's modules added.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Kernel, Modules, bad_kernel, installed_modules};
 use crate::apt::{Apt, Dependencies};
@@ -56,6 +56,10 @@ fn kernel_in(root: &Path, release: &str) -> Kernel {
         original: root.join(format!("boot/vmlinuz-{release}")),
         modules: Modules::Archived(root.join(MODULE_ARCHIVE)),
     }
+}
+
+pub(super) fn module_directory(original: &Path) -> Option<PathBuf> {
+    installed_modules(original.ancestors().nth(2)?, original.to_str()?.rsplit_once("vmlinuz-")?.1)
 }
 
 fn prepare(root: &Path, release: &str) -> Result<()> {

@@ -3,11 +3,13 @@
 mod read;
 mod scan;
 mod stopwatch;
+mod vary;
 mod write;
 
 pub use read::{Reader, Unreadable, find_psb, whole_prefix};
 pub use stopwatch::Rates;
 pub(crate) use stopwatch::Stopwatch;
+pub use vary::{Variation, Varier};
 pub(crate) use write::{Tnt, Writer};
 use x86::CodeSize;
 

@@ -118,6 +118,11 @@ impl<'a> Writer<'a> {
         self.put(oldest_first, layout.packets.into());
     }
 
+    /// Empties `tnt`, which has 1 to 47 results, into a long packet.
+    pub fn long_tnt(&mut self, tnt: &mut Tnt) {
+        self.extended(opcode::LONG_TNT, std::mem::replace(tnt, Tnt::EMPTY).0, 6);
+    }
+
     /// Forms 1 and 2 replace 16 and 32 bits of the last IP; form 3 is 48 bits, sign-extended.
     #[inline(always)]
     fn ip(&mut self, opcode: u8, ip: u64) {

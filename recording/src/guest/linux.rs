@@ -61,6 +61,12 @@ pub struct Linux {
     current: Option<(u64, u64)>,
 }
 
+/// Its linear and its physical address.
+fn start_of_image(ram: &dyn Ram, state: &VcpuState) -> Option<(u64, u64)> {
+    let mut starts = (KERNEL_MAP..KERNEL_MAP + (1 << 30)).step_by(ALIGNMENT as usize);
+    starts.find_map(|start| Some((start, Space { ram, state }.translate(start)?)))
+}
+
 impl Memory for Linux {
     fn ram(&self) -> &dyn Ram {
         &*self.ram
@@ -84,9 +90,7 @@ impl Linux {
     }
 
     fn find_in(ram: &Arc<dyn Ram>, mut state: VcpuState) -> Option<Self> {
-        let space = Space { ram: &**ram, state: &state };
-        let mut starts = (KERNEL_MAP..KERNEL_MAP + (1 << 30)).step_by(ALIGNMENT as usize);
-        let (start, physical) = starts.find_map(|start| Some((start, space.translate(start)?)))?;
+        let (start, physical) = start_of_image(&**ram, &state)?;
         // The image is one piece of RAM, though freed parts of it are no longer mapped.
         let mut bytes = Vec::new();
         let symbols = [MAX_IMAGE / 4, MAX_IMAGE].into_iter().find_map(|size| {
@@ -127,6 +131,11 @@ impl Linux {
         };
         linux.learn_layout();
         Some(linux)
+    }
+
+    /// Whether a vCPU in `state` runs this kernel, and not one that kexec has put elsewhere.
+    pub fn is_running(&self, state: &VcpuState) -> bool {
+        start_of_image(&*self.ram, state) == Some((self.image.start, self.physical))
     }
 
     fn learn_layout(&mut self) -> Option<()> {

@@ -4,10 +4,12 @@ mod btf;
 mod kallsyms;
 mod linux;
 mod memory;
+mod symbols;
 mod unwind;
 
 pub(crate) use linux::{Linux, Task};
 pub use memory::{Memory, Ram, Space};
+pub use symbols::Symbols;
 
 /// Linux's image and its modules lie from here up.
 pub(crate) const KERNEL_MAP: u64 = 0xFFFF_FFFF_8000_0000;

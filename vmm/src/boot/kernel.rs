@@ -50,6 +50,10 @@ impl Kernel {
         }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.source.path
+    }
+
     pub fn is_linux(&self) -> bool {
         !matches!(self.format, Format::BareMetal)
     }
@@ -80,8 +84,8 @@ impl Kernel {
         }
     }
 
-    pub(super) fn load(self, memory: &GuestRam) -> Result<(), Error> {
-        let Source { path, mut file, .. } = self.source;
+    pub(super) fn load(&self, memory: &GuestRam) -> Result<(), Error> {
+        let (path, mut file) = (self.source.path.clone(), &self.source.file);
         let loaded = match self.format {
             Format::BzImage(header) => {
                 BzImage::load(memory, Some(GuestAddress(header.pref_address)), &mut file, None)

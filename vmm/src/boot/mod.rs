@@ -55,37 +55,44 @@ pub fn read_initramfs(path: &Path) -> Result<Vec<u8>, Error> {
     }
 }
 
-/// Loads a guest by Linux's 64-bit boot protocol. An empty `initramfs` is none.
-pub fn load(
-    memory: &GuestRam,
-    cpus: u8,
-    kernel: Kernel,
-    initramfs: &[u8],
-    command_line: &str,
-) -> Result<VcpuState, Error> {
-    const UNREGISTERED_LOADER: u8 = 0xFF;
+/// All that a machine starts from.
+pub struct Boot {
+    pub kernel: Kernel,
+    /// An empty one is none.
+    pub initramfs: Vec<u8>,
+    pub command_line: String,
+    pub cpus: u8,
+}
 
-    let (entry, kernel_end, mut header) = (kernel.entry(), kernel.end(), kernel.header());
-    check_room(memory, "kernel", kernel_end, layout::PCI_WINDOW.start)?;
-    load_command_line(memory, command_line, &mut header)?;
-    if !initramfs.is_empty() {
-        load_initramfs(memory, initramfs, kernel_end, &mut header)?;
+impl Boot {
+    /// Loads the guest by Linux's 64-bit boot protocol. As firmware does, it clears only the first MiB.
+    pub fn load(&self, memory: &GuestRam) -> Result<VcpuState, Error> {
+        const UNREGISTERED_LOADER: u8 = 0xFF;
+
+        let Self { kernel, initramfs, command_line, cpus } = self;
+        let mut header = kernel.header();
+        check_room(memory, "kernel", kernel.end(), layout::PCI_WINDOW.start)?;
+        memory.write_slice(&vec![0; layout::FIRMWARE.end as usize], GuestAddress(0))?;
+        load_command_line(memory, command_line, &mut header)?;
+        if !initramfs.is_empty() {
+            load_initramfs(memory, initramfs, kernel.end(), &mut header)?;
+        }
+        kernel.load(memory)?;
+        header.type_of_loader = UNREGISTERED_LOADER;
+
+        let mut params = boot_params { hdr: header, ..Default::default() };
+        params.acpi_rsdp_addr = acpi::write_tables(memory, *cpus)?.0;
+        describe_memory(memory, &mut params);
+        LinuxBootConfigurator::write_bootparams(
+            &BootParams::new(&params, layout::BOOT_PARAMS),
+            memory,
+        )?;
+
+        let mut state = long_mode::enter(memory)?;
+        state.rip = kernel.entry();
+        state[Gpr::Rsi] = layout::BOOT_PARAMS.0;
+        Ok(state)
     }
-    kernel.load(memory)?;
-    header.type_of_loader = UNREGISTERED_LOADER;
-
-    let mut params = boot_params { hdr: header, ..Default::default() };
-    params.acpi_rsdp_addr = acpi::write_tables(memory, cpus)?.0;
-    describe_memory(memory, &mut params);
-    LinuxBootConfigurator::write_bootparams(
-        &BootParams::new(&params, layout::BOOT_PARAMS),
-        memory,
-    )?;
-
-    let mut state = long_mode::enter(memory)?;
-    state.rip = entry;
-    state[Gpr::Rsi] = layout::BOOT_PARAMS.0;
-    Ok(state)
 }
 
 fn load_command_line(
@@ -97,7 +104,7 @@ fn load_command_line(
     if text.len() > limit {
         return Err(Error::LongCommandLine { excess: text.len() - limit });
     }
-    // Fresh RAM supplies the closing NUL.
+    // Cleared RAM supplies the closing NUL.
     memory.write_slice(text.as_bytes(), layout::COMMAND_LINE)?;
     header.cmd_line_ptr = layout::COMMAND_LINE.0 as u32;
     Ok(())

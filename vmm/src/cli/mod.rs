@@ -1,6 +1,9 @@
 //! The command line.
 
 mod observation;
+mod pairs;
+mod test;
+mod trial;
 mod values;
 
 use std::ffi::OsString;
@@ -11,6 +14,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 pub use self::observation::ObservationOptions;
+pub use self::test::{Format, TestOptions};
+use self::trial::TrialOptions;
 use self::values::{cpu_count, duration, memory_size};
 use crate::image_command::ImageCommand;
 use crate::machine::Processor;
@@ -28,6 +33,9 @@ pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
     #[command(after_help = STATUSES)]
     Run(Box<RunOptions>),
+    /// Test whether a kernel's support for instruction tracing works
+    #[command(after_help = test::STATUSES)]
+    Test(Box<TestOptions>),
     /// Decode a trace, and say what ran and what was lost
     Report(ReportOptions),
     /// Say which accelerator and trace source this host gets, and why not faster ones
@@ -69,6 +77,14 @@ pub enum GuestClock {
     Instructions,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OnReboot {
+    /// End the run
+    Exit,
+    /// Reset the machine, and boot it again
+    Restart,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum CpuChoice {
     Help,
@@ -79,7 +95,7 @@ const STATUSES: &str = "\
 Exit status:
   COMMAND's own, or
     2  the command line is wrong    125  ptvmm failed
-  123  the guest crashed            126  COMMAND cannot be executed
+  123  a crash, or --fail-on        126  COMMAND cannot be executed
   124  --timeout ran out            127  COMMAND was not found";
 
 #[derive(Debug, Args)]
@@ -91,6 +107,14 @@ pub struct RunOptions {
     /// Boot into this initramfs: the guest sees no host file, and its serial port is the terminal
     #[arg(long, value_name = "FILE")]
     pub initramfs: Option<PathBuf>,
+
+    /// The perf on the guest's PATH [default: the kernel tree's, else yours, else Debian's]
+    #[arg(long, value_name = "FILE", conflicts_with = "initramfs")]
+    pub perf: Option<PathBuf>,
+
+    /// What a reboot does in a guest without a command [default: exit]
+    #[arg(long, value_name = "ACTION", conflicts_with = "command")]
+    pub on_reboot: Option<OnReboot>,
 
     /// Add to the kernel's command line
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -141,6 +165,9 @@ pub struct RunOptions {
 
     #[command(flatten, next_help_heading = "Tracing from the host")]
     pub observation: ObservationOptions,
+
+    #[command(flatten, next_help_heading = "Testing the guest's driver")]
+    pub trial: TrialOptions,
 
     /// What to run in the guest [default: a shell]
     #[arg(trailing_var_arg = true, conflicts_with = "initramfs", help_heading = "Arguments")]

@@ -1,8 +1,7 @@
 //! `--record`, `--flight-recorder` and `--sample`: a file or an event, then options after commas.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -10,17 +9,14 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use perf_host::Rate;
 use recording::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
 
+use super::pairs::{Pair, address, choice, key_and_value, size_from, split_file, switch};
 use super::values::{duration, size};
 use crate::error::Error;
+use crate::layout::{GIB, KIB};
 use crate::machine::{Tracepoint, Trigger};
 
 const SETTINGS: &str = "user, kernel, noretcomp, timing, range, cr3";
-const KIB: u64 = 1 << 10;
-const GIB: u64 = 1 << 30;
 const MAX_SAMPLERS: usize = 64;
-
-/// An option's key and its value.
-type Pair<'a> = (&'a str, &'a str);
 
 #[derive(Debug, Args)]
 pub struct ObservationOptions {
@@ -81,29 +77,6 @@ impl ObservationOptions {
     }
 }
 
-/// The options at the end of `text`, and what comes before them. A file's name may have commas,
-/// unless what follows the last looks like an option.
-fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
-    let (mut file, mut options) = (text.as_bytes(), Vec::new());
-    while let Some(comma) = file.iter().rposition(|&byte| byte == b',')
-        && let Ok(word) = str::from_utf8(&file[comma + 1..])
-        && !word.contains('/')
-        && (word.contains('=') || word.bytes().all(|it| it.is_ascii_lowercase()))
-    {
-        options.insert(0, key_and_value(word));
-        file = &file[..comma];
-    }
-    if file.is_empty() {
-        Err("give a file's name first".into())
-    } else {
-        Ok((OsStr::from_bytes(file).into(), options))
-    }
-}
-
-fn key_and_value(word: &str) -> Pair<'_> {
-    word.split_once('=').unwrap_or((word, "on"))
-}
-
 /// Gives each option to `take`, which says whether it is one of its `own`, or else to the settings.
 fn apply(
     options: &[Pair<'_>],
@@ -112,11 +85,10 @@ fn apply(
 ) -> Result<Settings, String> {
     let (mut settings, mut levels) = (Settings::default(), [None, None]);
     let mut one = |key: &str, value: &str| {
-        let switch = || choice(value, [("on", true), ("off", false)]);
         match key {
-            "kernel" => levels[0] = Some(switch()?),
-            "user" => levels[1] = Some(switch()?),
-            "noretcomp" => settings.compress_returns = !switch()?,
+            "kernel" => levels[0] = Some(switch(value)?),
+            "user" => levels[1] = Some(switch(value)?),
+            "noretcomp" => settings.compress_returns = !switch(value)?,
             "timing" => {
                 let names = [
                     ("none", Timing::None),
@@ -146,30 +118,12 @@ fn apply(
     }
 }
 
-fn choice<T: Copy, const N: usize>(text: &str, names: [(&str, T); N]) -> Result<T, String> {
-    let found = names.iter().find(|name| name.0 == text).map(|name| name.1);
-    found.ok_or_else(|| format!("give one of {}", names.map(|name| name.0).join(", ")))
-}
-
-fn address(text: &str) -> Result<u64, String> {
-    u64::from_str_radix(text.trim_start_matches("0x"), 16)
-        .map_err(|_| "give an address in hexadecimal".into())
-}
-
 fn range(text: &str) -> Result<RangeInclusive<u64>, String> {
     let (first, last) =
         text.split_once('-').ok_or("give two addresses, as in 0x401000-0x401fff")?;
     Some(address(first)?..=address(last)?)
         .filter(|it| !it.is_empty())
         .ok_or("give the lower address first".into())
-}
-
-fn size_from(least: u64, most: u64, text: &str) -> Result<u64, String> {
-    let shown = |size: u64| {
-        if size >= GIB { format!("{}G", size / GIB) } else { format!("{}K", size / KIB) }
-    };
-    let refusal = || format!("give a size from {} to {}", shown(least), shown(most));
-    Some(size(text)?).filter(|size| (least..=most).contains(size)).ok_or_else(refusal)
 }
 
 fn from_boot(text: &str) -> Result<bool, String> {
@@ -287,7 +241,7 @@ fn sample(text: &str) -> Result<(SamplePlan, Trigger), String> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::ffi::OsStringExt;
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
     use super::*;
 

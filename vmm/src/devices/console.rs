@@ -9,6 +9,7 @@ use std::io::{self, LineWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use super::complaint::{self, Severity};
 use crate::error::Error;
 use crate::machine::{Crash, Outcome, Switch};
 use crate::sync::lock;
@@ -44,6 +45,7 @@ pub enum Terminal {
 pub struct Console {
     terminal: Terminal,
     verbose: bool,
+    pub fail_on: Option<Severity>,
     file: Option<(PathBuf, LineWriter<File>)>,
     /// The unfinished line of the log.
     line: Vec<u8>,
@@ -54,7 +56,8 @@ pub struct Console {
 impl Console {
     /// A console that shows its log on stderr if `verbose`.
     pub fn new(terminal: Terminal, verbose: bool, switch: Switch) -> Self {
-        Self { terminal, verbose, file: None, line: Vec::new(), tail: Tail::default(), switch }
+        let (fail_on, file, line, tail) = Default::default();
+        Self { terminal, verbose, fail_on, file, line, tail, switch }
     }
 
     /// Copies both the log and the terminal to a file.
@@ -103,8 +106,10 @@ impl Console {
 
     fn end_line(&mut self) {
         let line = text::printable(&std::mem::take(&mut self.line));
-        let timed = line.strip_prefix('[').and_then(|line| line.split_once("] "));
-        let ends_panic = timed.map_or(&*line, |(_time, message)| message).starts_with(END_OF_PANIC);
+        let ends_panic = complaint::message(&line).starts_with(END_OF_PANIC);
+        if self.fail_on.is_some() && complaint::severity(&line) >= self.fail_on {
+            self.switch.complain(complaint::message(&line).into());
+        }
         if self.verbose {
             text::show(&line);
         } else {

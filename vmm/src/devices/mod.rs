@@ -1,5 +1,6 @@
 //! The devices that all vCPUs share, and the addresses at which they answer.
 
+pub mod complaint;
 pub mod console;
 pub mod power;
 pub mod rtc;
@@ -13,7 +14,7 @@ use cpu::GuestRam;
 use virtio::{CONFIG_PORTS, PciBus};
 
 use crate::layout::PCI_WINDOW;
-use crate::machine::{Interrupts, KvmVm, Switch};
+use crate::machine::{Interrupts, KvmVm};
 use crate::sync::lock;
 use console::Console;
 use power::Power;
@@ -31,17 +32,16 @@ pub struct Devices {
     kvm: Option<Arc<KvmVm>>,
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
-    power: Power,
+    pub power: Power,
 }
 
 impl Devices {
     pub fn new(
-        memory: &GuestRam,
         interrupts: &Interrupts,
         pci: Arc<PciBus<GuestRam>>,
         kvm: Option<Arc<KvmVm>>,
         console: Console,
-        switch: &Switch,
+        power: Power,
     ) -> Self {
         let io_apic = Arc::default();
         let pin = Pin {
@@ -55,8 +55,16 @@ impl Devices {
             kvm,
             io_apic,
             rtc: Mutex::default(),
-            power: Power::new(memory.clone(), switch.clone()),
+            power,
         }
+    }
+
+    /// Returns them to their state at power-on. The CMOS has a battery.
+    pub fn reset(&self) {
+        *lock(&self.io_apic) = IoApic::default();
+        self.serial.reset();
+        self.pci.reset();
+        self.kvm.iter().for_each(|kvm| kvm.bind_doorbells(&self.pci));
     }
 
     /// Passes on the output that a guest left behind. Blocks while nobody reads it.
@@ -124,6 +132,7 @@ fn io_apic_offset(address: u64) -> Option<u64> {
 }
 
 /// A device's wire to the I/O APIC.
+#[derive(Clone)]
 pub struct Pin {
     number: u8,
     io_apic: Arc<Mutex<IoApic>>,

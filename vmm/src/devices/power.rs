@@ -1,10 +1,12 @@
 //! The sleep and reset registers of hardware-reduced ACPI.
 
+use std::sync::Arc;
+
 use cpu::GuestRam;
 use vm_memory::Bytes;
 
 use crate::layout;
-use crate::machine::{Crash, Outcome, Switch};
+use crate::machine::{Crash, Outcome, Placement, Switch};
 
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
@@ -21,11 +23,13 @@ const WARM_START: u16 = 0x1234;
 pub struct Power {
     memory: GuestRam,
     switch: Switch,
+    /// Present if a reset starts the guest again.
+    restarter: Option<Arc<Placement>>,
 }
 
 impl Power {
-    pub fn new(memory: GuestRam, switch: Switch) -> Self {
-        Self { memory, switch }
+    pub fn new(memory: GuestRam, switch: Switch, restarter: Option<Arc<Placement>>) -> Self {
+        Self { memory, switch, restarter }
     }
 
     pub fn write_sleep(&self, value: u8) {
@@ -36,11 +40,17 @@ impl Power {
 
     /// With `reboot=panic_warm`, Linux asks for a warm start after a panic and at no other time.
     pub fn write_reset(&self, value: u8) {
-        if value == RESET {
-            self.switch.end(match self.memory.read_obj(layout::RESET_FLAG) {
-                Ok(WARM_START) => Outcome::Crash(Crash::Panic),
-                _ => Outcome::Reset,
-            });
+        match (value, self.memory.read_obj(layout::RESET_FLAG)) {
+            (RESET, Ok(WARM_START)) => self.switch.end(Outcome::Crash(Crash::Panic)),
+            (RESET, _) => self.reset(),
+            _ => {}
+        }
+    }
+
+    pub fn reset(&self) {
+        match &self.restarter {
+            Some(placement) => placement.call_for_reset(),
+            None => self.switch.end(Outcome::Reset),
         }
     }
 }

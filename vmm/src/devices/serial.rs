@@ -81,6 +81,11 @@ impl SerialPort {
         }
     }
 
+    pub fn reset(&self) {
+        let uart = &mut lock(&self.inner).uart;
+        *uart = Serial::new(uart.interrupt_evt().clone(), Vec::new());
+    }
+
     /// Writes out what the console holds back.
     pub fn flush(&self) {
         lock(&self.inner).console.flush();

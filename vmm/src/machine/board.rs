@@ -13,8 +13,10 @@ use super::dormancy::Dormancy;
 use super::kvm::KvmVm;
 use super::observing::Observation;
 use super::placement::Placement;
+use super::trial::Trial;
 use super::tsc::GuestTsc;
 use super::{Interrupts, Processor, Subscriber, Switch};
+use crate::boot::Boot;
 use crate::devices::Devices;
 use crate::host::HostPt;
 use crate::stats::loss::Accounts;
@@ -39,6 +41,9 @@ pub struct Board {
     /// The host's unit, if it is the source of traces under KVM.
     pub host_pt: Option<HostPt>,
     pub observation: Option<Observation>,
+    pub trial: Arc<Trial>,
+    /// What a reset loads, unless it ends the run.
+    pub reload: Option<Arc<Boot>>,
     pub events: RemoteEndpoint<Subscriber>,
 }
 

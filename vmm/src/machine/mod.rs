@@ -3,7 +3,7 @@
 mod bell;
 mod board;
 mod dormancy;
-mod handover;
+mod driver;
 mod host_source;
 mod instruction_clock;
 mod interrupts;
@@ -16,6 +16,7 @@ mod profile;
 mod running;
 mod switch;
 mod tracing;
+mod trial;
 mod triggers;
 mod tsc;
 mod vcpu;
@@ -37,23 +38,27 @@ use virtio::PciBus;
 use x86::VcpuState;
 use x86::cpuid::Clock;
 
+use crate::boot::Boot;
 use crate::devices::Devices;
 use crate::devices::console::Console;
+use crate::devices::power::Power;
 use crate::error::Error;
 use crate::host::{self, HostPt};
 use crate::layout;
 use board::{Board, trace_clock};
 use dormancy::Dormancy;
-use handover::Driver;
+use driver::Driver;
 use instruction_clock::InstructionClock;
 pub use interrupts::Interrupts;
 use kvm::KvmVcpu;
 pub use kvm::{KvmVm, probe_host_pt};
 use observing::Observation;
-use placement::Placement;
-pub use profile::{Processor, describe_profiles};
+pub use placement::Placement;
+pub use profile::{PROFILES, Processor, describe_profiles};
 pub use running::{Remote, Running};
 pub use switch::{Crash, Outcome, Switch};
+use trial::Trial;
+pub use trial::{Ambush, Injection, Spot, TrialPlan};
 pub use triggers::{Tracepoint, Trigger};
 use tsc::{Calibration, GuestTsc};
 
@@ -82,6 +87,9 @@ pub struct Machine {
     clock: Option<Clock>,
     ledger: Ledger,
     observation: Option<Observation>,
+    pub trial: TrialPlan,
+    /// A reset starts the guest again, and does not end the run.
+    pub restarts: bool,
     switch: Switch,
     outcome: Receiver<Outcome>,
 }
@@ -111,13 +119,11 @@ impl Machine {
             clock: None,
             ledger: Ledger::default(),
             observation: None,
+            trial: TrialPlan::default(),
+            restarts: false,
             switch,
             outcome,
         })
-    }
-
-    pub fn memory(&self) -> &GuestRam {
-        self.ram.memory()
     }
 
     pub fn pci(&mut self) -> &mut PciBus<GuestRam> {
@@ -174,17 +180,26 @@ impl Machine {
         Ok(())
     }
 
-    /// Starts the first vCPU in `state`. The others wait for it to start them.
-    pub fn start(mut self, state: VcpuState, console: Console) -> Result<Running, Error> {
+    /// Loads the guest and starts the first vCPU. The others wait for that to start them.
+    pub fn start(mut self, boot: Boot, console: Console) -> Result<Running, Error> {
+        let state = boot.load(self.ram.memory())?;
         let clock = self.clock();
         let Self { ram, cpus, apics, interrupts, kvm, mut events, switch, outcome, .. } = self;
         let pci = Arc::new(self.pci);
         events.add_subscriber(Box::new(pci.clone()));
-        let devices = Devices::new(ram.memory(), &interrupts, pci, kvm.clone(), console, &switch);
+        let placement = Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some()));
+        let power = Power::new(
+            ram.memory().clone(),
+            switch.clone(),
+            self.restarts.then(|| placement.clone()),
+        );
+        let devices = Devices::new(&interrupts, pci, kvm.clone(), console, power);
         let board = Board {
             devices: devices.into(),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
-            placement: Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some())),
+            trial: Trial::new(self.trial, ram.memory(), boot.kernel.path(), &switch).into(),
+            reload: self.restarts.then(|| boot.into()),
+            placement,
             tsc: GuestTsc::new(self.counts_instructions.then(|| InstructionClock::new(cpus))),
             events: events.remote_endpoint(),
             processor: self.processor,

@@ -8,6 +8,7 @@ use recording::{Observatory, Observer, Wishes};
 use x86::VcpuState;
 
 use super::board::Board;
+use super::trial::Lookout;
 use super::triggers::{Tracepoint, Trigger, Triggers};
 use crate::error::Error;
 
@@ -75,9 +76,16 @@ impl Observing {
         Ok(())
     }
 
-    pub fn instruct(&mut self, cpu: &mut Cpu) {
+    /// Tells the software CPU what is wanted. A `lookout` has probes of its own.
+    pub fn instruct(&mut self, cpu: &mut Cpu, lookout: Option<&mut Lookout>) {
+        match lookout {
+            Some(it) if it.has_news() || self.untold.is_some() => {
+                it.set_probes(cpu, &self.wishes.probes)
+            }
+            None if self.untold.is_some() => cpu.set_probes(self.wishes.probes.clone()),
+            _ => {}
+        }
         if let Some(has_changed) = self.untold.take() {
-            cpu.set_probes(self.wishes.probes.clone());
             cpu.announce_code(self.wishes.code, !has_changed);
         }
     }

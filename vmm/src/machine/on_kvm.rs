@@ -57,6 +57,9 @@ impl OnKvm {
             Next::TraceMsr { index, value: None } => {
                 self.deliver_flow(vcpu)?;
                 self.kvm.answer_msr(vcpu.read_msr(index));
+                if vcpu.tracing.clerk.is_some() {
+                    vcpu.after_msr(&self.kvm.registers()?);
+                }
             }
             Next::TraceMsr { index, value: Some(value) } => self.write_msr(vcpu, index, value)?,
             Next::TripleFault => {
@@ -132,6 +135,7 @@ impl OnKvm {
         } else {
             let answer = vcpu.write_msr(index, value, at, self.after_wrmsr(&state));
             self.kvm.answer_msr(answer.map(|()| value));
+            vcpu.after_msr(&state);
         }
         Ok(())
     }

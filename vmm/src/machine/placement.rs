@@ -1,4 +1,4 @@
-//! Decides which accelerator the VM runs on, and gathers its vCPUs for a hand-over.
+//! Decides which accelerator the VM runs on, and gathers its vCPUs for a hand-over or a reset.
 //!
 //! The VM leaves KVM when a vCPU needs the software CPU, and returns after a quiet spell. All
 //! vCPUs move at once, since code that one wrote under KVM would not invalidate another's
@@ -29,6 +29,9 @@ pub struct Placement {
     on_kvm: AtomicBool,
     /// Every vCPU is to stop, and to [`meet`](Self::meet) the others.
     called: AtomicBool,
+    /// A reset has been asked for, and the present meeting is for one.
+    reset_wanted: AtomicBool,
+    resets: AtomicBool,
     /// How many vCPUs have arrived, and how many meetings are over.
     meeting: Mutex<(u8, u64)>,
     met: Condvar,
@@ -68,6 +71,8 @@ impl Placement {
             threads: Mutex::default(),
             on_kvm: false.into(),
             called: uses_kvm.into(),
+            reset_wanted: false.into(),
+            resets: false.into(),
             meeting: Mutex::default(),
             met: Condvar::new(),
             holders: 0.into(),
@@ -112,6 +117,18 @@ impl Placement {
         if !self.called.swap(true, SeqCst) {
             self.kick();
         }
+    }
+
+    /// Has the machine start again. Only for a vCPU's own thread, which no meeting can have missed.
+    pub fn call_for_reset(&self) {
+        self.reset_wanted.store(true, SeqCst);
+        self.call();
+    }
+
+    /// Waits for every vCPU to answer a call, and says whether that is for a reset.
+    pub fn convene(&self) -> Option<bool> {
+        self.meet(|| self.resets.store(self.reset_wanted.swap(false, SeqCst), SeqCst))?;
+        Some(self.resets.load(SeqCst))
     }
 
     /// Says that a vCPU has begun or ceased to need the software CPU.

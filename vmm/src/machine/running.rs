@@ -31,6 +31,11 @@ impl Remote {
         self.board.observation.as_ref().map(|observation| &*observation.observatory)
     }
 
+    /// What the user should know of the injected NMIs.
+    pub fn ambush_summary(&self) -> Vec<String> {
+        self.board.trial.ambushes.iter().flat_map(|it| it.summary()).collect()
+    }
+
     pub fn set_phase(&self, phase: Phase) {
         if let Some(observatory) = self.observatory() {
             observatory.set_phase(phase);
@@ -51,6 +56,8 @@ impl Running {
         let (Board { switch, placement, .. }, observatory) =
             (&self.remote.board, self.remote.observatory());
         let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
+        let last_words = matches!(outcome, Ok(Outcome::Complaint(_)));
+        let later = last_words.then(|| self.outcome.recv_timeout(GRACE).ok()).flatten();
         switch.end(Outcome::Timeout);
         observatory.inspect(|it| it.hurry());
         placement.kick();
@@ -62,7 +69,8 @@ impl Running {
         });
         let unwritten =
             observatory.and_then(|it| it.finish().err()).map(|it| Outcome::Failed(it.into()));
-        let outcomes = outcome.into_iter().chain(self.outcome.try_iter()).chain(unwritten);
+        let outcomes =
+            outcome.into_iter().chain(later).chain(self.outcome.try_iter()).chain(unwritten);
         let (failures, others): (Vec<_>, _) =
             outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
         (

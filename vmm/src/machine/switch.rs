@@ -14,6 +14,8 @@ pub enum Outcome {
     /// ptvmm is to exit with this status.
     Exit(u8),
     Crash(Crash),
+    /// The guest has said this, and `--fail-on` names it.
+    Complaint(String),
     Timeout,
     Failed(Error),
 }
@@ -38,18 +40,26 @@ pub enum Crash {
 #[derive(Clone)]
 pub struct Switch {
     off: Arc<AtomicBool>,
+    has_complained: Arc<AtomicBool>,
     outcomes: Sender<Outcome>,
 }
 
 impl Switch {
     pub fn new() -> (Self, Receiver<Outcome>) {
         let (outcomes, receiver) = mpsc::channel();
-        (Self { off: Arc::default(), outcomes }, receiver)
+        (Self { off: Arc::default(), has_complained: Arc::default(), outcomes }, receiver)
     }
 
     pub fn end(&self, outcome: Outcome) {
         if !self.off.swap(true, Ordering::SeqCst) || matches!(outcome, Outcome::Failed(_)) {
             _ = self.outcomes.send(outcome);
+        }
+    }
+
+    /// Decides the outcome, but lets the guest go on for a moment to finish what it is saying.
+    pub fn complain(&self, complaint: String) {
+        if !self.has_complained.swap(true, Ordering::SeqCst) {
+            _ = self.outcomes.send(Outcome::Complaint(complaint));
         }
     }
 

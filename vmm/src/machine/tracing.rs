@@ -4,9 +4,10 @@ use cpu::GuestRam;
 use intel_pt::IntelPt;
 use pmu::Pmu;
 use pt::flow::{Batch, Demand, Place};
-use x86::GeneralProtection;
+use x86::{GeneralProtection, VcpuState};
 
 use super::board::{Board, trace_clock};
+use super::trial::Clerk;
 
 pub struct Tracing {
     pub unit: Option<IntelPt<GuestRam>>,
@@ -17,6 +18,7 @@ pub struct Tracing {
     /// It can serve what the unit was last enabled for.
     suits_host: bool,
     pmi_due: bool,
+    pub clerk: Option<Clerk>,
 }
 
 impl Tracing {
@@ -24,13 +26,15 @@ impl Tracing {
         let (processor, memory) = (board.processor, board.ram.memory());
         let unit = processor.pt.map(|features| {
             let account = board.ledger.account(id, "guest");
-            IntelPt::new(memory.clone(), features, trace_clock(board.clock), account)
+            let mut unit =
+                IntelPt::new(memory.clone(), features, trace_clock(board.clock), account);
+            board.trial.equip(&mut unit, id);
+            unit
         });
-        let counting = processor.counters.then(|| Pmu::new(board.clock.crystal_ratio()));
-        let pmu = counting.unwrap_or_else(Pmu::without_events);
         Self {
             unit,
-            pmu,
+            pmu: Pmu::without_events(),
+            clerk: board.trial.audit.clone().map(|audit| Clerk::new(audit, id)),
             has_pmu: processor.has_pmu(),
             has_host_source: board.host_pt.is_some(),
             suits_host: false,
@@ -38,15 +42,48 @@ impl Tracing {
         }
     }
 
+    /// Puts both in their state at power-on, for a vCPU at `place`.
+    pub fn power_on(&mut self, board: &Board, place: Place) {
+        let counting = board.processor.counters.then(|| Pmu::new(board.clock.crystal_ratio()));
+        self.pmu = counting.unwrap_or_else(Pmu::without_events);
+        (self.suits_host, self.pmi_due) = (false, false);
+        if let Some(unit) = &mut self.unit {
+            unit.reset();
+            board.trial.boot(unit, place);
+        }
+    }
+
+    /// Hears that the vCPU has halted.
+    pub fn sleep(&mut self) {
+        self.unit.iter_mut().for_each(IntelPt::sleep);
+        self.pass_on_notices();
+    }
+
+    /// Must follow each access to an MSR.
+    pub fn after_msr(&mut self, state: &VcpuState) {
+        if let (Some(clerk), Some(unit)) = (&mut self.clerk, &mut self.unit) {
+            clerk.after_access(state, unit.take_notices());
+        }
+    }
+
+    #[inline]
+    fn pass_on_notices(&mut self) {
+        if let (Some(clerk), Some(unit)) = (&self.clerk, &mut self.unit) {
+            clerk.after_flow(unit.take_notices());
+        }
+    }
+
     pub fn owns_msr(&self, index: u32) -> bool {
         intel_pt::owns_msr(index) && self.unit.is_some() || pmu::owns_msr(index) && self.has_pmu
     }
 
-    pub fn read_msr(&self, index: u32) -> Result<u64, GeneralProtection> {
-        match &self.unit {
+    pub fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+        let value = match &self.unit {
             Some(unit) if intel_pt::owns_msr(index) => unit.read_msr(index),
             _ => self.pmu.read_msr(index),
-        }
+        }?;
+        self.clerk.iter_mut().for_each(|clerk| clerk.note_access(index, false, value));
+        Ok(value)
     }
 
     pub fn write_msr(
@@ -56,6 +93,7 @@ impl Tracing {
         next: Place,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
+        self.clerk.iter_mut().for_each(|clerk| clerk.note_access(index, true, value));
         let suits_host = self.host_can_serve(index, value, next);
         match &mut self.unit {
             Some(unit) if intel_pt::owns_msr(index) => {
@@ -102,6 +140,7 @@ impl Tracing {
             unit.flow(batch);
             self.pmi_due |= unit.take_pmi() && self.pmu.raise_trace_pmi();
         }
+        self.pass_on_notices();
     }
 
     /// Whether a PMI has fallen due since the last call.

@@ -8,12 +8,13 @@ use cpu::{Accepts, Bus, Cpu, Exit, Signal};
 use pt::flow::{Batch, Demand, Event, Place};
 use recording::Observer;
 use x86::cpuid::{self, Leaf};
-use x86::{GeneralProtection, VcpuState};
+use x86::{GeneralProtection, Gpr, VcpuState};
 
 use super::board::Board;
 use super::msrs::{self, PlainMsrs};
 use super::observing::Observing;
 use super::tracing::Tracing;
+use super::trial::Lookout;
 use super::triggers::Tracepoint;
 use super::tsc::GuestTsc;
 use super::{Crash, Outcome};
@@ -34,6 +35,7 @@ pub struct Vcpu {
     msrs: PlainMsrs,
     pub tracing: Tracing,
     pub observing: Observing,
+    lookout: Option<Lookout>,
 }
 
 impl Vcpu {
@@ -46,21 +48,38 @@ impl Vcpu {
             tracing: Tracing::new(id, &board),
             observing: Observing::new(id, &board),
             msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
+            lookout: board.trial.ambushes.clone().map(Lookout::new),
             id,
             holds: false,
             board,
         }
     }
 
+    /// Puts all but the core and the TSC in the state of power-on, with the core at `place`.
+    pub fn power_on(&mut self, place: Place) {
+        self.apic.power_cycle();
+        self.msrs = PlainMsrs::new(self.board.clock, self.board.kvm.is_some());
+        self.tracing.power_on(&self.board, place);
+        self.review_hold();
+    }
+
+    /// Has the core jump to another state, as it does at a start-up or a reset.
+    pub fn jump(&mut self, cpu: &mut Cpu, change: impl FnOnce(&mut Cpu)) {
+        let from = Place::of(cpu.state()).ip;
+        change(cpu);
+        let end = Event::Interrupt { from, to: Place::of(cpu.state()) };
+        self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
+    }
+
     /// Runs the guest on the software CPU, until a hand-over or until the machine is switched off.
     pub fn run(&mut self, cpu: &mut Cpu) -> Result<(), Error> {
         while !self.board.recalls() {
             self.attend(cpu.state())?;
-            self.observing.instruct(cpu);
+            self.observing.instruct(cpu, self.lookout.as_mut());
             match self.apic.phase() {
                 Phase::Running => self.run_until_idle(cpu),
                 // An INIT sends the first processor to its firmware, as a reset does.
-                _ if self.id == 0 => self.board.switch.end(Outcome::Reset),
+                _ if self.id == 0 => self.board.devices.power.reset(),
                 Phase::Waiting => self.lie_dormant(Crash::NoneRunning),
                 Phase::StartingAt(page) => self.start(cpu, page),
             }
@@ -91,8 +110,10 @@ impl Vcpu {
     /// Tells the placement if the vCPU has begun or ceased to need the software CPU.
     pub fn review_hold(&mut self) {
         let is_served = self.tracing.has_host_source || self.observing.demand().is_off();
-        let holds =
-            self.tracing.needs_software_cpu() || self.observing.wishes.software_cpu || !is_served;
+        let holds = self.tracing.needs_software_cpu()
+            || self.observing.wishes.software_cpu
+            || self.board.trial.needs_software_cpu()
+            || !is_served;
         if std::mem::replace(&mut self.holds, holds) != holds {
             self.board.placement.hold(holds);
         }
@@ -100,16 +121,16 @@ impl Vcpu {
 
     /// Acts on a start-up IPI.
     pub fn start(&mut self, cpu: &mut Cpu, page: u8) {
-        let from = Place::of(cpu.state()).ip;
-        cpu.set_state(cpu.state().started_at(page));
-        let end = Event::Interrupt { from, to: Place::of(cpu.state()) };
-        self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
+        self.jump(cpu, |cpu| cpu.set_state(cpu.state().started_at(page)));
         self.apic.started();
     }
 
     fn run_until_idle(&mut self, cpu: &mut Cpu) {
         let exit = cpu.run(self);
         self.pass_on_pmi();
+        if let Exit::Halted(_) = exit {
+            self.tracing.sleep();
+        }
         match exit {
             Exit::Stopped => {}
             Exit::Shutdown => self.crash(Crash::TripleFault(cpu.state().rip)),
@@ -150,6 +171,13 @@ impl Vcpu {
         self.board.recalls()
             || self.apic.phase() != Phase::Running
             || self.observing.needs_attention()
+            || self.lookout.as_ref().is_some_and(Lookout::has_news)
+    }
+
+    /// Prepares for an NMI that a lookout has asked for.
+    fn spring_ambush(&mut self, is_pmi: bool) {
+        self.tracing.clerk.iter().for_each(|clerk| clerk.log(format_args!("injected nmi")));
+        _ = is_pmi && self.tracing.pmu.raise_trace_pmi();
     }
 
     #[inline]
@@ -266,6 +294,10 @@ impl Bus for Vcpu {
             }
             _ => self.msrs.write(index, value)?,
         }
+        if let Some(is_pmi) = self.lookout.as_ref().and_then(|it| it.after_write(index, value)) {
+            self.spring_ambush(is_pmi);
+            self.apic.raise_nmi();
+        }
         Ok(())
     }
 
@@ -310,6 +342,21 @@ impl Bus for Vcpu {
         self.tsc.follow(&mut batch);
         self.tracing.flow(batch);
         self.observing.flow(batch, &self.board);
+    }
+
+    fn after_msr(&mut self, state: &VcpuState) {
+        self.tracing.after_msr(state);
+        if let Some(lookout) = &self.lookout
+            && self.tracing.owns_msr(state[Gpr::Rcx] as u32)
+            && let Err(error) = lookout.kernel_is_ready(state)
+        {
+            self.board.switch.end(Outcome::Failed(error));
+        }
+    }
+
+    fn nmi_at_probe(&mut self, state: &VcpuState) -> bool {
+        let is_pmi = self.lookout.as_mut().and_then(|lookout| lookout.at_probe(state));
+        is_pmi.inspect(|&is_pmi| self.spring_ambush(is_pmi)).is_some()
     }
 
     fn probe(&mut self, state: &VcpuState) {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use images::Cache;
-use protocol::{BUILD_ID_TAG, CWD_TAG, Job, ROOT_TAG, Sink, Source, Text};
+use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG, Sink, Source, Text};
 use rustix::fs::{Access, FileType, Mode, makedev};
 use rustix::stdio::{stderr, stdin, stdout};
 
@@ -19,11 +19,16 @@ use super::{Error, Share, host, terminal};
 /// What `execvp` searches when PATH is not set.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
-pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
+pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Job, Error> {
     let command = if command.is_empty() { vec![shell()] } else { command.to_vec() };
     let directory = env::current_dir().map_err(host("find the working directory"))?;
     let mut environment: Vec<_> = env::vars_os().collect();
-    if let Some(path) = path_with_perf(cache) {
+    let perf = perf.map(|it| program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
+    let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+    let first =
+        if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debians_perf(&path, cache) };
+    if let Some(first) = first {
+        let path = [first.into_os_string(), path].join(OsStr::new(":"));
         environment.retain(|(name, _)| name != "PATH");
         environment.push(("PATH".into(), path));
     }
@@ -34,6 +39,7 @@ pub fn describe(command: &[OsString], cache: &Cache) -> Result<Job, Error> {
             .map(|(name, value)| (text(name), text(value)))
             .collect(),
         directory: text(directory),
+        perf: perf.map(text),
         build_id_cache: build_id_cache().map(text),
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         time_ns: time_ns(),
@@ -71,18 +77,22 @@ fn shell() -> OsString {
     env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "/bin/sh".into())
 }
 
-/// A PATH that leads to Debian's perf, if the user's has no perf that can work in the guest.
-fn path_with_perf(cache: &Cache) -> Option<OsString> {
-    let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-    let mut candidates = env::split_paths(&path).map(|directory| directory.join("perf"));
-    let perf =
-        candidates.find(|it| it.is_file() && rustix::fs::access(it, Access::EXEC_OK).is_ok());
+/// The absolute path of `file`, if it can be executed.
+pub fn program(file: &Path) -> Option<PathBuf> {
+    file.canonicalize()
+        .ok()
+        .filter(|it| it.is_file() && rustix::fs::access(it, Access::EXEC_OK).is_ok())
+}
+
+/// The directory of Debian's perf, if `path` has no perf that can work in the guest.
+fn debians_perf(path: &OsStr, cache: &Cache) -> Option<PathBuf> {
+    let perf = env::split_paths(path).find_map(|directory| program(&directory.join("perf")));
     // A script in its place picks a perf by `uname -r`, and has none for the guest's kernel.
     if perf.is_some_and(|perf| is_elf(&perf)) {
         return None;
     }
     match cache.perf_directory() {
-        Ok(directory) => Some([directory.into_os_string(), path].join(OsStr::new(":"))),
+        Ok(directory) => Some(directory),
         Err(error) => {
             eprintln!("ptvmm: warning: the guest will have no perf: {error}");
             None

@@ -13,7 +13,7 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -24,6 +24,7 @@ use protocol::Job;
 pub use protocol::PORT;
 use recording::Phase;
 
+pub use self::job::program;
 use self::link::Link;
 pub use self::signals::Requests;
 use self::terminal::RawMode;
@@ -42,6 +43,9 @@ pub enum Error {
         /// The host's answer.
         source: io::Error,
     },
+    /// `--perf` names something that cannot be run.
+    #[error("cannot use {0:?} as perf; give --perf the program, such as tools/perf/perf")]
+    Perf(PathBuf),
     /// The init gave up, for this reason.
     #[error("the guest could not start the command: {}", crate::text::printable(.0.as_bytes()))]
     Guest(String),
@@ -78,9 +82,9 @@ pub struct Running {
 
 impl Session {
     /// Prepares to run `command`, or the user's shell if that is empty, in this process's
-    /// surroundings. Fetches perf if the host has none.
-    pub fn new(command: &[OsString], cache: &Cache) -> Result<Self, Error> {
-        let job = job::describe(command, cache)?;
+    /// surroundings. Fetches perf if none is named and the host has none.
+    pub fn new(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Self, Error> {
+        let job = job::describe(command, perf, cache)?;
         Ok(Self { shares: job::shares(&job), job, is_shell: command.is_empty() })
     }
 

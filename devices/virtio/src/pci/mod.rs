@@ -152,6 +152,12 @@ impl<M: GuestMemory> PciBus<M> {
         self.functions.iter().for_each(Function::drain);
     }
 
+    /// Returns every device to its state at power-on.
+    pub fn reset(&self) {
+        self.address.store(0, Relaxed);
+        self.functions.iter().for_each(Function::reset);
+    }
+
     /// The slot and register that an access to the data port reaches.
     fn selected(&self, port: u16, len: usize) -> Option<(usize, usize)> {
         let address = ConfigAddress::from(self.address.load(Relaxed));

@@ -46,6 +46,10 @@ impl Msix {
         Self { sink, table, pending: 0, control: MessageControl::new() }
     }
 
+    pub fn reset(&mut self) {
+        *self = Self::new(self.table.len(), self.sink.clone());
+    }
+
     pub fn has_vector(&self, vector: u16) -> bool {
         usize::from(vector) < self.table.len()
     }

@@ -32,6 +32,7 @@ const NOWHERE: u64 = u64::MAX;
 pub struct Function<M> {
     /// A copy of the BAR, so that finding a function waits for no other's lock.
     base: AtomicU64,
+    base_at_reset: u32,
     /// Has the event loop serve the queues.
     doorbell: EventFd,
     state: Mutex<State<M>>,
@@ -71,7 +72,12 @@ impl<M: GuestMemory> Function<M> {
             isr: 0,
             has_warned: false,
         };
-        Ok(Self { base: AtomicU64::new(bar.into()), doorbell, state: Mutex::new(state) })
+        Ok(Self {
+            base: AtomicU64::new(bar.into()),
+            base_at_reset: bar,
+            doorbell,
+            state: Mutex::new(state),
+        })
     }
 
     /// The offset of `address` in the BAR.
@@ -146,6 +152,14 @@ impl<M: GuestMemory> Function<M> {
             Some(index) => state.device.source_changed(index),
         }
         self.serve(state);
+    }
+
+    pub fn reset(&self) {
+        let state = &mut *self.lock();
+        state.reset();
+        state.msix.reset();
+        state.config = layout::config_space(&state.description, self.base_at_reset).0;
+        self.base.store(self.base_at_reset.into(), Relaxed);
     }
 
     pub fn drain(&self) {

@@ -1,0 +1,158 @@
+//! What hardware does seldom, and the unit does on request.
+
+use pt::flow::{Batch, Event, Place};
+use pt::ledger::Cause;
+use pt::packet::{Variation, Varier};
+
+use crate::schedule::{Dice, Schedule};
+
+/// The longest delay of a PMI that is left to chance, in bytes of trace.
+const LONGEST_DELAY: u64 = 32 << 10;
+
+/// Something that a driver or a decoder must cope with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A PMI comes so many bytes of trace late, or a random number. It comes when tracing ends, at the latest.
+    PmiDelay(Option<u64>),
+    /// A PMI never comes.
+    PmiDrop,
+    /// A PMI comes although no region has filled.
+    PmiSpurious,
+    /// Some flow is dropped, and an OVF says so.
+    Overflow,
+    /// Output ends with the Error bit, although the tables are sound.
+    TopaError,
+    /// The registers lose their values while the processor sleeps with tracing off.
+    MsrReset,
+    /// Every TNT packet is a long one.
+    LongTnt,
+    /// PADs come between packets.
+    Padding,
+    /// The core's speed changes.
+    Cbr,
+}
+
+impl Fault {
+    /// Each, by its name.
+    pub const NAMES: [(&str, Self); 9] = [
+        ("pmi-delay", Self::PmiDelay(None)),
+        ("pmi-drop", Self::PmiDrop),
+        ("pmi-spurious", Self::PmiSpurious),
+        ("overflow", Self::Overflow),
+        ("topa-error", Self::TopaError),
+        ("msr-reset", Self::MsrReset),
+        ("long-tnt", Self::LongTnt),
+        ("padding", Self::Padding),
+        ("cbr", Self::Cbr),
+    ];
+
+    /// Its name.
+    pub fn name(self) -> &'static str {
+        let is_same_kind = |it: &Self| std::mem::discriminant(it) == std::mem::discriminant(&self);
+        Self::NAMES.iter().find(|it| is_same_kind(&it.1)).map_or("", |it| it.0)
+    }
+
+    /// Whether its occasions are places in the trace, which [`Schedule::every`] spaces out.
+    pub fn is_in_trace(self) -> bool {
+        !matches!(self, Self::PmiDelay(_) | Self::PmiDrop | Self::MsrReset | Self::LongTnt)
+    }
+
+    fn varies_packets(self) -> bool {
+        matches!(self, Self::LongTnt | Self::Padding | Self::Cbr)
+    }
+}
+
+/// The faults of one unit. Every `position` counts its bytes since it was made.
+#[derive(Debug)]
+pub(crate) struct Faults {
+    planned: Vec<(Fault, Dice)>,
+    varier: Option<Varier>,
+    /// The position at which a delayed PMI is due.
+    delayed_pmi: Option<u64>,
+    /// Where the last batch ended.
+    pub place: Place,
+    /// What has happened since this was last emptied. Rare packets are not listed.
+    pub happened: Vec<Fault>,
+}
+
+impl Faults {
+    pub fn new(faults: &[(Fault, Schedule)], seed: u64, core_bus_ratio: u8) -> Self {
+        // Each has dice of its own, so that adding one moves no other.
+        let mut seeds = fastrand::Rng::with_seed(seed);
+        let planned =
+            faults.iter().map(|&(it, when)| (it, Dice::new(when, seeds.u64(..)))).collect();
+        let long_tnt = faults.iter().any(|it| it.0 == Fault::LongTnt);
+        let varies = faults.iter().any(|it| it.0.varies_packets());
+        let varier = varies.then(|| Varier::new(long_tnt, core_bus_ratio));
+        Self { planned, varier, delayed_pmi: None, place: Place::flat(0, 0), happened: Vec::new() }
+    }
+
+    /// Whether `fault` happens now.
+    pub fn strikes(&mut self, fault: Fault, position: u64) -> bool {
+        let mut own = self.planned.iter_mut().filter(|it| it.0 == fault);
+        let strikes =
+            own.any(
+                |(_, dice)| if fault.is_in_trace() { dice.take_at(position) } else { dice.take() },
+            );
+        self.happened.extend(strikes.then_some(fault));
+        strikes
+    }
+
+    /// The bytes until a batch should end, so that the next fault is on time.
+    pub fn room(&self, position: u64) -> u64 {
+        let abrupt = self.planned.iter().filter(|it| it.0.is_in_trace() && !it.0.varies_packets());
+        let next = abrupt.map(|it| it.1.next_occasion()).chain(self.delayed_pmi).min();
+        next.map_or(u64::MAX, |next| next.saturating_sub(position))
+    }
+
+    /// `batch`, or else a gap. Only one that `is_traced` has anything to lose.
+    pub fn overflow<'a>(&mut self, batch: Batch<'a>, is_traced: bool, position: u64) -> Batch<'a> {
+        self.place = match (batch.end, batch.end.destination()) {
+            (_, Some(&to)) => to,
+            (Event::At(ip), _) => Place { ip, ..self.place },
+            _ => return batch,
+        };
+        if is_traced && !batch.branches.is_empty() && self.strikes(Fault::Overflow, position) {
+            Batch {
+                branches: &[],
+                end: Event::Gap { cause: Cause::Injected, to: self.place },
+                ..batch
+            }
+        } else {
+            batch
+        }
+    }
+
+    pub fn vary<'a>(&'a mut self, packets: &'a [u8], position: u64) -> &'a [u8] {
+        let Some(varier) = &mut self.varier else { return packets };
+        varier.vary(packets, |offset, takes_speed| {
+            let position = position + offset as u64;
+            self.planned.iter_mut().find_map(|(fault, dice)| match fault {
+                Fault::Padding if dice.take_at(position) => {
+                    Some(Variation::Padding(dice.random.u8(1..16)))
+                }
+                Fault::Cbr if takes_speed && dice.take_at(position) => {
+                    Some(Variation::Speed(dice.random.u8(64..)))
+                }
+                _ => None,
+            })
+        })
+    }
+
+    /// Whether a PMI is to be raised now, given whether one has fallen due.
+    pub fn pmi(&mut self, is_due: bool, is_tracing: bool, position: u64) -> bool {
+        if is_due && !self.strikes(Fault::PmiDrop, position) && self.delayed_pmi.is_none() {
+            let delay = self.planned.iter_mut().find_map(|(fault, dice)| match *fault {
+                Fault::PmiDelay(bytes) if dice.take() => {
+                    Some(bytes.unwrap_or_else(|| dice.random.u64(..=LONGEST_DELAY)))
+                }
+                _ => None,
+            });
+            self.happened.extend(delay.map(|bytes| Fault::PmiDelay(Some(bytes))));
+            self.delayed_pmi = Some(position.saturating_add(delay.unwrap_or(0)));
+        }
+        self.delayed_pmi.take_if(|due| position >= *due || !is_tracing).is_some()
+            || is_tracing && self.strikes(Fault::PmiSpurious, position)
+    }
+}

@@ -1,0 +1,103 @@
+//! What the unit tells whoever [watches](crate::IntelPt::watch) it.
+
+use std::fmt;
+
+use crate::Fault;
+use crate::spec::msr;
+
+/// Something that has happened in the unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// A write to this MSR raised #GP because TraceEn was set.
+    WrittenWhileTracing(u32),
+    /// A write of this value to this MSR raised #GP for any other reason.
+    Refused(u32, u64),
+    /// Output has ended with the Error bit, for this reason.
+    Malformed(&'static str),
+    /// The table or the region lies in the first page of RAM, as after a reset.
+    PageZero,
+    /// Output goes on in this region.
+    Region {
+        /// The address of its table and its index there, unless it is a single range.
+        entry: Option<(u64, u32)>,
+        /// Where it is.
+        address: u64,
+        /// Its size.
+        size: u64,
+        /// Where in it the next byte goes.
+        offset: u64,
+        /// It has INT.
+        interrupt: bool,
+        /// It has STOP.
+        stop: bool,
+    },
+    /// A region with STOP is full.
+    Stopped,
+    /// A PMI is raised.
+    Pmi,
+    /// A planned fault has happened.
+    Injected(Fault),
+}
+
+impl Notice {
+    /// Whether it shows something that a driver must not do.
+    pub fn is_violation(self) -> bool {
+        matches!(
+            self,
+            Self::WrittenWhileTracing(_) | Self::Refused(..) | Self::Malformed(_) | Self::PageZero
+        )
+    }
+}
+
+/// The unit's MSRs, by their names in the SDM less "IA32_".
+pub const REGISTERS: [(&str, u32); 13] = [
+    ("RTIT_CTL", msr::CTL),
+    ("RTIT_STATUS", msr::STATUS),
+    ("RTIT_OUTPUT_BASE", msr::OUTPUT_BASE),
+    ("RTIT_OUTPUT_MASK_PTRS", msr::OUTPUT_MASK_PTRS),
+    ("RTIT_CR3_MATCH", msr::CR3_MATCH),
+    ("RTIT_ADDR0_A", msr::ADDR0_A),
+    ("RTIT_ADDR0_B", msr::ADDR0_A + 1),
+    ("RTIT_ADDR1_A", msr::ADDR0_A + 2),
+    ("RTIT_ADDR1_B", msr::ADDR0_A + 3),
+    ("RTIT_ADDR2_A", msr::ADDR0_A + 4),
+    ("RTIT_ADDR2_B", msr::ADDR0_A + 5),
+    ("RTIT_ADDR3_A", msr::ADDR0_A + 6),
+    ("RTIT_ADDR3_B", msr::ADDR3_B),
+];
+
+/// The name of one of the unit's MSRs.
+pub fn register_name(index: u32) -> &'static str {
+    REGISTERS.iter().find(|it| it.1 == index).map_or("an unknown MSR", |it| it.0)
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::WrittenWhileTracing(index) => {
+                write!(f, "{} was written while tracing", register_name(index))
+            }
+            Self::Refused(index, value) => {
+                write!(f, "{} does not take {value:#x}", register_name(index))
+            }
+            Self::Malformed(why) => write!(f, "malformed ToPA: {why}"),
+            Self::PageZero => write!(f, "output to page 0"),
+            Self::Region { entry, address, size, offset, interrupt, stop } => {
+                match entry {
+                    Some((table, index)) => write!(f, "ToPA {table:#x}[{index}]")?,
+                    None => write!(f, "single range")?,
+                }
+                let flags = [(interrupt, " INT"), (stop, " STOP")];
+                let flags: String = flags.iter().filter(|it| it.0).map(|it| it.1).collect();
+                write!(f, ": {}K at {address:#x}, from {offset:#x}{flags}", size >> 10)
+            }
+            Self::Stopped => write!(f, "ToPA STOP reached"),
+            Self::Pmi => write!(f, "PMI"),
+            Self::Injected(Fault::PmiDelay(Some(bytes))) => {
+                write!(f, "injected pmi-delay of {bytes} bytes")
+            }
+            Self::Injected(fault) => write!(f, "injected {}", fault.name()),
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Every test, the machine that it needs, and the bugs that released kernels are known to have.
+
+use crate::checks::{aux, events, faults, filters, flow, perf, restart, samples, tasks, time};
+use crate::outcome::Outcome;
+
+/// One behaviour of the kernel.
+#[derive(Debug)]
+pub struct Test {
+    /// Its group, two colons and a word.
+    pub name: &'static str,
+    /// What it shows.
+    pub about: &'static str,
+    /// Tests with equal ones can share a boot.
+    pub setup: Setup,
+    pub(crate) run: fn() -> Outcome,
+}
+
+/// What a test needs of its guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setup {
+    /// Options of `ptvmm run`.
+    pub options: &'static [&'static str],
+    /// Words for the kernel's command line.
+    pub command_line: &'static str,
+    /// What the initramfs holds besides the suite.
+    pub cargo: Cargo,
+    /// The test starts another kernel, which gives the verdict.
+    pub restarts: bool,
+    /// The test makes the kernel complain, with a line that has these words.
+    pub complaint: Option<&'static str>,
+}
+
+/// Files for the initramfs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cargo {
+    /// Those of these modules that the kernel has.
+    Modules(&'static [&'static str]),
+    /// The kernel itself, and an initramfs for it.
+    Kernel,
+    /// perf and its libraries.
+    Perf,
+}
+
+const BARE: Setup = Setup {
+    options: &[],
+    command_line: "",
+    cargo: Cargo::Modules(&[]),
+    restarts: false,
+    complaint: None,
+};
+const ONE: Setup = Setup { cargo: Cargo::Modules(&["overlay"]), ..BARE };
+const TWO: Setup = Setup { options: &["--cpus=2"], ..BARE };
+const LATE: Setup = inject(&["--inject=pmi-delay,bytes=1G"]);
+const RACES: Setup = inject(&["--inject=nmi,pmi,sweep=pt_event_stop"]);
+const REBOOT: Setup = Setup { options: &["--on-reboot=restart"], restarts: true, ..BARE };
+const KEXEC: Setup = Setup { cargo: Cargo::Kernel, restarts: true, ..BARE };
+const KDUMP: Setup =
+    Setup { command_line: "crashkernel=256M", complaint: Some("sysrq triggered crash"), ..KEXEC };
+const WITH_PERF: Setup = Setup { cargo: Cargo::Perf, ..BARE };
+
+const fn inject(options: &'static [&'static str]) -> Setup {
+    Setup { options, ..BARE }
+}
+
+const fn test(name: &'static str, run: fn() -> Outcome, setup: Setup, about: &'static str) -> Test {
+    Test { name, about, setup, run }
+}
+
+/// The suite.
+#[rustfmt::skip]
+pub static TESTS: &[Test] = &[
+    test("events::sysfs", events::sysfs, ONE,
+        "sysfs gives the capabilities that CPUID does"),
+    test("events::configs", events::configs, ONE,
+        "each setting is taken if the processor offers it, and refused if not"),
+    test("events::exclusive", events::exclusive, ONE,
+        "a second PT event on a task or a CPU is refused"),
+    test("events::mappings", events::mappings, ONE,
+        "an inherited event can be mapped only for one CPU"),
+    test("events::start_record", events::start_record, ONE,
+        "ITRACE_START names the traced thread"),
+    test("events::teardown", events::teardown, ONE,
+        "tracing ends when the ring is unmapped or the event closed"),
+    test("events::unprivileged", events::unprivileged, ONE,
+        "a user without privilege traces their own code and no more"),
+    test("flow::exact", flow::exact, ONE,
+        "the trace has the instructions that single-stepping shows"),
+    test("flow::kernel", flow::kernel, ONE,
+        "the kernel is traced if asked for, and user code likewise"),
+    test("flow::compat", flow::compat, ONE,
+        "32-bit code is traced as such"),
+    test("flow::signals", flow::signals, ONE,
+        "signal handlers are entered and left"),
+    test("flow::packets", flow::packets, ONE,
+        "the settings decide which packets there are"),
+    test("flow::ptwrite", flow::ptwrite, ONE,
+        "PTWRITE payloads arrive"),
+    test("flow::text_pokes", flow::text_pokes, ONE,
+        "kernel text that is patched while tracing is reported"),
+    test("aux::watermark", aux::watermark, ONE,
+        "a reader is woken at each watermark, and loses nothing"),
+    test("aux::sizes", aux::sizes, ONE,
+        "a stream wraps round rings of every size"),
+    test("aux::many_tables", aux::many_tables, ONE,
+        "a stream passes through several ToPA tables"),
+    test("aux::on_and_off", aux::on_and_off, ONE,
+        "exactly what runs while the event is enabled is traced"),
+    test("aux::snapshot", aux::snapshot, ONE,
+        "a snapshot before the wrap holds all the trace"),
+    test("aux::wrapped_snapshot", aux::wrapped_snapshot, ONE,
+        "a snapshot after the wrap holds the newest trace"),
+    test("aux::full_buffer", aux::full_buffer, ONE,
+        "a full buffer is delivered whole and marked, and tracing recovers"),
+    test("aux::slow_reader", aux::slow_reader, ONE,
+        "what a slow reader loses is reported at its offset"),
+    test("aux::pause_and_resume", aux::pause_and_resume, ONE,
+        "other events pause and resume the trace"),
+    test("samples::software", samples::software, ONE,
+        "a software event's sample has the trace up to its instruction, across wraps"),
+    test("samples::cycles", samples::cycles, ONE,
+        "a cycles sample has the trace up to its instruction"),
+    test("samples::tracepoint", samples::tracepoint, ONE,
+        "a tracepoint's sample has the trace up to its system call"),
+    test("samples::group", samples::group, ONE,
+        "several sampled events share one PT event"),
+    test("samples::kernel", samples::kernel, ONE,
+        "with the kernel traced, a sample's trace goes on into the driver"),
+    test("samples::inherited", samples::inherited, ONE,
+        "children's samples arrive with their own pid and trace"),
+    test("samples::refusals", samples::refusals, ONE,
+        "trace can be sampled only in a group that PT leads"),
+    test("time::sleep", time::sleep_decodes, ONE,
+        "time never goes back, and a sleep decodes within 1%"),
+    test("time::switch_records", time::switch_records, ONE,
+        "switch records fall where the trace shows the switch"),
+    test("time::sched_switch", time::sched_switch, ONE,
+        "sched_switch samples fall where the trace shows the switch"),
+    test("filters::executable", filters::executable, ONE,
+        "a filter selects a function in an executable"),
+    test("filters::library", filters::library, ONE,
+        "a filter selects code in a file that is mapped later"),
+    test("filters::overlay", filters::overlay, ONE,
+        "a filter selects code in a file in overlayfs"),
+    test("filters::kernel", filters::kernel, ONE,
+        "a filter selects a function in the kernel"),
+    test("filters::exec", filters::exec, ONE,
+        "a filter follows fork and exec"),
+    test("filters::every_range", filters::every_range, ONE,
+        "every range works, and one more is refused"),
+    test("filters::switches", filters::switches, ONE,
+        "tasks that share a CPU keep their own filters"),
+    test("filters::stop", filters::stop, ONE,
+        "a stop filter ends a stream until it is started again"),
+    test("filters::stop_in_snapshot", filters::stop_in_snapshot, ONE,
+        "a stop filter ends a snapshot, in a single range or a table"),
+    test("tasks::switches", tasks::switches, ONE,
+        "tasks that share a CPU keep their own rings and settings"),
+    test("tasks::not_inherited", tasks::not_inherited, ONE,
+        "a child is not traced unless the event is inherited"),
+    test("tasks::inherited", tasks::inherited, ONE,
+        "forked, executed and threaded children are traced under their own pid"),
+    test("tasks::migration", tasks::migration, TWO,
+        "a trace follows its task between CPUs"),
+    test("tasks::whole_cpus", tasks::whole_cpus, TWO,
+        "two CPUs are traced at once"),
+    test("tasks::hotplug", tasks::hotplug, TWO,
+        "tracing survives a CPU that goes offline"),
+    test("faults::late_pmi_full_buffer", aux::full_buffer, LATE,
+        "a full buffer is delivered whole when the PMI comes only at the STOP"),
+    test("faults::late_pmi", faults::loss_is_reported, inject(&["--inject=pmi-delay"]),
+        "what late PMIs lose is reported"),
+    test("faults::dropped_pmi", faults::loss_is_reported, inject(&["--inject=pmi-drop,chance=0.3"]),
+        "what lost PMIs lose is reported"),
+    test("faults::spurious_pmi", faults::spurious_pmis, inject(&["--inject=pmi-spurious,every=3K"]),
+        "a PMI without cause loses nothing"),
+    test("faults::pmi_race", faults::pmi_races, RACES,
+        "a PMI at any instruction of the driver's stop loses nothing"),
+    test("faults::overflow", faults::overflows, inject(&["--inject=overflow,every=8K"]),
+        "an overflow reaches the reader, and the stream goes on"),
+    test("faults::topa_error", faults::topa_errors, inject(&["--inject=topa-error,every=24K"]),
+        "tracing recovers from a ToPA error"),
+    test("faults::enabled_at_boot", faults::enabled_at_boot, inject(&["--inject=enabled-at-boot"]),
+        "a unit that is tracing at boot is not mistreated"),
+    test("restart::reboot", restart::reboot_while_tracing, REBOOT,
+        "a reboot while tracing leaves a working unit"),
+    test("restart::kexec", restart::kexec, KEXEC,
+        "a kernel that kexec starts can trace"),
+    test("restart::kexec_while_tracing", restart::kexec_while_tracing, KEXEC,
+        "kexec stops a trace that is under way"),
+    test("restart::kdump", restart::kdump, KDUMP,
+        "a crash stops a trace that is under way"),
+    test("perf::record", perf::record, WITH_PERF,
+        "perf records the workload, and decodes it"),
+    test("perf::pipe", perf::pipe, WITH_PERF,
+        "perf records through a pipe, and decodes that"),
+    test("perf::snapshot", perf::snapshot, WITH_PERF,
+        "perf's snapshot holds the newest trace"),
+    test("perf::filter", perf::filter, WITH_PERF,
+        "perf records and decodes with a filter"),
+    test("perf::samples", perf::stacks_from_samples, WITH_PERF,
+        "perf builds branch stacks and call chains from samples"),
+];
+
+/// A bug of released kernels, which makes one test fail in one way.
+#[derive(Debug)]
+pub struct KnownBug {
+    test: &'static str,
+    /// Words in the reason for the failure.
+    symptom: &'static str,
+    affects: fn([u32; 3]) -> bool,
+    /// Where it is described.
+    pub evidence: &'static str,
+}
+
+static KNOWN_BUGS: [KnownBug; 2] = [
+    KnownBug {
+        test: "restart::kexec_while_tracing",
+        symptom: "outlived its kernel",
+        affects: |_| true,
+        evidence: "kexec does not stop the unit; see message 20261102074039.26983-4-adrian.hunter@intel.com",
+    },
+    KnownBug {
+        test: "filters::overlay",
+        symptom: "matches nothing",
+        affects: |version| version < [6, 12, 55] || ([6, 13, 0]..[6, 18, 0]).contains(&version),
+        evidence: "filters are matched against the wrong inode; fixed by commit ebfc8542ad62",
+    },
+];
+
+impl Test {
+    /// The bug that explains a failure for `reason` on the kernel with this `release`.
+    pub fn known_bug(&self, release: &str, reason: &str) -> Option<&'static KnownBug> {
+        let explains =
+            |bug: &&KnownBug| reason.contains(bug.symptom) && (bug.affects)(version(release));
+        KNOWN_BUGS.iter().filter(|bug| bug.test == self.name).find(explains)
+    }
+}
+
+/// The first three numbers of a kernel's release.
+pub(crate) fn version(release: &str) -> [u32; 3] {
+    let mut numbers =
+        release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    std::array::from_fn(|_| numbers.next().unwrap_or(0))
+}

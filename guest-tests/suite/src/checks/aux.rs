@@ -1,0 +1,182 @@
+//! The AUX area: streams, snapshots and loss.
+
+use perf_event_open_sys::bindings as sys;
+
+use crate::event::{Event, attribute};
+use crate::outcome::{Doing, Outcome, Stop, case, require};
+use crate::system::PAGE;
+use crate::tracer::Shape;
+use crate::unit::{self, NO_RETURN_COMPRESSION};
+use crate::workload::{BYTES_PER_NUMBER, call_mark, count, mark};
+
+/// More numbers than fill so many pages.
+pub fn filling(pages: usize) -> u32 {
+    (pages * PAGE / BYTES_PER_NUMBER) as u32
+}
+
+pub fn watermark() -> Outcome {
+    const WATERMARK: u32 = 32 << 10;
+    let mut tracer = Shape { watermark: WATERMARK, ..Shape::USER }.open()?;
+    let wake_ups = tracer.stream(0..filling(100), 300)?;
+    tracer.holds(0..filling(100))?;
+    let due = (tracer.position / u64::from(WATERMARK)) as usize;
+    require!(
+        (due - 1..=due + 1).contains(&wake_ups),
+        "{due} watermarks passed, and the reader was woken {wake_ups} times"
+    );
+    Ok(())
+}
+
+pub fn sizes() -> Outcome {
+    for pages in [4, 8, 32] {
+        case(format_args!("{pages} pages"), || {
+            let mut tracer = Shape { pages, ..Shape::USER }.open()?;
+            tracer.stream(0..filling(3 * pages), 50)?;
+            tracer.holds(0..filling(3 * pages))
+        })?;
+    }
+    // These have no room for the kernel to carry on in.
+    for pages in [1, 2] {
+        case(format_args!("{pages} pages"), || {
+            let mut tracer = Shape { pages, ..Shape::USER }.open()?;
+            tracer.stream(0..filling(8), 50)?;
+            let shown: usize =
+                tracer.accounts_for(0..filling(8))?.numbers().iter().map(|it| it.len()).sum();
+            require!(shown > filling(4) as usize, "only {shown} of {} numbers arrived", filling(8));
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+pub fn many_tables() -> Outcome {
+    // A watermark of one page makes each page an entry, and a table holds some five hundred.
+    let shape =
+        Shape { pages: 1024, watermark: PAGE as u32, ..Shape::with_config(NO_RETURN_COMPRESSION) };
+    let mut tracer = shape.open()?;
+    tracer.stream(0..56_000, 2000)?;
+    require!(tracer.position > 1024 * PAGE as u64, "only {} bytes arrived", tracer.position);
+    tracer.holds(0..56_000).map(drop)
+}
+
+pub fn on_and_off() -> Outcome {
+    let mut tracer = Shape { pages: 8, ..Shape::USER }.open()?;
+    for round in 0..200 {
+        tracer.count(round * 23..(round + 1) * 23)?;
+        count(900_000..900_005);
+    }
+    tracer.holds(0..200 * 23).map(drop)
+}
+
+pub fn snapshot() -> Outcome {
+    for pages in [1, 2, 16] {
+        case(format_args!("{pages} pages"), || {
+            let mut tracer = Shape::snapshot(pages).open()?;
+            tracer.count(0..50)?;
+            tracer.count(50..100)?;
+            tracer.holds(0..100)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn wrapped_snapshot() -> Outcome {
+    for pages in [1, 2, 16] {
+        case(format_args!("{pages} pages"), || {
+            let (mut tracer, step) = (Shape::snapshot(pages).open()?, filling(pages) * 4 / 3);
+            for end in [step, 2 * step, 3 * step] {
+                tracer.count(end - step..end)?;
+                tracer.decode()?.ending_at(end, filling(pages) as usize / 5)?;
+            }
+            require!(tracer.truncations == 0, "a ring that is overwritten reports loss");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// With nobody reading, the whole ring fills, and then the kernel says that it has stopped.
+pub fn full_buffer() -> Outcome {
+    for pages in [1, 2, 4, 16] {
+        case(format_args!("{pages} pages"), || {
+            let (mut tracer, size, step) = (
+                Shape { pages, ..Shape::USER }.open()?,
+                (pages * PAGE) as u64,
+                filling(pages + 16),
+            );
+            for round in 0..3 {
+                let (position, truncations) = (tracer.position, tracer.truncations);
+                tracer.count(round * step..(round + 1) * step)?;
+                let delivered = tracer.position - position;
+                // Such a unit stops for good at the end of either half, if its PMI is late.
+                let least = if unit::has("topa_multiple_entries") { size } else { size / 2 };
+                require!(
+                    delivered >= least,
+                    "a full ring of {size} bytes is reported as {delivered} bytes"
+                );
+                let is_reported =
+                    tracer.truncations > truncations || !unit::has("topa_multiple_entries");
+                require!(is_reported, "the ring filled, and no AUX record is marked TRUNCATED");
+            }
+            let decoded = tracer.accounts_for(0..3 * step)?;
+            let starts: Vec<_> = decoded.numbers().iter().map(|it| it.start).collect();
+            require!(
+                starts == [0, step, 2 * step],
+                "tracing did not recover: the trace shows {}",
+                decoded.outline()
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+pub fn slow_reader() -> Outcome {
+    for (pages, chunk) in [(2, 1100), (4, 1300), (4, 2500), (16, 7000)] {
+        case(format_args!("{pages} pages, read every {chunk} numbers"), || {
+            let mut tracer = Shape { pages, ..Shape::USER }.open()?;
+            tracer.stream(0..6 * chunk, chunk)?;
+            let decoded = tracer.accounts_for(0..6 * chunk)?;
+            let last = decoded.numbers().last().map_or(0, |span| span.end);
+            require!(
+                decoded.spans.len() > 1 && last > 4 * chunk,
+                "tracing did not recover: the trace shows {}",
+                decoded.outline()
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+pub fn pause_and_resume() -> Outcome {
+    const START_PAUSED: u32 = 1;
+    const PAUSE: u32 = 2;
+    const RESUME: u32 = 4;
+    let shape =
+        Shape { tune: |attr| attr.__bindgen_anon_5.aux_action = START_PAUSED, ..Shape::USER };
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    if shape.try_event()?.is_err() && crate::catalogue::version(&release) < [6, 13, 0] {
+        return Err(Stop::Skip("needs AUX pause and resume, of Linux 6.13".into()));
+    }
+    let mut tracer = shape.open()?;
+    let act_at = |number, action| {
+        let mut attr = attribute(sys::PERF_TYPE_BREAKPOINT, 0, 1);
+        attr.bp_type = sys::HW_BREAKPOINT_X;
+        (attr.__bindgen_anon_3.bp_addr, attr.__bindgen_anon_4.bp_len) = (mark(number), 8);
+        attr.__bindgen_anon_5.aux_action = action;
+        Event::open(attr, shape.scope, Some(&tracer.event))
+            .doing("open a breakpoint that steers the trace")
+    };
+    let _breakpoints = (act_at(0, RESUME)?, act_at(1, PAUSE)?);
+    tracer.during(|_| {
+        for round in 0..3 {
+            count(900_000..900_010);
+            call_mark(0);
+            count(round * 50..(round + 1) * 50);
+            call_mark(1);
+        }
+        Ok(())
+    })?;
+    tracer.holds(0..150).map(drop)
+}

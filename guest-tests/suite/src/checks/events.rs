@@ -1,0 +1,172 @@
+//! Which events the driver takes, and who may have them.
+
+use libc::{EACCES, EBUSY, EINVAL, EPERM};
+use perf_event_open_sys::bindings as sys;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
+use rustix::thread::{Uid, set_thread_uid};
+
+use crate::event::Scope;
+use crate::outcome::{Doing, Outcome, Refusal, needs, require};
+use crate::system::{self, PAGE};
+use crate::tracer::Shape;
+use crate::unit::*;
+use crate::workload::count;
+
+pub fn sysfs() -> Outcome {
+    pmu()?;
+    for (name, ..) in CAPABILITIES {
+        let shown = match system::read(&format!("{SYSFS}/caps/{name}")) {
+            // These two came with Linux 5.18.
+            Err(_) if matches!(name, "event_trace" | "tnt_disable") => continue,
+            shown => shown?,
+        };
+        require!(
+            shown == format!("{:x}", capability(name)),
+            "caps/{name} is {shown}, and CPUID says {:x}",
+            capability(name)
+        );
+    }
+    for (term, bits) in [
+        ("pt", "0"),
+        ("cyc", "1"),
+        ("fup_on_ptw", "5"),
+        ("mtc", "9"),
+        ("tsc", "10"),
+        ("noretcomp", "11"),
+        ("ptw", "12"),
+        ("branch", "13"),
+        ("mtc_period", "14-17"),
+        ("cyc_thresh", "19-22"),
+        ("psb_period", "24-27"),
+    ] {
+        let shown = system::read(&format!("{SYSFS}/format/{term}"))?;
+        require!(shown == format!("config:{bits}"), "format/{term} is {shown}");
+    }
+    let (ticks, crystal_ticks) = rates(0).tsc_ratio;
+    let shown = system::read(&format!("{SYSFS}/tsc_art_ratio"))?;
+    require!(shown == format!("{crystal_ticks}:{ticks}"), "tsc_art_ratio is {shown}");
+    Ok(())
+}
+
+pub fn configs() -> Outcome {
+    let mut cases = vec![
+        (POWER_EVENTS, has("power_event_trace")),
+        (EVENT_TRACE, has("event_trace")),
+        (NO_TNT, has("tnt_disable")),
+        (PTW, has("ptwrite")),
+        (PTW | FUP_ON_PTW, has("ptwrite")),
+        (FUP_ON_PTW, false),
+        (BRANCH, false),
+        (PASS_THROUGH | BRANCH, true),
+    ];
+    for n in 0..16u32 {
+        let offers = |name| capability(name) >> n & 1 != 0;
+        let value = u64::from(n);
+        cases.extend([
+            (MTC | value << MTC_PERIOD_SHIFT, has("mtc") && offers("mtc_periods")),
+            (
+                CYC | value << CYC_THRESHOLD_SHIFT,
+                has("psb_cyc") && (n == 0 || offers("cycle_thresholds")),
+            ),
+            (value << PSB_PERIOD_SHIFT, n == 0 || has("psb_cyc") && offers("psb_periods")),
+        ]);
+    }
+    // The driver's own bits, and reserved ones.
+    cases.extend([2, 3, 6, 7, 8, 18, 23, 28, 32, 36, 63].map(|bit| (1 << bit, false)));
+    for (config, is_offered) in cases {
+        let shape = Shape { pages: 2, data_pages: 1, ..Shape::with_config(config) };
+        if is_offered {
+            // The processor would refuse what the driver should have.
+            shape.trace(|| ())?;
+        } else {
+            shape.try_event()?.is_refused(&[EINVAL], format_args!("config {config:#x}"))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn exclusive() -> Outcome {
+    let whole_cpu = Shape { scope: Scope::whole_cpu(0), ..Shape::USER };
+    let mut first = Shape::USER.open()?;
+    Shape::USER.try_event()?.is_refused(&[EBUSY], "a second event on the task")?;
+    whole_cpu.try_event()?.is_refused(&[EBUSY], "an event on a CPU beside one on a task")?;
+    first.count(0..100)?;
+    first.holds(0..100)?;
+    drop(first);
+
+    let mut first = whole_cpu.open()?;
+    whole_cpu.try_event()?.is_refused(&[EBUSY], "a second event on the CPU")?;
+    Shape::USER.try_event()?.is_refused(&[EBUSY], "an event on a task beside one on a CPU")?;
+    first.count(100..200)?;
+    first.holds(100..200).map(drop)
+}
+
+pub fn mappings() -> Outcome {
+    let inherited = Shape { tune: |attr| attr.set_inherit(1), ..Shape::USER };
+    inherited
+        .map(&inherited.event()?)
+        .is_refused(&[EINVAL], "mapping an inherited event of a thread")?;
+    let odd = Shape { pages: 3, ..Shape::USER };
+    odd.map(&odd.event()?).is_refused(&[EINVAL], "an AUX ring of three pages")?;
+    Shape::USER
+        .event()?
+        .map(PAGE, PAGE, true)
+        .is_refused(&[EINVAL], "an AUX ring without a data ring")?;
+    Shape { scope: Scope::THIS_TASK_ON_CPU_0, ..inherited }
+        .trace(|| count(0..100))?
+        .holds(0..100)
+        .map(drop)
+}
+
+pub fn start_record() -> Outcome {
+    let tracer = Shape::USER.trace(|| count(0..100))?;
+    let starts: Vec<_> = tracer
+        .records_of(sys::PERF_RECORD_ITRACE_START)
+        .map(|it| (it.word(0) >> 32) as u32)
+        .collect();
+    require!(starts == [system::thread_id()], "ITRACE_START names the threads {starts:?}");
+    Ok(())
+}
+
+pub fn teardown() -> Outcome {
+    for overwrite in [false, true] {
+        let shape = Shape { pages: 4, overwrite, ..Shape::USER };
+        let event = shape.event()?;
+        let (base, aux) = shape.map(&event).doing("map the rings")?;
+        event.set_enabled(true).doing("enable the event")?;
+        count(0..100);
+        drop(aux);
+        // The freed pages are the next to be handed out.
+        let mut fresh = vec![0x55u8; 64 * PAGE];
+        count(0..5000);
+        let is_intact = std::hint::black_box(&mut fresh).iter().all(|&byte| byte == 0x55);
+        require!(is_intact, "trace went on into pages that were unmapped");
+        drop((base, event));
+
+        let mut closed_while_enabled = shape.open()?;
+        closed_while_enabled.enable()?;
+        count(0..100);
+    }
+    Shape::USER.trace(|| count(0..100))?.holds(0..100).map(drop)
+}
+
+pub fn unprivileged() -> Outcome {
+    const PARANOIA: &str = "/proc/sys/kernel/perf_event_paranoid";
+    pmu()?;
+    system::needs_file(PARANOIA, "CONFIG_PROC_SYSCTL")?;
+    system::write(PARANOIA, "2")?;
+    setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) })
+        .doing("limit locked memory")?;
+    needs(set_thread_uid(Uid::from_raw(65534)).is_ok(), "CONFIG_MULTIUSER")?;
+    set_dumpable_behavior(DumpableBehavior::Dumpable).doing("read our own memory")?;
+
+    Shape { kernel: true, ..Shape::USER }
+        .try_event()?
+        .is_refused(&[EACCES], "tracing the kernel")?;
+    Shape { scope: Scope::whole_cpu(0), ..Shape::USER }
+        .try_event()?
+        .is_refused(&[EACCES], "tracing a CPU")?;
+    let huge = Shape { pages: 1024, ..Shape::USER };
+    huge.map(&huge.event()?).is_refused(&[EPERM], "a ring beyond the locked-memory limit")?;
+    Shape::USER.trace(|| count(0..100))?.holds(0..100).map(drop)
+}

@@ -1,0 +1,113 @@
+//! perf itself records the workload, and decodes it.
+
+use std::fs::File;
+use std::process::Command;
+
+use crate::decode::Decoded;
+use crate::evidence::FILE;
+use crate::outcome::{Doing, Outcome, Stop, require};
+use crate::workload::{self, COUNTING_SIZE};
+use crate::{PERF, PROGRAM, system, unit};
+
+fn output(command: &mut Command) -> Outcome<String> {
+    let output = command.output().doing("run perf")?;
+    require!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+fn recorder(options: &[&str], numbers: u32) -> Outcome<Command> {
+    unit::pmu()?;
+    system::needs_file(PERF, "a perf; give --perf")?;
+    let mut perf = Command::new(PERF);
+    perf.args(["record", "--no-buildid", "--no-bpf-event"]).args(options);
+    perf.args([PROGRAM, "count", "0", &numbers.to_string()]);
+    Ok(perf)
+}
+
+fn record_with(options: &[&str], numbers: u32) -> Outcome {
+    output(&mut recorder(&[&["-o", FILE], options].concat(), numbers)?).map(drop)
+}
+
+fn script(itrace: &str, fields: &str) -> Outcome<String> {
+    let text = output(Command::new(PERF).args(["script", "-i", FILE, itrace, "-F", fields]))?;
+    match text.lines().find(|line| line.contains("instruction trace error")) {
+        Some(error) => Err(Stop::Fail(format!("perf says: {}", error.trim()))),
+        None => Ok(text),
+    }
+}
+
+fn hexadecimal(word: &str) -> Option<u64> {
+    u64::from_str_radix(word.trim_start_matches("0x"), 16).ok()
+}
+
+/// The numbers that the calls spell, and how many calls go elsewhere.
+fn calls() -> Outcome<(Decoded, usize)> {
+    let mut decoded = Decoded::of_code_at(workload::counting());
+    let text = script("--itrace=ce", "addr")?;
+    let elsewhere = text
+        .split_whitespace()
+        .filter_map(hexadecimal)
+        .filter(|&ip| ip != 0 && !decoded.enter(ip))
+        .count();
+    Ok((decoded, elsewhere))
+}
+
+pub fn record() -> Outcome {
+    record_with(&["-e", "intel_pt//u"], 300)?;
+    calls()?.0.holding(0..300).map(drop)
+}
+
+pub fn pipe() -> Outcome {
+    let file = File::create(FILE).doing("create perf.data")?;
+    output(recorder(&["-o", "-", "-e", "intel_pt//u"], 300)?.stdout(file))?;
+    calls()?.0.holding(0..300).map(drop)
+}
+
+pub fn snapshot() -> Outcome {
+    record_with(&["--snapshot=e", "-m,16K", "-e", "intel_pt/tsc,noretcomp/u"], 2000)?;
+    calls()?.0.ending_at(2000, 20).map(drop)
+}
+
+pub fn filter() -> Outcome {
+    let filter = format!(
+        "filter {:#x}/{COUNTING_SIZE:#x}@{PROGRAM}",
+        system::offset_in_program(workload::counting())?
+    );
+    let recorded = record_with(&["-e", "intel_pt//u", "--filter", &filter], 300);
+    if !unit::has("num_address_ranges") && !matches!(recorded, Err(Stop::Skip(_))) {
+        require!(recorded.is_err(), "perf takes a filter on a processor without ranges");
+        return Ok(());
+    }
+    recorded?;
+    let (decoded, elsewhere) = calls()?;
+    require!(elsewhere == 0, "{elsewhere} calls outside the filter are traced");
+    decoded.holding(0..300).map(drop)
+}
+
+pub fn stacks_from_samples() -> Outcome {
+    record_with(&["--aux-sample=8192", "-e", "{intel_pt//u,cpu-clock/period=200000/u}"], 60_000)?;
+    let is_counting = |ip: u64| ip.wrapping_sub(workload::counting()) < COUNTING_SIZE;
+    let stacks = script("--itrace=L16e", "ip,brstack")?;
+    let is_whole = |line: &&str| {
+        let sources =
+            line.split_whitespace().filter_map(|branch| hexadecimal(branch.split_once('/')?.0));
+        sources.filter(|&ip| is_counting(ip)).count() >= 12
+    };
+    require!(
+        stacks.lines().any(|line| is_whole(&line)),
+        "--itrace=L builds no branch stack of the workload"
+    );
+    let chains = script("--itrace=G4e", "ip")?;
+    let has_caller = |chain: &str| {
+        chain.split_whitespace().filter_map(hexadecimal).filter(|&ip| is_counting(ip)).count() >= 2
+    };
+    require!(
+        chains.split("\n\n").any(has_caller),
+        "--itrace=G builds no call chain of the workload"
+    );
+    Ok(())
+}

@@ -1,0 +1,245 @@
+//! Samples that carry the newest trace.
+
+use libc::EINVAL;
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+
+use crate::decode::{Decoded, KCORE, is_kernel_address};
+use crate::event::{Event, Record, Scope, attribute};
+use crate::outcome::{Doing, Outcome, Refusal, case, needs, require};
+use crate::system::{self, PAGE};
+use crate::tracer::{Shape, Tracer};
+use crate::workload::{self, count};
+
+/// The numbers between two events. The rings wrap several times.
+const STEP: u32 = 700;
+const ROUNDS: u32 = 8;
+
+fn page_faults() -> perf_event_attr {
+    attribute(sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS.into(), 1)
+}
+
+fn with_trace(mut attr: perf_event_attr, size: usize) -> perf_event_attr {
+    attr.sample_type |= u64::from(sys::PERF_SAMPLE_AUX);
+    attr.aux_sample_size = size as u32;
+    attr
+}
+
+fn leader(pages: usize) -> Shape {
+    Shape { data_pages: 256, ..Shape::snapshot(pages) }
+}
+
+/// Adds an event to the tracer's group, whose samples carry `size` bytes.
+fn join(tracer: &Tracer, scope: Scope, attr: perf_event_attr, size: usize) -> Outcome<Event> {
+    let event = Event::open(with_trace(attr, size), scope, Some(&tracer.event));
+    let is_absent = event.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOENT));
+    needs(!is_absent || attr.type_ != sys::PERF_TYPE_HARDWARE, "a --cpu with counters")?;
+    let event = event.doing("open an event that samples the trace")?;
+    event.set_output(&tracer.event).doing("share the ring").map(|()| event)
+}
+
+fn join_system_calls(tracer: &Tracer, size: usize) -> Outcome<Event> {
+    let mut attr =
+        attribute(sys::PERF_TYPE_TRACEPOINT, system::tracepoint("raw_syscalls/sys_enter")?, 1);
+    attr.set_exclude_kernel(0);
+    let event = join(tracer, Scope::THIS_THREAD, attr, size)?;
+    event
+        .set_filter(&format!("id == {}", libc::SYS_getppid))
+        .doing("filter the tracepoint")
+        .map(|()| event)
+}
+
+/// Counts, with a page fault and a system call after each step.
+fn work(tracer: &mut Tracer) -> Outcome {
+    tracer.during(|_| {
+        (0..ROUNDS).try_for_each(|round| {
+            let byte = system::fresh_byte()?;
+            count(round * STEP..(round + 1) * STEP);
+            workload::touch(byte);
+            workload::getppid();
+            Ok(())
+        })
+    })
+}
+
+fn samples_of<'a>(tracer: &'a Tracer, event: &Event) -> Outcome<Vec<&'a Record>> {
+    let id = event.id().doing("ask for the event's ID")?;
+    Ok(tracer.records_of(sys::PERF_RECORD_SAMPLE).filter(|sample| sample.event() == id).collect())
+}
+
+fn decode(sample: &Record, size: usize) -> Outcome<Decoded> {
+    require!(
+        sample.trace().len() == size,
+        "a sample carries {} bytes, not {size}",
+        sample.trace().len()
+    );
+    Decoded::new(&[sample.trace()], 0, workload::counting()).without_faults()
+}
+
+/// Requires a sample for each step, whose trace ends with that step and as `ends_well` says.
+fn each_step_has(
+    samples: &[&Record],
+    size: usize,
+    ends_well: impl Fn(&Decoded) -> bool,
+) -> Outcome {
+    require!(samples.len() == ROUNDS as usize, "{ROUNDS} events gave {} samples", samples.len());
+    (1..).zip(samples).try_for_each(|(round, sample)| {
+        let decoded = decode(sample, size)?.ending_at(round * STEP, 20)?;
+        require!(
+            ends_well(&decoded),
+            "the trace of sample {round} does not end at the sampled point"
+        );
+        Ok(())
+    })
+}
+
+fn check_page_faults(
+    tracer: &Tracer,
+    event: &Event,
+    size: usize,
+    ends_well: impl Fn(&Decoded) -> bool,
+) -> Outcome {
+    let mut samples = samples_of(tracer, event)?;
+    samples.retain(|sample| sample.ip() == workload::touch_address());
+    each_step_has(&samples, size, ends_well)
+}
+
+fn ends_at_touch(decoded: &Decoded) -> bool {
+    decoded.last_fup == workload::touch_address()
+}
+
+fn check_system_calls(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
+    let ends_well =
+        |decoded: &Decoded| decoded.path.last() == Some(&workload::system_call_address());
+    each_step_has(&samples_of(tracer, event)?, size, ends_well)
+}
+
+fn check_counter(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
+    let (samples, mut reached) = (samples_of(tracer, event)?, 0);
+    require!(samples.len() >= 3, "the counter gave {} samples", samples.len());
+    // An overflow can be noticed just after the kernel has been entered, where nothing is traced.
+    for sample in samples
+        .into_iter()
+        .filter(|sample| sample.ip().wrapping_sub(workload::counting()) < workload::COUNTING_SIZE)
+    {
+        let decoded = decode(sample, size)?;
+        require!(
+            decoded.last_fup == sample.ip(),
+            "a sample at {:#x} has a trace that ends at {:#x}",
+            sample.ip(),
+            decoded.last_fup
+        );
+        let end = decoded.spans.last().map_or(reached, |span| span.numbers.end);
+        require!(
+            decoded.spans.len() <= 1 && end >= reached,
+            "a sample's trace shows {} after {reached}",
+            decoded.outline()
+        );
+        reached = end;
+    }
+    require!(reached > 0, "no sample's trace shows the workload");
+    Ok(())
+}
+
+fn counter(event: u32) -> perf_event_attr {
+    attribute(
+        sys::PERF_TYPE_HARDWARE,
+        event.into(),
+        if event == sys::PERF_COUNT_HW_CPU_CYCLES { 20_011 } else { 50_021 },
+    )
+}
+
+pub fn software() -> Outcome {
+    for (pages, size) in [(1, PAGE), (2, PAGE), (4, 3 * PAGE), (16, 3000)] {
+        case(format_args!("{size} bytes of {pages} pages"), || {
+            let mut tracer = leader(pages).open()?;
+            let event = join(&tracer, Scope::THIS_THREAD, page_faults(), size)?;
+            work(&mut tracer)?;
+            check_page_faults(&tracer, &event, size, ends_at_touch)?;
+            case("the ring itself", || tracer.decode()?.ending_at(ROUNDS * STEP, 20))
+        })?;
+    }
+    Ok(())
+}
+
+pub fn cycles() -> Outcome {
+    let mut tracer = leader(4).open()?;
+    let event = join(&tracer, Scope::THIS_THREAD, counter(sys::PERF_COUNT_HW_CPU_CYCLES), PAGE)?;
+    // How many cycles the work takes is up to the host, so it goes on until there are samples.
+    for round in 0..100 {
+        tracer.count(round * 100..(round + 1) * 100)?;
+        if round > 10 && tracer.records_of(sys::PERF_RECORD_SAMPLE).count() > 30 {
+            break;
+        }
+    }
+    check_counter(&tracer, &event, PAGE)
+}
+
+pub fn tracepoint() -> Outcome {
+    let mut tracer = leader(4).open()?;
+    let event = join_system_calls(&tracer, PAGE)?;
+    work(&mut tracer)?;
+    check_system_calls(&tracer, &event, PAGE)
+}
+
+pub fn group() -> Outcome {
+    let mut tracer = leader(4).open()?;
+    let faults = join(&tracer, Scope::THIS_THREAD, page_faults(), 2 * PAGE)?;
+    let instructions =
+        join(&tracer, Scope::THIS_THREAD, counter(sys::PERF_COUNT_HW_INSTRUCTIONS), PAGE)?;
+    work(&mut tracer)?;
+    case("page faults", || check_page_faults(&tracer, &faults, 2 * PAGE, ends_at_touch))?;
+    case("instructions", || check_counter(&tracer, &instructions, PAGE))
+}
+
+pub fn kernel() -> Outcome {
+    let mut tracer = Shape { kernel: true, ..leader(8) }.open()?;
+    system::needs_file(KCORE, "CONFIG_PROC_KCORE")?;
+    let event = join(&tracer, Scope::THIS_THREAD, page_faults(), 6 * PAGE)?;
+    work(&mut tracer)?;
+    // The faulting instruction has not run, so the last of the user's is the call of it.
+    check_page_faults(&tracer, &event, 6 * PAGE, |decoded| {
+        let in_kernel = decoded.path.iter().rev().take_while(|&&ip| is_kernel_address(ip)).count();
+        in_kernel > 100 && is_kernel_address(decoded.last_fup)
+    })
+}
+
+pub fn inherited() -> Outcome {
+    let shape =
+        Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune: |attr| attr.set_inherit(1), ..leader(4) };
+    let (mut tracer, mut attr) = (shape.open()?, page_faults());
+    attr.set_inherit(1);
+    let event = join(&tracer, shape.scope, attr, PAGE)?;
+    let children = tracer.during(|_| {
+        let step = |round| {
+            let byte = system::fresh_byte()?;
+            system::in_child(|| {
+                count(round * STEP..(round + 1) * STEP);
+                workload::touch(byte);
+            })
+        };
+        (0..ROUNDS).map(step).collect::<Outcome<Vec<_>>>()
+    })?;
+    let mut samples = samples_of(&tracer, &event)?;
+    // A child's first touch of the code faults too.
+    samples.retain(|sample| sample.ip() == workload::touch_address());
+    samples.dedup_by_key(|sample| sample.thread());
+    let threads: Vec<_> = samples.iter().map(|sample| sample.thread()).collect();
+    require!(
+        threads == children,
+        "the children {children:?} faulted, and the samples are of {threads:?}"
+    );
+    each_step_has(&samples, PAGE, ends_at_touch)
+}
+
+pub fn refusals() -> Outcome {
+    let open = |leader: Option<&Event>, size| {
+        Event::open(with_trace(page_faults(), size), Scope::THIS_THREAD, leader)
+    };
+    let tracer = leader(4).open()?;
+    open(None, PAGE).is_refused(&[EINVAL], "a sample of trace with no PT event")?;
+    let other =
+        Event::open(page_faults(), Scope::THIS_THREAD, None).doing("open a software event")?;
+    open(Some(&other), PAGE)
+        .is_refused(&[EINVAL], "a sample of trace in a group that PT does not lead")?;
+    open(Some(&tracer.event), PAGE).doing("open an event that samples the trace").map(drop)
+}

@@ -1,0 +1,153 @@
+//! A trace follows its tasks through switches, forks and CPUs.
+
+use std::process::Command;
+use std::sync::Barrier;
+use std::thread;
+
+use perf_event_open_sys::bindings as sys;
+
+use super::time::span_times;
+use crate::PROGRAM;
+use crate::event::Scope;
+use crate::outcome::{Doing, Outcome, case, require};
+use crate::system::{self, thread_id};
+use crate::tracer::Shape;
+use crate::unit::{self, NO_RETURN_COMPRESSION, TSC};
+use crate::workload::count;
+
+/// Runs `work` on two threads, and gives each its number and a barrier for taking turns.
+pub fn side_by_side(work: impl Fn(u32, &Barrier) -> Outcome + Sync) -> Outcome {
+    unit::pmu()?;
+    let barrier = Barrier::new(2);
+    let run = |side| {
+        // The other thread may be waiting for this one.
+        if let Err(stop) = work(side, &barrier) {
+            println!("thread {side}: {stop:?}");
+            std::process::exit(1);
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| run(1));
+        run(0);
+    });
+    Ok(())
+}
+
+pub fn switches() -> Outcome {
+    side_by_side(|side, barrier| {
+        let shape = [Shape::USER, Shape { config: NO_RETURN_COMPRESSION, ..Shape::snapshot(64) }]
+            [side as usize];
+        let first = side * 100_000;
+        let tracer = shape.trace(|| {
+            for round in 0..100 {
+                count(first + round * 10..first + (round + 1) * 10);
+                barrier.wait();
+            }
+        })?;
+        tracer.holds(first..first + 1000).map(drop)
+    })
+}
+
+pub fn not_inherited() -> Outcome {
+    let mut tracer = Shape::USER.open()?;
+    tracer.during(|_| {
+        count(0..50);
+        system::in_child(|| count(1000..1050))?;
+        count(50..100);
+        Ok(())
+    })?;
+    tracer.holds(0..100).map(drop)
+}
+
+pub fn inherited() -> Outcome {
+    let tune = |attr: &mut sys::perf_event_attr| {
+        attr.set_inherit(1);
+        attr.set_context_switch(1);
+    };
+    let mut tracer =
+        Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune, ..Shape::with_config(TSC) }.open()?;
+    let threads = tracer.during(|_| {
+        count(0..100);
+        let forked = system::in_child(|| count(1000..1100))?;
+        let mut executed =
+            Command::new(PROGRAM).args(["count", "2000", "2100"]).spawn().doing("exec")?;
+        executed.wait().doing("wait")?;
+        let started = thread::spawn(|| (count(3000..3100), thread_id()).1).join().unwrap_or(0);
+        count(4000..4100);
+        Ok([thread_id(), forked, executed.id(), started, thread_id()])
+    })?;
+    let decoded = tracer.decode()?;
+    require!(
+        decoded.numbers() == [0, 1000, 2000, 3000, 4000].map(|it| it..it + 100),
+        "the trace shows {}",
+        decoded.outline()
+    );
+    let running_at = |time| {
+        let switches = tracer.records_of(sys::PERF_RECORD_SWITCH);
+        let arrivals = switches
+            .filter(|it| it.misc() & sys::PERF_RECORD_MISC_SWITCH_OUT == 0 && it.time() <= time);
+        arrivals.last().map_or(thread_id(), |record| record.thread())
+    };
+    let found: Vec<_> = span_times(&tracer)?.into_iter().map(running_at).collect();
+    require!(
+        found == threads,
+        "the threads {threads:?} counted, and the records give their traces to {found:?}"
+    );
+    Ok(())
+}
+
+pub fn migration() -> Outcome {
+    system::needs_two_cpus()?;
+    for shape in [Shape::USER, Shape::snapshot(16)] {
+        let mut tracer = shape.open()?;
+        tracer.during(|_| {
+            (0..40).try_for_each(|round| {
+                count(round * 50..(round + 1) * 50);
+                system::pin(round as usize % 2)
+            })
+        })?;
+        tracer.holds(0..2000)?;
+    }
+    Ok(())
+}
+
+pub fn whole_cpus() -> Outcome {
+    system::needs_two_cpus()?;
+    side_by_side(|side, barrier| {
+        system::pin(side as usize)?;
+        barrier.wait();
+        let mut tracer =
+            Shape { scope: Scope::whole_cpu(side.cast_signed()), pages: 16, ..Shape::USER }
+                .open()?;
+        let numbers = side * 100_000..side * 100_000 + 20_000;
+        barrier.wait();
+        tracer.stream(numbers.clone(), 200)?;
+        tracer.holds(numbers).map(drop)
+    })
+}
+
+pub fn hotplug() -> Outcome {
+    const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";
+    system::needs_two_cpus()?;
+    system::needs_file(ONLINE, "CONFIG_HOTPLUG_CPU")?;
+    let mut tracer = Shape::USER.open()?;
+    tracer.during(|_| {
+        (0..2).try_for_each(|round| {
+            system::pin(1)?;
+            count(round * 200..round * 200 + 100);
+            system::write(ONLINE, "0")?;
+            count(round * 200 + 100..round * 200 + 200);
+            system::write(ONLINE, "1")
+        })
+    })?;
+    case("a task's event", || tracer.holds(0..400))?;
+    drop(tracer);
+
+    let on_cpu = Shape { scope: Scope::whole_cpu(1), ..Shape::USER };
+    let mut cut_off = on_cpu.open()?;
+    cut_off.enable()?;
+    ["0", "1"].iter().try_for_each(|state| system::write(ONLINE, state))?;
+    drop(cut_off);
+    system::pin(1)?;
+    case("the CPU's event", || on_cpu.trace(|| count(0..100))?.holds(0..100).map(drop))
+}

@@ -1,0 +1,239 @@
+//! Follows a trace through this process's code and the kernel's, and reads the numbers that it spells.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use pt::decode::{Code, Decoder, Happening, Run, Visitor};
+use pt::packet::Packet;
+
+use crate::outcome::{Outcome, require};
+use crate::system::PAGE;
+use crate::unit;
+use crate::workload::{BITS, COUNTING_SIZE, ONE, TALLY, ZERO};
+
+pub const KCORE: &str = "/proc/kcore";
+
+pub fn is_kernel_address(address: u64) -> bool {
+    address.cast_signed() < 0
+}
+
+/// Memory by its address.
+pub struct Memory {
+    own: Option<File>,
+    kcore: Option<File>,
+    /// The addresses of each segment of the kernel's, and its offset in the file.
+    segments: Vec<(Range<u64>, u64)>,
+}
+
+impl Memory {
+    pub fn new() -> Self {
+        Self { own: File::open("/proc/self/mem").ok(), kcore: None, segments: Vec::new() }
+    }
+
+    /// As many of the bytes as can be read.
+    pub fn bytes(&mut self, address: u64, len: usize) -> Option<Vec<u8>> {
+        let (file, offset) = if is_kernel_address(address) {
+            self.open_kcore()?;
+            let (addresses, offset) = self.segments.iter().find(|it| it.0.contains(&address))?;
+            (self.kcore.as_ref()?, offset + (address - addresses.start))
+        } else {
+            (self.own.as_ref()?, address)
+        };
+        let mut bytes = vec![0; len];
+        let count = file.read_at(&mut bytes, offset).ok()?;
+        bytes.truncate(count);
+        Some(bytes)
+    }
+
+    fn open_kcore(&mut self) -> Option<()> {
+        const HEADER_WORDS: usize = 8;
+        const SEGMENT_WORDS: usize = 7;
+        if self.kcore.is_none() {
+            let mut start = [0; PAGE];
+            self.kcore.insert(File::open(KCORE).ok()?).read_exact_at(&mut start, 0).ok()?;
+            let words: Vec<_> =
+                start.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).collect();
+            let segments = words[HEADER_WORDS..]
+                .as_chunks::<SEGMENT_WORDS>()
+                .0
+                .iter()
+                .take(usize::from(words[7] as u16));
+            self.segments = segments
+                .map(|&[_, offset, at, _, size, ..]| (at..at.saturating_add(size), offset))
+                .collect();
+        }
+        Some(())
+    }
+}
+
+impl Code for Memory {
+    fn seek(&mut self, _: Option<u64>) -> bool {
+        false
+    }
+
+    fn locate(&mut self, page: u64) -> Option<u64> {
+        Some(page)
+    }
+
+    fn read(&mut self, page: u64) -> Vec<u8> {
+        self.bytes(page, PAGE + 15).unwrap_or_default()
+    }
+
+    fn function(&mut self, _: u64, _: usize) -> u32 {
+        0
+    }
+}
+
+/// Consecutive numbers, and the TSC at the first.
+pub struct Span {
+    pub numbers: Range<u32>,
+    pub tsc: u64,
+}
+
+#[derive(Default)]
+pub struct Decoded {
+    pub spans: Vec<Span>,
+    /// Every instruction outside the counting code.
+    pub path: Vec<u64>,
+    /// The address of the last FUP, and of each TIP.PGE.
+    pub last_fup: u64,
+    pub enables: Vec<u64>,
+    pub ptwrites: Vec<u64>,
+    pub time_goes_back: bool,
+    faults: Vec<String>,
+    packets: BTreeMap<&'static str, usize>,
+    counting: u64,
+    /// The number being spelt, and how many of its bits have come.
+    spelling: (u32, u32),
+    tsc: u64,
+}
+
+impl Decoded {
+    /// `counting` is the address of the counting code.
+    pub fn new(pieces: &[impl AsRef<[u8]>], config: u64, counting: u64) -> Self {
+        let (mut decoded, mut memory) = (Self::of_code_at(counting), Memory::new());
+        let mut decoder = Decoder::new(unit::rates(config));
+        for piece in pieces {
+            decoded.spelling = (0, 0);
+            decoder.decode(piece.as_ref(), usize::MAX, 0, &mut memory, &mut decoded);
+        }
+        decoded
+    }
+
+    pub fn of_code_at(counting: u64) -> Self {
+        Self { counting, ..Self::default() }
+    }
+
+    /// Hears that the code at `ip` is entered, and says whether that is counting code.
+    pub fn enter(&mut self, ip: u64) -> bool {
+        let (number, bits) = self.spelling;
+        match ip.wrapping_sub(self.counting) {
+            offset @ (ZERO | ONE) => {
+                self.spelling = (number << 1 | u32::from(offset == ONE), bits + 1)
+            }
+            TALLY => {
+                self.spelling = (0, 0);
+                match self.spans.last_mut() {
+                    _ if bits != BITS => {}
+                    Some(span) if span.numbers.end == number => span.numbers.end += 1,
+                    _ => self.spans.push(Span { numbers: number..number + 1, tsc: self.tsc }),
+                }
+            }
+            offset => return offset < COUNTING_SIZE,
+        }
+        true
+    }
+
+    /// How many there are of the packets that libipt calls `name`.
+    pub fn packets(&self, name: &str) -> usize {
+        self.packets.get(name).copied().unwrap_or(0)
+    }
+
+    pub fn visits(&self, ip: u64) -> usize {
+        self.path.iter().filter(|&&it| it == ip).count()
+    }
+
+    pub fn numbers(&self) -> Vec<Range<u32>> {
+        self.spans.iter().map(|span| span.numbers.clone()).collect()
+    }
+
+    /// The first few, for messages.
+    pub fn outline(&self) -> String {
+        let more = if self.spans.len() > 6 { " and more" } else { "" };
+        format!("{:?}{more}", &self.numbers()[..self.spans.len().min(6)])
+    }
+
+    pub fn without_faults(self) -> Outcome<Self> {
+        require!(self.faults.is_empty(), "the trace does not decode: {}", self.faults[0]);
+        Ok(self)
+    }
+
+    pub fn holding(self, numbers: Range<u32>) -> Outcome<Self> {
+        let is_whole = matches!(&self.spans[..], [span] if span.numbers == numbers);
+        require!(
+            is_whole,
+            "the workload counted {numbers:?}, and the trace shows {}",
+            self.outline()
+        );
+        Ok(self)
+    }
+
+    /// Requires one span, which ends at `end` and has `least` numbers or more.
+    pub fn ending_at(self, end: u32, least: usize) -> Outcome<Self> {
+        let fits = matches!(&self.spans[..], [span] if span.numbers.end == end && span.numbers.len() >= least);
+        require!(
+            fits,
+            "the newest {least} numbers below {end} should show, and the trace has {}",
+            self.outline()
+        );
+        Ok(self)
+    }
+
+    /// How many stretches of `numbers` are missing. The others must be in order.
+    pub fn holes(&self, numbers: Range<u32>) -> Outcome<usize> {
+        let (mut next, mut holes) = (numbers.start, 0);
+        for span in self.numbers().into_iter().chain([numbers.end..numbers.end]) {
+            require!(span.start >= next, "the trace goes back from {next} to {}", span.start);
+            (next, holes) = (span.end, holes + usize::from(span.start > next));
+        }
+        Ok(holes)
+    }
+}
+
+impl Visitor for Decoded {
+    fn packet(&mut self, packet: &Packet) {
+        match *packet {
+            Packet::Pad => return,
+            // Tests ask only whether there are any, and to count all would take long.
+            Packet::Tnt(_) if self.spelling.1 > 1 => return,
+            Packet::Fup(ip) => self.last_fup = ip,
+            Packet::TipPge(ip) => self.enables.push(ip),
+            Packet::PtWrite { value, .. } => self.ptwrites.push(value),
+            Packet::Overflow => self.spelling = (0, BITS + 1),
+            _ => {}
+        }
+        *self.packets.entry(packet.name()).or_default() += 1;
+    }
+
+    fn run(&mut self, run: Run<'_>) {
+        if !self.enter(run.ip) {
+            let next = |ip: &mut u64, &len: &u8| Some(std::mem::replace(ip, *ip + u64::from(len)));
+            self.path.extend(run.lengths.iter().scan(run.ip, next));
+        }
+    }
+
+    fn happening(&mut self, happening: Happening) {
+        match happening {
+            Happening::Time(tsc) => {
+                self.time_goes_back |= tsc < std::mem::replace(&mut self.tsc, tsc)
+            }
+            Happening::Lost(fault, ip, offset) => {
+                self.faults
+                    .push(format!("{fault:?} at address {:#x}, offset {offset}", ip.unwrap_or(0)));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Keeps a test's last trace as a perf.data, in perf's format for pipes.
+
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+
+use crate::event::{Record, bytes_of};
+use crate::{PROGRAM, system, unit, workload};
+
+pub const FILE: &str = "/tmp/perf.data";
+
+// The kinds of record that perf itself adds.
+const ATTRIBUTE: u32 = 64;
+const AUXTRACE_INFO: u32 = 70;
+const AUXTRACE: u32 = 71;
+const INTEL_PT: u64 = 1;
+
+fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn padded(bytes: &[u8]) -> Vec<u8> {
+    [bytes, &[0; 8][..bytes.len().wrapping_neg() % 8]].concat()
+}
+
+fn record(kind: u32, body: &[&[u8]]) -> Vec<u8> {
+    let body = body.concat();
+    let header = u64::from(kind)
+        | u64::from(sys::PERF_RECORD_MISC_USER) << 32
+        | (8 + body.len() as u64) << 48;
+    [words(&[header]), body].concat()
+}
+
+/// It is decoded as this thread's, without time. The traces of samples follow that of the ring.
+pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
+    let (thread, program) =
+        (u64::from(system::thread_id()), padded(format!("{PROGRAM}\0").as_bytes()));
+    let task = u64::from(std::process::id()) | thread << 32;
+    let (samples, others): (Vec<_>, Vec<_>) =
+        records.iter().partition(|it| it.kind() == sys::PERF_RECORD_SAMPLE);
+    let others: Vec<_> =
+        others.into_iter().filter(|it| it.kind() == sys::PERF_RECORD_AUX).collect();
+    let id = others.first().map_or(1, |record| record.event());
+    let identity = words(&[task, 0, id]);
+    let load_address =
+        workload::counting() - system::offset_in_program(workload::counting()).unwrap_or(0);
+    let info =
+        [INTEL_PT, attr.type_.into(), 0, 1, 0, 0, unit::TSC, unit::NO_RETURN_COMPRESSION, 0, 0, 0];
+
+    let mut file = [
+        [&b"PERFILE2"[..], &words(&[16])].concat(),
+        record(ATTRIBUTE, &[bytes_of(attr), &words(&[id])]),
+        record(AUXTRACE_INFO, &[&words(&info)]),
+        record(sys::PERF_RECORD_COMM, &[&words(&[task]), &program, &identity]),
+        record(
+            sys::PERF_RECORD_MMAP,
+            &[&words(&[task, load_address, 16 << 20, 0]), &program, &identity],
+        ),
+    ]
+    .concat();
+    let traces = pieces.iter().map(Vec::as_slice).chain(samples.iter().map(|it| it.trace()));
+    for (index, trace) in (0..).zip(traces.filter(|it| !it.is_empty()).map(padded)) {
+        // Pieces whose offsets do not join are decoded apart.
+        let place = [trace.len() as u64, index << 32, index, thread << 32, u32::MAX.into()];
+        file.extend([record(AUXTRACE, &[&words(&place)]), trace].concat());
+    }
+    file.extend(others.iter().flat_map(|record| &record.0));
+    // A test needs no evidence to fail.
+    _ = std::fs::write(FILE, file);
+}

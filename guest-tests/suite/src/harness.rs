@@ -1,0 +1,136 @@
+//! The guest's init: it runs each test that the host names, in a process of its own.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, ExitCode};
+use std::{env, fs};
+
+use rustix::mount::{MountFlags, mount};
+use rustix::system::{RebootCommand, reboot, uname};
+use rustix::termios::{self, OptionalActions};
+
+use crate::outcome::Stop;
+use crate::{LIBRARIES, PROGRAM, TESTS, checks, evidence};
+
+/// What the host asks of the kernel that a test has started, in place of a test's name.
+pub const AFTER_RESTART: &str = "after-restart";
+
+/// As automake has it.
+const SKIPPED: u8 = 77;
+
+/// A line from the guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// A kernel of this release has booted.
+    Ready(String),
+    /// Part of the perf.data of the test that is about to fail.
+    Data(Vec<u8>),
+    /// The test has passed.
+    Pass,
+    /// It could not run, for this reason.
+    Skip(String),
+    /// It has failed, for this reason.
+    Fail(String),
+}
+
+impl Message {
+    /// Reads a line, unless that is some other output.
+    pub fn parse(line: &str) -> Option<Self> {
+        let (kind, text) = line.trim_end().split_once(' ').unwrap_or((line.trim_end(), ""));
+        let byte = |at: usize| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+        Some(match kind {
+            "@ready" => Self::Ready(text.into()),
+            "@data" => Self::Data((0..text.len()).step_by(2).map(byte).collect::<Option<_>>()?),
+            "@pass" => Self::Pass,
+            "@skip" => Self::Skip(text.into()),
+            "@fail" => Self::Fail(text.into()),
+            _ => return None,
+        })
+    }
+
+    fn send(&self) {
+        _ = io::stdout().write_all(format!("{self}\n").as_bytes());
+    }
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ready(release) => write!(f, "@ready {release}"),
+            Self::Data(bytes) => {
+                f.write_str("@data ")?;
+                let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xF]);
+                digits
+                    .filter_map(|it| char::from_digit(it.into(), 16))
+                    .try_for_each(|it| f.write_char(it))
+            }
+            Self::Pass => write!(f, "@pass"),
+            Self::Skip(why) => write!(f, "@skip {why}"),
+            Self::Fail(why) => write!(f, "@fail {why}"),
+        }
+    }
+}
+
+pub fn serve() -> ExitCode {
+    set_up();
+    Message::Ready(uname().release().to_string_lossy().into()).send();
+    for name in io::stdin().lines().map_while(Result::ok).take_while(|name| !name.is_empty()) {
+        _ = fs::remove_file(evidence::FILE);
+        let verdict =
+            run(&name).unwrap_or_else(|error| Message::Fail(format!("cannot start: {error}")));
+        if let Message::Fail(_) = verdict {
+            let data = fs::read(evidence::FILE).unwrap_or_default();
+            data.chunks(2048).for_each(|chunk| Message::Data(chunk.into()).send());
+        }
+        verdict.send();
+    }
+    _ = reboot(RebootCommand::PowerOff);
+    ExitCode::FAILURE
+}
+
+/// What the kernel lacks of this, the tests that need it will miss.
+fn set_up() {
+    for (kind, target) in
+        [("proc", "/proc"), ("sysfs", "/sys"), ("tracefs", crate::system::TRACEFS)]
+    {
+        _ = fs::create_dir(target);
+        _ = mount(kind, target, kind, MountFlags::empty(), None);
+    }
+    _ = fs::create_dir("/tmp");
+    _ = fs::set_permissions("/tmp", fs::Permissions::from_mode(0o777));
+    if let Ok(mut modes) = termios::tcgetattr(io::stdin()) {
+        modes.make_raw();
+        _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &modes);
+    }
+}
+
+fn run(name: &str) -> io::Result<Message> {
+    let mut command = Command::new(PROGRAM);
+    command.args(["check", name]).env("LD_LIBRARY_PATH", LIBRARIES).env("HOME", "/tmp");
+    let output = command.stdin(fs::File::open("/dev/null")?).output()?;
+    let text =
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().replace('\n', " ");
+    Ok(match output.status.code() {
+        Some(0) => Message::Pass,
+        Some(status) if status == SKIPPED.into() => Message::Skip(text),
+        Some(_) => Message::Fail(text),
+        None => Message::Fail(format!("the test ended with {} {text}", output.status)),
+    })
+}
+
+pub fn check(name: &str) -> ExitCode {
+    _ = env::set_current_dir("/tmp");
+    let outcome = match TESTS.iter().find(|test| test.name == name) {
+        Some(test) => (test.run)(),
+        None if name == AFTER_RESTART => checks::restart::the_next_kernel_traces(),
+        None => Err(Stop::Fail("there is no such test".into())),
+    };
+    let (status, why) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Stop::Skip(why)) => (SKIPPED, why),
+        Err(Stop::Fail(why)) => (1, why),
+    };
+    println!("{why}");
+    status.into()
+}

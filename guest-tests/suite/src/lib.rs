@@ -1,0 +1,49 @@
+//! The tests that `ptvmm test` runs on a kernel.
+//!
+//! They drive `perf_event_open` as perf does, trace a workload whose path is known, and decode what
+//! the kernel delivers. The host reads the [`TESTS`], and asks for one at a time on the serial port.
+
+mod catalogue;
+mod checks;
+mod decode;
+mod event;
+mod evidence;
+mod harness;
+mod outcome;
+mod system;
+mod tracer;
+mod unit;
+mod workload;
+
+use std::process::ExitCode;
+
+pub use catalogue::{Cargo, KnownBug, Setup, TESTS, Test};
+pub use harness::{AFTER_RESTART, Message};
+
+/// Where the host puts the kernel's bzImage, for [`Cargo::Kernel`].
+pub const KERNEL: &str = "/boot/kernel";
+/// Where it puts an initramfs with the suite alone, likewise.
+pub const INITRAMFS: &str = "/boot/initramfs";
+/// Where it puts perf, for [`Cargo::Perf`].
+pub const PERF: &str = "/bin/perf";
+/// Where it puts perf's libraries.
+pub const LIBRARIES: &str = "/lib";
+/// The suite itself.
+const PROGRAM: &str = "/init";
+
+/// Acts as the guest's init, or as one of the processes that the tests start.
+pub fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        _ if rustix::process::getpid().is_init() => harness::serve(),
+        ["check", name] => harness::check(name),
+        ["count", from, to] => {
+            workload::count(from.parse().unwrap_or(0)..to.parse().unwrap_or(0));
+            ExitCode::SUCCESS
+        }
+        _ => {
+            eprintln!("ptvmm-suite runs only as the first process of a guest");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The kernel suite as a guest's init.
+
+fn main() -> std::process::ExitCode {
+    ptvmm_suite::main()
+}

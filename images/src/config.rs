@@ -1,0 +1,39 @@
+//! What a kernel's configuration must hold.
+
+/// A fragment of configuration, for `make` to merge.
+pub const KERNEL_CONFIG: &str = include_str!("ptvmm.config");
+
+/// What a kernel is wanted for. Each needs all that those before it do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To boot into an initramfs, and talk on the serial port.
+    Boot = 1,
+    /// To run a command among the host's files.
+    Command = 2,
+}
+
+/// The options that `config`, the text of a `.config`, lacks.
+pub(crate) fn missing(config: &str, purpose: Purpose) -> Vec<&'static str> {
+    let sections = KERNEL_CONFIG.split("\n\n").skip(1).take(purpose as usize);
+    let options = sections.flat_map(str::lines).filter_map(|line| line.strip_suffix("=y"));
+    let is_set = |option: &str| {
+        config.lines().any(|line| matches!(line.strip_prefix(option), Some("=y" | "=m")))
+    };
+    options.filter(|option| !is_set(option)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_purpose_needs_is_missed() {
+        let config = KERNEL_CONFIG
+            .replace("CONFIG_ACPI=y", "# CONFIG_ACPI is not set")
+            .replace("CONFIG_PCI=y", "")
+            .replace("CONFIG_VIRTIO_FS=y", "CONFIG_VIRTIO_FS=m")
+            .replace("CONFIG_SMP=y", "");
+        assert_eq!(missing(&config, Purpose::Boot), ["CONFIG_ACPI"]);
+        assert_eq!(missing(&config, Purpose::Command), ["CONFIG_ACPI", "CONFIG_PCI"]);
+    }
+}

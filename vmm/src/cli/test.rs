@@ -1,0 +1,114 @@
+//! The options of `ptvmm test`.
+
+use std::ffi::OsString;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::values::duration;
+use super::{Accel, TraceSource, trial};
+use crate::machine::{PROFILES, Processor};
+
+pub const STATUSES: &str = "\
+Exit status:
+    0  a test passed, and none failed    2  the command line is wrong
+    1  a test failed, or none passed   125  ptvmm failed; git bisect run skips the commit";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// A table
+    Text,
+    /// TAP, version 13
+    Tap,
+    /// JUnit's XML
+    Junit,
+    Json,
+}
+
+#[derive(Debug, Args)]
+pub struct TestOptions {
+    /// Run only the tests whose names contain one of these
+    pub filter: Vec<String>,
+
+    /// A bzImage, a vmlinux, a build tree, or a packaged version such as 6.12
+    #[arg(long, value_name = "FILE|DIR|VERSION")]
+    pub kernel: Option<OsString>,
+
+    /// The perf to test with [default: the kernel tree's, else Debian's]
+    #[arg(long, value_name = "FILE")]
+    pub perf: Option<PathBuf>,
+
+    /// The processor to test on, or all; may be repeated
+    #[arg(long, value_name = "PROFILE|all", default_value = "default", value_parser = cpu)]
+    cpu: Vec<String>,
+
+    /// Add to the kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+
+    /// What runs the guest
+    #[arg(long, default_value = "auto")]
+    pub accel: Accel,
+
+    /// Where traces come from
+    #[arg(long, default_value = "auto")]
+    pub trace_source: TraceSource,
+
+    /// Inject this into every test, as for `ptvmm run`; may be repeated
+    #[arg(long, value_name = "FAULT[,OPTIONS]", value_parser = injection)]
+    pub inject: Vec<String>,
+
+    /// Decides what the injected faults leave to chance
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub seed: u64,
+
+    /// Fail a test, or a boot, that takes longer than this
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration)]
+    pub timeout: Duration,
+
+    /// Run this many guests at once [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub jobs: Option<NonZero<usize>>,
+
+    /// How the results are written to stdout
+    #[arg(long, default_value = "text")]
+    pub format: Format,
+
+    /// Where the console and the perf.data of each failure go
+    #[arg(long, value_name = "DIR", default_value = "ptvmm-failures")]
+    pub artifacts: PathBuf,
+
+    /// Count the known bugs of released kernels as failures
+    #[arg(long)]
+    pub fail_known: bool,
+
+    /// List the tests instead
+    #[arg(long)]
+    pub list: bool,
+}
+
+impl TestOptions {
+    /// Each value for the `--cpu` of `ptvmm run`.
+    pub fn cpus(&self) -> Vec<&str> {
+        let mut cpus = Vec::new();
+        for named in &self.cpu {
+            let all = PROFILES.each_ref().map(|profile| profile.name);
+            let each = if named == "all" { all.into() } else { vec![named.as_str()] };
+            cpus.extend(each.into_iter().filter(|cpu| !cpus.contains(cpu)).collect::<Vec<_>>());
+        }
+        cpus
+    }
+}
+
+fn cpu(text: &str) -> Result<String, String> {
+    if text != "all" {
+        text.parse::<Processor>()?;
+    }
+    Ok(text.into())
+}
+
+fn injection(text: &str) -> Result<String, String> {
+    trial::injection(text).map(|_| text.into())
+}

@@ -1,0 +1,84 @@
+//! The initramfs for each kind of test.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use images::{Cache, Initramfs, Kernel};
+use suite::Cargo;
+
+use crate::error::Error;
+use crate::{session, text};
+
+const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+
+/// `perf` is the one that the user has named.
+pub fn pack(
+    cargo: Cargo,
+    kernel: &Kernel,
+    perf: Option<&Path>,
+    cache: &Cache,
+) -> Result<Vec<u8>, Error> {
+    let mut initramfs = Initramfs::with_suite();
+    match cargo {
+        Cargo::Modules([]) => {}
+        Cargo::Modules(names) => initramfs.add_modules(kernel, names)?,
+        Cargo::Kernel => {
+            let image = read(kernel.original())?;
+            // kexec takes no vmlinux, and the tests say so.
+            if !image.starts_with(b"\x7FELF") {
+                initramfs.add(suite::KERNEL, &image);
+                initramfs.add(suite::INITRAMFS, &Initramfs::with_suite().into_bytes());
+            }
+        }
+        Cargo::Perf => {
+            if let Some((perf, library_path)) =
+                find_perf(perf.map(Path::to_owned).or_else(|| kernel.perf()), cache)?
+            {
+                add_program(&mut initramfs, &perf, library_path)?;
+            }
+        }
+    }
+    Ok(initramfs.into_bytes())
+}
+
+/// The program, and where to look first for its libraries.
+fn find_perf(
+    named: Option<PathBuf>,
+    cache: &Cache,
+) -> Result<Option<(PathBuf, Option<OsString>)>, Error> {
+    if let Some(named) = named {
+        return Ok(Some((session::program(&named).ok_or(session::Error::Perf(named))?, None)));
+    }
+    let package = cache
+        .perf_package()
+        .inspect_err(|error| text::report(&format!("there is no perf to test with: {error}")));
+    Ok(package.ok().map(|package| (package.path("usr/bin/perf"), Some(package.library_path()))))
+}
+
+fn add_program(
+    initramfs: &mut Initramfs,
+    perf: &Path,
+    library_path: Option<OsString>,
+) -> Result<(), Error> {
+    initramfs.add(suite::PERF, &read(perf)?);
+    let mut list = Command::new(LOADER);
+    list.envs(library_path.map(|path| ("LD_LIBRARY_PATH", path))).arg("--list").arg(perf);
+    // A static program has no list, and needs none.
+    let Ok(listing) = list.output() else { return Ok(()) };
+    initramfs.add(LOADER, &read(Path::new(LOADER))?);
+    for line in String::from_utf8_lossy(&listing.stdout).lines() {
+        if let Some((name, rest)) = line.trim().split_once(" => ")
+            && let Some((path, _address)) = rest.rsplit_once(" (")
+            && !name.contains('/')
+        {
+            initramfs.add(&format!("{}/{name}", suite::LIBRARIES), &read(Path::new(path))?);
+        }
+    }
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    fs::read(path).map_err(Error::file("read", path))
+}

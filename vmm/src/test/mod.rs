@@ -1,0 +1,119 @@
+//! `ptvmm test`: runs the kernel suite in guests, each a `ptvmm run` of its own.
+
+mod cargo;
+mod formats;
+mod guest;
+mod runner;
+mod table;
+mod verdict;
+
+use std::io::{self, Write};
+use std::sync::{Mutex, mpsc};
+use std::thread;
+
+use images::{Cache, KernelChoice, Purpose};
+use suite::{TESTS, Test};
+
+use self::runner::{Batch, Runner};
+use self::table::Table;
+use self::verdict::{Report, Tested};
+use crate::cli::{Format, TestOptions};
+use crate::error::Error;
+use crate::sync::lock;
+
+/// Gives the status to exit with.
+pub fn run(options: &TestOptions) -> Result<u8, Error> {
+    let is_wanted = |test: &&Test| {
+        options.filter.is_empty() || options.filter.iter().any(|it| test.name.contains(it))
+    };
+    let tests: Vec<_> = TESTS.iter().filter(is_wanted).collect();
+    if tests.is_empty() {
+        return Err(Error::Usage("no test has such a name; `ptvmm test --list` shows them"));
+    }
+    if options.list {
+        return print(
+            &tests.iter().map(|it| format!("{:30}{}\n", it.name, it.about)).collect::<String>(),
+        )
+        .map(|()| 0);
+    }
+    let cache = Cache::for_user()?;
+    let kernel =
+        cache.kernel(&options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from))?;
+    kernel.check_config(Purpose::Boot)?;
+    let runner = Runner::new(options, &tests, &kernel, &cache)?;
+
+    let cpus = options.cpus();
+    let mut table =
+        Table::new(options.format == Format::Text, tests.len() * cpus.len(), cpus.len() > 1);
+    let mut results =
+        run_batches(&runner, batches(&tests, &cpus), options, |tested| table.add(tested))?;
+    let place = |it: &Tested| {
+        (
+            cpus.iter().position(|cpu| *cpu == it.cpu),
+            tests.iter().position(|test| test.name == it.name),
+        )
+    };
+    results.sort_by_key(place);
+    let report = Report::new(results);
+    table.finish();
+    print(&match options.format {
+        Format::Text => table::conclusion(&report),
+        Format::Tap => formats::tap(&report),
+        Format::Junit => formats::junit(&report),
+        Format::Json => {
+            serde_json::to_string_pretty(&report).expect("it has only text and numbers") + "\n"
+        }
+    })?;
+    Ok((!report.success).into())
+}
+
+/// Tests share a boot if they can.
+fn batches<'a>(tests: &[&'static Test], cpus: &[&'a str]) -> Vec<Batch<'a>> {
+    let mut batches: Vec<Batch> = Vec::new();
+    for (&cpu, &test) in cpus.iter().flat_map(|cpu| tests.iter().map(move |test| (cpu, test))) {
+        let shares = |it: &&mut Batch| {
+            it.cpu == cpu && it.tests[0].setup == test.setup && !test.setup.restarts
+        };
+        match batches.iter_mut().find(shares) {
+            Some(batch) => batch.tests.push(test),
+            None => batches.push(Batch { cpu, tests: vec![test] }),
+        }
+    }
+    batches
+}
+
+fn run_batches(
+    runner: &Runner,
+    batches: Vec<Batch>,
+    options: &TestOptions,
+    mut on_result: impl FnMut(&Tested),
+) -> Result<Vec<Tested>, Error> {
+    let jobs = options.jobs.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from);
+    let (jobs, queue) = (jobs.min(batches.len()), Mutex::new(batches.into_iter()));
+    let (sender, results) = mpsc::channel();
+    thread::scope(|scope| {
+        let work = |sender: mpsc::Sender<_>| {
+            let queue = &queue;
+            scope.spawn(move || {
+                let mut next = std::iter::from_fn(|| lock(queue).next());
+                let result =
+                    next.try_for_each(|batch| runner.run(&batch, |tested| _ = sender.send(tested)));
+                // The others need not meet the same error.
+                result.inspect_err(|_| next.for_each(drop))
+            })
+        };
+        let workers: Vec<_> = std::iter::repeat_n(sender, jobs).map(work).collect();
+        let results = results.into_iter().inspect(&mut on_result).collect();
+        workers.into_iter().try_for_each(|it| it.join().unwrap_or(Err(Error::Panic("test"))))?;
+        Ok(results)
+    })
+}
+
+fn print(text: &str) -> Result<(), Error> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::host("write the results")(error))
+        }
+        _ => Ok(()),
+    }
+}
