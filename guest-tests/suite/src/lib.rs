@@ -36,7 +36,8 @@ pub fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         _ if rustix::process::getpid().is_init() => harness::serve(),
-        ["check", name] => harness::check(name),
+        // Some tests crash their kernel, and must not be run on a host by mistake.
+        ["check", name] if std::env::current_exe().is_ok_and(|path| path == *PROGRAM) => harness::check(name),
         ["count", from, to] => {
             workload::count(from.parse().unwrap_or(0)..to.parse().unwrap_or(0));
             ExitCode::SUCCESS

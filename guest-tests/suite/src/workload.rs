@@ -66,6 +66,9 @@ global_asm!(
     // Linux has its 32-bit and its 64-bit code segment at these selectors.
     "suite_compat:",
     "    mov [rip + {stack}], rsp",
+    "    lea rax, [rip + 3f]",
+    "    lea rdx, [rip + {way_back}]",
+    "    mov [rdx], eax",
     "    push 0x23",
     "    lea rax, [rip + 2f]",
     "    push rax",
@@ -76,9 +79,7 @@ global_asm!(
     "    inc eax",
     "    dec ecx",
     "    jnz suite_loop_32",
-    "    .byte 0xEA",
-    "    .long 3f",
-    "    .short 0x33",
+    "    jmp fword ptr ss:[edx]",
     ".code64",
     "3:  mov rsp, [rip + {stack}]",
     "    ret",
@@ -87,9 +88,12 @@ global_asm!(
     spacing = const MARK_SPACING,
     rounds = const ROUNDS_32,
     stack = sym SAVED_STACK,
+    way_back = sym WAY_BACK,
 );
 
 static SAVED_STACK: AtomicU64 = AtomicU64::new(0);
+/// A far pointer into the 64-bit code segment.
+static WAY_BACK: AtomicU64 = AtomicU64::new(0x33 << 32);
 
 // SAFETY: each is defined above, keeps to the C convention, and writes only what it is given.
 unsafe extern "C" {

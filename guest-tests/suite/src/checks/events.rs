@@ -44,7 +44,7 @@ pub fn sysfs() -> Outcome {
     }
     let (ticks, crystal_ticks) = rates(0).tsc_ratio;
     let shown = system::read(&format!("{SYSFS}/tsc_art_ratio"))?;
-    require!(shown == format!("{crystal_ticks}:{ticks}"), "tsc_art_ratio is {shown}");
+    require!(shown == format!("{ticks}:{crystal_ticks}"), "tsc_art_ratio is {shown}");
     Ok(())
 }
 
