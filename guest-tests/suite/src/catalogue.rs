@@ -167,6 +167,8 @@ pub static TESTS: &[Test] = &[
         "tracing survives a CPU that goes offline"),
     test("faults::late_pmi_full_buffer", aux::full_buffer, LATE,
         "a full buffer is delivered whole when the PMI comes only at the STOP"),
+    test("faults::late_pmi_mid_ring", faults::full_from_the_middle, LATE,
+        "a buffer that fills from its middle is delivered whole, however late the PMI"),
     test("faults::late_pmi", faults::loss_is_reported, inject(&["--inject=pmi-delay"]),
         "what late PMIs lose is reported"),
     test("faults::dropped_pmi", faults::loss_is_reported, inject(&["--inject=pmi-drop,chance=0.3"]),
@@ -212,7 +214,13 @@ pub struct KnownBug {
     pub evidence: &'static str,
 }
 
-static KNOWN_BUGS: [KnownBug; 2] = [
+static KNOWN_BUGS: [KnownBug; 3] = [
+    KnownBug {
+        test: "faults::late_pmi_mid_ring",
+        symptom: "reported as 0 bytes",
+        affects: |_| true,
+        evidence: "commit 5b590160d2cf tells a full ring from an empty one only if it ends at the last region",
+    },
     KnownBug {
         test: "restart::kexec_while_tracing",
         symptom: "outlived its kernel",

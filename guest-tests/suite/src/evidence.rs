@@ -1,14 +1,13 @@
-//! Keeps a test's last trace as a perf.data, in perf's format for pipes.
+//! Keeps a test's last trace as a perf.data.
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 
-use crate::event::{Record, bytes_of};
+use crate::event::{ATTR_SIZE, Record, bytes_of};
 use crate::{PROGRAM, system, unit, workload};
 
 pub const FILE: &str = "/tmp/perf.data";
 
 // The kinds of record that perf itself adds.
-const ATTRIBUTE: u32 = 64;
 const AUXTRACE_INFO: u32 = 70;
 const AUXTRACE: u32 = 71;
 const INTEL_PT: u64 = 1;
@@ -45,9 +44,7 @@ pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
     let info =
         [INTEL_PT, attr.type_.into(), 0, 1, 0, 0, unit::TSC, unit::NO_RETURN_COMPRESSION, 0, 0, 0];
 
-    let mut file = [
-        [&b"PERFILE2"[..], &words(&[16])].concat(),
-        record(ATTRIBUTE, &[bytes_of(attr), &words(&[id])]),
+    let mut data = [
         record(AUXTRACE_INFO, &[&words(&info)]),
         record(sys::PERF_RECORD_COMM, &[&words(&[task]), &program, &identity]),
         record(
@@ -60,9 +57,18 @@ pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
     for (index, trace) in (0..).zip(traces.filter(|it| !it.is_empty()).map(padded)) {
         // Pieces whose offsets do not join are decoded apart.
         let place = [trace.len() as u64, index << 32, index, thread << 32, u32::MAX.into()];
-        file.extend([record(AUXTRACE, &[&words(&place)]), trace].concat());
+        data.extend([record(AUXTRACE, &[&words(&place)]), trace].concat());
     }
-    file.extend(others.iter().flat_map(|record| &record.0));
+    data.extend(others.iter().flat_map(|record| &record.0));
     // A test needs no evidence to fail.
-    _ = std::fs::write(FILE, file);
+    _ = std::fs::write(FILE, [head(attr, id, data.len()), data].concat());
+}
+
+/// The header, and after it the one event and its ID.
+fn head(attr: &perf_event_attr, id: u64, data_size: usize) -> Vec<u8> {
+    const HEADER: u64 = 104;
+    const EVENT: u64 = ATTR_SIZE as u64 + 16;
+    let sections = [HEADER, EVENT, HEADER, EVENT, HEADER + EVENT + 8, data_size as u64];
+    let header = [&b"PERFILE2"[..], &words(&sections), &words(&[0; 6])].concat();
+    [&header, bytes_of(attr), &words(&[HEADER + EVENT, 8, id])].concat()
 }

@@ -39,8 +39,10 @@ pub fn main() -> ExitCode {
         // Some tests crash their kernel, and must not be run on a host by mistake.
         ["check", name] if std::env::current_exe().is_ok_and(|path| path == *PROGRAM) => harness::check(name),
         ["count", from, to] => {
+            let byte = system::fresh_byte();
             workload::count(from.parse().unwrap_or(0)..to.parse().unwrap_or(0));
-            ExitCode::SUCCESS
+            // A place for a sample.
+            byte.map(workload::touch).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
         _ => {
             eprintln!("ptvmm-suite runs only as the first process of a guest");

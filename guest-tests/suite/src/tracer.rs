@@ -25,7 +25,7 @@ pub struct Shape {
     pub pages: usize,
     pub data_pages: usize,
     pub overwrite: bool,
-    pub watermark: u32,
+    pub watermark: Option<u32>,
     /// Sets whatever else the attribute needs.
     pub tune: fn(&mut perf_event_attr),
 }
@@ -40,7 +40,7 @@ impl Shape {
         pages: 64,
         data_pages: 16,
         overwrite: false,
-        watermark: 0,
+        watermark: None,
         tune: |_| {},
     };
 
@@ -57,7 +57,9 @@ impl Shape {
         attr.set_disabled(1);
         attr.set_exclude_kernel((!self.kernel).into());
         attr.set_exclude_user((!self.user).into());
-        attr.aux_watermark = self.watermark;
+        // As perf has it. With the kernel's default, a half, the unit meets STOP however quick the reader is.
+        let usual = if self.overwrite { 0 } else { (self.pages * PAGE / 4) as u32 };
+        attr.aux_watermark = self.watermark.unwrap_or(usual);
         (self.tune)(&mut attr);
         attr
     }

@@ -30,6 +30,8 @@ const MARK_SPACING: u64 = 16;
 global_asm!(
     ".text",
     ".globl suite_count, suite_marks, suite_touch, suite_getppid, suite_compat, suite_loop_32",
+    // The kernel resolves a filter to the first mapping of its page, which the linker could share with data.
+    ".balign 4096, 0xCC",
     "suite_count:",
     "2:  cmp edi, esi",
     "    jae 5f",
@@ -58,6 +60,9 @@ global_asm!(
     ".balign {spacing}, 0xCC",
     ".endr",
     "suite_touch:",
+    "    call 2f",
+    "    ret",
+    "2:",
     "    mov byte ptr [rdi], 1",
     "    ret",
     "suite_getppid:",
@@ -146,7 +151,12 @@ pub fn touch(byte: &mut u8) {
 }
 
 pub fn touch_address() -> u64 {
-    suite_touch as *const () as u64
+    touch_caller() + 1
+}
+
+/// Where the function with that instruction returns to.
+pub fn touch_caller() -> u64 {
+    suite_touch as *const () as u64 + 5
 }
 
 /// Makes that system call with the instruction at [`system_call_address`].

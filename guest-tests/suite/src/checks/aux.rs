@@ -16,7 +16,7 @@ pub fn filling(pages: usize) -> u32 {
 
 pub fn watermark() -> Outcome {
     const WATERMARK: u32 = 32 << 10;
-    let mut tracer = Shape { watermark: WATERMARK, ..Shape::USER }.open()?;
+    let mut tracer = Shape { watermark: Some(WATERMARK), ..Shape::USER }.open()?;
     let wake_ups = tracer.stream(0..filling(100), 300)?;
     tracer.holds(0..filling(100))?;
     let due = (tracer.position / u64::from(WATERMARK)) as usize;
@@ -52,7 +52,7 @@ pub fn sizes() -> Outcome {
 pub fn many_tables() -> Outcome {
     // A watermark of one page makes each page an entry, and a table holds some five hundred.
     let shape =
-        Shape { pages: 1024, watermark: PAGE as u32, ..Shape::with_config(NO_RETURN_COMPRESSION) };
+        Shape { pages: 1024, watermark: Some(PAGE as u32), ..Shape::with_config(NO_RETURN_COMPRESSION) };
     let mut tracer = shape.open()?;
     tracer.stream(0..56_000, 2000)?;
     require!(tracer.position > 1024 * PAGE as u64, "only {} bytes arrived", tracer.position);
@@ -120,8 +120,10 @@ pub fn full_buffer() -> Outcome {
             }
             let decoded = tracer.accounts_for(0..3 * step)?;
             let starts: Vec<_> = decoded.numbers().iter().map(|it| it.start).collect();
+            // A unit with one region may also leave a hole between the halves.
+            let is_unbroken = starts.len() == 3 || !unit::has("topa_multiple_entries");
             require!(
-                starts == [0, step, 2 * step],
+                is_unbroken && [0, step, 2 * step].iter().all(|it| starts.contains(it)),
                 "tracing did not recover: the trace shows {}",
                 decoded.outline()
             );

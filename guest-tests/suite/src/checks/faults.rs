@@ -2,7 +2,11 @@
 
 use std::path::Path;
 
+use perf_event_open_sys::bindings::PERF_RECORD_AUX;
+
 use super::aux::filling;
+use crate::event::Record;
+use crate::system::{self, PAGE};
 use crate::outcome::{Outcome, case, needs, require};
 use crate::tracer::Shape;
 use crate::unit;
@@ -19,10 +23,32 @@ pub fn loss_is_reported() -> Outcome {
             })?;
             let numbers = tracer.accounts_for(0..8 * step)?.numbers();
             let is_shown = |round| numbers.iter().any(|span| span.contains(&(round * step)));
-            require!((0..8).all(is_shown), "a start of the event is missing from the trace");
+            // A kernel may report a whole ring as lost; `full_from_the_middle` holds that against it.
+            let is_empty = |record: &&Record| record.word(1) == 0 && record.word(2) != 0;
+            let lost_rings = tracer.records_of(PERF_RECORD_AUX).filter(is_empty).count();
+            let missing = (0..8).filter(|&round| !is_shown(round)).count();
+            require!(missing <= lost_rings, "{missing} starts of the event are missing from the trace");
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+/// For a PMI that comes only at the STOP. The ring fills from the start of a region that is not its first.
+pub fn full_from_the_middle() -> Outcome {
+    const PAGES: usize = 4;
+    // A switch of tasks would deliver a part.
+    system::hog_the_cpu()?;
+    let mut tracer = Shape { pages: PAGES, ..Shape::USER }.open()?;
+    tracer.count(0..filling(1))?;
+    // The kernel sets STOP at the end of the last region that is wholly free.
+    tracer.count(0..filling(2 * PAGES))?;
+    let offset = tracer.position as usize % (PAGES * PAGE);
+    require!(offset.is_multiple_of(PAGE), "a full ring ends at offset {offset}, within a region");
+    let earlier = tracer.records_of(PERF_RECORD_AUX).count();
+    tracer.count(0..filling(2 * PAGES))?;
+    let first = tracer.records_of(PERF_RECORD_AUX).nth(earlier).map_or(0, |it| it.word(1));
+    require!(first > 0, "a ring that is full from offset {offset} is reported as 0 bytes");
     Ok(())
 }
 
@@ -46,8 +72,9 @@ pub fn topa_errors() -> Outcome {
     (0..6).try_for_each(|round| tracer.count(round * step..(round + 1) * step))?;
     let decoded = tracer.decode()?;
     require!(decoded.holes(0..6 * step)? > 0, "no error cut the trace short");
+    // A round's first number runs into the part of one that the error left.
     let resumed = (0..6)
-        .filter(|round| decoded.numbers().iter().any(|span| span.contains(&(round * step))))
+        .filter(|round| decoded.numbers().iter().any(|span| span.contains(&(round * step + 1))))
         .count();
     // An error can also come before the first number.
     require!(resumed >= 5, "tracing did not recover: the trace shows {}", decoded.outline());

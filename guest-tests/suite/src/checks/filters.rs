@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use libc::{EINVAL, EOPNOTSUPP};
+use perf_event_open_sys::bindings::perf_event_attr;
 use rustix::mount::{MountFlags, mount};
 
 use super::tasks::side_by_side;
@@ -51,7 +52,9 @@ pub fn executable() -> Outcome {
 
 /// The file is mapped only once the trace is under way.
 fn in_library(file: &str) -> Outcome {
-    with_filter(Shape::USER, &format!("filter 0/{COUNTING_SIZE:#x}@{file}"), |tracer| {
+    // The kernel looks at new mappings only while some event wants records of them.
+    let shape = Shape { tune: |attr| attr.set_mmap(1), ..Shape::USER };
+    with_filter(shape, &format!("filter 0/{COUNTING_SIZE:#x}@{file}"), |tracer| {
         let address = tracer.during(|_| {
             count(1000..1100);
             workload::count_in_library(file, 0..100)
@@ -111,8 +114,11 @@ pub fn kernel() -> Outcome {
 }
 
 pub fn exec() -> Outcome {
-    let shape =
-        Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune: |attr| attr.set_inherit(1), ..Shape::USER };
+    let tune = |attr: &mut perf_event_attr| {
+        attr.set_inherit(1);
+        attr.set_mmap(1);
+    };
+    let shape = Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune, ..Shape::USER };
     with_filter(shape, &in_program("filter", counting(), COUNTING_SIZE)?, |tracer| {
         tracer.during(|_| {
             count(0..100);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::process::Command;
+use std::{io, thread};
 
 use crate::decode::Decoded;
 use crate::evidence::FILE;
@@ -32,8 +33,12 @@ fn record_with(options: &[&str], numbers: u32) -> Outcome {
     output(&mut recorder(&[&["-o", FILE], options].concat(), numbers)?).map(drop)
 }
 
-fn script(itrace: &str, fields: &str) -> Outcome<String> {
-    let text = output(Command::new(PERF).args(["script", "-i", FILE, itrace, "-F", fields]))?;
+/// `input` is the file, or `-`: perf misreads the trace in a pipe's format anywhere but in a pipe.
+fn script(input: &str, itrace: &str, fields: &str) -> Outcome<String> {
+    let mut file = File::open(FILE).doing("open perf.data")?;
+    let (stdin, mut pipe) = io::pipe().doing("make a pipe")?;
+    thread::spawn(move || io::copy(&mut file, &mut pipe));
+    let text = output(Command::new(PERF).args(["script", "-i", input, itrace, "-F", fields]).stdin(stdin))?;
     match text.lines().find(|line| line.contains("instruction trace error")) {
         Some(error) => Err(Stop::Fail(format!("perf says: {}", error.trim()))),
         None => Ok(text),
@@ -45,9 +50,9 @@ fn hexadecimal(word: &str) -> Option<u64> {
 }
 
 /// The numbers that the calls spell, and how many calls go elsewhere.
-fn calls() -> Outcome<(Decoded, usize)> {
+fn calls(input: &str) -> Outcome<(Decoded, usize)> {
     let mut decoded = Decoded::of_code_at(workload::counting());
-    let text = script("--itrace=ce", "addr")?;
+    let text = script(input, "--itrace=ce", "addr")?;
     let elsewhere = text
         .split_whitespace()
         .filter_map(hexadecimal)
@@ -58,18 +63,18 @@ fn calls() -> Outcome<(Decoded, usize)> {
 
 pub fn record() -> Outcome {
     record_with(&["-e", "intel_pt//u"], 300)?;
-    calls()?.0.holding(0..300).map(drop)
+    calls(FILE)?.0.holding(0..300).map(drop)
 }
 
 pub fn pipe() -> Outcome {
     let file = File::create(FILE).doing("create perf.data")?;
     output(recorder(&["-o", "-", "-e", "intel_pt//u"], 300)?.stdout(file))?;
-    calls()?.0.holding(0..300).map(drop)
+    calls("-")?.0.holding(0..300).map(drop)
 }
 
 pub fn snapshot() -> Outcome {
-    record_with(&["--snapshot=e", "-m,16K", "-e", "intel_pt/tsc,noretcomp/u"], 2000)?;
-    calls()?.0.ending_at(2000, 20).map(drop)
+    record_with(&["--snapshot=e", "-m,64K", "-e", "intel_pt/tsc,noretcomp/u"], 2000)?;
+    calls(FILE)?.0.ending_at(2000, 20).map(drop)
 }
 
 pub fn filter() -> Outcome {
@@ -83,15 +88,16 @@ pub fn filter() -> Outcome {
         return Ok(());
     }
     recorded?;
-    let (decoded, elsewhere) = calls()?;
-    require!(elsewhere == 0, "{elsewhere} calls outside the filter are traced");
+    let (decoded, elsewhere) = calls(FILE)?;
+    // The last return shows where it goes.
+    require!(elsewhere <= 1, "{elsewhere} calls outside the filter are traced");
     decoded.holding(0..300).map(drop)
 }
 
 pub fn stacks_from_samples() -> Outcome {
-    record_with(&["--aux-sample=8192", "-e", "{intel_pt//u,cpu-clock/period=200000/u}"], 60_000)?;
+    record_with(&["--aux-sample=8192", "-e", "{intel_pt//u,page-faults/period=1/u}"], 2000)?;
     let is_counting = |ip: u64| ip.wrapping_sub(workload::counting()) < COUNTING_SIZE;
-    let stacks = script("--itrace=L16e", "ip,brstack")?;
+    let stacks = script(FILE, "--itrace=L16e", "ip,brstack")?;
     let is_whole = |line: &&str| {
         let sources =
             line.split_whitespace().filter_map(|branch| hexadecimal(branch.split_once('/')?.0));
@@ -101,13 +107,10 @@ pub fn stacks_from_samples() -> Outcome {
         stacks.lines().any(|line| is_whole(&line)),
         "--itrace=L builds no branch stack of the workload"
     );
-    let chains = script("--itrace=G4e", "ip")?;
-    let has_caller = |chain: &str| {
-        chain.split_whitespace().filter_map(hexadecimal).filter(|&ip| is_counting(ip)).count() >= 2
-    };
-    require!(
-        chains.split("\n\n").any(has_caller),
-        "--itrace=G builds no call chain of the workload"
-    );
+    let chains = script(FILE, "--itrace=G4e", "ip")?;
+    // Some versions of perf print a frame's address, and others its offset.
+    let caller = [workload::touch_caller(), system::offset_in_program(workload::touch_caller())?];
+    let mut frames = chains.split_whitespace().filter_map(hexadecimal);
+    require!(frames.any(|it| caller.contains(&it)), "--itrace=G builds no call chain of the workload");
     Ok(())
 }

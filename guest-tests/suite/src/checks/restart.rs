@@ -5,14 +5,14 @@ use std::path::Path;
 
 use rustix::system::{RebootCommand, reboot};
 
-use crate::event::Scope;
 use crate::outcome::{Doing, Outcome, Stop, needs, require};
 use crate::tracer::{Shape, Tracer};
 use crate::workload::count;
 use crate::{INITRAMFS, KERNEL, system, unit};
 
 /// It traces no privilege level, so that it harms no memory if it survives.
-const IDLE: Shape = Shape { scope: Scope::whole_cpu(0), user: false, ..Shape::snapshot(4) };
+/// It is a task's, since the kernel removes a CPU's events before any restart.
+const IDLE: Shape = Shape { user: false, ..Shape::snapshot(4) };
 
 fn start(shape: Shape) -> Outcome<Tracer> {
     let mut tracer = shape.open()?;
