@@ -16,7 +16,7 @@ run: build
 test:
 	$(CARGO) test --locked --workspace --no-fail-fast
 
-# Also the slow tests of KVM in the lab.
+# Also the slow tests: KVM in the lab, every profile, and a kernel built from source.
 test-all:
 	$(CARGO) test --locked --workspace --no-fail-fast -- --include-ignored
 

@@ -194,7 +194,7 @@ impl Decoded {
     /// How many stretches of `numbers` are missing. The others must be in order.
     pub fn holes(&self, numbers: Range<u32>) -> Outcome<usize> {
         let (mut next, mut holes) = (numbers.start, 0);
-        for span in self.numbers().into_iter().chain([numbers.end..numbers.end]) {
+        for span in self.numbers().into_iter().chain(std::iter::once(numbers.end..numbers.end)) {
             require!(span.start >= next, "the trace goes back from {next} to {}", span.start);
             (next, holes) = (span.end, holes + usize::from(span.start > next));
         }

@@ -37,7 +37,9 @@ pub fn main() -> ExitCode {
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         _ if rustix::process::getpid().is_init() => harness::serve(),
         // Some tests crash their kernel, and must not be run on a host by mistake.
-        ["check", name] if std::env::current_exe().is_ok_and(|path| path == *PROGRAM) => harness::check(name),
+        ["check", name] if std::env::current_exe().is_ok_and(|path| path == *PROGRAM) => {
+            harness::check(name)
+        }
         ["count", from, to] => {
             let byte = system::fresh_byte();
             workload::count(from.parse().unwrap_or(0)..to.parse().unwrap_or(0));

@@ -41,11 +41,11 @@ impl<T, E: Display> Doing<T> for Result<T, E> {
 
 pub trait Refusal {
     /// Fails the test unless `what` was refused with one of `errors`.
-    fn is_refused(self, errors: &[i32], what: impl Display) -> Outcome;
+    fn must_fail_with(self, errors: &[i32], what: impl Display) -> Outcome;
 }
 
 impl<T> Refusal for io::Result<T> {
-    fn is_refused(self, errors: &[i32], what: impl Display) -> Outcome {
+    fn must_fail_with(self, errors: &[i32], what: impl Display) -> Outcome {
         let expected = io::Error::from_raw_os_error(errors[0]);
         match self {
             Err(error) if errors.contains(&error.raw_os_error().unwrap_or(0)) => Ok(()),

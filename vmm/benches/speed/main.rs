@@ -16,8 +16,8 @@ mod workload;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::process::ExitCode;
-use std::time::Duration;
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 
@@ -35,6 +35,7 @@ const KVM: &str = "kvm";
 const REWRITE: &str = "rewrite";
 const DECODE: &str = "decode";
 const FLIGHT: &str = "flight";
+const SUITE: &str = "suite";
 
 #[derive(Parser)]
 struct Options {
@@ -79,7 +80,7 @@ fn run(options: &Options) -> Result<()> {
     let rows: Vec<_> = WORKLOADS
         .iter()
         .map(|workload| workload.name)
-        .chain([BOOT, VCPUS, KVM, REWRITE, DECODE, FLIGHT])
+        .chain([BOOT, VCPUS, KVM, REWRITE, DECODE, FLIGHT, SUITE])
         .collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
     if let Some(word) = options.only.iter().find(|word| !known.contains(&word.as_str())) {
@@ -122,7 +123,23 @@ fn run(options: &Options) -> Result<()> {
     if rows.contains(&FLIGHT) {
         recording::flight_recorder(directory.path(), options.rounds)?;
     }
+    if rows.contains(&SUITE) {
+        let mut suite = Command::new(platform::PTVMM);
+        suite.args(["test", "--accel=soft"]).current_dir(directory.path());
+        println!("`ptvmm test` takes {:.0} s.", timed(&mut suite, options.rounds).0);
+    }
     Ok(())
+}
+
+/// The median time of `command`, and its output.
+fn timed(command: &mut Command, rounds: u8) -> (f64, String) {
+    let mut output = String::new();
+    let time = |_| {
+        let start = Instant::now();
+        output = tracing::on_host(command);
+        start.elapsed().as_secs_f64()
+    };
+    (median((0..rounds).map(time).collect()), output)
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

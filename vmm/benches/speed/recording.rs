@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::time::Instant;
 
 use serde_json::Value;
 
@@ -10,25 +9,14 @@ use crate::common::Vm;
 use crate::platform::{PTVMM, ptvmm};
 use crate::shell::Shell;
 use crate::tracing::exactness::build_with_libipt;
-use crate::tracing::{Recording, on_host, perf};
+use crate::tracing::{Recording, perf};
 use crate::workload::{self, WORKLOADS};
-use crate::{Result, median};
-
-/// The median time of `command`, and its output.
-fn timed(command: &mut Command, rounds: u8) -> (f64, String) {
-    let mut output = String::new();
-    let time = |_| {
-        let start = Instant::now();
-        output = on_host(command);
-        start.elapsed().as_secs_f64()
-    };
-    (median((0..rounds).map(time).collect()), output)
-}
+use crate::{Result, median, timed};
 
 /// The trace is of the kernel, whose code libipt can read from the recording's one kcore.
 pub fn decoders(rounds: u8) -> Result<()> {
     let vm = Vm::new().arg("--record=trace,kernel").time_limit(300);
-    vm.shell("for n in $(seq 150); do ls -l /usr/bin >/dev/null; done").success();
+    vm.shell("for n in $(seq 20); do ls -l /usr/bin >/dev/null; done").success();
     let trace = vm.dir().join("trace");
     let raw = vm.write("raw", Recording::read(&trace).trace);
 

@@ -7,6 +7,7 @@ mod counters;
 mod debugger;
 mod filters;
 mod guest;
+mod inject;
 mod perfs_own;
 mod profiles;
 mod samples;

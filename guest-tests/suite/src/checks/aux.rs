@@ -51,8 +51,11 @@ pub fn sizes() -> Outcome {
 
 pub fn many_tables() -> Outcome {
     // A watermark of one page makes each page an entry, and a table holds some five hundred.
-    let shape =
-        Shape { pages: 1024, watermark: Some(PAGE as u32), ..Shape::with_config(NO_RETURN_COMPRESSION) };
+    let shape = Shape {
+        pages: 1024,
+        watermark: Some(PAGE as u32),
+        ..Shape::with_config(NO_RETURN_COMPRESSION)
+    };
     let mut tracer = shape.open()?;
     tracer.stream(0..56_000, 2000)?;
     require!(tracer.position > 1024 * PAGE as u64, "only {} bytes arrived", tracer.position);

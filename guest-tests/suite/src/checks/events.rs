@@ -79,7 +79,7 @@ pub fn configs() -> Outcome {
             // The processor would refuse what the driver should have.
             shape.trace(|| ())?;
         } else {
-            shape.try_event()?.is_refused(&[EINVAL], format_args!("config {config:#x}"))?;
+            shape.try_event()?.must_fail_with(&[EINVAL], format_args!("config {config:#x}"))?;
         }
     }
     Ok(())
@@ -88,15 +88,15 @@ pub fn configs() -> Outcome {
 pub fn exclusive() -> Outcome {
     let whole_cpu = Shape { scope: Scope::whole_cpu(0), ..Shape::USER };
     let mut first = Shape::USER.open()?;
-    Shape::USER.try_event()?.is_refused(&[EBUSY], "a second event on the task")?;
-    whole_cpu.try_event()?.is_refused(&[EBUSY], "an event on a CPU beside one on a task")?;
+    Shape::USER.try_event()?.must_fail_with(&[EBUSY], "a second event on the task")?;
+    whole_cpu.try_event()?.must_fail_with(&[EBUSY], "an event on a CPU beside one on a task")?;
     first.count(0..100)?;
     first.holds(0..100)?;
     drop(first);
 
     let mut first = whole_cpu.open()?;
-    whole_cpu.try_event()?.is_refused(&[EBUSY], "a second event on the CPU")?;
-    Shape::USER.try_event()?.is_refused(&[EBUSY], "an event on a task beside one on a CPU")?;
+    whole_cpu.try_event()?.must_fail_with(&[EBUSY], "a second event on the CPU")?;
+    Shape::USER.try_event()?.must_fail_with(&[EBUSY], "an event on a task beside one on a CPU")?;
     first.count(100..200)?;
     first.holds(100..200).map(drop)
 }
@@ -105,13 +105,13 @@ pub fn mappings() -> Outcome {
     let inherited = Shape { tune: |attr| attr.set_inherit(1), ..Shape::USER };
     inherited
         .map(&inherited.event()?)
-        .is_refused(&[EINVAL], "mapping an inherited event of a thread")?;
+        .must_fail_with(&[EINVAL], "mapping an inherited event of a thread")?;
     let odd = Shape { pages: 3, ..Shape::USER };
-    odd.map(&odd.event()?).is_refused(&[EINVAL], "an AUX ring of three pages")?;
+    odd.map(&odd.event()?).must_fail_with(&[EINVAL], "an AUX ring of three pages")?;
     Shape::USER
         .event()?
         .map(PAGE, PAGE, true)
-        .is_refused(&[EINVAL], "an AUX ring without a data ring")?;
+        .must_fail_with(&[EINVAL], "an AUX ring without a data ring")?;
     Shape { scope: Scope::THIS_TASK_ON_CPU_0, ..inherited }
         .trace(|| count(0..100))?
         .holds(0..100)
@@ -162,11 +162,11 @@ pub fn unprivileged() -> Outcome {
 
     Shape { kernel: true, ..Shape::USER }
         .try_event()?
-        .is_refused(&[EACCES], "tracing the kernel")?;
+        .must_fail_with(&[EACCES], "tracing the kernel")?;
     Shape { scope: Scope::whole_cpu(0), ..Shape::USER }
         .try_event()?
-        .is_refused(&[EACCES], "tracing a CPU")?;
+        .must_fail_with(&[EACCES], "tracing a CPU")?;
     let huge = Shape { pages: 1024, ..Shape::USER };
-    huge.map(&huge.event()?).is_refused(&[EPERM], "a ring beyond the locked-memory limit")?;
+    huge.map(&huge.event()?).must_fail_with(&[EPERM], "a ring beyond the locked-memory limit")?;
     Shape::USER.trace(|| count(0..100))?.holds(0..100).map(drop)
 }

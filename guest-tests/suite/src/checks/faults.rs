@@ -6,8 +6,8 @@ use perf_event_open_sys::bindings::PERF_RECORD_AUX;
 
 use super::aux::filling;
 use crate::event::Record;
-use crate::system::{self, PAGE};
 use crate::outcome::{Outcome, case, needs, require};
+use crate::system::{self, PAGE};
 use crate::tracer::Shape;
 use crate::unit;
 use crate::workload::count;
@@ -27,7 +27,10 @@ pub fn loss_is_reported() -> Outcome {
             let is_empty = |record: &&Record| record.word(1) == 0 && record.word(2) != 0;
             let lost_rings = tracer.records_of(PERF_RECORD_AUX).filter(is_empty).count();
             let missing = (0..8).filter(|&round| !is_shown(round)).count();
-            require!(missing <= lost_rings, "{missing} starts of the event are missing from the trace");
+            require!(
+                missing <= lost_rings,
+                "{missing} starts of the event are missing from the trace"
+            );
             Ok(())
         })?;
     }

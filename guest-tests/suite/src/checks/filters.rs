@@ -26,7 +26,8 @@ fn with_filter(shape: Shape, filter: &str, check: impl FnOnce(&mut Tracer) -> Ou
     let mut tracer = shape.open()?;
     let taken = tracer.event.set_filter(filter);
     if !has("num_address_ranges") {
-        return taken.is_refused(&[EINVAL, EOPNOTSUPP], "a filter on a processor without ranges");
+        return taken
+            .must_fail_with(&[EINVAL, EOPNOTSUPP], "a filter on a processor without ranges");
     }
     taken.doing(format_args!("set the filter {filter:?}"))?;
     check(&mut tracer)
@@ -147,11 +148,11 @@ pub fn every_range() -> Outcome {
         tracer
             .event
             .set_filter(&filter(ranges + 1)?)
-            .is_refused(&[EOPNOTSUPP], "a filter too many")?;
+            .must_fail_with(&[EOPNOTSUPP], "a filter too many")?;
         tracer
             .event
             .set_filter(&in_program("start", mark(0), 1)?)
-            .is_refused(&[EOPNOTSUPP], "a start filter")
+            .must_fail_with(&[EOPNOTSUPP], "a start filter")
     })
 }
 

@@ -140,13 +140,13 @@ pub fn packets() -> Outcome {
         );
         Ok(())
     } else {
-        Shape::with_config(PASS_THROUGH).try_event()?.is_refused(&[EINVAL], "branch=0")
+        Shape::with_config(PASS_THROUGH).try_event()?.must_fail_with(&[EINVAL], "branch=0")
     }
 }
 
 pub fn ptwrite() -> Outcome {
     if !has("ptwrite") {
-        return Shape::with_config(PTW).try_event()?.is_refused(&[EINVAL], "ptw");
+        return Shape::with_config(PTW).try_event()?.must_fail_with(&[EINVAL], "ptw");
     }
     let values = [0, 0x1122_3344_5566_7788, u64::MAX];
     for (config, expected) in [(PTW, &values[..]), (PTW | FUP_ON_PTW, &values), (0, &[])] {

@@ -38,7 +38,9 @@ fn script(input: &str, itrace: &str, fields: &str) -> Outcome<String> {
     let mut file = File::open(FILE).doing("open perf.data")?;
     let (stdin, mut pipe) = io::pipe().doing("make a pipe")?;
     thread::spawn(move || io::copy(&mut file, &mut pipe));
-    let text = output(Command::new(PERF).args(["script", "-i", input, itrace, "-F", fields]).stdin(stdin))?;
+    let text = output(
+        Command::new(PERF).args(["script", "-i", input, itrace, "-F", fields]).stdin(stdin),
+    )?;
     match text.lines().find(|line| line.contains("instruction trace error")) {
         Some(error) => Err(Stop::Fail(format!("perf says: {}", error.trim()))),
         None => Ok(text),
@@ -111,6 +113,9 @@ pub fn stacks_from_samples() -> Outcome {
     // Some versions of perf print a frame's address, and others its offset.
     let caller = [workload::touch_caller(), system::offset_in_program(workload::touch_caller())?];
     let mut frames = chains.split_whitespace().filter_map(hexadecimal);
-    require!(frames.any(|it| caller.contains(&it)), "--itrace=G builds no call chain of the workload");
+    require!(
+        frames.any(|it| caller.contains(&it)),
+        "--itrace=G builds no call chain of the workload"
+    );
     Ok(())
 }

@@ -236,10 +236,10 @@ pub fn refusals() -> Outcome {
         Event::open(with_trace(page_faults(), size), Scope::THIS_THREAD, leader)
     };
     let tracer = leader(4).open()?;
-    open(None, PAGE).is_refused(&[EINVAL], "a sample of trace with no PT event")?;
+    open(None, PAGE).must_fail_with(&[EINVAL], "a sample of trace with no PT event")?;
     let other =
         Event::open(page_faults(), Scope::THIS_THREAD, None).doing("open a software event")?;
     open(Some(&other), PAGE)
-        .is_refused(&[EINVAL], "a sample of trace in a group that PT does not lead")?;
+        .must_fail_with(&[EINVAL], "a sample of trace in a group that PT does not lead")?;
     open(Some(&tracer.event), PAGE).doing("open an event that samples the trace").map(drop)
 }

@@ -27,7 +27,9 @@ pub fn sleep_decodes() -> Outcome {
     {
         case(packet, || {
             if !is_offered {
-                return Shape::with_config(config).try_event()?.is_refused(&[EINVAL], "the event");
+                return Shape::with_config(config)
+                    .try_event()?
+                    .must_fail_with(&[EINVAL], "the event");
             }
             let mut clock = [0; 4];
             let tracer = Shape::with_config(config).trace(|| {

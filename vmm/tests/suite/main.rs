@@ -1,0 +1,58 @@
+//! `ptvmm test`.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod output;
+mod regressions;
+mod stock;
+#[path = "../tracing/mod.rs"]
+mod tracing;
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use common::{Output, PTVMM};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Runs `ptvmm test` in `directory`.
+fn test(directory: &Path, arguments: &[&str]) -> Output {
+    let mut command = Command::new(PTVMM);
+    command.args(["test", "--accel=soft"]).args(arguments).current_dir(directory);
+    command.stdin(Stdio::null()).output().expect("ptvmm starts").into()
+}
+
+/// A run's report in JSON.
+struct Report(Value);
+
+impl Report {
+    fn of(arguments: &[&str]) -> Self {
+        let output =
+            test(TempDir::new().unwrap().path(), &[&["--format=json"], arguments].concat());
+        let report: Value =
+            serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        output.expect_status((report["success"] != true).into());
+        Self(report)
+    }
+
+    /// `name: reason` of each test with this status.
+    fn with(&self, status: &str) -> Vec<String> {
+        let tests = self.0["tests"].as_array().unwrap().iter().filter(|it| it["status"] == status);
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        tests.map(|it| format!("{}: {}", text(&it["name"]), text(&it["reason"]))).collect()
+    }
+
+    /// Without repeats.
+    fn names(&self, status: &str) -> Vec<String> {
+        let name = |line: String| line.split_once(": ").unwrap().0.to_owned();
+        let names: std::collections::BTreeSet<_> =
+            self.with(status).into_iter().map(name).collect();
+        names.into_iter().collect()
+    }
+
+    #[track_caller]
+    fn assert_success(&self) {
+        assert_eq!(self.with("failed"), [""; 0]);
+        assert_eq!(self.0["success"], true);
+    }
+}

@@ -1,0 +1,55 @@
+//! Debian's kernels pass, but for their known bugs.
+
+use crate::Report;
+use crate::common::on_both_kernels;
+
+fn assert_passes(kernel: &str, cpu: &str) {
+    let report = Report::of(&["--kernel", kernel, "--cpu", cpu]);
+    report.assert_success();
+    let mut known = vec!["faults::late_pmi_mid_ring", "restart::kexec_while_tracing"];
+    let mut skipped = Vec::new();
+    if kernel == "6.1" {
+        known.insert(1, "filters::overlay");
+        skipped.push("aux::pause_and_resume");
+    }
+    assert_eq!(report.names("known_failure"), known);
+    assert_eq!(report.names("skipped"), skipped);
+}
+
+fn on_the_default_profile(kernel: &str) {
+    assert_passes(kernel, "default");
+}
+
+fn on_every_profile(kernel: &str) {
+    assert_passes(kernel, "all");
+}
+
+on_both_kernels!(
+    on_the_default_profile,
+    #[ignore = "slow; make test-all runs it"]
+    on_every_profile,
+);
+
+#[test]
+fn a_run_in_which_nothing_passes_fails() {
+    let report = Report::of(&["--kernel=6.1", "aux::pause"]);
+    assert_eq!(report.names("skipped"), ["aux::pause_and_resume"]);
+    assert_eq!(report.0["success"], false);
+}
+
+#[test]
+fn a_kernel_that_does_not_boot_fails_every_test() {
+    let report = Report::of(&["--cmdline=rdinit=/nothing", "aux::snapshot", "aux::sizes"]);
+    let failures = report.with("failed");
+    assert_eq!(failures.len(), 2);
+    assert!(
+        failures.iter().all(|it| it.contains("while booting, the kernel says")),
+        "{failures:?}"
+    );
+}
+
+#[test]
+fn a_broken_rule_fails_a_test() {
+    let failures = Report::of(&["--inject=msr-reset", "time::switch_records"]).with("failed");
+    assert!(failures[0].contains("the driver breaks a rule: output to page 0"), "{failures:?}");
+}
