@@ -1,7 +1,6 @@
 /* Where trace goes, when it stops, and which set-ups are operational errors. */
 #include "runtime.h"
 
-#define NOT_RAM 0xd0000000ull
 #define RUNNING (TRIGGER | CONTEXT | FILTER)
 #define PSB_HALF 0x8202820282028202ull
 

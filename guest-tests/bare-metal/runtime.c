@@ -5,15 +5,13 @@
 #define POWER_OFF 0x34
 #define CODE_SELECTOR 0x10
 
-struct frame {
-	uint64_t ip, cs, flags, sp, ss;
-};
-
 volatile unsigned nmis, fixed_interrupts;
 void (*volatile on_interrupt)(void);
 
 static volatile bool expecting_fault;
 static unsigned checks;
+static bool has_reported;
+static uint64_t gates[256][2];
 
 static void outb(uint16_t port, uint8_t value)
 {
@@ -51,6 +49,8 @@ static _Noreturn void bail_out(const char *why, uint64_t number)
 
 void expect(const char *name, const char *what, uint64_t found, uint64_t expected)
 {
+	if (has_reported && found == expected)
+		return;
 	checks++;
 	print(found == expected ? "ok - " : "not ok - ");
 	print(name);
@@ -145,28 +145,25 @@ __attribute__((interrupt)) static void fixed(struct frame *frame __attribute__((
 	wrmsr(APIC_EOI, 0);
 }
 
+void set_gate(unsigned vector, uint64_t handler)
+{
+	const uint64_t present_interrupt_gate = 0x8e;
+
+	gates[vector][0] = handler >> 16 << 48 | present_interrupt_gate << 40 | CODE_SELECTOR << 16 |
+			   (handler & 0xffff);
+}
+
 /* Any other vector has no gate, and so ends in a #GP with an error code or in a triple fault. */
 static void load_idt(void)
 {
-	static uint64_t gates[256][2];
-	const struct {
-		unsigned vector;
-		uint64_t address;
-	} handlers[] = {
-		{ 2, (uint64_t)nmi },
-		{ 13, (uint64_t)general_protection },
-		{ FIXED_VECTOR, (uint64_t)fixed },
-	};
 	const struct __attribute__((packed)) {
 		uint16_t limit;
 		void *base;
 	} idt = { sizeof(gates) - 1, gates };
-	const uint64_t present_interrupt_gate = 0x8e;
 
-	FOR_EACH(handler, handlers)
-		gates[handler->vector][0] = handler->address >> 16 << 48 |
-					    present_interrupt_gate << 40 | CODE_SELECTOR << 16 |
-					    (handler->address & 0xffff);
+	set_gate(2, (uint64_t)nmi);
+	set_gate(13, (uint64_t)general_protection);
+	set_gate(FIXED_VECTOR, (uint64_t)fixed);
 	__asm__ volatile("lidt %0" : : "m"(idt) : "memory");
 }
 
@@ -185,5 +182,9 @@ _Noreturn void _start(void)
 	print("1..");
 	print_number(checks, 10);
 	print("\n");
+#ifdef RELENTLESS
+	for (has_reported = true;;)
+		run_tests();
+#endif
 	power_off();
 }

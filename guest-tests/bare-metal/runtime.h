@@ -29,7 +29,11 @@ enum msr {
 	ADDR3_B = 0x587,
 	APIC_EOI = 0x80b,
 	APIC_SPURIOUS = 0x80f,
+	APIC_COMMAND = 0x830,
+	APIC_LVT_TIMER = 0x832,
 	APIC_LVTPC = 0x834,
+	APIC_INITIAL_COUNT = 0x838,
+	APIC_SELF_IPI = 0x83f,
 };
 
 /* IA32_RTIT_CTL */
@@ -71,6 +75,8 @@ enum msr {
 /* IA32_PERF_GLOBAL_STATUS */
 #define TRACE_PMI BIT(55)
 
+#define NOT_RAM 0xd0000000ull
+
 /* Free RAM for tables and output. */
 #define TABLE(n) (0x400000 + (n) * PAGE)
 #define REGION(n) (0x800000 + (n) * PAGE)
@@ -81,7 +87,15 @@ extern volatile unsigned nmis, fixed_interrupts;
 /* Runs inside the handler of either, unless null. */
 extern void (*volatile on_interrupt)(void);
 
+struct frame {
+	uint64_t ip, cs, flags, sp, ss;
+};
+
+/* With RELENTLESS defined, it runs again and again after the report. */
 void run_tests(void);
+
+/* The handler must have the interrupt attribute. */
+void set_gate(unsigned vector, uint64_t handler);
 
 /* Each returns false if the instruction raised #GP. */
 bool try_rdmsr(uint32_t msr, uint64_t *value);

@@ -1,11 +1,17 @@
 /* Indirect jumps among runs of conditional branches of every kind and length. */
 #include "program.h"
 
+#ifdef __x86_64__
+#define JUMP_IF_NO_COUNT "jrcxz"
+#else
+#define JUMP_IF_NO_COUNT "jecxz"
+#endif
+
 static CALLED unsigned count_with_loop(unsigned long count)
 {
 	unsigned rounds = 0;
 
-	__asm__ volatile("jrcxz 2f\n"
+	__asm__ volatile(JUMP_IF_NO_COUNT " 2f\n"
 			 "1: inc %0\n"
 			 "loop 1b\n"
 			 "2:"

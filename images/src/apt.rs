@@ -20,6 +20,7 @@ pub(crate) enum Dependencies {
     None,
     /// Those that the machine has not installed.
     Missing,
+    All,
 }
 
 pub(crate) struct Apt<'a> {
@@ -77,7 +78,7 @@ impl<'a> Apt<'a> {
         command.arg("download").current_dir(&archives);
         match dependencies {
             Dependencies::None => command.args(names),
-            Dependencies::Missing => command.args(self.plan(names)?),
+            _ => command.args(self.plan(names, dependencies)?),
         };
         self.download(&mut command, &format!("Fetching {}", self.goal))?;
 
@@ -96,10 +97,13 @@ impl<'a> Apt<'a> {
 
     /// What installing `names` would bring in, as `NAME=VERSION`. `install --download-only` would not
     /// do: it leaves the files of a local mirror where they are.
-    fn plan(&self, names: &[&str]) -> Result<Vec<String>> {
+    fn plan(&self, names: &[&str], dependencies: Dependencies) -> Result<Vec<String>> {
         let _progress = Progress::spinner(&format!("Looking for {}", self.goal));
         let mut plan = Vec::new();
         let mut command = self.command("apt-get");
+        if let Dependencies::All = dependencies {
+            command.args(["--option", "Dir::State::status=/dev/null"]);
+        }
         command.args(["install", "--simulate", "--reinstall"]).args(names);
         self.run(&mut command, |line| plan.extend(planned_package(line)))?;
         // A package that is installed, but that no source offers, is no error to apt.

@@ -23,11 +23,25 @@ pub struct Initramfs {
 impl Initramfs {
     /// With the kernel suite of `ptvmm test` as `/init`.
     pub fn with_suite() -> Self {
+        Self::with(SUITE)
+    }
+
+    fn with(init: &[u8]) -> Self {
         Self {
-            start: minimal_initramfs(SUITE),
+            start: minimal_initramfs(init),
             files: Archive::default(),
             directories: HashSet::new(),
         }
+    }
+
+    /// With an init that loads `kernel`'s drivers for ptvmm's devices, and starts the system on the first disk.
+    pub fn for_disk(kernel: &Kernel) -> Result<Self> {
+        const DRIVERS: [&str; 7] =
+            ["virtio_pci", "virtio_blk", "virtio_net", "virtio_rng", "virtiofs", "button", "evdev"];
+        let mut initramfs = Self::with(INIT);
+        initramfs.add_modules(kernel, &DRIVERS)?;
+        initramfs.add(protocol::BOOT_FROM_DISK, &[]);
+        Ok(initramfs)
     }
 
     /// Adds an executable file, and the directories above it.
@@ -60,8 +74,12 @@ impl Initramfs {
 
 /// The part that depends on the kernel. The init loads these files in the order of their names.
 pub(crate) fn archive_modules(modules: &[Module]) -> Vec<u8> {
+    archive_modules_from(0, modules)
+}
+
+pub(crate) fn archive_modules_from(first: usize, modules: &[Module]) -> Vec<u8> {
     let mut archive = Archive::default();
-    for (index, Module { name, elf }) in modules.iter().enumerate() {
+    for (index, Module { name, elf }) in (first..).zip(modules) {
         archive.file(&format!("{}/{index:03}-{name}.ko", protocol::MODULE_DIRECTORY), 0o644, elf);
     }
     archive.into_bytes()

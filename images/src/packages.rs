@@ -19,6 +19,20 @@ pub struct Packages {
 impl Cache {
     /// Unpacks the named packages, unless the cache has that set already.
     pub fn packages(&self, names: &[&str]) -> Result<Packages> {
+        self.unpacked(names, Dependencies::Missing, "")
+    }
+
+    /// Likewise, with all that they depend on, as the makings of a guest's disk.
+    pub fn packages_alone(&self, names: &[&str]) -> Result<Packages> {
+        self.unpacked(names, Dependencies::All, "__alone")
+    }
+
+    fn unpacked(
+        &self,
+        names: &[&str],
+        dependencies: Dependencies,
+        suffix: &str,
+    ) -> Result<Packages> {
         if let Some(name) = names.iter().find(|name| !is_package_name(name)) {
             return Err(Error::PackageName(name.to_string()));
         }
@@ -29,10 +43,11 @@ impl Cache {
             return Err(Error::PackageName(String::new()));
         }
         // No package's name holds an underscore.
-        let root = self.get_or_build(Kind::Packages, &names.join("_"), |builder, root| {
-            let mut apt = Apt::new(builder, &names.join(", "))?;
-            apt.with_lists(|apt| apt.unpack(&names, Dependencies::Missing, root))
-        })?;
+        let root =
+            self.get_or_build(Kind::Packages, &(names.join("_") + suffix), |builder, root| {
+                let mut apt = Apt::new(builder, &names.join(", "))?;
+                apt.with_lists(|apt| apt.unpack(&names, dependencies, root))
+            })?;
         Ok(Packages { root })
     }
 }

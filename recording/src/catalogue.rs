@@ -8,7 +8,8 @@ use std::sync::{Arc, Weak};
 
 use x86::{PAGE_SIZE, VcpuState};
 
-use crate::guest::{KERNEL_MAP, Linux, Memory, Ram, Space, Task, is_kernel_address};
+use crate::Machine;
+use crate::guest::{KERNEL_MAP, KnownKernel, Linux, Memory, Ram, Space, Task, is_kernel_address};
 use crate::output::{Item, Output};
 
 pub const PAGE: usize = PAGE_SIZE as usize;
@@ -63,6 +64,7 @@ pub struct Note {
 
 pub struct Catalogue {
     ram: Arc<dyn Ram>,
+    known: KnownKernel,
     /// Absent until it has been looked for.
     linux: Option<Option<Arc<Linux>>>,
     lasting: Vec<Note>,
@@ -78,11 +80,12 @@ pub struct Catalogue {
 }
 
 impl Catalogue {
-    pub fn new(ram: Arc<dyn Ram>, keeps_history: bool, outputs: Vec<Output>) -> Self {
+    pub fn new(machine: &Machine, keeps_history: bool, outputs: Vec<Output>) -> Self {
         let (lasting, modules, pages, by_hash, hasher, running) = Default::default();
         let history = keeps_history.then(VecDeque::new);
         Self {
-            ram,
+            ram: machine.ram.clone(),
+            known: machine.kernel.clone(),
             linux: None,
             lasting,
             modules,
@@ -100,7 +103,7 @@ impl Catalogue {
     /// Looks for Linux, once, as soon as a vCPU's `state` shows that a kernel is up.
     pub fn linux(&mut self, state: &VcpuState) -> Option<&Option<Arc<Linux>>> {
         if self.linux.is_none() && (state.rip >= KERNEL_MAP || state.cpl() == 3) {
-            let linux = Linux::find(&self.ram, state).map(Arc::new);
+            let linux = self.known.find(&self.ram, state);
             if let Some(linux) = &linux {
                 let (image, kallsyms) = (linux.image.clone(), linux.kallsyms.clone());
                 self.publish_lasting(Fact::Kernel {

@@ -21,6 +21,7 @@ pub struct Flight {
     pub rings: Vec<Mutex<Option<Ring>>>,
     description: Description,
     state: Mutex<State>,
+    writing: Mutex<()>,
 }
 
 struct State {
@@ -28,46 +29,60 @@ struct State {
     unused: Option<PathBuf>,
     /// The vCPU whose crash the recording shows. Nothing replaces that one.
     crashed: Option<u8>,
+    /// What led up to that crash, until it has been written.
+    frozen: Option<Vec<Item>>,
 }
 
 impl Flight {
     pub fn new(plan: FlightPlan, config: Config, description: Description) -> Result<Self, Error> {
-        let state = State { unused: Some(make_directory(&plan.path)?), crashed: None }.into();
+        let unused = Some(make_directory(&plan.path)?);
+        let state = State { unused, crashed: None, frozen: None }.into();
         let rings = (0..description.cpus).map(|_| Mutex::default()).collect();
-        Ok(Self { plan, config, rings, description, state })
+        Ok(Self { plan, config, rings, description, state, writing: Mutex::default() })
     }
 
     pub fn crashed(&self) -> Option<u8> {
         lock(&self.state).crashed
     }
 
-    /// Writes the rings out, because of a crash on some vCPU or not.
-    pub fn dump(&self, catalogue: &Mutex<Catalogue>, crashed: Option<u8>) -> Result<(), Error> {
+    /// Keeps what led up to a vCPU's crash. It touches no file, since that vCPU's thread may not.
+    pub fn freeze(&self, catalogue: &Mutex<Catalogue>, cpu: u8) {
         let mut state = lock(&self.state);
-        if state.crashed.is_some() {
-            return Ok(());
+        if state.crashed.is_none() {
+            (state.crashed, state.frozen) = (Some(cpu), Some(self.contents(catalogue)));
         }
-        state.crashed = crashed;
+    }
+
+    pub fn is_due(&self) -> bool {
+        lock(&self.state).frozen.is_some()
+    }
+
+    fn contents(&self, catalogue: &Mutex<Catalogue>) -> Vec<Item> {
         let take = |(cpu, ring): (u8, &Mutex<Option<Ring>>)| {
             let ring = &mut *lock(ring);
             let ring = ring.as_mut()?;
-            Some(Item::Trace {
-                cpu,
-                tsc: ring.tsc,
-                bytes: ring.newest(self.plan.size, ring.tsc),
-                account: None,
-            })
+            let bytes = ring.newest(self.plan.size, ring.tsc);
+            Some(Item::Trace { cpu, tsc: ring.tsc, bytes, account: None })
         };
         let traces: Vec<_> = (0..).zip(&self.rings).filter_map(take).collect();
-        let notes = lock(catalogue).notes();
-        let path = state.unused.take().map_or_else(|| make_directory(&self.plan.path), Ok)?;
+        lock(catalogue).notes().into_iter().map(Item::Note).chain(traces).collect()
+    }
+
+    /// Writes out what led up to a crash, or else what the rings hold now.
+    pub fn dump(&self, catalogue: &Mutex<Catalogue>) -> Result<(), Error> {
+        let _alone = lock(&self.writing);
+        let mut state = lock(&self.state);
+        let items = match (state.frozen.take(), state.crashed) {
+            (Some(items), _) => items,
+            (None, Some(_)) => return Ok(()),
+            (None, None) => self.contents(catalogue),
+        };
+        let unused = state.unused.take();
+        drop(state);
+        let path = unused.map_or_else(|| make_directory(&self.plan.path), Ok)?;
         let write = || {
             let mut sink = PerfDirectory::create(&path, self.description.clone())?;
-            notes
-                .into_iter()
-                .map(Item::Note)
-                .chain(traces)
-                .try_for_each(|item| sink.write(&item))?;
+            items.iter().try_for_each(|item| sink.write(item))?;
             sink.finish()
         };
         write().map_err(Error::file("write the flight recording", &path))

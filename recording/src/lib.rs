@@ -23,8 +23,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use observatory::{Machine, Observatory, Phase, SamplerStats};
+pub use observatory::{Confine, Machine, Observatory, Phase, SamplerStats};
 pub use observer::{Observer, Wishes};
+pub use output::receive;
 pub use plan::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
 
 /// Why a recording could not be made or read.
@@ -52,6 +53,9 @@ pub enum Error {
         /// What is wrong with it.
         problem: &'static str,
     },
+    /// A stream could not be received.
+    #[error("the stream {0}")]
+    Stream(&'static str),
     /// A sampler names a function that the guest's kernel lacks.
     #[error("the guest's kernel has no function {0:?}; see its /proc/kallsyms")]
     NoSymbol(String),

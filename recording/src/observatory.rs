@@ -1,9 +1,12 @@
 //! What the observers of a machine's vCPUs share.
 
-use std::path::PathBuf;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use pt::encoder::{Clock, Config};
 use pt::ledger::Ledger;
@@ -11,10 +14,10 @@ use serde::Serialize;
 
 use crate::catalogue::Catalogue;
 use crate::flight::Flight;
-use crate::guest::Ram;
-use crate::output::{Output, Streams, make_directory};
+use crate::guest::{KnownKernel, Ram};
+use crate::output::{Client, Output, Streams, make_directory};
 use crate::perf_data::{Description, PerfDirectory};
-use crate::plan::{Format, Plan, RecordPlan, SamplePlan};
+use crate::plan::{Format, OnFull, Plan, RecordPlan, SamplePlan};
 use crate::recorder::Recording;
 use crate::{Error, lock, report};
 
@@ -24,6 +27,12 @@ const SAMPLE_PSB_PERIOD: usize = SamplePlan::MIN_SIZE / 2;
 
 /// How many bytes of samples may wait to be written.
 const SAMPLE_BUFFER: usize = 32 << 20;
+
+/// How long after its duration a recording of a guest that has been idle since is ended.
+const IDLE_GRACE: Duration = Duration::from_secs(1);
+
+/// Is called on each thread that writes a recording, with the directory that it needs.
+pub type Confine = Arc<dyn Fn(Option<&Path>) -> io::Result<()> + Send + Sync>;
 
 /// What is observed.
 #[derive(Clone)]
@@ -40,6 +49,10 @@ pub struct Machine {
     pub shares: Vec<PathBuf>,
     /// Where loss is noted.
     pub ledger: Ledger,
+    /// What earlier observatories have found in it.
+    pub kernel: KnownKernel,
+    /// Limits what the writers can do.
+    pub confine: Confine,
 }
 
 /// How far the guest has come with its command. One without a command is always at it.
@@ -52,7 +65,7 @@ pub enum Phase {
 }
 
 /// The figures of one sampler.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct SamplerStats {
     /// Its event.
     pub event: String,
@@ -85,12 +98,40 @@ pub struct Observatory {
     pub(crate) generation: AtomicU64,
     phase: AtomicU8,
     failure: Mutex<Option<Error>>,
+    /// When a recording was first seen to be under way.
+    seen_running: Mutex<Option<Instant>>,
 }
 
 impl Observatory {
     /// Creates the files, so that a bad path costs no run.
     pub fn new(plan: Plan, machine: Machine, phase: Phase) -> Result<Arc<Self>, Error> {
-        let recording = plan.record.map(|plan| start_recording(plan, &machine)).transpose()?;
+        let recording =
+            plan.record.clone().map(|plan| start_recording(plan, &machine)).transpose()?;
+        Self::with(recording, plan, machine, phase)
+    }
+
+    /// One that sends `preamble` and then a recording to `socket`, for [`receive`](crate::receive).
+    /// No vCPU ever waits for it.
+    pub fn streaming(
+        plan: RecordPlan,
+        socket: UnixStream,
+        preamble: &[u8],
+        machine: Machine,
+        phase: Phase,
+    ) -> Result<Arc<Self>, Error> {
+        let plan = RecordPlan { on_full: OnFull::Drop, format: Format::Perf, ..plan };
+        let client = Client::new(socket, preamble, &machine, &plan.settings);
+        let client = client.map_err(Error::file("write the recording", &plan.path))?;
+        let output = Output::start(client, &plan.path, plan.buffer, plan.rate, &machine)?;
+        Self::with(Some(recording(plan, output, &machine)), Plan::default(), machine, phase)
+    }
+
+    fn with(
+        recording: Option<Arc<Recording>>,
+        plan: Plan,
+        machine: Machine,
+        phase: Phase,
+    ) -> Result<Arc<Self>, Error> {
         let flight = plan.flight.map(|plan| {
             let config =
                 plan.settings.config(machine.clock, (plan.size / 16).min(RECORDING_PSB_PERIOD));
@@ -103,14 +144,14 @@ impl Observatory {
                 Description::new(&machine, tracers.first().map(|it| it.0), plan.samplers);
             let sink = PerfDirectory::create(&path, description)
                 .map_err(Error::file("write in", &path))?;
-            Output::start(sink, &path, SAMPLE_BUFFER, None)
+            Output::start(sink, &path, SAMPLE_BUFFER, None, &machine)
         });
         let (flight, sample_output) = (flight.transpose()?, sample_output.transpose()?);
         let with_code =
             recording.iter().filter(|it| it.plan.format == Format::Perf).map(|it| &it.output);
         let outputs = with_code.chain(&sample_output).cloned().collect();
         Ok(Arc::new(Self {
-            catalogue: Catalogue::new(machine.ram.clone(), flight.is_some(), outputs).into(),
+            catalogue: Catalogue::new(&machine, flight.is_some(), outputs).into(),
             machine,
             recording,
             flight,
@@ -120,6 +161,7 @@ impl Observatory {
             generation: 1.into(),
             phase: (phase as u8).into(),
             failure: Mutex::default(),
+            seen_running: Mutex::default(),
         }))
     }
 
@@ -133,18 +175,29 @@ impl Observatory {
         from_boot || self.phase.load(SeqCst) == Phase::During as u8
     }
 
-    /// Writes the flight recorder's rings out, unless a crash has done so.
-    pub fn dump(&self) {
-        self.dump_for(None);
+    /// Writes the flight recorder's rings out, unless it has written those of a crash.
+    pub fn dump(&self) -> Result<(), Error> {
+        self.flight.iter().try_for_each(|flight| flight.dump(&self.catalogue))
     }
 
-    pub(crate) fn dump_for(&self, crashed: Option<u8>) {
-        if let Some(Err(error)) = self.flight.as_ref().map(|it| it.dump(&self.catalogue, crashed)) {
-            self.fail(error);
+    /// Writes out what a crash has left. Is to be called several times a second, by no vCPU.
+    /// Says whether a recording has reached its limit or failed, so that it is time to finish.
+    pub fn tend(&self) -> bool {
+        if self.flight.as_ref().is_some_and(Flight::is_due) {
+            self.dump().unwrap_or_else(|error| self.fail(error));
         }
+        self.recording.as_ref().is_some_and(|it| {
+            let is_running = it.began.load(Relaxed) != u64::MAX;
+            let age = is_running
+                .then(|| lock(&self.seen_running).get_or_insert_with(Instant::now).elapsed());
+            let is_late = age
+                .zip(it.plan.duration)
+                .is_some_and(|(age, limit)| age.saturating_sub(limit) > IDLE_GRACE);
+            is_late || it.is_over.load(Relaxed) || it.output.has_failed()
+        })
     }
 
-    pub(crate) fn fail(&self, error: Error) {
+    fn fail(&self, error: Error) {
         lock(&self.failure).get_or_insert(error);
     }
 
@@ -165,7 +218,7 @@ impl Observatory {
 
     /// Completes every file. The observers should have [finished](crate::Observer::finish).
     pub fn finish(&self) -> Result<(), Error> {
-        self.dump();
+        self.dump().unwrap_or_else(|error| self.fail(error));
         self.outputs().filter_map(|output| output.close().err()).for_each(|error| self.fail(error));
         lock(&self.failure).take().map_or(Ok(()), Err)
     }
@@ -182,7 +235,7 @@ impl Observatory {
     }
 }
 
-fn start_recording(mut plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>, Error> {
+fn start_recording(plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>, Error> {
     let (path, config) =
         (make_directory(&plan.path)?, plan.settings.config(machine.clock, RECORDING_PSB_PERIOD));
     let (buffer, rate, failed) = (plan.buffer, plan.rate, Error::file("write in", &path));
@@ -190,7 +243,7 @@ fn start_recording(mut plan: RecordPlan, machine: &Machine) -> Result<Arc<Record
         Format::Perf => {
             let sink =
                 PerfDirectory::create(&path, Description::new(machine, Some(config), Vec::new()));
-            Output::start(sink.map_err(failed)?, &path, buffer, rate)
+            Output::start(sink.map_err(failed)?, &path, buffer, rate, machine)
         }
         format => {
             let sink = Streams::create(
@@ -198,16 +251,21 @@ fn start_recording(mut plan: RecordPlan, machine: &Machine) -> Result<Arc<Record
                 machine.cpus,
                 if format == Format::Raw { "pt" } else { "txt" },
             );
-            Output::start(sink.map_err(failed)?, &path, buffer, rate)
+            Output::start(sink.map_err(failed)?, &path, buffer, rate, machine)
         }
     }?;
+    Ok(recording(plan, output, machine))
+}
+
+fn recording(mut plan: RecordPlan, output: Output, machine: &Machine) -> Arc<Recording> {
+    let config = plan.settings.config(machine.clock, RECORDING_PSB_PERIOD);
     plan.watermark =
         plan.watermark.min(plan.max_size.map_or(usize::MAX, |size| size as usize / 16));
     let duration =
         plan.duration.map_or(u64::MAX, |it| (it.as_secs_f64() * machine.tsc_hz as f64) as u64);
     let (size, is_over) = Default::default();
     let (patience, began) = (machine.tsc_hz / 10, u64::MAX.into());
-    Ok(Arc::new(Recording { plan, config, output, patience, duration, began, size, is_over }))
+    Arc::new(Recording { plan, config, output, patience, duration, began, size, is_over })
 }
 
 /// Samplers with equal settings share a ring, which is as large as the largest needs.

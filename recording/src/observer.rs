@@ -118,8 +118,8 @@ impl Observer {
         {
             if running().any(|sampler| sampler.tracer == Some(tracer)) {
                 ring.get_or_insert_with(|| Ring::new(config, size, account("sample"), place, tsc));
-            } else if let Some(mut ring) = ring.take() {
-                ring.post();
+            } else {
+                *ring = None;
             }
         }
 
@@ -261,7 +261,7 @@ impl Observer {
 
     /// Has the flight recorder keep what led up to this vCPU's crash.
     pub fn crash(&self) {
-        self.shared.dump_for(Some(self.cpu));
+        self.shared.flight.iter().for_each(|it| it.freeze(&self.shared.catalogue, self.cpu));
     }
 
     /// Takes a sample, of which so many are `due`; the others are lost. All flow must have been delivered.

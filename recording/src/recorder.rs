@@ -133,7 +133,9 @@ impl Recorder {
         if let Writer::Packets(encoder) = &mut self.writer {
             self.piece.extend_from_slice(encoder.end());
         }
-        self.pass_on(OnFull::Stall);
+        let may_wait = self.recording.output.may_be_waited_for();
+        self.pass_on(if may_wait { OnFull::Stall } else { OnFull::Drop });
+        self.account.close_gap(self.tsc);
     }
 
     fn pass_on(&mut self, on_full: OnFull) {

@@ -7,6 +7,9 @@ use pt::flow::{Batch, Event, Place};
 use pt::ledger::Account;
 use pt::packet::find_psb;
 
+/// How many bytes the account may lag behind.
+const POSTING_PERIOD: u64 = 64 << 10;
+
 pub struct Ring {
     encoder: Encoder,
     bytes: VecDeque<u8>,
@@ -38,6 +41,9 @@ impl Ring {
         }
         self.tsc = batch.tsc;
         self.produced += append(&mut self.bytes, self.size, self.encoder.encode(batch));
+        if self.produced - self.posted.0 >= POSTING_PERIOD {
+            self.post();
+        }
     }
 
     /// Makes decoders catch up, here, with whatever has been noted until `tsc`.
@@ -69,9 +75,17 @@ impl Ring {
         let before = std::mem::replace(&mut self.posted, now);
         self.account.post(|balance| {
             balance.produced += now.0 - before.0;
-            balance.buffered += now.1 - before.1;
+            balance.buffered = balance.buffered + now.1 - before.1;
             balance.overwritten += (now.0 - now.1) - (before.0 - before.1);
         });
+    }
+}
+
+/// What it still held counts as overwritten.
+impl Drop for Ring {
+    fn drop(&mut self) {
+        self.bytes.clear();
+        self.post();
     }
 }
 

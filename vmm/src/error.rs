@@ -46,7 +46,14 @@ pub enum Error {
     Host { action: &'static str, source: io::Error },
     #[error("cannot {action} {path:?}")]
     File { action: &'static str, path: PathBuf, source: io::Error },
-    /// A `ptvmm run` that this process started has said so.
+    /// A request that does not fit what the machine is doing.
+    #[error("{0}")]
+    Conflict(&'static str),
+    #[error("cannot confine ptvmm, which --sandbox off would not try")]
+    Sandbox(#[source] io::Error),
+    #[error("passt, which --net user needs, has failed: {0}")]
+    Passt(String),
+    /// Another ptvmm has said so.
     #[error("{0}")]
     Guest(String),
     #[error("the {0} thread failed; this is a bug in ptvmm")]

@@ -1,5 +1,6 @@
 //! Runs Linux guests with a working Intel PT unit on any x86-64 host.
 
+mod api;
 mod boot;
 mod cli;
 mod devices;
@@ -11,9 +12,11 @@ mod layout;
 mod machine;
 mod report;
 mod run;
+mod sandbox;
 mod session;
 mod stats;
 mod status;
+mod steward;
 mod sync;
 mod test;
 mod text;
@@ -32,6 +35,10 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
         Command::Test(options) => test::run(&options),
+        Command::Ctl(options) => api::client::run(&options),
+        Command::Receive { file } => {
+            recording::receive(std::io::stdin(), &file).map(|()| 0).map_err(Error::from)
+        }
         Command::Report(options) => report::run(&options).map(|()| 0),
         Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),

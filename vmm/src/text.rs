@@ -2,6 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use tracing::Level;
+
 /// `bytes` as one line that cannot steer a terminal.
 pub fn printable(bytes: &[u8]) -> String {
     let mut line = String::new();
@@ -15,15 +17,32 @@ pub fn printable(bytes: &[u8]) -> String {
     line
 }
 
-/// Writes a line to stderr, which may be a terminal in raw mode or a closed pipe.
+/// Makes every line on stderr a JSON object, and adds the events of the run.
+pub fn log_as_json() {
+    let lines = tracing_subscriber::fmt().json().flatten_event(true).with_target(false);
+    lines
+        .with_current_span(false)
+        .with_span_list(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// Writes a line of the guest's to stderr, which may be a terminal in raw mode or a closed pipe.
 pub fn show(line: &str) {
+    if tracing::enabled!(Level::INFO) {
+        return tracing::info!(source = "guest", "{line}");
+    }
     let mut stderr = io::stderr();
     let end = if stderr.is_terminal() { "\r\n" } else { "\n" };
     _ = stderr.write_all([line, end].concat().as_bytes());
 }
 
-/// Tells the user why the run ended.
+/// Tells the user what has gone wrong, or why the run ended.
 pub fn report(message: &str) {
+    if tracing::enabled!(Level::WARN) {
+        return tracing::warn!("{message}");
+    }
     for line in format!("ptvmm: {message}").lines() {
         show(&printable(line.as_bytes()));
     }

@@ -67,12 +67,12 @@ impl<'m, B: BitmapSlice> Buffers<'m, B> {
         Ok(self.consume(count, |slice, _| slice.bitmap().mark_dirty(0, slice.len())))
     }
 
-    /// Writes once to `file`.
-    pub fn empty_into(&mut self, file: impl AsFd, offset: u64) -> Result<usize, Errno> {
-        let offset = file_offset(offset)?;
+    /// Writes once to `file`, likewise.
+    pub fn empty_into(&mut self, file: impl AsFd, offset: Option<u64>) -> Result<usize, Errno> {
+        let offset = offset.map_or(Ok(-1), file_offset)?;
         let count = self.with_iovecs(|iovecs, count| {
             // SAFETY: The iovecs describe guest memory, which is mapped, and is only read.
-            unsafe { libc::pwritev(file.as_fd().as_raw_fd(), iovecs, count, offset) }
+            unsafe { libc::pwritev2(file.as_fd().as_raw_fd(), iovecs, count, offset, 0) }
         })?;
         Ok(self.consume(count, |_, _| ()))
     }

@@ -25,7 +25,12 @@ pub trait Device<M: GuestMemory>: Send {
     fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault>;
 
     /// Forgets the driver. The queues are still as it left them.
-    fn reset(&mut self, memory: &M, queues: &mut [Queue]);
+    fn reset(&mut self, _memory: &M, _queues: &mut [Queue]) {}
+
+    /// Whether its requests reach the host's files, and so may take long.
+    fn is_storage(&self) -> bool {
+        false
+    }
 
     /// The host descriptors whose edges are reported to [`Self::source_changed`].
     fn sources(&self) -> Vec<BorrowedFd<'_>> {

@@ -1,7 +1,8 @@
-//! A PCI bus with virtio-fs and virtio-console devices.
+//! A PCI bus with virtio devices: file systems, disks, a network, a console and entropy.
 //!
 //! The vCPU that notifies a queue serves it, up to a fixed number of requests. The rest, and
-//! whatever the host's sockets bring, runs in the event loop to which the bus subscribes.
+//! whatever the host's sockets bring, runs in the event loop to which the bus subscribes. Disks and
+//! file systems can have [a loop of their own](PciBus::set_storage_apart).
 //!
 //! ```
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -32,10 +33,13 @@
 //! # }
 //! ```
 
+mod block;
 mod buffers;
 mod console;
 mod device;
+mod entropy;
 mod fs;
+mod net;
 mod pci;
 mod queue;
 #[cfg(test)]
@@ -45,16 +49,18 @@ mod transport;
 use std::io;
 use std::path::PathBuf;
 
+pub use block::Block;
 pub use console::Console;
 pub use fs::{Access, FileSystem};
-pub use pci::{CONFIG_PORTS, MsiSink, PciBus};
+pub use net::Network;
+pub use pci::{CONFIG_PORTS, MsiSink, PciBus, Storage};
 
 /// Why a device could not be set up.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The bus has no free slot, or its window no free addresses.
-    #[error("the PCI bus has no room for another device; use fewer shares")]
+    #[error("the PCI bus has no room for another device; use fewer shares and disks")]
     BusFull,
     /// A tag does not fit the device's configuration.
     #[error("{0:?} cannot be the tag of a share; use 1 to 36 printable ASCII characters")]
@@ -71,6 +77,22 @@ pub enum Error {
         /// The directory.
         path: PathBuf,
         /// What is wrong with it.
+        source: io::Error,
+    },
+    /// A file cannot be a disk.
+    #[error("cannot use {path:?} as a disk")]
+    Disk {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: io::Error,
+    },
+    /// A tap interface cannot be joined.
+    #[error("cannot join the tap {name:?}; make it with `ip tuntap add NAME mode tap user $USER`")]
+    Tap {
+        /// The interface.
+        name: String,
+        /// The host's answer.
         source: io::Error,
     },
     /// The host refused something that a device needs.

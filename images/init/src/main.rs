@@ -1,7 +1,8 @@
 //! The first process of a ptvmm guest: it shows the host's files to one command, relays the
-//! command's stdio, reports how it ended, and powers off.
+//! command's stdio, reports how it ended, and powers off. Or else it starts the system on a disk.
 
 mod command;
+mod disk;
 mod error;
 mod modules;
 mod mounts;
@@ -24,7 +25,12 @@ use crate::port::{Port, PortWatcher};
 use crate::relay::Relay;
 
 fn main() -> ExitCode {
-    if !rustix::process::getpid().is_init() {
+    let is_init = rustix::process::getpid().is_init();
+    if !is_init && std::env::args_os().nth(1).is_some_and(|it| it == disk::WATCH) {
+        disk::watch_power_button();
+        return ExitCode::SUCCESS;
+    }
+    if !is_init {
         eprintln!("ptvmm-init runs only as the first process of a ptvmm guest");
         return ExitCode::FAILURE;
     }
@@ -38,6 +44,10 @@ fn main() -> ExitCode {
 
 fn serve() -> Result<()> {
     mounts::mount_early()?;
+    if std::path::Path::new(protocol::BOOT_FROM_DISK).exists() {
+        modules::load_all()?;
+        return disk::boot();
+    }
     let watcher = PortWatcher::new()?;
     modules::load_all()?;
     let port: &'static Port = Box::leak(Box::new(watcher.open()?));
@@ -68,6 +78,9 @@ fn set_up(job: &Job) -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
     // A kernel without networking can still run the command.
     let _ = network::raise_loopback();
+    if job.has_user_network {
+        network::join_user_network().doing("set up eth0, which needs CONFIG_VIRTIO_NET")?;
+    }
     Ok(())
 }
 

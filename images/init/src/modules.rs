@@ -15,7 +15,11 @@ pub fn load_all() -> Result<()> {
 }
 
 fn load(path: &Path) -> io::Result<()> {
-    rustix::system::finit_module(File::open(path)?, c"", 0)?;
+    match rustix::system::finit_module(File::open(path)?, c"", 0) {
+        // Two drivers may each have brought what they depend on.
+        Ok(()) | Err(rustix::io::Errno::EXIST) => {}
+        Err(error) => return Err(error.into()),
+    }
     // The initramfs stays in memory.
     fs::remove_file(path)
 }

@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, mount_move};
 
 use crate::error::{Doing, Result};
 
-const NEW_ROOT: &str = "/host";
+pub const NEW_ROOT: &str = "/host";
 /// The host's files show through these, and the guest's changes stay in its memory.
 const OVERLAID: [&str; 3] = ["/etc", "/var", "/tmp"];
 const OVERLAY_STORE: &str = "/run/ptvmm";
@@ -45,6 +45,9 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     if !works_in_root && job.shares_directory() {
         mount_share(CWD_TAG, directory, MountFlags::empty())?;
     }
+    for (tag, path) in &job.shares {
+        mount_share(tag, Path::new(OsStr::from_bytes(path)), MountFlags::empty())?;
+    }
     if let Some(perf) = &job.perf {
         fs::create_dir_all(PERF_DIRECTORY)
             .and_then(|()| symlink(OsStr::from_bytes(perf), Path::new(PERF_DIRECTORY).join("perf")))
@@ -53,7 +56,7 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
 }
 
-fn switch_root() -> rustix::io::Result<()> {
+pub fn switch_root() -> rustix::io::Result<()> {
     rustix::process::chdir(NEW_ROOT)?;
     mount_move("/dev", "dev")?;
     mount_move("/sys", "sys")?;
@@ -100,7 +103,7 @@ fn overlay(target: &str) -> Result<()> {
     mount("overlay", target, &CString::new(options).expect("the paths are constants"))
 }
 
-fn mount(kind: &str, target: &str, options: &CStr) -> Result<()> {
+pub fn mount(kind: &str, target: &str, options: &CStr) -> Result<()> {
     mount_source(kind, kind, Path::new(target), MountFlags::empty(), options)
 }
 

@@ -39,6 +39,20 @@ pub const BUILD_ID_TAG: &str = "build-id";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.
 pub const MODULE_DIRECTORY: &str = "/modules";
 
+/// If the initramfs has this file, the init starts the system on the first disk, and talks to nobody.
+pub const BOOT_FROM_DISK: &str = "/boot-from-disk";
+
+/// The addresses on the network of `--net user`, whose prefix has 24 bits.
+#[allow(missing_docs, reason = "the names say it all")]
+pub mod user_network {
+    use std::net::Ipv4Addr;
+
+    pub const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+    pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+    pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
+    pub const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
+}
+
 /// Holds only a link to [`Job::perf`].
 pub const PERF_DIRECTORY: &str = "/run/ptvmm/bin";
 
@@ -61,6 +75,10 @@ pub struct Job {
     pub perf: Option<Text>,
     /// Where [`BUILD_ID_TAG`] belongs, if that share exists.
     pub build_id_cache: Option<Text>,
+    /// The tag of each further share, and where it belongs.
+    pub shares: Vec<(String, Text)>,
+    /// Whether to join the [`user_network`].
+    pub has_user_network: bool,
     /// The host's name.
     pub hostname: Text,
     /// The host's time as this is sent, in nanoseconds since 1970.

@@ -95,6 +95,12 @@ impl Kernel {
         Ok(initramfs::with_init(&archive))
     }
 
+    /// What to append to the [`initramfs`](Self::initramfs), for its init to load these drivers too.
+    pub fn further_drivers(&self, names: &[&str]) -> Result<Vec<u8>> {
+        const AFTER_THE_OTHERS: usize = 500;
+        Ok(initramfs::archive_modules_from(AFTER_THE_OTHERS, &self.modules(names)?))
+    }
+
     /// Names the options that the kernel lacks, if its configuration lies in its tree or beside it.
     pub fn check_config(&self, purpose: Purpose) -> Result<()> {
         let name =

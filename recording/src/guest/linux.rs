@@ -6,13 +6,13 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use x86::{PAGE_SIZE, VcpuState};
 
 use super::btf::Btf;
 use super::{KERNEL_MAP, Memory, Ram, Space, kallsyms};
-use crate::{c_string, number, plain_name};
+use crate::{c_string, lock, number, plain_name};
 
 /// The image begins on such a boundary, within the first GiB of the kernel's map.
 const ALIGNMENT: u64 = 2 << 20;
@@ -59,6 +59,21 @@ pub struct Linux {
     page_size: Option<u64>,
     /// The table of the per-CPU areas, and the offset of the running task in each.
     current: Option<(u64, u64)>,
+    banner: Option<Vec<u8>>,
+}
+
+/// The kernel that was last found in a machine, which spares the next observer the search. Clones share it.
+#[derive(Clone, Default)]
+pub struct KnownKernel(Arc<Mutex<Option<Arc<Linux>>>>);
+
+impl KnownKernel {
+    pub(crate) fn find(&self, ram: &Arc<dyn Ram>, state: &VcpuState) -> Option<Arc<Linux>> {
+        let mut known = lock(&self.0);
+        if !known.as_ref().is_some_and(|it| it.is_running(state) && it.banner == it.read_banner()) {
+            *known = Linux::find(ram, state).map(Arc::new);
+        }
+        known.clone()
+    }
 }
 
 /// Its linear and its physical address.
@@ -128,7 +143,9 @@ impl Linux {
             offsets,
             page_size: None,
             current,
+            banner: None,
         };
+        linux.banner = linux.read_banner();
         linux.learn_layout();
         Some(linux)
     }
@@ -136,6 +153,11 @@ impl Linux {
     /// Whether a vCPU in `state` runs this kernel, and not one that kexec has put elsewhere.
     pub fn is_running(&self, state: &VcpuState) -> bool {
         start_of_image(&*self.ram, state) == Some((self.image.start, self.physical))
+    }
+
+    /// What tells this build from another at the same place: its version, or else some of its code.
+    fn read_banner(&self) -> Option<Vec<u8>> {
+        self.text(self.symbol("linux_banner").or_else(|| self.symbol("schedule"))?)
     }
 
     fn learn_layout(&mut self) -> Option<()> {

@@ -7,6 +7,7 @@ mod memory;
 mod symbols;
 mod unwind;
 
+pub use linux::KnownKernel;
 pub(crate) use linux::{Linux, Task};
 pub use memory::{Memory, Ram, Space};
 pub use symbols::Symbols;

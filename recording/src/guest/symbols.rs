@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
@@ -20,7 +20,7 @@ const LAST_SIZE: u64 = 4096;
 /// The functions of whichever kernel runs: from its memory, or else from the file that was booted.
 pub struct Symbols {
     ram: Arc<dyn Ram>,
-    file: PathBuf,
+    file: Option<File>,
     linux: Option<Linux>,
     /// By address.
     functions: Vec<(u64, String)>,
@@ -28,9 +28,9 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// Nothing is read until it is needed.
+    /// The file is opened now, and nothing is read until it is needed.
     pub fn new(ram: Arc<dyn Ram>, file: &Path) -> Self {
-        Self { ram, file: file.into(), linux: None, functions: Vec::new(), searches: 0 }
+        Self { ram, file: File::open(file).ok(), linux: None, functions: Vec::new(), searches: 0 }
     }
 
     /// The addresses of a function, in the kernel that a vCPU in `state` runs.
@@ -71,7 +71,7 @@ impl Symbols {
         self.linux = Linux::find(&self.ram, state);
         self.functions = match &self.linux {
             Some(linux) => parse(&linux.kallsyms),
-            None => read_elf(&self.file).unwrap_or_default(),
+            None => self.file.as_ref().and_then(read_elf).unwrap_or_default(),
         };
     }
 }
@@ -85,8 +85,8 @@ fn parse(listing: &str) -> Vec<(u64, String)> {
     by_address(listing.lines().filter_map(function))
 }
 
-fn read_elf(path: &Path) -> Option<Vec<(u64, String)>> {
-    let file = ReadCache::new(File::open(path).ok()?);
+fn read_elf(file: &File) -> Option<Vec<(u64, String)>> {
+    let file = ReadCache::new(file);
     let elf = object::File::parse(&file).ok()?;
     let functions = elf.symbols().filter(|it| it.kind() == SymbolKind::Text);
     Some(by_address(

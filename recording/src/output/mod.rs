@@ -1,6 +1,7 @@
 //! The way from the vCPUs to the disk: a bounded queue, and a thread that empties it into a sink.
 
 mod streams;
+mod wire;
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -12,9 +13,10 @@ use std::{fs, io};
 use pt::ledger::{Account, Cause};
 
 pub use self::streams::Streams;
+pub use self::wire::{Client, receive};
 use crate::catalogue::{Fact, Note, PAGE};
 use crate::guest::Task;
-use crate::{Error, lock};
+use crate::{Error, Machine, lock};
 
 pub enum Item {
     /// Whole packets, of which the account has heard as buffered.
@@ -72,7 +74,18 @@ impl Item {
 pub trait Sink: Send {
     fn write(&mut self, item: &Item) -> io::Result<()>;
     fn finish(&mut self) -> io::Result<()>;
+
+    /// Present if nothing may wait for the sink: a way to make its writes fail, and soon.
+    fn cut_off(&self) -> Option<CutOff> {
+        None
+    }
 }
+
+/// Ends a sink after so long.
+pub type CutOff = Box<dyn Fn(Duration) + Send + Sync>;
+
+/// How long such a sink may take over the end of a recording.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Queue {
@@ -82,12 +95,14 @@ struct Queue {
     /// The run is ending, so the rate no longer counts.
     hurries: bool,
     closed: bool,
+    has_failed: bool,
 }
 
 struct Shared {
     queue: Mutex<Queue>,
     changed: Condvar,
     capacity: usize,
+    cut_off: Option<CutOff>,
     writer: Mutex<Option<JoinHandle<Result<(), Error>>>>,
 }
 
@@ -104,13 +119,18 @@ impl Output {
         path: &Path,
         capacity: usize,
         rate: Option<u64>,
+        machine: &Machine,
     ) -> Result<Self, Error> {
         let (queue, changed, writer) = Default::default();
-        let output = Self(Arc::new(Shared { queue, changed, capacity, writer }));
+        let output =
+            Self(Arc::new(Shared { queue, changed, capacity, cut_off: sink.cut_off(), writer }));
         let (own, failed) = (output.clone(), Error::file("write the recording", path));
-        let writer = thread::Builder::new()
-            .name("recording".into())
-            .spawn(move || own.serve(&mut sink, rate).map_err(failed));
+        let (confine, directory) =
+            (machine.confine.clone(), sink.cut_off().is_none().then(|| path.to_owned()));
+        let writer = thread::Builder::new().name("recording".into()).spawn(move || {
+            let confined = confine(directory.as_deref());
+            own.serve(&mut sink, rate, confined).map_err(failed)
+        });
         *lock(&output.0.writer) = Some(writer.map_err(Error::file("start a thread for", path))?);
         Ok(output)
     }
@@ -131,11 +151,23 @@ impl Output {
         self.has_room(&lock(&self.0.queue), item)
     }
 
-    /// Waits for room, and returns how long that took.
+    pub fn may_be_waited_for(&self) -> bool {
+        self.0.cut_off.is_none()
+    }
+
+    /// Whether the rest of the trace is lost.
+    pub fn has_failed(&self) -> bool {
+        lock(&self.0.queue).has_failed
+    }
+
+    /// Waits for room, and returns how long that took. A sink that nothing may wait for is cut off instead.
     pub fn push(&self, item: Item) -> Duration {
         let (mut queue, mut waited) = (lock(&self.0.queue), Duration::ZERO);
-        if !self.has_room(&queue, &item) {
+        // Several vCPUs may each have seen room for their piece.
+        let is_promised = !self.may_be_waited_for() && Self::class(&item) == 0;
+        if !is_promised && !self.has_room(&queue, &item) {
             let began = Instant::now();
+            self.0.cut_off.iter().for_each(|cut_off| cut_off(Duration::ZERO));
             let room = self.0.changed.wait_while(queue, |queue| !self.has_room(queue, &item));
             (queue, waited) = (room.unwrap_or_else(PoisonError::into_inner), began.elapsed());
         }
@@ -148,6 +180,7 @@ impl Output {
     }
 
     pub fn hurry(&self) {
+        self.0.cut_off.iter().for_each(|cut_off| cut_off(LAST_CHANCE));
         lock(&self.0.queue).hurries = true;
         self.0.changed.notify_all();
     }
@@ -162,8 +195,13 @@ impl Output {
     }
 
     /// After a failure the guest runs on, and the rest of its trace is lost.
-    fn serve(&self, sink: &mut impl Sink, rate: Option<u64>) -> io::Result<()> {
-        let (mut outcome, mut has_gap) = (Ok(()), [false; 1 << u8::BITS]);
+    fn serve(
+        &self,
+        sink: &mut impl Sink,
+        rate: Option<u64>,
+        mut outcome: io::Result<()>,
+    ) -> io::Result<()> {
+        let mut has_gap = [false; 1 << u8::BITS];
         while let Some(item) = self.next() {
             outcome = outcome.and_then(|()| sink.write(&item));
             if let Item::Trace { cpu, tsc, bytes, account: Some(account) } = &item {
@@ -186,7 +224,8 @@ impl Output {
             }
             let class = Self::class(&item);
             let mut queue = lock(&self.0.queue);
-            if let Some(rate) = rate.filter(|_| class == 0) {
+            queue.has_failed = outcome.is_err();
+            if let Some(rate) = rate.filter(|_| class == 0 && outcome.is_ok()) {
                 let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
                 let woken = self.0.changed.wait_timeout_while(queue, pause, |queue| !queue.hurries);
                 queue = woken.unwrap_or_else(PoisonError::into_inner).0;

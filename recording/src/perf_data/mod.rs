@@ -69,10 +69,16 @@ pub struct Description {
 
 impl Description {
     pub fn new(machine: &Machine, config: Option<Config>, samplers: Vec<SamplePlan>) -> Self {
+        let shares = machine.shares.clone();
+        Self { samplers, shares, ..Self::of_trace(machine.cpus, machine.tsc_hz, config) }
+    }
+
+    /// With no samples, and none of the guest's files at hand.
+    pub fn of_trace(cpus: u8, tsc_hz: u64, config: Option<Config>) -> Self {
         // perf keeps the multiplier in 32 bits.
         const SHIFT: u32 = 30;
-        let multiplier = (1_000_000_000 << SHIFT) / machine.tsc_hz.max(1);
+        let multiplier = (1_000_000_000 << SHIFT) / tsc_hz.max(1);
         let conversion = Conversion { shift: SHIFT, multiplier, zero: 0 };
-        Self { cpus: machine.cpus, conversion, config, samplers, shares: machine.shares.clone() }
+        Self { cpus, conversion, config, samplers: Vec::new(), shares: Vec::new() }
     }
 }

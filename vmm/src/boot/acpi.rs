@@ -2,8 +2,8 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Name, Package,
-    ResourceTemplate,
+    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Method, Name, Notify,
+    Package, Path, ResourceTemplate,
 };
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, AccessSize, GAS};
@@ -23,7 +23,11 @@ const MODEL: [u8; 8] = *b"PTVMM   ";
 const REVISION: u32 = 1;
 
 /// Writes the tables, and gives the address of the RSDP.
-pub fn write_tables(memory: &GuestRam, cpus: u8) -> Result<GuestAddress, GuestMemoryError> {
+pub fn write_tables(
+    memory: &GuestRam,
+    cpus: u8,
+    has_button: bool,
+) -> Result<GuestAddress, GuestMemoryError> {
     let mut tables = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         let offset = tables.len().next_multiple_of(16);
@@ -31,7 +35,7 @@ pub fn write_tables(memory: &GuestRam, cpus: u8) -> Result<GuestAddress, GuestMe
         table.to_aml_bytes(&mut tables);
         ACPI_TABLES.0 + offset as u64
     };
-    let dsdt = append(&dsdt());
+    let dsdt = append(&dsdt(has_button));
     let mut xsdt = XSDT::new(OEM, MODEL, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(cpus)));
@@ -75,7 +79,7 @@ fn madt(cpus: u8) -> impl Aml {
     madt
 }
 
-fn dsdt() -> impl Aml {
+fn dsdt(has_button: bool) -> impl Aml {
     const HEADER_SIZE: u32 = 36;
     const WITH_64_BIT_INTEGERS: u8 = 2;
 
@@ -95,8 +99,30 @@ fn dsdt() -> impl Aml {
         AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
     dsdt.append_slice(&device("PCI0", "PNP0A03", vec![&buses, &configuration, &bars]));
 
+    if has_button {
+        dsdt.append_slice(&power_button(&Interrupt::new(
+            consumer,
+            edge,
+            active_low,
+            shared,
+            power::BUTTON_PIN.into(),
+        )));
+    }
     dsdt.append_slice(&encode(&Name::new("_S5_".into(), &Package::new(vec![&power::SOFT_OFF]))));
     dsdt
+}
+
+/// The button, and a generic event device whose only event is a press of it.
+fn power_button(interrupt: &Interrupt) -> Vec<u8> {
+    const PRESSED: u8 = 0x80;
+    const BUTTON: &str = "\\_SB_.PWRB";
+    let (path, id) = (Path::new(BUTTON), Name::new("_HID".into(), &"ACPI0013"));
+    let notify = Notify::new(&path, &PRESSED);
+    let handler = Method::new("_EVT".into(), 1, false, vec![&notify]);
+    let resources = Name::new("_CRS".into(), &ResourceTemplate::new(vec![interrupt]));
+    let events = Device::new("\\_SB_.GED_".into(), vec![&id, &resources, &handler]);
+    let id = Name::new("_HID".into(), &EISAName::new("PNP0C0C"));
+    [encode(&Device::new(BUTTON.into(), vec![&id])), encode(&events)].concat()
 }
 
 fn device(name: &str, id: &str, resources: Vec<&dyn Aml>) -> Vec<u8> {

@@ -17,7 +17,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::layout::{self, MIB};
-pub use command_line::kernel_command_line;
+pub use command_line::{disk_command_line, kernel_command_line};
 pub use kernel::Kernel;
 
 #[derive(Debug, thiserror::Error)]
@@ -62,6 +62,7 @@ pub struct Boot {
     pub initramfs: Vec<u8>,
     pub command_line: String,
     pub cpus: u8,
+    pub has_power_button: bool,
 }
 
 impl Boot {
@@ -69,7 +70,7 @@ impl Boot {
     pub fn load(&self, memory: &GuestRam) -> Result<VcpuState, Error> {
         const UNREGISTERED_LOADER: u8 = 0xFF;
 
-        let Self { kernel, initramfs, command_line, cpus } = self;
+        let Self { kernel, initramfs, command_line, cpus, has_power_button } = self;
         let mut header = kernel.header();
         check_room(memory, "kernel", kernel.end(), layout::PCI_WINDOW.start)?;
         memory.write_slice(&vec![0; layout::FIRMWARE.end as usize], GuestAddress(0))?;
@@ -81,7 +82,7 @@ impl Boot {
         header.type_of_loader = UNREGISTERED_LOADER;
 
         let mut params = boot_params { hdr: header, ..Default::default() };
-        params.acpi_rsdp_addr = acpi::write_tables(memory, *cpus)?.0;
+        params.acpi_rsdp_addr = acpi::write_tables(memory, *cpus, *has_power_button)?.0;
         describe_memory(memory, &mut params);
         LinuxBootConfigurator::write_bootparams(
             &BootParams::new(&params, layout::BOOT_PARAMS),

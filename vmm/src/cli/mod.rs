@@ -1,7 +1,9 @@
 //! The command line.
 
-mod observation;
+mod equipment;
+pub mod observation;
 mod pairs;
+mod service;
 mod test;
 mod trial;
 mod values;
@@ -13,7 +15,11 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub use self::equipment::EquipmentOptions;
 pub use self::observation::ObservationOptions;
+pub use self::service::{
+    CtlOptions, CtlRequest, FileAction, LogFormat, SampleAction, ServiceOptions,
+};
 pub use self::test::{Format, TestOptions};
 use self::trial::TrialOptions;
 use self::values::{cpu_count, duration, memory_size};
@@ -36,6 +42,13 @@ pub enum Command {
     /// Test whether a kernel's support for instruction tracing works
     #[command(after_help = test::STATUSES)]
     Test(Box<TestOptions>),
+    /// Ask a running guest's ptvmm about it, trace it, pause it or shut it down
+    Ctl(CtlOptions),
+    /// Make a recording of the stream on stdin, which comes from `ptvmm ctl SOCKET record start -`
+    Receive {
+        /// The recording
+        file: PathBuf,
+    },
     /// Decode a trace, and say what ran and what was lost
     Report(ReportOptions),
     /// Say which accelerator and trace source this host gets, and why not faster ones
@@ -112,7 +125,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "FILE", conflicts_with = "initramfs")]
     pub perf: Option<PathBuf>,
 
-    /// What a reboot does in a guest without a command [default: exit]
+    /// What a reboot does in a guest without a command [default: restart with --disk, else exit]
     #[arg(long, value_name = "ACTION", conflicts_with = "command")]
     pub on_reboot: Option<OnReboot>,
 
@@ -162,6 +175,12 @@ pub struct RunOptions {
     /// Show kernel messages on stderr
     #[arg(short, long)]
     pub verbose: bool,
+
+    #[command(flatten, next_help_heading = "Devices")]
+    pub equipment: EquipmentOptions,
+
+    #[command(flatten, next_help_heading = "Running as a service")]
+    pub service: ServiceOptions,
 
     #[command(flatten, next_help_heading = "Tracing from the host")]
     pub observation: ObservationOptions,

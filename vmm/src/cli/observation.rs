@@ -7,16 +7,17 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use perf_host::Rate;
-use recording::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
+use recording::{FlightPlan, Format, OnFull, RecordPlan, SamplePlan, Settings, Timing};
 
 use super::pairs::{Pair, address, choice, key_and_value, size_from, split_file, switch};
 use super::values::{duration, size};
 use crate::error::Error;
 use crate::layout::{GIB, KIB};
-use crate::machine::{Tracepoint, Trigger};
+use crate::machine::{Order, Tracepoint, Trigger};
 
 const SETTINGS: &str = "user, kernel, noretcomp, timing, range, cr3";
 const MAX_SAMPLERS: usize = 64;
+const TOO_MANY_SAMPLERS: &str = "there can be at most 64 samplers";
 
 #[derive(Debug, Args)]
 pub struct ObservationOptions {
@@ -48,32 +49,38 @@ pub struct ObservationOptions {
 }
 
 impl ObservationOptions {
-    pub fn has_flight_recorder(&self) -> bool {
-        self.flight_recorder.is_some()
-    }
-
-    /// What is to be observed, if anything, and what makes each sampler's samples due.
-    pub fn plan(&self) -> Result<Option<(Plan, Vec<Trigger>)>, Error> {
-        let (samplers, triggers): (Vec<_>, _) = self.sample.iter().cloned().unzip();
+    /// What is to be observed.
+    pub fn orders(&self) -> Result<Vec<Order>, Error> {
+        if self.sample.len() > MAX_SAMPLERS {
+            return Err(Error::Usage(TOO_MANY_SAMPLERS));
+        }
         let sample_file = self.sample_file.clone().unwrap_or("samples.data".into());
-        let (record, flight) = (self.record.clone(), self.flight_recorder.clone());
-        let paths = [
-            record.as_ref().map(|it| &it.path),
-            flight.as_ref().map(|it| &it.path),
-            samplers.first().map(|_| &sample_file),
+        let orders = [
+            self.record.clone().map(Order::Record),
+            self.flight_recorder.clone().map(Order::FlightRecorder),
+            (!self.sample.is_empty()).then(|| Order::Sample(sample_file, self.sample.clone())),
         ];
-        let paths: Vec<_> =
-            paths.into_iter().flatten().map(|it| std::path::absolute(it).ok()).collect();
+        let orders: Vec<_> = orders.into_iter().flatten().collect();
+        let paths: Vec<_> = orders.iter().map(Order::file).collect();
         if (1..paths.len()).any(|index| paths[..index].contains(&paths[index])) {
             return Err(Error::Usage(
                 "a recording, the flight recorder and the samples each need a file of their own",
             ));
         }
-        if samplers.len() > MAX_SAMPLERS {
-            return Err(Error::Usage("there can be at most 64 samplers"));
-        }
-        Ok((!paths.is_empty())
-            .then_some((Plan { record, flight, samplers, sample_file }, triggers)))
+        Ok(orders)
+    }
+}
+
+/// Options without a file before them.
+pub fn options(text: &str) -> Vec<Pair<'_>> {
+    text.split_terminator(',').map(key_and_value).collect()
+}
+
+pub fn samplers(texts: &[String]) -> Result<Vec<(SamplePlan, Trigger)>, String> {
+    match texts.len() {
+        0 => Err("give a sampler, as in event=cpu-clock".into()),
+        1..=MAX_SAMPLERS => texts.iter().map(|text| sample(text)).collect(),
+        _ => Err(TOO_MANY_SAMPLERS.into()),
     }
 }
 
@@ -140,10 +147,13 @@ fn timed(settings: Settings) -> Result<Settings, String> {
 }
 
 fn record(text: OsString) -> Result<RecordPlan, String> {
-    let (path, options) = split_file(&text)?;
+    split_file(&text).and_then(|(path, options)| record_plan(path, &options))
+}
+
+pub fn record_plan(path: PathBuf, options: &[Pair<'_>]) -> Result<RecordPlan, String> {
     let mut plan = RecordPlan::new(path);
     let own = "format, from, duration, max-size, watermark, buffer, rate, on-full";
-    let settings = apply(&options, own, |key, value| {
+    let settings = apply(options, own, |key, value| {
         match key {
             "format" => {
                 plan.format = choice(
@@ -175,9 +185,12 @@ fn record(text: OsString) -> Result<RecordPlan, String> {
 }
 
 fn flight(text: OsString) -> Result<FlightPlan, String> {
-    let (path, options) = split_file(&text)?;
+    split_file(&text).and_then(|(path, options)| flight_plan(path, &options))
+}
+
+pub fn flight_plan(path: PathBuf, options: &[Pair<'_>]) -> Result<FlightPlan, String> {
     let mut size = 4 << 20;
-    let settings = apply(&options, "size", |key, value| {
+    let settings = apply(options, "size", |key, value| {
         if key == "size" {
             size = size_from(16 * KIB, 4 * GIB, value)? as usize;
         }
@@ -227,10 +240,10 @@ fn sample(text: &str) -> Result<(SamplePlan, Trigger), String> {
             return Err("this event takes a period, not a frequency".into());
         }
         (_, Rate::Frequency(hertz)) if name.ends_with("-clock") => {
-            (Trigger::Host(name.clone(), rate), 1_000_000_000 / hertz)
+            (Trigger::Named(name.clone(), rate), 1_000_000_000 / hertz)
         }
-        (_, Rate::Frequency(_)) => (Trigger::Host(name.clone(), rate), 1),
-        (_, Rate::Period(period)) => (Trigger::Host(name.clone(), rate), period),
+        (_, Rate::Frequency(_)) => (Trigger::Named(name.clone(), rate), 1),
+        (_, Rate::Period(period)) => (Trigger::Named(name.clone(), rate), period),
     };
     let settings = timed(settings)?;
     Ok((

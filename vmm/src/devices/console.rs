@@ -8,8 +8,10 @@ use std::fs::File;
 use std::io::{self, LineWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::complaint::{self, Severity};
+use super::ration::Ration;
 use crate::error::Error;
 use crate::machine::{Crash, Outcome, Switch};
 use crate::sync::lock;
@@ -51,19 +53,31 @@ pub struct Console {
     line: Vec<u8>,
     tail: Tail,
     switch: Switch,
+    ration: Option<Ration>,
+    /// How much of the present line has come, and how many lines in a row are beyond the ration.
+    column: usize,
+    withheld: u64,
 }
 
 impl Console {
     /// A console that shows its log on stderr if `verbose`.
     pub fn new(terminal: Terminal, verbose: bool, switch: Switch) -> Self {
-        let (fail_on, file, line, tail) = Default::default();
-        Self { terminal, verbose, fail_on, file, line, tail, switch }
+        let (fail_on, file, line, tail, ration, column, withheld) = Default::default();
+        Self { terminal, verbose, fail_on, file, line, tail, switch, ration, column, withheld }
+    }
+
+    /// Bounds what goes to the file and to stderr.
+    pub fn ration(&mut self) {
+        self.ration = Some(Ration::new());
     }
 
     /// Copies both the log and the terminal to a file.
     pub fn copy_to(&mut self, path: &Path) -> Result<(), Error> {
         let failed = |source| Error::Console { path: path.into(), source };
-        self.file = Some((path.into(), LineWriter::new(File::create(path).map_err(failed)?)));
+        // It is appended to, so that logrotate can empty it.
+        let file = File::create(path).map_err(failed)?;
+        _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND);
+        self.file = Some((path.into(), LineWriter::new(file)));
         Ok(())
     }
 
@@ -72,7 +86,8 @@ impl Console {
     }
 
     pub fn put(&mut self, byte: u8, sender: Sender) {
-        if byte != b'\r' {
+        self.charge(byte);
+        if byte != b'\r' && self.withheld == 0 {
             self.with_file(|file| file.write_all(&[byte]));
         }
         match (self.terminal, sender, byte) {
@@ -88,6 +103,30 @@ impl Console {
                 }
             }
         }
+    }
+
+    /// A line passes whole or not at all.
+    fn charge(&mut self, byte: u8) {
+        /// About what a line costs a logger besides its text.
+        const LINE_COST: usize = 100;
+        let Some(ration) = &mut self.ration else { return };
+        let (is_first, withheld) = (self.column == 0, self.withheld);
+        self.column = if byte == b'\n' { 0 } else { (self.column + 1) % LINE_LIMIT };
+        if is_first {
+            self.withheld = if ration.has_any(Instant::now()) { 0 } else { withheld + 1 };
+        }
+        if self.withheld == 0 {
+            ration.spend(1 + usize::from(is_first) * LINE_COST);
+        }
+        if withheld > self.withheld {
+            let note = format!("ptvmm: left out {withheld} lines of a flood");
+            self.with_file(|file| writeln!(file, "{note}"));
+            self.show(note);
+        }
+    }
+
+    fn show(&self, line: String) {
+        if self.verbose && self.withheld == 0 { text::show(&line) } else { self.tail.push(line) }
     }
 
     pub fn flush_terminal(&mut self) {
@@ -110,11 +149,7 @@ impl Console {
         if self.fail_on.is_some() && complaint::severity(&line) >= self.fail_on {
             self.switch.complain(complaint::message(&line).into());
         }
-        if self.verbose {
-            text::show(&line);
-        } else {
-            self.tail.push(line);
-        }
+        self.show(line);
         if ends_panic {
             self.switch.end(Outcome::Crash(Crash::Panic));
         }

@@ -2,7 +2,9 @@
 
 pub mod complaint;
 pub mod console;
+pub mod passt;
 pub mod power;
+mod ration;
 pub mod rtc;
 pub mod serial;
 
@@ -33,6 +35,7 @@ pub struct Devices {
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
     pub power: Power,
+    button: Pin,
 }
 
 impl Devices {
@@ -44,13 +47,11 @@ impl Devices {
         power: Power,
     ) -> Self {
         let io_apic = Arc::default();
-        let pin = Pin {
-            number: serial::PIN,
-            io_apic: Arc::clone(&io_apic),
-            interrupts: interrupts.clone(),
-        };
+        let pin =
+            |number| Pin { number, io_apic: Arc::clone(&io_apic), interrupts: interrupts.clone() };
         Self {
-            serial: SerialPort::new(pin, console),
+            serial: SerialPort::new(pin(serial::PIN), console),
+            button: pin(power::BUTTON_PIN),
             pci,
             kvm,
             io_apic,
@@ -65,6 +66,11 @@ impl Devices {
         self.serial.reset();
         self.pci.reset();
         self.kvm.iter().for_each(|kvm| kvm.bind_doorbells(&self.pci));
+    }
+
+    pub fn press_power_button(&self) {
+        self.power.expect_power_off();
+        let Ok(()) = vm_superio::Trigger::trigger(&self.button);
     }
 
     /// Passes on the output that a guest left behind. Blocks while nobody reads it.

@@ -1,6 +1,7 @@
-//! The sleep and reset registers of hardware-reduced ACPI.
+//! The sleep and reset registers of hardware-reduced ACPI, and the power button.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cpu::GuestRam;
 use vm_memory::Bytes;
@@ -10,6 +11,7 @@ use crate::machine::{Crash, Outcome, Placement, Switch};
 
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
+pub const BUTTON_PIN: u8 = 5;
 
 /// The sleep type of S5.
 pub const SOFT_OFF: u8 = 5;
@@ -25,11 +27,17 @@ pub struct Power {
     switch: Switch,
     /// Present if a reset starts the guest again.
     restarter: Option<Arc<Placement>>,
+    /// The button has been pressed, so a reset ends the run too.
+    is_going_down: AtomicBool,
 }
 
 impl Power {
     pub fn new(memory: GuestRam, switch: Switch, restarter: Option<Arc<Placement>>) -> Self {
-        Self { memory, switch, restarter }
+        Self { memory, switch, restarter, is_going_down: false.into() }
+    }
+
+    pub(super) fn expect_power_off(&self) {
+        self.is_going_down.store(true, SeqCst);
     }
 
     pub fn write_sleep(&self, value: u8) {
@@ -48,7 +56,7 @@ impl Power {
     }
 
     pub fn reset(&self) {
-        match &self.restarter {
+        match self.restarter.as_ref().filter(|_| !self.is_going_down.load(SeqCst)) {
             Some(placement) => placement.call_for_reset(),
             None => self.switch.end(Outcome::Reset),
         }

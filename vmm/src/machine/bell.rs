@@ -2,19 +2,33 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use event_manager::{EventOps, EventSet, Events, MutEventSubscriber, SubscriberId};
+use event_manager::{EventOps, EventSet, Events, MutEventSubscriber, RemoteEndpoint, SubscriberId};
 
+use super::Subscriber;
 use super::board::Board;
 use super::placement::Placement;
 use crate::error::Error;
 
-struct Bell {
+/// It rings until it is dropped.
+pub struct Bell {
+    id: SubscriberId,
+    events: RemoteEndpoint<Subscriber>,
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        let id = self.id;
+        _ = self.events.fire(move |events| _ = events.remove_subscriber(id));
+    }
+}
+
+struct Clapper {
     file: OwnedFd,
     vcpu: u8,
     placement: std::sync::Arc<Placement>,
 }
 
-impl MutEventSubscriber for Bell {
+impl MutEventSubscriber for Clapper {
     fn init(&mut self, ops: &mut EventOps) {
         // Without it, the vCPU still looks at the file after each exit.
         _ = ops.add(Events::new(&self.file, EventSet::IN | EventSet::EDGE_TRIGGERED));
@@ -26,12 +40,11 @@ impl MutEventSubscriber for Bell {
 }
 
 impl Board {
-    /// The event loop keeps a copy of the file open for the rest of the run.
-    pub fn kick_when_readable(&self, vcpu: u8, file: BorrowedFd<'_>) -> Result<(), Error> {
+    pub fn kick_when_readable(&self, vcpu: u8, file: BorrowedFd<'_>) -> Result<Bell, Error> {
         let file = file.try_clone_to_owned().map_err(Error::host("copy a file descriptor"))?;
-        let bell = Box::new(Bell { file, vcpu, placement: self.placement.clone() });
+        let bell = Box::new(Clapper { file, vcpu, placement: self.placement.clone() });
         let added: event_manager::Result<SubscriberId> =
             self.events.call_blocking(|events| Ok(events.add_subscriber(bell)));
-        added.map(drop).map_err(super::event_loop_error)
+        added.map(|id| Bell { id, events: self.events.clone() }).map_err(super::event_loop_error)
     }
 }

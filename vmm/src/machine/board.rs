@@ -11,14 +11,17 @@ use x86::cpuid::{self, Clock};
 
 use super::dormancy::Dormancy;
 use super::kvm::KvmVm;
-use super::observing::Observation;
+use super::observations::Observations;
+use super::pause::Pause;
 use super::placement::Placement;
 use super::trial::Trial;
 use super::tsc::GuestTsc;
 use super::{Interrupts, Processor, Subscriber, Switch};
 use crate::boot::Boot;
 use crate::devices::Devices;
+use crate::error::Error;
 use crate::host::HostPt;
+use crate::sandbox::{Role, Sandbox};
 use crate::stats::loss::Accounts;
 use crate::stats::{self, Stats};
 
@@ -40,7 +43,9 @@ pub struct Board {
     pub ledger: Ledger,
     /// The host's unit, if it is the source of traces under KVM.
     pub host_pt: Option<HostPt>,
-    pub observation: Option<Observation>,
+    pub observations: Arc<Observations>,
+    pub pause: Arc<Pause>,
+    pub sandbox: Sandbox,
     pub trial: Arc<Trial>,
     /// What a reset loads, unless it ends the run.
     pub reload: Option<Arc<Boot>>,
@@ -64,19 +69,29 @@ impl Board {
             kvm_exits: placement.kvm_exits.load(SeqCst),
             time_on_kvm_ns,
             time_on_soft_ns,
-            samplers: self
-                .observation
-                .iter()
-                .flat_map(|it| it.observatory.sampler_stats())
-                .collect(),
+            samplers: self.observations.sampler_stats(),
             accounts: Accounts::new(&self.ledger, self.clock),
         }
+    }
+
+    /// Starts a thread that may do only what its `role` needs.
+    pub fn spawn(
+        &self,
+        name: &'static str,
+        role: Role,
+        work: impl FnOnce() -> Result<(), Error> + Send + 'static,
+    ) -> Result<(), Error> {
+        let sandbox = self.sandbox.clone();
+        super::spawn(name, &self.switch, move || {
+            sandbox.confine(role, None).map_err(Error::Sandbox)?;
+            work()
+        })
     }
 
     /// Whether every vCPU is to leave the guest.
     #[inline]
     pub fn recalls(&self) -> bool {
-        self.switch.is_off() || self.placement.is_called()
+        self.switch.is_off() || self.placement.is_called() || self.pause.is_wanted()
     }
 }
 

@@ -6,7 +6,6 @@ use std::time::Instant;
 use apic::Phase;
 use cpu::{Cpu, Snapshot};
 use pt::flow::Place;
-use recording::Observer;
 
 use super::board::Board;
 use super::kvm::KvmVcpu;
@@ -40,14 +39,36 @@ impl Driver {
         while !self.board.switch.is_off() {
             match &mut self.on_kvm {
                 _ if self.board.placement.is_called() => self.answer_call(has_run)?,
+                _ if self.board.pause.is_wanted() => self.rest()?,
                 Some(on_kvm) if self.board.placement.on_kvm() => on_kvm.run(&mut self.vcpu)?,
                 _ => self.vcpu.run(&mut self.soft)?,
             }
             has_run = true;
         }
         self.on_kvm.iter_mut().try_for_each(|on_kvm| on_kvm.deliver_flow(&mut self.vcpu))?;
-        self.vcpu.observing.observer.iter_mut().for_each(Observer::finish);
+        self.vcpu.observing.finish();
         Ok(())
+    }
+
+    /// Sits a pause out, or up to a hand-over. Observations still start and stop.
+    fn rest(&mut self) -> Result<(), Error> {
+        let Self { board, vcpu, soft, on_kvm, .. } = self;
+        let state = match on_kvm.as_mut().filter(|_| board.placement.on_kvm()) {
+            Some(on_kvm) => {
+                on_kvm.kvm.settle(vcpu)?;
+                on_kvm.deliver_flow(vcpu)?;
+                on_kvm.kvm.registers()?
+            }
+            None => soft.state().clone(),
+        };
+        board.pause.during(|| {
+            while board.pause.is_wanted() && !board.switch.is_off() && !board.placement.is_called()
+            {
+                vcpu.attend(&state)?;
+                std::thread::park();
+            }
+            Ok(())
+        })
     }
 
     /// Meets the other vCPUs. A hand-over before the first instruction does not count.
@@ -68,7 +89,7 @@ impl Driver {
         }
         placement.meet(|| placement.dismiss(moves));
         if self.vcpu.id == 0 && moves && counts {
-            self.vcpu.observing.triggers.hit(Tracepoint::Handover);
+            self.vcpu.observing.hit(Tracepoint::Handover);
             placement.handovers.fetch_add(1, Relaxed);
             placement.handover_ns.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
         }
@@ -89,6 +110,8 @@ impl Driver {
         // By then no device can interrupt.
         self.board.placement.meet(|| ());
         self.vcpu.jump(&mut self.soft, |cpu| cpu.restore((*self.at_power_on).clone()));
+        // Not at the first start, when another vCPU may already have sent this one its INIT.
+        self.vcpu.apic.power_cycle();
         self.vcpu.power_on(Place::of(self.soft.state()));
         Ok(())
     }

@@ -9,6 +9,7 @@ use pt::host::{Now, Rewriter};
 use pt::ledger::Cause;
 use x86::VcpuState;
 
+use super::bell::Bell;
 use super::board::Board;
 use super::vcpu::Vcpu;
 use crate::error::Error;
@@ -19,6 +20,7 @@ pub struct HostSource {
     tracer: Tracer,
     rewriter: Rewriter,
     running: bool,
+    _bell: Bell,
 }
 
 fn now(vcpu: &Vcpu) -> Now {
@@ -29,9 +31,9 @@ impl HostSource {
     /// Must be called on the vCPU's own thread.
     pub fn open(host: &HostPt, board: &Board, vcpu: &Vcpu) -> Result<Self, Error> {
         let tracer = host.open().map_err(Error::NoHostPt)?;
-        board.kick_when_readable(vcpu.id, tracer.as_fd())?;
+        let _bell = board.kick_when_readable(vcpu.id, tracer.as_fd())?;
         let rewriter = Rewriter::new(host.format, Place::flat(0, 0), now(vcpu));
-        Ok(Self { tracer, rewriter, running: false })
+        Ok(Self { tracer, rewriter, running: false, _bell })
     }
 
     pub fn is_running(&self) -> bool {
@@ -41,7 +43,7 @@ impl HostSource {
     /// Traces the guest from where it now waits.
     pub fn start(&mut self, state: &VcpuState, vcpu: &mut Vcpu) -> Result<(), Error> {
         let now = now(vcpu);
-        vcpu.observing.observer.iter_mut().for_each(|it| it.start_host_source(state, now.tsc));
+        vcpu.observing.observers().for_each(|it| it.start_host_source(state, now.tsc));
         self.rewriter.resume_at(Place::of(state), now);
         self.running = true;
         Ok(self.tracer.enable()?)

@@ -1,4 +1,4 @@
-//! The running machine: a thread for each vCPU, one for events, and the caller's to watch them.
+//! The running machine: a thread for each vCPU, one for events, one for storage, and the caller's to watch them.
 
 mod bell;
 mod board;
@@ -9,8 +9,10 @@ mod instruction_clock;
 mod interrupts;
 mod kvm;
 mod msrs;
+mod observations;
 mod observing;
 mod on_kvm;
+mod pause;
 mod placement;
 mod profile;
 mod running;
@@ -33,10 +35,9 @@ use apic::ApicBus;
 use cpu::{Cpu, GuestRam, Ram};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use pt::ledger::Ledger;
-use recording::{Observatory, Phase, Plan};
-use virtio::PciBus;
+use recording::Phase;
+use virtio::{PciBus, Storage};
 use x86::VcpuState;
-use x86::cpuid::Clock;
 
 use crate::boot::Boot;
 use crate::devices::Devices;
@@ -45,6 +46,7 @@ use crate::devices::power::Power;
 use crate::error::Error;
 use crate::host::{self, HostPt};
 use crate::layout;
+use crate::sandbox::{Role, Sandbox};
 use board::{Board, trace_clock};
 use dormancy::Dormancy;
 use driver::Driver;
@@ -52,7 +54,7 @@ use instruction_clock::InstructionClock;
 pub use interrupts::Interrupts;
 use kvm::KvmVcpu;
 pub use kvm::{KvmVm, probe_host_pt};
-use observing::Observation;
+pub use observations::{Kind, Observation, Observations, Order};
 pub use placement::Placement;
 pub use profile::{PROFILES, Processor, describe_profiles};
 pub use running::{Remote, Running};
@@ -83,10 +85,12 @@ pub struct Machine {
     pci: PciBus<GuestRam>,
     events: EventManager<Subscriber>,
     calibration: Calibration,
-    /// Known once it has been asked for.
-    clock: Option<Clock>,
-    ledger: Ledger,
-    observation: Option<Observation>,
+    /// What the host observes from the start, and whether that waits for a command.
+    pub orders: Vec<Order>,
+    pub has_command: bool,
+    /// The host's directories that the guest sees.
+    pub shares: Vec<PathBuf>,
+    pub sandbox: Sandbox,
     pub trial: TrialPlan,
     /// A reset starts the guest again, and does not end the run.
     pub restarts: bool,
@@ -116,9 +120,10 @@ impl Machine {
             pci,
             events,
             calibration,
-            clock: None,
-            ledger: Ledger::default(),
-            observation: None,
+            orders: Vec::new(),
+            has_command: false,
+            shares: Vec::new(),
+            sandbox: Sandbox::default(),
             trial: TrialPlan::default(),
             restarts: false,
             switch,
@@ -155,45 +160,37 @@ impl Machine {
         self.counts_instructions = true;
     }
 
-    /// The later it is asked for, the more exact it is.
-    fn clock(&mut self) -> Clock {
-        *self.clock.get_or_insert_with(|| self.calibration.finish())
-    }
-
-    /// Has the host record and sample the guest, which sees `shares` and starts in `phase`.
-    pub fn observe(
-        &mut self,
-        (plan, triggers): (Plan, Vec<Trigger>),
-        shares: Vec<PathBuf>,
-        phase: Phase,
-    ) -> Result<(), Error> {
-        // So that an event which the host lacks costs no run.
-        triggers
-            .iter()
-            .try_for_each(|trigger| trigger.start_on_host(self.kvm.is_some()).map(drop))?;
-        let (ram, clock) = (Arc::new(self.ram.memory().clone()), self.clock());
-        let (cpus, tsc_hz, ledger) = (self.cpus, clock.tsc_hz(), self.ledger.clone());
-        let machine =
-            recording::Machine { ram, cpus, clock: trace_clock(clock), tsc_hz, shares, ledger };
-        let observatory = Observatory::new(plan, machine, phase)?;
-        self.observation = Some(Observation { observatory, triggers: triggers.into() });
-        Ok(())
-    }
-
     /// Loads the guest and starts the first vCPU. The others wait for that to start them.
     pub fn start(mut self, boot: Boot, console: Console) -> Result<Running, Error> {
         let state = boot.load(self.ram.memory())?;
-        let clock = self.clock();
+        // The later it is measured, the more exact it is.
+        let clock = self.calibration.finish();
         let Self { ram, cpus, apics, interrupts, kvm, mut events, switch, outcome, .. } = self;
-        let pci = Arc::new(self.pci);
+        self.pci.set_storage_apart();
+        let (pci, ledger) = (Arc::new(self.pci), Ledger::default());
         events.add_subscriber(Box::new(pci.clone()));
         let placement = Arc::new(Placement::new(cpus, switch.clone(), kvm.is_some()));
+        let storage_role = if self.shares.is_empty() { Role::Disks } else { Role::Shares };
+        let sandbox = self.sandbox.clone();
+        let observed = recording::Machine {
+            ram: Arc::new(ram.memory().clone()),
+            cpus,
+            clock: trace_clock(clock),
+            tsc_hz: clock.tsc_hz(),
+            shares: self.shares,
+            ledger: ledger.clone(),
+            kernel: Default::default(),
+            confine: Arc::new(move |directory| sandbox.confine(Role::Recording, directory)),
+        };
+        let observations = Arc::new(Observations::new(observed, placement.clone(), kvm.is_some()));
+        let phase = if self.has_command { Phase::Before } else { Phase::During };
+        self.orders.into_iter().try_for_each(|order| observations.add_vital(order, phase))?;
         let power = Power::new(
             ram.memory().clone(),
             switch.clone(),
             self.restarts.then(|| placement.clone()),
         );
-        let devices = Devices::new(&interrupts, pci, kvm.clone(), console, power);
+        let devices = Devices::new(&interrupts, pci.clone(), kvm.clone(), console, power);
         let board = Board {
             devices: devices.into(),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
@@ -203,9 +200,11 @@ impl Machine {
             tsc: GuestTsc::new(self.counts_instructions.then(|| InstructionClock::new(cpus))),
             events: events.remote_endpoint(),
             processor: self.processor,
-            ledger: self.ledger,
+            ledger,
             host_pt: self.host_pt,
-            observation: self.observation,
+            observations,
+            pause: Arc::default(),
+            sandbox: self.sandbox,
             clock,
             ram,
             kvm,
@@ -214,15 +213,21 @@ impl Machine {
             interrupts,
             switch,
         };
-        spawn("events", &board.switch, move || {
-            loop {
-                events.run().map_err(event_loop_error)?;
-            }
-        })?;
+        let mut storage = EventManager::<Subscriber>::new().map_err(event_loop_error)?;
+        storage.add_subscriber(Box::new(Storage(pci)));
+        for (name, role, mut events) in
+            [("events", Role::Events, events), ("storage", storage_role, storage)]
+        {
+            board.spawn(name, role, move || {
+                loop {
+                    events.run().map_err(event_loop_error)?;
+                }
+            })?;
+        }
         let vcpus_stopped = start_vcpus(&board, &state)?;
         if board.kvm.is_some() {
             let placement = board.placement.clone();
-            spawn("placement", &board.switch, move || {
+            board.spawn("placement", Role::Events, move || {
                 if let Some(count) =
                     std::env::var(FORCE_HANDOVERS).ok().and_then(|it| it.parse().ok())
                 {
@@ -248,7 +253,7 @@ fn start_vcpus(board: &Board, state: &VcpuState) -> Result<Receiver<()>, Error> 
     let still_running = Arc::new(AtomicUsize::new(engines.len()));
     for (id, soft, kvm) in engines {
         let (own, stopped, still_running) = (board.clone(), stopped.clone(), still_running.clone());
-        spawn("vcpu", &board.switch, move || {
+        board.spawn("vcpu", Role::Vcpu, move || {
             Driver::new(id, own.clone(), soft, kvm).run()?;
             if still_running.fetch_sub(1, Ordering::SeqCst) == 1 {
                 own.devices.flush();

@@ -4,43 +4,44 @@ use std::sync::Arc;
 
 use cpu::Cpu;
 use pt::flow::{Batch, Demand};
-use recording::{Observatory, Observer, Wishes};
+use recording::{Observer, Wishes};
 use x86::VcpuState;
 
 use super::board::Board;
+use super::observations::{Observation, Observations};
 use super::trial::Lookout;
-use super::triggers::{Tracepoint, Trigger, Triggers};
+use super::triggers::{Tracepoint, Triggers};
 use crate::error::Error;
+use crate::sync::lock;
 
-/// What the host observes of a machine.
-#[derive(Clone)]
-pub struct Observation {
-    pub observatory: Arc<Observatory>,
-    pub triggers: Arc<[Trigger]>,
+/// A vCPU's part in one observation.
+struct Post {
+    observation: Arc<Observation>,
+    observer: Observer,
+    triggers: Triggers,
+    wishes: Wishes,
+    /// The vCPU's gaps, while there is a tracepoint on them.
+    gaps: u64,
 }
 
 /// With no observation, it asks for nothing.
 pub struct Observing {
-    pub observer: Option<Observer>,
-    pub triggers: Triggers,
-    pub wishes: Wishes,
+    all: Arc<Observations>,
+    /// That of the list from which the posts come.
+    generation: u64,
+    posts: Vec<Post>,
     /// The software CPU has yet to hear of a refresh, and whether that changed the wishes.
     untold: Option<bool>,
-    /// The vCPU's gaps, while there is a tracepoint on them.
-    gaps: u64,
     vcpu: u8,
 }
 
 impl Observing {
     pub fn new(vcpu: u8, board: &Board) -> Self {
-        let observer =
-            board.observation.as_ref().map(|it| Observer::new(it.observatory.clone(), vcpu));
         Self {
-            observer,
-            triggers: Triggers::default(),
-            wishes: Wishes::default(),
+            all: board.observations.clone(),
+            generation: 0,
+            posts: Vec::new(),
             untold: None,
-            gaps: 0,
             vcpu,
         }
     }
@@ -48,60 +49,133 @@ impl Observing {
     /// Whether the vCPU is to stop, and to call [`attend`](Self::attend).
     #[inline]
     pub fn needs_attention(&self) -> bool {
-        self.observer.as_ref().is_some_and(|it| it.needs_refresh() || self.triggers.is_due())
+        self.generation != self.all.generation()
+            || self.posts.iter().any(|it| it.observer.needs_refresh() || it.triggers.is_due())
     }
 
     /// Takes samples, and starts and stops consumers. All flow must have been delivered.
     pub fn attend(&mut self, board: &Board, state: &VcpuState, tsc: u64) -> Result<(), Error> {
-        let (Some(observer), Some(observation)) = (&mut self.observer, &board.observation) else {
-            return Ok(());
-        };
-        self.triggers
-            .take_due()
-            .for_each(|(sampler, due)| observer.sample(sampler, due, state, tsc));
-        if observer.needs_refresh() {
-            let wishes = observer.refresh(state, tsc)?;
-            let has_changed = wishes != self.wishes;
-            if has_changed {
-                self.triggers.keep_running(
-                    &observation.triggers,
-                    &wishes.samplers,
-                    board,
-                    self.vcpu,
-                )?;
-                self.gaps = board.ledger.gaps(self.vcpu);
-            }
-            (self.wishes, self.untold) = (wishes, Some(has_changed || self.untold == Some(true)));
+        let generation = self.all.generation();
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.follow_list();
         }
+        for mut post in std::mem::take(&mut self.posts) {
+            match post.attend(board, self.vcpu, state, tsc) {
+                Ok(has_changed) => {
+                    self.untold = self.untold.max(has_changed);
+                    self.posts.push(post);
+                }
+                Err(error) if post.observation.is_vital => return Err(error),
+                Err(error) => {
+                    lock(&post.observation.failure).get_or_insert(error);
+                    self.untold = Some(true);
+                }
+            }
+        }
+        self.all.acknowledge(self.vcpu, generation);
         Ok(())
+    }
+
+    fn follow_list(&mut self) {
+        let running = self.all.running();
+        let has_ended =
+            |post: &mut Post| !running.iter().any(|it| Arc::ptr_eq(it, &post.observation));
+        self.posts.extract_if(.., has_ended).for_each(|mut post| post.observer.finish());
+        for observation in running {
+            if !self.posts.iter().any(|post| Arc::ptr_eq(&observation, &post.observation)) {
+                let observer = Observer::new(observation.observatory.clone(), self.vcpu);
+                let (triggers, wishes, gaps) = Default::default();
+                self.posts.push(Post { observation, observer, triggers, wishes, gaps });
+            }
+        }
+        self.untold = Some(true);
+    }
+
+    /// Passes on the last of the trace, at the end of the run.
+    pub fn finish(&mut self) {
+        self.observers().for_each(Observer::finish);
     }
 
     /// Tells the software CPU what is wanted. A `lookout` has probes of its own.
     pub fn instruct(&mut self, cpu: &mut Cpu, lookout: Option<&mut Lookout>) {
+        let wishes = || self.posts.iter().map(|post| &post.wishes);
+        let probes = || wishes().flat_map(|it| it.probes.clone()).collect::<Vec<_>>();
         match lookout {
-            Some(it) if it.has_news() || self.untold.is_some() => {
-                it.set_probes(cpu, &self.wishes.probes)
-            }
-            None if self.untold.is_some() => cpu.set_probes(self.wishes.probes.clone()),
+            Some(it) if it.has_news() || self.untold.is_some() => it.set_probes(cpu, &probes()),
+            None if self.untold.is_some() => cpu.set_probes(probes()),
             _ => {}
         }
         if let Some(has_changed) = self.untold.take() {
-            cpu.announce_code(self.wishes.code, !has_changed);
+            cpu.announce_code(wishes().any(|it| it.code), !has_changed);
         }
+    }
+
+    /// Whether the host's PT will not do as the source.
+    pub fn needs_software_cpu(&self) -> bool {
+        self.posts.iter().any(|post| post.wishes.software_cpu)
+    }
+
+    pub fn observers(&mut self) -> impl Iterator<Item = &mut Observer> {
+        self.posts.iter_mut().map(|post| &mut post.observer)
+    }
+
+    pub fn crash(&self) {
+        self.posts.iter().for_each(|post| post.observer.crash());
+    }
+
+    pub fn runs_code(&mut self, state: &VcpuState, page: u64, tsc: u64) {
+        for post in self.posts.iter_mut().filter(|post| post.wishes.code) {
+            post.observer.runs_code(state, page, tsc);
+        }
+    }
+
+    #[inline]
+    pub fn hit(&mut self, point: Tracepoint) {
+        self.posts.iter_mut().for_each(|post| post.triggers.hit(point));
     }
 
     #[inline]
     pub fn demand(&self) -> Demand {
-        self.observer.as_ref().map_or(Demand::OFF, Observer::demand)
+        self.posts.iter().fold(Demand::OFF, |demand, post| demand.and(post.observer.demand()))
     }
 
     #[inline]
     pub fn flow(&mut self, batch: Batch<'_>, board: &Board) {
-        let Some(observer) = &mut self.observer else { return };
-        observer.flow(batch);
-        if self.triggers.is_enabled(Tracepoint::Loss) {
-            let before = std::mem::replace(&mut self.gaps, board.ledger.gaps(self.vcpu));
-            (before..self.gaps).for_each(|_| self.triggers.hit(Tracepoint::Loss));
+        self.observers().for_each(|observer| observer.flow(batch));
+        for post in self.posts.iter_mut().filter(|it| it.triggers.is_enabled(Tracepoint::Loss)) {
+            let before = std::mem::replace(&mut post.gaps, board.ledger.gaps(self.vcpu));
+            (before..post.gaps).for_each(|_| post.triggers.hit(Tracepoint::Loss));
         }
+    }
+}
+
+impl Post {
+    /// If there was a refresh, says whether it changed the wishes.
+    fn attend(
+        &mut self,
+        board: &Board,
+        vcpu: u8,
+        state: &VcpuState,
+        tsc: u64,
+    ) -> Result<Option<bool>, Error> {
+        self.triggers
+            .take_due()
+            .for_each(|(sampler, due)| self.observer.sample(sampler, due, state, tsc));
+        if !self.observer.needs_refresh() {
+            return Ok(None);
+        }
+        let wishes = self.observer.refresh(state, tsc)?;
+        let has_changed = wishes != self.wishes;
+        if has_changed {
+            self.triggers.keep_running(
+                &self.observation.triggers,
+                &wishes.samplers,
+                board,
+                vcpu,
+            )?;
+            self.gaps = board.ledger.gaps(vcpu);
+        }
+        self.wishes = wishes;
+        Ok(Some(has_changed))
     }
 }

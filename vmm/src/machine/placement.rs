@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use bitfield_struct::bitfield;
 use rustix::process::Pid;
 
 use super::{Switch, kvm};
@@ -21,6 +22,31 @@ const QUIET_SPELL: Duration = Duration::from_secs(1);
 
 /// How soon a vCPU that waits for the others notices that the machine is off.
 const PATIENCE: Duration = Duration::from_millis(50);
+
+/// Why a vCPU needs the software CPU.
+#[bitfield(u8)]
+#[derive(PartialEq, Eq)]
+pub struct Holds {
+    pub guest_trace: bool,
+    /// KVM cannot pass RDPMC on.
+    pub guest_counters: bool,
+    pub host_tracing: bool,
+    pub injection: bool,
+    #[bits(4)]
+    __: u8,
+}
+
+impl Holds {
+    pub fn names(self) -> Vec<&'static str> {
+        let named = [
+            (self.guest_trace(), "guest_trace"),
+            (self.guest_counters(), "guest_counters"),
+            (self.host_tracing(), "host_tracing"),
+            (self.injection(), "injection"),
+        ];
+        named.into_iter().filter(|it| it.0).map(|it| it.1).collect()
+    }
+}
 
 pub struct Placement {
     cpus: u8,
@@ -35,8 +61,8 @@ pub struct Placement {
     /// How many vCPUs have arrived, and how many meetings are over.
     meeting: Mutex<(u8, u64)>,
     met: Condvar,
-    /// The vCPUs that need the software CPU now.
-    holders: AtomicUsize,
+    /// Each vCPU's [`Holds`].
+    holds: Vec<AtomicU8>,
     /// One has needed it since the watcher last looked.
     needed: AtomicBool,
     stays: Mutex<Stays>,
@@ -75,7 +101,7 @@ impl Placement {
             resets: false.into(),
             meeting: Mutex::default(),
             met: Condvar::new(),
-            holders: 0.into(),
+            holds: (0..cpus).map(|_| 0.into()).collect(),
             needed: false.into(),
             stays: Stays { since: Instant::now(), earlier: Default::default() }.into(),
             handovers: 0.into(),
@@ -132,14 +158,19 @@ impl Placement {
     }
 
     /// Says that a vCPU has begun or ceased to need the software CPU.
-    pub fn hold(&self, holds: bool) {
-        self.holders.fetch_add(if holds { 1 } else { usize::MAX }, SeqCst);
+    pub fn hold(&self, vcpu: u8, holds: Holds) {
+        self.holds[usize::from(vcpu)].store(holds.into(), SeqCst);
         self.needed.store(true, SeqCst);
+    }
+
+    /// Those of all vCPUs.
+    pub fn holds(&self) -> Holds {
+        self.holds.iter().fold(0, |all, it| all | it.load(SeqCst)).into()
     }
 
     /// Whether the stopped VM may move: a trace may have begun since the call.
     pub fn may_move(&self) -> bool {
-        self.holders.load(SeqCst) == 0
+        self.holds() == Holds::new()
     }
 
     /// Ends a call. Only for the last vCPU to arrive at a meeting.

@@ -17,6 +17,8 @@ pub enum Outcome {
     /// The guest has said this, and `--fail-on` names it.
     Complaint(String),
     Timeout,
+    /// The guest has not obeyed its power button in time.
+    ForcedOff,
     Failed(Error),
 }
 

@@ -118,10 +118,10 @@ impl Tracing {
         Some(self.has_host_source && suits && Place::flat(at.ip, 0).cpl == at.cpl)
     }
 
-    /// KVM cannot pass RDPMC on, and gives flow only through the host source.
-    pub fn needs_software_cpu(&self) -> bool {
+    /// KVM gives flow only through the host source.
+    pub fn unit_needs_software_cpu(&self) -> bool {
         let is_served = self.has_host_source && self.suits_host;
-        self.unit.as_ref().is_some_and(IntelPt::is_enabled) && !is_served || self.pmu.is_counting()
+        self.unit.as_ref().is_some_and(IntelPt::is_enabled) && !is_served
     }
 
     pub fn change_source(&mut self) {

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use perf_host::{Rate, Sampler, Target};
 
+use super::bell::Bell;
 use super::board::Board;
 use crate::error::Error;
 
@@ -30,7 +31,9 @@ impl Tracepoint {
 
 #[derive(Clone, Debug)]
 pub enum Trigger {
-    Host(String, Rate),
+    /// One of the host's events, by its name, which has yet to be [tried](Self::tried).
+    Named(String, Rate),
+    Host(String, Target, Rate),
     /// With its period.
     Own(Tracepoint, u64),
     /// The observer sees to these itself.
@@ -38,19 +41,23 @@ pub enum Trigger {
 }
 
 impl Trigger {
-    /// Starts the host's event on this thread, if it is such a trigger. On the software CPU the guest
-    /// is user code, so the right to sample only that will do.
-    pub fn start_on_host(&self, uses_kvm: bool) -> Result<Option<Sampler>, Error> {
-        let Self::Host(name, rate) = self else { return Ok(None) };
-        let started = Target::named(name).and_then(|target| match Sampler::start(target, *rate) {
+    /// Looks the host's event up, which a vCPU may not, and sees that it opens. On the software CPU the
+    /// guest is user code, so the right to sample only that will do.
+    pub fn tried(self, uses_kvm: bool) -> Result<Self, Error> {
+        let Self::Named(name, rate) = self else { return Ok(self) };
+        let tried = |target| Sampler::start(target, rate).map(|_| target);
+        let target = Target::named(&name).and_then(|target| match tried(target) {
             Err(error)
                 if error.errno == Some(libc::EACCES) && !uses_kvm && !target.is_tracepoint() =>
             {
-                Sampler::start(target.user_only(), *rate)
+                tried(target.user_only())
             }
-            started => started,
+            result => result,
         });
-        started.map(Some).map_err(|error| Error::Sampler(name.clone(), error))
+        match target {
+            Ok(target) => Ok(Self::Host(name, target, rate)),
+            Err(error) => Err(Error::Sampler(name, error)),
+        }
     }
 }
 
@@ -63,7 +70,7 @@ struct Countdown {
 /// The triggers that are running on one vCPU, each with the number of its sampler.
 #[derive(Default)]
 pub struct Triggers {
-    on_host: Vec<(usize, Sampler)>,
+    on_host: Vec<(usize, Sampler, Option<Bell>)>,
     own: Vec<(usize, Countdown)>,
     /// A bit for each tracepoint that has a user.
     enabled: u8,
@@ -89,12 +96,12 @@ impl Triggers {
             }
             if let &Trigger::Own(point, period) = trigger {
                 self.own.push((index, Countdown { point, period, hits: 0 }));
-            } else if let Some(sampler) = trigger.start_on_host(board.kvm.is_some())? {
-                board
-                    .kvm
-                    .iter()
-                    .try_for_each(|_| board.kick_when_readable(vcpu, sampler.as_fd()))?;
-                self.on_host.push((index, sampler));
+            } else if let &Trigger::Host(ref name, target, rate) = trigger {
+                let sampler =
+                    Sampler::start(target, rate).map_err(|it| Error::Sampler(name.clone(), it))?;
+                let bell =
+                    board.kvm.as_ref().map(|_| board.kick_when_readable(vcpu, sampler.as_fd()));
+                self.on_host.push((index, sampler, bell.transpose()?));
             }
         }
         self.enabled = self.own.iter().fold(0, |bits, it| bits | 1 << it.1.point as u8);
@@ -124,7 +131,7 @@ impl Triggers {
     /// Each sampler with samples due, and their number.
     pub fn take_due(&mut self) -> impl Iterator<Item = (usize, u64)> {
         self.is_due = false;
-        let on_host = self.on_host.iter_mut().map(|(index, sampler)| {
+        let on_host = self.on_host.iter_mut().map(|(index, sampler, _)| {
             let samples = sampler.take();
             (*index, samples.taken + samples.lost)
         });

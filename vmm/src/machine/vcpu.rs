@@ -13,6 +13,7 @@ use x86::{GeneralProtection, Gpr, VcpuState};
 use super::board::Board;
 use super::msrs::{self, PlainMsrs};
 use super::observing::Observing;
+use super::placement::Holds;
 use super::tracing::Tracing;
 use super::trial::Lookout;
 use super::triggers::Tracepoint;
@@ -27,8 +28,7 @@ const POLL: Duration = Duration::from_micros(200);
 pub struct Vcpu {
     board: Board,
     pub id: u8,
-    /// Whether it keeps the VM on the software CPU.
-    holds: bool,
+    holds: Holds,
     pub apic: LocalApic,
     pub tsc: GuestTsc,
     cpuid: cpuid::Table,
@@ -50,14 +50,13 @@ impl Vcpu {
             msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
             lookout: board.trial.ambushes.clone().map(Lookout::new),
             id,
-            holds: false,
+            holds: Holds::new(),
             board,
         }
     }
 
-    /// Puts all but the core and the TSC in the state of power-on, with the core at `place`.
+    /// Puts all but the core, the APIC and the TSC in the state of power-on, with the core at `place`.
     pub fn power_on(&mut self, place: Place) {
-        self.apic.power_cycle();
         self.msrs = PlainMsrs::new(self.board.clock, self.board.kvm.is_some());
         self.tracing.power_on(&self.board, place);
         self.review_hold();
@@ -99,23 +98,24 @@ impl Vcpu {
     /// Must be called when flow starts to come from another source.
     pub fn change_source(&mut self) {
         self.tracing.change_source();
-        self.observing.observer.iter_mut().for_each(Observer::change_source);
+        self.observing.observers().for_each(Observer::change_source);
     }
 
     /// Whether it keeps the VM on the software CPU, or would have it there.
     pub fn holds(&self) -> bool {
-        self.holds
+        self.holds != Holds::new()
     }
 
     /// Tells the placement if the vCPU has begun or ceased to need the software CPU.
     pub fn review_hold(&mut self) {
         let is_served = self.tracing.has_host_source || self.observing.demand().is_off();
-        let holds = self.tracing.needs_software_cpu()
-            || self.observing.wishes.software_cpu
-            || self.board.trial.needs_software_cpu()
-            || !is_served;
+        let holds = Holds::new()
+            .with_guest_trace(self.tracing.unit_needs_software_cpu())
+            .with_guest_counters(self.tracing.pmu.is_counting())
+            .with_host_tracing(self.observing.needs_software_cpu() || !is_served)
+            .with_injection(self.board.trial.needs_software_cpu());
         if std::mem::replace(&mut self.holds, holds) != holds {
-            self.board.placement.hold(holds);
+            self.board.placement.hold(self.id, holds);
         }
     }
 
@@ -141,7 +141,7 @@ impl Vcpu {
     }
 
     pub fn crash(&self, crash: Crash) {
-        self.observing.observer.iter().for_each(Observer::crash);
+        self.observing.crash();
         self.board.switch.end(Outcome::Crash(crash));
     }
 
@@ -192,14 +192,14 @@ impl Vcpu {
     pub fn take_pmi(&mut self) -> bool {
         let is_due = self.tracing.take_pmi();
         if is_due {
-            self.observing.triggers.hit(Tracepoint::Pmi);
+            self.observing.hit(Tracepoint::Pmi);
         }
         is_due
     }
 
     fn hit_msr_tracepoints(&mut self) {
-        self.observing.triggers.hit(Tracepoint::Exit);
-        self.observing.triggers.hit(Tracepoint::Msr);
+        self.observing.hit(Tracepoint::Exit);
+        self.observing.hit(Tracepoint::Msr);
     }
 
     fn has_signal(&mut self, accepts: Accepts) -> bool {
@@ -232,17 +232,17 @@ impl Vcpu {
 
 impl Bus for Vcpu {
     fn read_port(&mut self, port: u16, data: &mut [u8]) {
-        self.observing.triggers.hit(Tracepoint::Exit);
+        self.observing.hit(Tracepoint::Exit);
         self.board.devices.read_port(port, data);
     }
 
     fn write_port(&mut self, port: u16, data: &[u8]) {
-        self.observing.triggers.hit(Tracepoint::Exit);
+        self.observing.hit(Tracepoint::Exit);
         self.board.devices.write_port(port, data);
     }
 
     fn read_mmio(&mut self, address: u64, data: &mut [u8]) {
-        self.observing.triggers.hit(Tracepoint::Exit);
+        self.observing.hit(Tracepoint::Exit);
         if self.apic.has_address(address) && data.len() == 4 {
             data.copy_from_slice(&self.apic.read_mmio(address, self.tsc.now()).to_le_bytes());
         } else {
@@ -251,7 +251,7 @@ impl Bus for Vcpu {
     }
 
     fn write_mmio(&mut self, address: u64, data: &[u8]) {
-        self.observing.triggers.hit(Tracepoint::Exit);
+        self.observing.hit(Tracepoint::Exit);
         match data.try_into() {
             Ok(value) if self.apic.has_address(address) => {
                 self.apic.write_mmio(address, u32::from_le_bytes(value), self.tsc.now());
@@ -360,10 +360,10 @@ impl Bus for Vcpu {
     }
 
     fn probe(&mut self, state: &VcpuState) {
-        self.observing.observer.iter_mut().for_each(|it| it.probe(state, self.tsc.now()));
+        self.observing.observers().for_each(|it| it.probe(state, self.tsc.now()));
     }
 
     fn runs_code(&mut self, state: &VcpuState, page: u64) {
-        self.observing.observer.iter_mut().for_each(|it| it.runs_code(state, page, self.tsc.now()));
+        self.observing.runs_code(state, page, self.tsc.now());
     }
 }

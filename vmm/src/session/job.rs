@@ -41,6 +41,8 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
         directory: text(directory),
         perf: perf.map(text),
         build_id_cache: build_id_cache().map(text),
+        shares: Vec::new(),
+        has_user_network: false,
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         time_ns: time_ns(),
         umask: umask(),
@@ -61,8 +63,11 @@ pub fn refresh(mut job: Job) -> Job {
 }
 
 pub fn shares(job: &Job) -> Vec<Share> {
-    let share =
-        |tag, path: &[u8], writable| Share { tag, path: OsStr::from_bytes(path).into(), writable };
+    let share = |tag: &str, path: &[u8], writable| Share {
+        tag: tag.into(),
+        path: OsStr::from_bytes(path).into(),
+        writable,
+    };
     let mut shares = vec![share(ROOT_TAG, b"/", false)];
     shares.extend(job.shares_directory().then(|| share(CWD_TAG, &job.directory, true)));
     shares.extend(job.build_id_cache.iter().map(|path| share(BUILD_ID_TAG, path, true)));

@@ -28,6 +28,7 @@ pub use self::job::program;
 use self::link::Link;
 pub use self::signals::Requests;
 use self::terminal::RawMode;
+pub use self::terminal::restore as restore_terminal;
 
 /// How long output that a stopped guest left behind may wait for its reader.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
@@ -55,10 +56,10 @@ pub enum Error {
 }
 
 /// A host directory that the guest expects as a virtio-fs device.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Share {
     /// The device's tag.
-    pub tag: &'static str,
+    pub tag: String,
     /// The directory.
     pub path: PathBuf,
     /// Whether the guest may change it.
@@ -88,7 +89,17 @@ impl Session {
         Ok(Self { shares: job::shares(&job), job, is_shell: command.is_empty() })
     }
 
-    /// The directories to share.
+    /// Has the guest mount `share` where the host has it.
+    pub fn mount(&mut self, share: &Share) {
+        self.job.shares.push((share.tag.clone(), share.path.as_os_str().as_encoded_bytes().into()));
+    }
+
+    /// Has the guest set up its side of `--net user`.
+    pub fn join_user_network(&mut self) {
+        self.job.has_user_network = true;
+    }
+
+    /// The directories that it needs shared.
     pub fn shares(&self) -> &[Share] {
         &self.shares
     }

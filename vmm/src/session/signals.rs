@@ -14,12 +14,12 @@ use vmm_sys_util::signal::{Error as SignalError, block_signal, create_sigset};
 use super::link::Link;
 use super::{spawn, terminal};
 
-/// The standard signals that can be caught and whose default action ends the process.
-const FATAL: [c_int; 20] = {
+/// The standard signals that can be caught and whose default action ends the process. SIGSYS is the sandbox's.
+const FATAL: [c_int; 19] = {
     use libc::*;
     [
         SIGHUP, SIGINT, SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGUSR1, SIGSEGV,
-        SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGXFSZ, SIGVTALRM, SIGPROF, SIGPWR, SIGSYS,
+        SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGXFSZ, SIGVTALRM, SIGPROF, SIGPWR,
     ]
 };
 
@@ -48,24 +48,27 @@ pub fn forward(link: Arc<Link>, is_raw: bool) -> io::Result<()> {
     })
 }
 
-/// SIGUSR1, as a request that a thread waits for.
+/// Signals, as requests that a thread waits for.
 pub struct Requests(libc::sigset_t);
 
 impl Requests {
-    /// Keeps the signal from this thread and all that it starts, so it must come before any other.
-    pub fn intercept() -> io::Result<Self> {
-        block_signal(libc::SIGUSR1).or_else(|error| match error {
-            SignalError::SignalAlreadyBlocked(_) => Ok(()),
-            error => Err(io::Error::other(error.to_string())),
-        })?;
-        Ok(Self(create_sigset(&[libc::SIGUSR1])?))
+    /// Keeps the signals from this thread and all that it starts, so it must come before any other.
+    pub fn intercept(signals: &[c_int]) -> io::Result<Self> {
+        for &signal in signals {
+            block_signal(signal).or_else(|error| match error {
+                SignalError::SignalAlreadyBlocked(_) => Ok(()),
+                error => Err(io::Error::other(error.to_string())),
+            })?;
+        }
+        Ok(Self(create_sigset(signals)?))
     }
 
-    pub fn serve(self, act: impl Fn() + Send + 'static) -> io::Result<()> {
+    pub fn serve(self, act: impl Fn(c_int) + Send + 'static) -> io::Result<()> {
         spawn("requests", move || {
+            let mut signal = 0;
             // SAFETY: the set is valid, and the signal's number goes to a local.
-            while unsafe { libc::sigwait(&self.0, &mut 0) } == 0 {
-                act();
+            while unsafe { libc::sigwait(&self.0, &mut signal) } == 0 {
+                act(signal);
             }
         })
     }

@@ -70,7 +70,7 @@ impl Guest {
         })
     }
 
-    /// What has been logged since the last call. That is all that came before the last message.
+    /// What has been logged since the last call, up to a bound in all. That is all that came before the last message.
     pub fn news(&mut self) -> String {
         let news = self.log_from(self.seen);
         self.seen += news.len() as u64;
@@ -82,8 +82,8 @@ impl Guest {
     }
 
     fn log_from(&self, offset: u64) -> Vec<u8> {
-        let size = self.log.metadata().map_or(0, |it| it.len()).saturating_sub(offset);
-        let mut bytes = vec![0; size.min(MAX_LOG) as usize];
+        let size = self.log.metadata().map_or(0, |it| it.len()).min(MAX_LOG);
+        let mut bytes = vec![0; size.saturating_sub(offset) as usize];
         _ = self.log.read_exact_at(&mut bytes, offset);
         bytes
     }

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use images::{Cache, Kernel};
@@ -20,6 +20,9 @@ use crate::error::Error;
 use crate::{status, text};
 
 const MAX_PERF_DATA: usize = 64 << 20;
+
+/// How long a kernel gets to finish a complaint.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// Tests that can share a boot.
 pub struct Batch<'a> {
@@ -95,11 +98,12 @@ impl<'a> Runner<'a> {
 
     /// Follows the guest to the end of the test `name`, or else of its boot.
     fn follow(&self, guest: &mut Guest, test: &Test, name: Option<&str>) -> Result<Run, Error> {
-        let (mut run, deadline) = (Run::default(), Instant::now() + self.options.timeout);
+        let (mut run, mut deadline) = (Run::default(), Instant::now() + self.options.timeout);
+        let mut news = String::new();
         let mut restarts = test.setup.restarts;
         name.inspect(|name| guest.ask(name));
         let silence = loop {
-            match guest.receive(deadline) {
+            match guest.receive(deadline.min(Instant::now() + LAST_WORDS)) {
                 Ok(Message::Ready(release)) if name.is_none() => run.release = release,
                 Ok(Message::Ready(_)) if std::mem::take(&mut restarts) => {
                     guest.ask(AFTER_RESTART);
@@ -113,11 +117,19 @@ impl<'a> Runner<'a> {
                 Ok(Message::Pass) => {}
                 Ok(Message::Skip(why)) => run.skipped = Some(why),
                 Ok(Message::Fail(why)) => run.failure = Some(why),
+                // A kernel that has oopsed may never answer.
+                Err(Silence::Late) if Instant::now() < deadline => {
+                    news += &guest.news();
+                    if first_complaint(&news, test).is_some() {
+                        deadline = deadline.min(Instant::now() + LAST_WORDS);
+                    }
+                    continue;
+                }
                 Err(silence) => break Some(silence),
             }
             break None;
         };
-        let news = guest.news();
+        news += &guest.news();
         let last_words = || {
             news.lines()
                 .rev()

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub mod bare_metal;
 pub mod decode;
 pub mod exactness;
 pub mod weave;

@@ -113,7 +113,7 @@ impl Share {
         offset: u64,
         mut data: Buffers<'_, impl BitmapSlice>,
     ) -> Result<WriteOut> {
-        let size = self.modify(node, |share| data.empty_into(share.writer(node)?, offset))?;
+        let size = self.modify(node, |share| data.empty_into(share.writer(node)?, Some(offset)))?;
         Ok(WriteOut { size: size as u32, unused: 0 })
     }
 

@@ -30,12 +30,12 @@ const CLASS_OTHER_STORAGE: u32 = 0x01_80_00;
 /// second, which therefore has to exceed 256.
 const QUEUE_SIZES: [u16; 2] = [128, 512];
 
-/// What the guest may do to a share. The host enforces it.
+/// What the guest may do to a share or a disk. The host enforces it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// The guest can change nothing, and may take a minute to see a change on the host.
+    /// The guest can change nothing, and may take a minute to see a change to a share.
     ReadOnly,
-    /// Each side sees the other's writes by the time it opens a file that the other has closed.
+    /// In a share, each side sees the other's writes by the time it opens a file that the other has closed.
     ReadWrite,
 }
 
@@ -82,6 +82,10 @@ impl<M: GuestMemory> Device<M> for FileSystem {
             queue_sizes: QUEUE_SIZES.into(),
             config,
         }
+    }
+
+    fn is_storage(&self) -> bool {
+        true
     }
 
     fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault> {

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bitfield_struct::bitfield;
-use event_manager::{EventOps, EventSubscriber, Events};
+use event_manager::{EventOps, EventSubscriber, Events, MutEventSubscriber};
 use vm_memory::GuestMemory;
 use vmm_sys_util::eventfd::EventFd;
 
 use self::config::{ConfigSpace, Identity};
 use crate::device::Device;
+use crate::entropy::Entropy;
 use crate::transport::{BAR_SIZE, Function};
-use crate::{Console, Error, FileSystem};
+use crate::{Block, Console, Error, FileSystem, Network};
 
 /// The I/O ports that belong to the bus.
 pub const CONFIG_PORTS: RangeInclusive<u16> = ADDRESS_PORT..=DATA_PORT + 3;
@@ -87,6 +88,27 @@ impl<M: GuestMemory + Clone> PciBus<M> {
         self.add(Box::new(console))
     }
 
+    /// Puts a virtio-blk device in the next slot.
+    pub fn add_disk(&mut self, disk: Block) -> Result<(), Error> {
+        self.add(Box::new(disk))
+    }
+
+    /// Puts a virtio-net device in the next slot.
+    pub fn add_network(&mut self, network: Network) -> Result<(), Error> {
+        self.add(Box::new(network))
+    }
+
+    /// Puts a virtio-rng device in the next slot.
+    pub fn add_entropy(&mut self) -> Result<(), Error> {
+        self.add(Box::new(Entropy))
+    }
+
+    /// Leaves the disks and file systems added so far to the event loop to which a [`Storage`]
+    /// subscribes. No other thread then waits for the host's files, or opens any.
+    pub fn set_storage_apart(&mut self) {
+        self.functions.iter_mut().for_each(Function::set_apart_if_storage);
+    }
+
     /// There is no firmware, so the bus assigns the BAR itself.
     fn add(&mut self, device: Box<dyn Device<M>>) -> Result<(), Error> {
         let (index, size) = (self.functions.len(), u64::from(BAR_SIZE));
@@ -132,7 +154,7 @@ impl<M: GuestMemory> PciBus<M> {
         }
     }
 
-    /// Takes a write to the window. One that notifies a queue also serves it.
+    /// Takes a write to the window. One that notifies a queue also serves it, unless that is set apart.
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
         if let Some((function, offset)) = self.claimant(address) {
             function.write_bar(offset, data);
@@ -183,9 +205,11 @@ struct Token {
     source: usize,
 }
 
-impl<M: GuestMemory> EventSubscriber for PciBus<M> {
-    fn init(&self, ops: &mut EventOps) {
-        for (index, function) in self.functions.iter().enumerate() {
+impl<M: GuestMemory> PciBus<M> {
+    fn subscribe(&self, ops: &mut EventOps, apart: bool) {
+        for (index, function) in
+            self.functions.iter().enumerate().filter(|it| it.1.is_apart == apart)
+        {
             for (source, (fd, interest)) in function.sources().into_iter().enumerate() {
                 let token = Token::new().with_function(index).with_source(source);
                 if let Err(error) = ops.add(Events::with_data_raw(fd, token.into(), interest)) {
@@ -193,6 +217,25 @@ impl<M: GuestMemory> EventSubscriber for PciBus<M> {
                 }
             }
         }
+    }
+}
+
+/// Serves the devices that a bus has [set apart](PciBus::set_storage_apart).
+pub struct Storage<M>(pub Arc<PciBus<M>>);
+
+impl<M: GuestMemory> MutEventSubscriber for Storage<M> {
+    fn init(&mut self, ops: &mut EventOps) {
+        self.0.subscribe(ops, true);
+    }
+
+    fn process(&mut self, events: Events, ops: &mut EventOps) {
+        EventSubscriber::process(&*self.0, events, ops);
+    }
+}
+
+impl<M: GuestMemory> EventSubscriber for PciBus<M> {
+    fn init(&self, ops: &mut EventOps) {
+        self.subscribe(ops, false);
     }
 
     fn process(&self, events: Events, _: &mut EventOps) {

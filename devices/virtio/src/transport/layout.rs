@@ -104,7 +104,10 @@ pub fn config_space(device: &Description, bar: u32) -> (ConfigSpace, Landmarks) 
     let notify_len = device.queue_sizes.len() * NOTIFY_STRIDE as usize;
     add(Structure::Common, COMMON, size_of::<Registers>(), None);
     add(Structure::Isr, ISR, 1, None);
-    add(Structure::DeviceConfig, DEVICE_CONFIG, device.config.len(), None);
+    // Linux refuses an empty one.
+    if !device.config.is_empty() {
+        add(Structure::DeviceConfig, DEVICE_CONFIG, device.config.len(), None);
+    }
     add(Structure::Notify, NOTIFY, notify_len, Some(NOTIFY_STRIDE));
     let window = add(Structure::Window, 0, 0, Some(0));
     config.allow(window + offset_of!(Capability, bar), u8::MAX);

@@ -35,6 +35,8 @@ pub struct Function<M> {
     base_at_reset: u32,
     /// Has the event loop serve the queues.
     doorbell: EventFd,
+    /// Only the event loop does that.
+    pub is_apart: bool,
     state: Mutex<State<M>>,
 }
 
@@ -76,8 +78,14 @@ impl<M: GuestMemory> Function<M> {
             base: AtomicU64::new(bar.into()),
             base_at_reset: bar,
             doorbell,
+            is_apart: false,
             state: Mutex::new(state),
         })
+    }
+
+    pub fn set_apart_if_storage(&mut self) {
+        let is_storage = self.lock().device.is_storage();
+        self.is_apart = is_storage;
     }
 
     /// The offset of `address` in the BAR.
@@ -120,7 +128,7 @@ impl<M: GuestMemory> Function<M> {
             .msix
             .set_control(control.with_function_masked(control.function_masked() || !is_master));
         if is_master && !was_master {
-            self.serve(state);
+            self.prompt(state);
         }
         if let Some((target, len)) = state.landmarks.window_target(&state.config, offset) {
             let bytes: [u8; 4] = state.config.get(state.landmarks.window_data());
@@ -133,7 +141,11 @@ impl<M: GuestMemory> Function<M> {
     }
 
     pub fn write_bar(&self, offset: usize, data: &[u8]) {
-        self.write_locked(&mut self.lock(), offset, data);
+        match offset {
+            // The lock may be held for as long as the host's disk takes.
+            NOTIFY..MSIX_TABLE if self.is_apart => self.ring(),
+            _ => self.write_locked(&mut self.lock(), offset, data),
+        }
     }
 
     /// What the event loop is to watch: the doorbell, then the device's own descriptors.
@@ -173,12 +185,22 @@ impl<M: GuestMemory> Function<M> {
             COMMON..ISR => match state.common.write(offset - COMMON, data, &state.msix) {
                 Effect::None => {}
                 Effect::Reset => state.reset(),
-                Effect::Start => self.serve(state),
+                Effect::Start => self.prompt(state),
             },
-            NOTIFY..MSIX_TABLE => self.serve(state),
+            NOTIFY..MSIX_TABLE => self.prompt(state),
             MSIX_TABLE..MSIX_PENDING => state.msix.write_table(offset - MSIX_TABLE, data),
             _ => {}
         }
+    }
+
+    /// Acts on a vCPU's word that there may be work.
+    fn prompt(&self, state: &mut State<M>) {
+        if self.is_apart { self.ring() } else { self.serve(state) }
+    }
+
+    fn ring(&self) {
+        // This fails only if the doorbell is ringing already.
+        _ = self.doorbell.write(1);
     }
 
     /// Gives every queue one turn, and leaves what remains to the event loop.
@@ -196,8 +218,7 @@ impl<M: GuestMemory> Function<M> {
         }
         match outcome {
             Err(fault) => state.give_up(&fault),
-            // The write fails only if the doorbell is ringing already.
-            Ok(()) if queues.iter().any(Queue::is_exhausted) => _ = self.doorbell.write(1),
+            Ok(()) if queues.iter().any(Queue::is_exhausted) => self.ring(),
             Ok(()) => {}
         }
     }

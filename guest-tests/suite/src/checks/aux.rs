@@ -109,8 +109,12 @@ pub fn full_buffer() -> Outcome {
             );
             for round in 0..3 {
                 let (position, truncations) = (tracer.position, tracer.truncations);
+                let earlier = tracer.records_of(sys::PERF_RECORD_AUX).count();
                 tracer.count(round * step..(round + 1) * step)?;
-                let delivered = tracer.position - position;
+                // After a report of nothing, what comes is from a later lap.
+                let first = tracer.records_of(sys::PERF_RECORD_AUX).nth(earlier);
+                let is_dropped = first.is_some_and(|record| record.word(1) == 0);
+                let delivered = if is_dropped { 0 } else { tracer.position - position };
                 // Such a unit stops for good at the end of either half, if its PMI is late.
                 let least = if unit::has("topa_multiple_entries") { size } else { size / 2 };
                 require!(

@@ -4,9 +4,11 @@ use std::fs::File;
 use std::process::Command;
 use std::{io, thread};
 
+use rustix::event::{EventfdFlags, eventfd};
+
 use crate::decode::Decoded;
 use crate::evidence::FILE;
-use crate::outcome::{Doing, Outcome, Stop, require};
+use crate::outcome::{Doing, Outcome, Stop, needs, require};
 use crate::workload::{self, COUNTING_SIZE};
 use crate::{PERF, PROGRAM, system, unit};
 
@@ -23,6 +25,7 @@ fn output(command: &mut Command) -> Outcome<String> {
 fn recorder(options: &[&str], numbers: u32) -> Outcome<Command> {
     unit::pmu()?;
     system::needs_file(PERF, "a perf; give --perf")?;
+    needs(eventfd(0, EventfdFlags::empty()).is_ok(), "CONFIG_EVENTFD")?;
     let mut perf = Command::new(PERF);
     perf.args(["record", "--no-buildid", "--no-bpf-event"]).args(options);
     perf.args([PROGRAM, "count", "0", &numbers.to_string()]);

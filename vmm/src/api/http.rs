@@ -1,0 +1,153 @@
+//! As much of HTTP/1.1 as the API needs: one bounded request on each connection.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+const MAX_HEAD: usize = 8 << 10;
+const MAX_BODY: usize = 64 << 10;
+pub const MAX_HEADERS: usize = 64;
+/// For the whole of a request, and again for the whole of the answer.
+const TIME_LIMIT: Duration = Duration::from_secs(2);
+
+pub const JSON: &str = "application/json";
+
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub body: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    status: u16,
+    why: String,
+}
+
+impl Refusal {
+    pub fn new(status: u16, why: impl Into<String>) -> Self {
+        Self { status, why: why.into() }
+    }
+}
+
+pub struct Connection {
+    /// It may be a TCP socket, which takes the same calls.
+    pub socket: UnixStream,
+    deadline: Instant,
+}
+
+impl Connection {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self { socket: socket.into(), deadline: Instant::now() + TIME_LIMIT }
+    }
+
+    pub fn read_request(&mut self) -> Result<Request, Refusal> {
+        let (mut bytes, large_head) = (Vec::new(), || {
+            Refusal::new(431, "the head of a request has at most 8 KiB and 64 lines")
+        });
+        loop {
+            self.read_more(&mut bytes)?;
+            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+            let mut head = httparse::Request::new(&mut headers);
+            let size = match head.parse(&bytes[..bytes.len().min(MAX_HEAD)]) {
+                Ok(httparse::Status::Complete(size)) => size,
+                Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => continue,
+                Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(large_head()),
+                Err(error) => {
+                    return Err(Refusal::new(400, format!("this is not HTTP/1: {error}")));
+                }
+            };
+            let (method, target) =
+                (head.method.unwrap_or_default().into(), head.path.unwrap_or_default());
+            let (path, length) =
+                (target.split('?').next().unwrap_or_default().into(), body_length(head.headers)?);
+            if head.headers.iter().any(|it| it.name.eq_ignore_ascii_case("expect")) {
+                _ = self.write(b"HTTP/1.1 100 Continue\r\n\r\n");
+            }
+            while bytes.len() < size + length {
+                self.read_more(&mut bytes)?;
+            }
+            return Ok(Request { method, path, body: bytes[size..size + length].into() });
+        }
+    }
+
+    fn time_left(&self) -> io::Result<Option<Duration>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(ErrorKind::WouldBlock.into()) } else { Ok(Some(left)) }
+    }
+
+    fn read_more(&mut self, bytes: &mut Vec<u8>) -> Result<(), Refusal> {
+        let mut piece = [0; 4096];
+        let timed = self.time_left().and_then(|left| self.socket.set_read_timeout(left));
+        match timed.and_then(|()| self.socket.read(&mut piece)) {
+            Ok(count @ 1..) => bytes.extend(&piece[..count]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                return Err(Refusal::new(408, "a request must arrive whole within 2 seconds"));
+            }
+            _ => return Err(Refusal::new(400, "the request broke off")),
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            self.socket.set_write_timeout(self.time_left()?)?;
+            bytes = &bytes[self.socket.write(bytes)?..];
+        }
+        Ok(())
+    }
+
+    pub fn respond(&mut self, status: u16, content_type: &str, body: &str) {
+        let reason = match status {
+            200 => "OK",
+            400 => "Bad Request",
+            404 => "Not Found",
+            405 => "Method Not Allowed",
+            408 => "Request Timeout",
+            409 => "Conflict",
+            411 => "Length Required",
+            413 => "Content Too Large",
+            422 => "Unprocessable Content",
+            431 => "Request Header Fields Too Large",
+            _ => "Service Unavailable",
+        };
+        let head = format!(
+            "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n",
+            body.len()
+        );
+        self.deadline = Instant::now() + TIME_LIMIT;
+        _ = self.write([&head, "Connection: close\r\n\r\n", body].concat().as_bytes());
+        _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    pub fn refuse(&mut self, refusal: &Refusal) {
+        self.respond(refusal.status, JSON, &format!("{}\n", json!({ "error": refusal.why })));
+    }
+
+    /// To close on unread bytes would reset the connection, and the client might never see its answer.
+    pub fn linger(mut self) {
+        while self.read_more(&mut Vec::new()).is_ok() {}
+    }
+}
+
+fn body_length(headers: &[httparse::Header<'_>]) -> Result<usize, Refusal> {
+    let named =
+        |name: &'static str| headers.iter().filter(move |it| it.name.eq_ignore_ascii_case(name));
+    if named("transfer-encoding").next().is_some() {
+        return Err(Refusal::new(411, "give a Content-Length instead of a Transfer-Encoding"));
+    }
+    let lengths: Vec<_> = named("content-length")
+        .map(|it| str::from_utf8(it.value).ok()?.trim().parse::<u128>().ok())
+        .collect();
+    match lengths[..] {
+        [] => Ok(0),
+        [Some(length)] if length <= MAX_BODY as u128 => Ok(length as usize),
+        [Some(_)] => Err(Refusal::new(413, "the body of a request has at most 64 KiB")),
+        _ => Err(Refusal::new(400, "give one Content-Length, as a number")),
+    }
+}

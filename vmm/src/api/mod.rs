@@ -1,0 +1,123 @@
+//! The API: HTTP and JSON on a Unix socket. `openapi.json` describes it.
+//!
+//! A request may wait for vCPUs and for disks, so each has a thread rather than a turn in the event loop.
+
+pub mod client;
+mod http;
+mod metrics;
+mod routes;
+
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::fs::Mode;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use self::http::{Connection, Refusal};
+use self::routes::Audience;
+use crate::cli::ServiceOptions;
+use crate::error::Error;
+use crate::machine;
+use crate::steward::Steward;
+
+/// For each listener.
+const MAX_CONNECTIONS: usize = 64;
+
+/// The socket's file goes when this does.
+pub struct Listeners {
+    waiting: Vec<(OwnedFd, Audience)>,
+    path: Option<PathBuf>,
+}
+
+impl Listeners {
+    /// Clients can connect from now on, and get their answers once the guest has started.
+    pub fn bind(options: &ServiceOptions) -> Result<Self, Error> {
+        let mut listeners = Self { waiting: Vec::new(), path: None };
+        if let Some(path) = &options.api_socket {
+            listeners.waiting.push((
+                bind_private(path).map_err(Error::file("listen on", path))?,
+                Audience::Owner,
+            ));
+            listeners.path = Some(path.clone());
+        }
+        if let Some(address) = options.metrics_listen {
+            let listener = TcpListener::bind(address)
+                .map_err(Error::host("listen on the address of --metrics-listen"))?;
+            listeners.waiting.push((listener.into(), Audience::Monitoring));
+        }
+        Ok(listeners)
+    }
+
+    pub fn has_any(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn serve(&mut self, steward: &Arc<Steward>) -> Result<(), Error> {
+        self.waiting.drain(..).try_for_each(|(listener, audience)| {
+            let own = steward.clone();
+            machine::spawn("api", steward.remote.switch(), move || {
+                accept(&listener, audience, &own)
+            })
+        })
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.path.iter().for_each(|path| _ = fs::remove_file(path));
+    }
+}
+
+fn bind_private(path: &Path) -> io::Result<OwnedFd> {
+    let address = SocketAddrUnix::new(path)
+        .map_err(|_| io::Error::other("a socket's path has at most 107 bytes"))?;
+    if let Ok(file) = path.symlink_metadata() {
+        if !file.file_type().is_socket() {
+            return Err(io::Error::other("a file is in the way; choose another name"));
+        }
+        match UnixStream::connect(path) {
+            // A killed run has left it.
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+            _ => {
+                return Err(io::Error::other(
+                    "another process listens there; stop it, or choose another name",
+                ));
+            }
+        }
+    }
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // The file is born with this mode, so nobody else ever gets in.
+    rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, 2 * MAX_CONNECTIONS as i32)?;
+    Ok(socket)
+}
+
+fn accept(listener: impl AsFd, audience: Audience, steward: &Arc<Steward>) -> Result<(), Error> {
+    let tickets = Arc::new(());
+    loop {
+        let Ok(socket) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
+            // We are out of descriptors, as a rule.
+            thread::sleep(Duration::from_millis(50));
+            continue;
+        };
+        let (mut connection, ticket, steward) =
+            (Connection::new(socket), tickets.clone(), steward.clone());
+        if Arc::strong_count(&tickets) > MAX_CONNECTIONS + 1 {
+            connection.refuse(&Refusal::new(503, "too many requests are under way; try again"));
+            continue;
+        }
+        _ = thread::Builder::new().name("request".into()).spawn(move || {
+            routes::answer(connection, audience, &steward);
+            drop(ticket);
+        });
+    }
+}

@@ -1,0 +1,140 @@
+//! `--disk`, `--share`, `--net` and `--publish`.
+
+use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+
+use super::pairs::{key_and_value, split_file, switch};
+use crate::devices::passt::Publication;
+
+/// A disk or a share.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    pub path: PathBuf,
+    pub is_read_only: bool,
+    /// What the guest knows it by.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Net {
+    /// Absent for the user network.
+    pub tap: Option<String>,
+    pub mac: Option<[u8; 6]>,
+}
+
+#[derive(Debug, Args)]
+pub struct EquipmentOptions {
+    /// Add a raw disk, and boot from the first; the guest sees no host file. May be repeated
+    #[arg(long, value_name = "path=FILE[,readonly=on][,serial=TEXT]", conflicts_with_all = ["command", "perf"])]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|it| volume(&it, "serial")))]
+    pub disk: Vec<Volume>,
+
+    /// Share a directory, with the tag share0, share1 and so on; may be repeated
+    #[arg(long, value_name = "path=DIR[,readonly=on][,tag=TAG]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|it| volume(&it, "tag")))]
+    pub share: Vec<Volume>,
+
+    /// Add a network card: behind the host's own address, or on a tap
+    #[arg(long, value_name = "user|tap=NAME[,mac=ADDRESS]", value_parser = net)]
+    pub net: Option<Net>,
+
+    /// With --net user, pass a port of the host's on to the guest; may be repeated
+    ///
+    /// The address is 127.0.0.1 unless one is given
+    #[arg(long, value_name = "[ADDRESS:]HOST:GUEST[/udp]", value_parser = publication, requires = "net")]
+    pub publish: Vec<Publication>,
+}
+
+/// The options may stand on either side of the path.
+fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
+    let bytes = text.as_bytes();
+    let later_path =
+        bytes.windows(6).position(|it| it == b",path=").filter(|_| !bytes.starts_with(b"path="));
+    let (before, rest) =
+        later_path.map_or((&[][..], bytes), |comma| (&bytes[..comma], &bytes[comma + 1..]));
+    let (path, after) = split_file(OsStr::from_bytes(rest.strip_prefix(b"path=").unwrap_or(rest)))?;
+    let (before, mut volume) =
+        (String::from_utf8_lossy(before), Volume { path, is_read_only: false, name: None });
+    for (key, value) in before.split_terminator(',').map(key_and_value).chain(after) {
+        match key {
+            "readonly" => {
+                volume.is_read_only = switch(value).map_err(|it| format!("\"readonly\": {it}"))?
+            }
+            _ if key == name_key => volume.name = Some(value.into()),
+            _ => return Err(format!("{key:?}: the options are path, readonly, {name_key}")),
+        }
+    }
+    Ok(volume)
+}
+
+fn net(text: &str) -> Result<Net, String> {
+    let (kind, mac) =
+        text.split_once(",mac=").map_or((text, None), |(kind, mac)| (kind, Some(mac)));
+    let tap = match kind.strip_prefix("tap=") {
+        Some(name) if !name.contains(',') => Some(name.into()),
+        None if kind == "user" => None,
+        _ => return Err("give user or tap=NAME, and optionally mac=ADDRESS".into()),
+    };
+    let address = |text: &str| {
+        let bytes: Option<Vec<_>> =
+            text.split([':', '-']).map(|it| u8::from_str_radix(it, 16).ok()).collect();
+        let mac = bytes.and_then(|it| <[u8; 6]>::try_from(it).ok()).filter(|mac| mac[0] & 1 == 0);
+        mac.ok_or("give a unicast address such as 02:00:00:00:00:01")
+    };
+    Ok(Net { tap, mac: mac.map(address).transpose()? })
+}
+
+fn publication(text: &str) -> Result<Publication, &'static str> {
+    let (ports, is_udp) =
+        text.strip_suffix("/udp").map_or((text.trim_end_matches("/tcp"), false), |it| (it, true));
+    let port = |text: &str| text.parse::<u16>().ok().filter(|&port| port != 0);
+    let parsed = match ports.split(':').collect::<Vec<_>>()[..] {
+        [host, guest] => (Some(Ipv4Addr::LOCALHOST), port(host), port(guest)),
+        [address, host, guest] => (address.parse().ok(), port(host), port(guest)),
+        _ => (None, None, None),
+    };
+    match parsed {
+        (Some(address), Some(host), Some(guest)) => {
+            Ok(Publication { host: SocketAddr::from((address, host)), guest, is_udp })
+        }
+        _ => Err("give two ports from 1 to 65535, as in 8080:80 or 0.0.0.0:8080:80"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_read_as_people_write_it() {
+        for text in ["path=a,b.raw,readonly=on", "a,b.raw,readonly", "readonly=on,path=a,b.raw"] {
+            let expected = Volume { path: "a,b.raw".into(), is_read_only: true, name: None };
+            assert_eq!(volume(&text.into(), "tag"), Ok(expected), "{text}");
+        }
+        assert!(volume(&"path=a,ro=on".into(), "tag").unwrap_err().contains("readonly, tag"));
+        assert!(volume(&"path=".into(), "tag").unwrap_err().contains("name"));
+    }
+
+    #[test]
+    fn networks_and_ports_are_checked() {
+        assert_eq!(
+            net("tap=t0,mac=2:0:0:0:0:aB"),
+            Ok(Net { tap: Some("t0".into()), mac: Some([2, 0, 0, 0, 0, 0xAB]) })
+        );
+        assert!(
+            ["tap", "users", "user,mac=1:2:3:4:5:6", "tap=a,b"]
+                .into_iter()
+                .all(|it| net(it).is_err())
+        );
+        assert_eq!(publication("8080:80").unwrap().host.to_string(), "127.0.0.1:8080");
+        assert!(publication("0.0.0.0:53:53/udp").unwrap().is_udp);
+        assert!(
+            ["80", "0:80", "70000:80", "host:1:2"].into_iter().all(|it| publication(it).is_err())
+        );
+    }
+}

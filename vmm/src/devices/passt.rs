@@ -1,0 +1,131 @@
+//! passt, which joins a guest to the host's network without privilege.
+
+use std::fs;
+use std::io::{Read, Seek, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use images::Cache;
+use protocol::user_network::*;
+
+use crate::error::Error;
+use crate::session;
+use crate::sync::wait_until;
+
+const GATEWAY_MAC: &str = "52:55:0a:00:02:02";
+const START_LIMIT: Duration = Duration::from_secs(10);
+
+/// One `--publish`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Publication {
+    pub host: SocketAddr,
+    pub guest: u16,
+    pub is_udp: bool,
+}
+
+/// The process, which ends when its socket does.
+pub struct Passt {
+    child: Child,
+    socket: UnixStream,
+}
+
+impl Passt {
+    /// Also gives the socket for the guest's frames.
+    pub fn start(publications: &[Publication], cache: &Cache) -> Result<(Self, UnixStream), Error> {
+        let mut command = program(cache)?;
+        command.args(["--foreground", "--quiet", "--stderr", "--fd=0", "--ipv4-only"]);
+        // Otherwise the gateway's address would lead to the host's loopback.
+        command.args(["--no-map-gw", "--mac-addr", GATEWAY_MAC]);
+        for (option, address) in
+            [("-a", GUEST), ("-n", MASK), ("-g", GATEWAY), ("--dns-forward", NAME_SERVER)]
+        {
+            command.arg(option).arg(address.to_string());
+        }
+        if !has_default_route() {
+            command.args(["--interface", "lo"]);
+        }
+        for &Publication { host, guest, is_udp } in publications {
+            // passt would carry on without the port.
+            let bound = if is_udp {
+                UdpSocket::bind(host).map(drop)
+            } else {
+                TcpListener::bind(host).map(drop)
+            };
+            bound.map_err(|error| Error::Passt(format!("cannot publish on {host}: {error}")))?;
+            let (address, port) = (host.ip(), host.port());
+            command.arg(if is_udp { "-u" } else { "-t" }).arg(format!("{address}/{port}:{guest}"));
+        }
+
+        let spawn = || {
+            let ((ours, theirs), log) = (UnixStream::pair()?, tempfile::tempfile()?);
+            command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
+            // Ctrl-C is for us, and the guest needs its network to shut down.
+            let child = { command }.process_group(0).spawn()?;
+            Ok((Self { child, socket: ours.try_clone()? }, ours, log))
+        };
+        let (passt, socket, mut log) = spawn().map_err(Error::host("start passt"))?;
+        if passt.answers().is_err() {
+            let mut said = String::new();
+            _ = log.rewind().and_then(|()| log.read_to_string(&mut said));
+            let lines: Vec<_> = said
+                .lines()
+                .filter(|it| !it.contains("syslog") && !it.contains("as root"))
+                .collect();
+            let cure = "it needs user namespaces, and --net tap=NAME does not";
+            return Err(Error::Passt(format!(
+                "{}; {cure}",
+                lines.first().unwrap_or(&"it says nothing")
+            )));
+        }
+        Ok((passt, socket))
+    }
+
+    /// Asks for the gateway by ARP, which passt answers once it has bound its ports and confined itself.
+    fn answers(&self) -> std::io::Result<()> {
+        const ARP_REQUEST: [u8; 10] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1];
+        let (everyone, asker) = ([0xFF; 6], [2, 0, 0, 0, 0, 1]);
+        let frame = [
+            &everyone[..],
+            &asker,
+            &ARP_REQUEST,
+            &asker,
+            &GUEST.octets(),
+            &[0; 6],
+            &GATEWAY.octets(),
+        ]
+        .concat();
+        let (mut socket, mut length) = (&self.socket, [0; 4]);
+        socket.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat())?;
+        socket.set_read_timeout(Some(START_LIMIT))?;
+        socket.read_exact(&mut length)?;
+        socket.read_exact(&mut vec![0; u32::from_be_bytes(length) as u16 as usize])
+    }
+}
+
+/// Frees the ports for whoever comes next.
+impl Drop for Passt {
+    fn drop(&mut self) {
+        _ = self.socket.shutdown(Shutdown::Both);
+        wait_until(Duration::from_secs(1), || !matches!(self.child.try_wait(), Ok(None)));
+    }
+}
+
+/// The host's own, or else Debian's.
+fn program(cache: &Cache) -> Result<Command, Error> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    match std::env::split_paths(&path)
+        .find_map(|directory| session::program(&directory.join("passt")))
+    {
+        Some(program) => Ok(Command::new(program)),
+        None => Ok(cache.packages(&["passt"])?.command("passt")),
+    }
+}
+
+fn has_default_route() -> bool {
+    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
+    routes.lines().any(|route| route.split_whitespace().nth(1) == Some("00000000"))
+}

@@ -1,0 +1,95 @@
+use std::io::ErrorKind::PermissionDenied;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{env, fs, thread};
+
+use super::*;
+
+const DEED: &str = "PTVMM_TEST_DEED";
+
+/// Confinement cannot be undone, so it is tried on a thread of its own.
+fn confined<T: Send>(
+    reach: &Reach,
+    role: Role,
+    recording: Option<&Path>,
+    work: impl FnOnce(&Sandbox) -> T + Send,
+) -> T {
+    let confined = || {
+        let sandbox = Sandbox::enter(reach).unwrap();
+        sandbox.confine(role, recording).unwrap();
+        work(&sandbox)
+    };
+    thread::scope(|scope| scope.spawn(confined).join().unwrap())
+}
+
+#[test]
+fn each_role_reaches_only_its_own_files() {
+    let top = tempfile::tempdir().unwrap();
+    let directories = ["read", "write", "output", "other"].map(|name| top.path().join(name));
+    for directory in &directories {
+        fs::create_dir(directory).and_then(|()| fs::write(directory.join("file"), "")).unwrap();
+    }
+    let [read, write, output, _] = directories.clone();
+    let reach = Reach {
+        shares: vec![(read, false), (write, true)],
+        outputs: vec![output.clone()],
+        socket: None,
+    };
+    for (role, expected, needs_landlock) in [
+        (Role::Vcpu, ["", "", "", ""], false),
+        (Role::Events, ["", "", "", ""], false),
+        (Role::Disks, ["", "", "", ""], false),
+        (Role::Shares, ["r", "rw", "", ""], true),
+        (Role::Recording, ["r", "r", "rw", ""], true),
+        (Role::Control, ["r", "rw", "rw", ""], true),
+    ] {
+        let rights = |directory: &PathBuf| {
+            let file = directory.join("file");
+            let tries = [("r", fs::File::open(&file)), ("w", fs::File::create(&file))];
+            assert!(
+                tries.iter().all(|it| it
+                    .1
+                    .as_ref()
+                    .err()
+                    .is_none_or(|it| it.kind() == PermissionDenied))
+            );
+            tries.iter().filter(|it| it.1.is_ok()).map(|it| it.0).collect::<String>()
+        };
+        let (found, layers) = confined(&reach, role, Some(&output), |it| {
+            (directories.each_ref().map(rights), it.layers())
+        });
+        if needs_landlock && !layers.contains(&"landlock") {
+            _ = io::Write::write_all(&mut io::stderr(), b"SKIPPED: this host has no Landlock\n");
+        } else {
+            assert_eq!(found, expected, "{role:?}");
+        }
+    }
+}
+
+/// It runs itself again for each deed.
+#[test]
+fn a_forbidden_call_ends_the_process() {
+    if let Ok(deed) = env::var(DEED) {
+        let role = if deed == "mkdir" { Role::Vcpu } else { Role::Control };
+        return confined(&Reach::default(), role, None, |_| match &*deed {
+            "exec" => _ = Command::new("/bin/true").exec(),
+            "socket" => _ = std::os::unix::net::UnixDatagram::unbound(),
+            "kill" => _ = rustix::process::test_kill_process(rustix::process::getpid()),
+            _ => _ = fs::create_dir(""),
+        });
+    }
+    let deeds = [
+        ("exec", libc::SYS_execve),
+        ("socket", libc::SYS_socket),
+        ("kill", libc::SYS_kill),
+        ("mkdir", libc::SYS_mkdir),
+    ];
+    for (deed, number) in deeds {
+        let mut again = Command::new(env::current_exe().unwrap());
+        let output =
+            again.arg("a_forbidden_call_ends_the_process").env(DEED, deed).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(stderr.contains(&format!("forbids system call {number};")), "{deed}: {stderr}");
+        assert_eq!(output.status.code(), Some(125));
+    }
+}

@@ -1,0 +1,83 @@
+//! Guests that misbehave get what the architecture says, and ptvmm carries on.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use crate::common::Vm;
+use crate::report;
+use crate::tenant::Tenant;
+use crate::tracing::bare_metal::{assert_passed, build};
+
+fn is_withstood(guest: &str) {
+    let vm = build(Vm::new(), guest, &["-DRELENTLESS"])
+        .arg("--disk=disk")
+        .arg("--shutdown-timeout=100ms");
+    vm.write("disk", [b'd'; 512]);
+    let mut tenant = Tenant::start(vm, &[]);
+    tenant.until("it has reported", |it| it.vm.read("stdout").contains("\n1.."));
+    for words in [
+        &["record", "start", "trace,max-size=1M"][..],
+        &["pause"],
+        &["stats"],
+        &["resume"],
+        &["record", "stop"],
+        &["shutdown"],
+    ] {
+        tenant.ctl(words);
+    }
+    assert_passed(&tenant.wait().expect_status(124).stdout);
+    assert_eq!(report(&tenant.vm, "trace")["decode_errors"], 0);
+}
+
+#[test]
+fn topa_loops_and_output_outside_ram() {
+    is_withstood("output");
+}
+
+#[test]
+fn broken_descriptor_chains() {
+    is_withstood("chains");
+}
+
+#[test]
+fn instructions_aimed_outside_ram() {
+    is_withstood("outside");
+}
+
+#[test]
+fn interrupt_storms() {
+    is_withstood("storm");
+}
+
+#[test]
+fn every_thread_is_confined_by_default() {
+    let tenant = Tenant::serving(Vm::new().arg("--record=trace,user"));
+    let mut filters = BTreeMap::new();
+    for status in
+        tenant.entries("task").iter().filter_map(|it| fs::read_to_string(it.join("status")).ok())
+    {
+        let field = |name| {
+            status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned()
+        };
+        assert_eq!([field("Seccomp:"), field("NoNewPrivs:")], ["2", "1"], "{status}");
+        filters.insert(field("Name:"), field("Seccomp_filters:").parse::<u8>().unwrap());
+    }
+    assert!(
+        ["vcpu", "events", "storage", "recording"].iter().all(|&it| filters[it] > filters["ptvmm"]),
+        "{filters:?}"
+    );
+}
+
+#[test]
+fn a_flood_on_the_console_is_rationed() {
+    let code = ".globl _start; _start: mov $0x3f8, %dx; mov $10, %al; 1: out %al, %dx; jmp 1b\n";
+    let vm = Vm::new().kernel("guest").arg("--console=log");
+    let mut build = std::process::Command::new("cc");
+    build.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
+    crate::tracing::on_host(build.arg(vm.write("guest.s", code)).current_dir(vm.dir()));
+    let mut tenant = Tenant::start(vm, &[]);
+    tenant.until("it has flooded", |it| {
+        it.vm.read("stdout").len() > 400_000 && it.vm.read("log").contains("left out")
+    });
+    assert!(tenant.vm.read("log").lines().count() < 50_000);
+}

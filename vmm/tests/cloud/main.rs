@@ -1,0 +1,50 @@
+//! Long-lived, untrusted guests: their devices, the API, and containment.
+
+mod api;
+mod attach;
+#[path = "../common/mod.rs"]
+mod common;
+mod containment;
+mod devices;
+mod endurance;
+#[path = "../tenant/mod.rs"]
+mod tenant;
+#[path = "../tracing/mod.rs"]
+mod tracing;
+
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use common::{PTVMM, Vm};
+use serde_json::Value;
+use tenant::http;
+use tracing::on_host;
+
+fn report(vm: &Vm, file: &str) -> Value {
+    let mut command = Command::new(PTVMM);
+    serde_json::from_str(&on_host(command.args(["report", "--json", file]).current_dir(vm.dir())))
+        .unwrap()
+}
+
+/// Keeps the guest serving requests during `work`. None may fail.
+fn under_load<T>(port: u16, work: impl FnOnce() -> T) -> T {
+    struct Stopper<'a>(&'a AtomicBool);
+    impl Drop for Stopper<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let (is_done, request) =
+        (AtomicBool::new(false), || assert_eq!(http(port, "/", None).unwrap(), b"hello\n"));
+    std::thread::scope(|scope| {
+        let _stopper = Stopper(&is_done);
+        scope.spawn(|| {
+            while !is_done.load(SeqCst) {
+                request();
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            request();
+        });
+        work()
+    })
+}

@@ -1,0 +1,87 @@
+//! Root disks made of Debian's packages, without root. Each serves HTTP, and runs what is posted to `/cgi-bin/sh`.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use images::Cache;
+
+use crate::tracing::on_host;
+
+const SITE: [(&str, &str); 2] = [
+    ("www/index.html", "hello\n"),
+    (
+        "www/cgi-bin/sh",
+        "#!/bin/sh\necho\nPATH=/bin:/sbin:/usr/bin:/usr/sbin exec sh -c \"$(head -c $CONTENT_LENGTH)\" 2>&1\n",
+    ),
+];
+
+/// It boots in a second, and nothing in it listens to the power button.
+pub fn busybox(image: &Path) {
+    const START: &str = "#!/bin/busybox sh
+/bin/busybox --install -s /bin
+ip address add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2
+httpd -h /www
+";
+    let files = [
+        ("etc/inittab", "::sysinit:/etc/start\n::shutdown:/bin/umount -a -r\n"),
+        ("etc/start", START),
+    ];
+    let links = [("sbin/init", "/bin/busybox"), ("sbin/poweroff", "/bin/busybox")];
+    make(image, &["busybox-static"], &files, &links);
+}
+
+/// With logind, and an address from DHCP. No package's script has run, so systemd makes the users.
+pub fn systemd(image: &Path) {
+    let files = [
+        ("etc/machine-id", ""),
+        ("etc/systemd/network/all.network", "[Match]\nType=ether\n[Network]\nDHCP=ipv4\n"),
+        ("etc/systemd/system/web.service", "[Service]\nExecStart=/bin/busybox httpd -f -h /www\n"),
+    ];
+    let links = [
+        ("etc/systemd/system/multi-user.target.wants/web.service", "../web.service"),
+        (
+            "etc/systemd/system/multi-user.target.wants/systemd-networkd.service",
+            "/lib/systemd/system/systemd-networkd.service",
+        ),
+        ("etc/systemd/system/systemd-firstboot.service", "/dev/null"),
+    ];
+    let packages = [
+        "base-files",
+        "busybox",
+        "coreutils",
+        "dash",
+        "dbus",
+        "systemd-sysv",
+        "udev",
+        "util-linux",
+    ];
+    make(image, &packages, &files, &links);
+}
+
+fn make(image: &Path, packages: &[&str], files: &[(&str, &str)], links: &[(&str, &str)]) {
+    let root = image.with_extension("root");
+    let tree = Cache::for_user().unwrap().packages_alone(packages).unwrap();
+    on_host(Command::new("cp").arg("-a").arg(tree.root()).arg(&root));
+    let place = |name: &str| {
+        fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
+        root.join(name)
+    };
+    for (name, text) in files.iter().chain(&SITE) {
+        fs::write(place(name), text).unwrap();
+        let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
+        fs::set_permissions(place(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    links.iter().for_each(|(name, target)| symlink(target, place(name)).unwrap());
+    on_host(e2fs("mke2fs").args(["-q", "-t", "ext4", "-d"]).arg(&root).arg(image).arg("1G"));
+    fs::remove_dir_all(root).unwrap();
+}
+
+/// A program of e2fsprogs.
+pub fn e2fs(program: &str) -> Command {
+    let tools = Cache::for_user().unwrap().packages(&["e2fsprogs"]).unwrap();
+    let mut command = Command::new(tools.path(format!("sbin/{program}")));
+    command.env("LD_LIBRARY_PATH", tools.library_path());
+    command
+}

@@ -1,0 +1,188 @@
+//! A guest that runs in the background, as an operator's would.
+
+#![allow(dead_code, reason = "the tests and the benchmark each use a part of this")]
+
+pub mod disks;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::common::{Output, PTVMM, Vm};
+
+/// Only a test that has failed waits this long.
+const LIMIT: Duration = Duration::from_secs(120);
+
+pub struct Tenant {
+    pub vm: Vm,
+    child: Child,
+    /// The host's port that leads to the guest's port 80.
+    pub port: u16,
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// The body of the answer to one request, with a body of its own if it is to be a POST.
+pub fn http(port: u16, path: &str, body: Option<&str>) -> io::Result<Vec<u8>> {
+    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, Vec::new());
+    stream.set_read_timeout(Some(if body.is_some() { LIMIT } else { LIMIT / 4 }))?;
+    let (method, body) = body.map_or(("GET", ""), |body| ("POST", body));
+    stream.write_all(
+        format!("{method} {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .as_bytes(),
+    )?;
+    stream.read_to_end(&mut answer)?;
+    let line_end = answer
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .filter(|_| answer.get(8..12) == Some(b" 200"));
+    let blank = line_end.and_then(|from| {
+        (from..answer.len())
+            .find(|&at| answer[at..].starts_with(b"\n\r\n") || answer[at..].starts_with(b"\n\n"))
+    });
+    let blank =
+        blank.ok_or_else(|| io::Error::other(String::from_utf8_lossy(&answer).into_owned()))?;
+    Ok(answer.split_off(blank + if answer[blank + 1] == b'\r' { 3 } else { 2 }))
+}
+
+impl Tenant {
+    /// Boots BusyBox from `disk.raw`, and waits until it serves.
+    pub fn serving(vm: Vm) -> Self {
+        disks::busybox(&vm.dir().join("disk.raw"));
+        Self::serving_from_disk(vm)
+    }
+
+    /// Likewise, with whatever is in that file.
+    pub fn serving_from_disk(vm: Vm) -> Self {
+        let port = free_port();
+        let vm =
+            vm.arg("--disk=path=disk.raw").arg("--net=user").arg(format!("--publish={port}:80"));
+        let mut tenant = Self::start(vm, &[]);
+        tenant.port = port;
+        tenant.await_service();
+        tenant
+    }
+
+    /// Starts ptvmm with the socket `api`, and waits for that.
+    pub fn start(vm: Vm, guest_command: &[&str]) -> Self {
+        let vm = vm.arg("--api-socket=api");
+        let mut tenant = Self::of(vm.command(guest_command), vm, 0);
+        tenant.until("the API answers", |it| it.try_ctl(&["status"]).status == 0);
+        tenant
+    }
+
+    /// Its output goes to the files `stdout` and `stderr`.
+    pub fn of(mut command: Command, vm: Vm, port: u16) -> Self {
+        let [stdout, stderr] =
+            ["stdout", "stderr"].map(|name| File::create(vm.dir().join(name)).unwrap());
+        Self { child: command.stdout(stdout).stderr(stderr).spawn().unwrap(), vm, port }
+    }
+
+    pub fn await_service(&mut self) {
+        // Until the guest has an address, a connection only hangs.
+        let knock = |port| {
+            let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+            stream.set_read_timeout(Some(Duration::from_millis(500)))?;
+            stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+            stream.read_exact(&mut [0; 1])
+        };
+        self.until("the guest serves", |it| knock(it.port).is_ok());
+    }
+
+    #[track_caller]
+    pub fn until(&mut self, what: &str, mut is_so: impl FnMut(&Self) -> bool) {
+        let began = Instant::now();
+        while !is_so(self) {
+            let is_hopeless = began.elapsed() > LIMIT || self.child.try_wait().unwrap().is_some();
+            assert!(
+                !is_hopeless,
+                "waited in vain until {what}\n{}\n{}",
+                self.vm.read("stdout"),
+                self.vm.read("stderr")
+            );
+            sleep(Duration::from_millis(20));
+        }
+    }
+
+    pub fn ctl_command(&self, words: &[&str]) -> Command {
+        let mut command = Command::new(PTVMM);
+        command.args(["ctl", "api"]).args(words).current_dir(self.vm.dir());
+        command
+    }
+
+    pub fn try_ctl(&self, words: &[&str]) -> Output {
+        self.ctl_command(words).output().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, words: &[&str]) -> Value {
+        let output = self.try_ctl(words);
+        assert!(output.status == 0, "{words:?}: {output:?}\n{}", self.vm.read("stderr"));
+        serde_json::from_str(&output.stdout).unwrap()
+    }
+
+    /// Runs a script in the guest, and gives what it printed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        String::from_utf8_lossy(&http(self.port, "/cgi-bin/sh", Some(script)).unwrap()).into()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Waits for the end.
+    pub fn wait(&mut self) -> Output {
+        let status = self.child.wait().unwrap();
+        let status = status.code().unwrap_or_else(|| 128 + status.signal().unwrap());
+        Output { status, stdout: self.vm.read("stdout"), stderr: self.vm.read("stderr") }
+    }
+
+    /// The entries of a directory of ptvmm's in /proc.
+    pub fn entries(&self, name: &str) -> Vec<std::path::PathBuf> {
+        fs::read_dir(format!("/proc/{}/{name}", self.child.id()))
+            .unwrap()
+            .map(|it| it.unwrap().path())
+            .collect()
+    }
+
+    /// The KiB that ptvmm has in RAM: in all but the guest's memory of `guest_mib` and the code cache, and in that cache.
+    pub fn memory(&self, guest_mib: u64) -> (u64, u64) {
+        resident(
+            &fs::read_to_string(format!("/proc/{}/smaps", self.child.id())).unwrap(),
+            guest_mib,
+        )
+    }
+}
+
+pub fn resident(smaps: &str, guest_mib: u64) -> (u64, u64) {
+    let (mut own, mut code, mut is_code, mut size) = (0, 0, false, 0);
+    for line in smaps.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Size:", kib, _] => size = kib.parse().unwrap(),
+            ["Rss:", ..] if size == guest_mib << 10 => {}
+            // The cache is mapped twice.
+            ["Rss:", kib, _] if is_code => code = kib.parse::<u64>().unwrap().max(code),
+            ["Rss:", kib, _] => own += kib.parse::<u64>().unwrap(),
+            [first, ..] if !first.ends_with(':') => is_code = line.contains("/memfd:"),
+            _ => {}
+        }
+    }
+    (own, code)
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
