@@ -18,6 +18,7 @@ const MAX_TIMELINE_CALLS: u64 = 2_000_000;
 #[derive(Clone, Copy)]
 struct Frame {
     function: u32,
+    in_kernel: bool,
     node: usize,
     began: u64,
 }
@@ -98,20 +99,28 @@ impl<'a> Calls<'a> {
     }
 
     fn step(&mut self, root: usize, stack: &mut Vec<Frame>, step: &Step) -> io::Result<()> {
+        // Whatever the kernel does with its own stacks, it leaves the user's alone.
+        let users = stack.partition_point(|frame| !frame.in_kernel);
+        let (floor, top) = if step.in_kernel { (users, stack.len()) } else { (0, users) };
         // A return may skip frames, as after a longjmp, and tracing may resume in a caller.
-        let find =
-            |frames: &[Frame]| frames.iter().rposition(|frame| frame.function == step.function);
-        let callers = stack.len().saturating_sub(1);
+        let find = |end: usize| stack[..end].iter().rposition(|it| it.function == step.function);
+        let found_or =
+            |end, kept: usize| find(end).map_or((kept.max(floor), true), |at| (at + 1, false));
+        let callers = top.saturating_sub(1);
         let (kept, is_new) = match step.entry {
-            Entry::Called => (stack.len().min(MAX_DEPTH - 1), true),
-            Entry::ReturnedTo => find(&stack[..callers])
-                .map_or((callers.saturating_sub(1), true), |at| (at + 1, false)),
-            Entry::JumpedTo => find(stack).map_or((callers, true), |at| (at + 1, false)),
+            Entry::Called => (top.min(MAX_DEPTH - 1), true),
+            Entry::ReturnedTo if top == stack.len() => found_or(callers, callers.saturating_sub(1)),
+            Entry::ReturnedTo | Entry::JumpedTo => found_or(top, callers),
         };
         self.unwind(step.task.1, stack, kept, step.time)?;
         if is_new {
             let node = self.child(stack.last().map_or(root, |frame| frame.node), step.function);
-            stack.push(Frame { function: step.function, node, began: step.time });
+            stack.push(Frame {
+                function: step.function,
+                in_kernel: step.in_kernel,
+                node,
+                began: step.time,
+            });
         }
         self.nodes[stack.last().map_or(root, |frame| frame.node)].instructions +=
             u64::from(step.instructions);

@@ -57,6 +57,7 @@ pub const UNBEGUN: u32 = u32::MAX;
 pub struct Step {
     pub entry: Entry,
     pub function: u32,
+    pub in_kernel: bool,
     pub task: (u32, u32),
     pub instructions: u32,
     /// When it began, in nanoseconds.
@@ -246,6 +247,7 @@ impl Tally<'_> {
                 self.findings.steps.push(Step {
                     entry,
                     function: run.function,
+                    in_kernel: crate::guest::is_kernel_address(run.ip),
                     task,
                     instructions,
                     time: self.time,

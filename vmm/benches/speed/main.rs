@@ -2,6 +2,7 @@
 //! `docs/performance.md` explains the method.
 
 mod accelerators;
+mod cloud;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod perf_data;
@@ -10,6 +11,8 @@ mod qemu;
 mod recording;
 mod rewriting;
 mod shell;
+#[path = "../../tests/tenant/mod.rs"]
+mod tenant;
 #[path = "../../tests/tracing/mod.rs"]
 mod tracing;
 mod workload;
@@ -36,6 +39,9 @@ const REWRITE: &str = "rewrite";
 const DECODE: &str = "decode";
 const FLIGHT: &str = "flight";
 const SUITE: &str = "suite";
+const DEVICES: &str = "devices";
+const ATTACH: &str = "attach";
+const MEMORY: &str = "memory";
 
 #[derive(Parser)]
 struct Options {
@@ -80,7 +86,7 @@ fn run(options: &Options) -> Result<()> {
     let rows: Vec<_> = WORKLOADS
         .iter()
         .map(|workload| workload.name)
-        .chain([BOOT, VCPUS, KVM, REWRITE, DECODE, FLIGHT, SUITE])
+        .chain([BOOT, VCPUS, KVM, REWRITE, DECODE, FLIGHT, SUITE, DEVICES, ATTACH, MEMORY])
         .collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
     if let Some(word) = options.only.iter().find(|word| !known.contains(&word.as_str())) {
@@ -91,7 +97,10 @@ fn run(options: &Options) -> Result<()> {
     let workloads: Vec<_> = WORKLOADS.iter().filter(|it| rows.contains(&it.name)).collect();
 
     let directory = tempfile::tempdir_in(Path::new(env!("CARGO_TARGET_TMPDIR")))?;
-    let bench = Bench::prepare(directory.path(), platforms.contains(&Platform::Qemu))?;
+    let bench = Bench::prepare(
+        directory.path(),
+        platforms.contains(&Platform::Qemu) || rows.contains(&DEVICES),
+    )?;
     let mut results = Results::default();
     // Platforms take turns, so that a change in the host's load meets them all.
     for round in 1..=options.rounds {
@@ -122,6 +131,15 @@ fn run(options: &Options) -> Result<()> {
     }
     if rows.contains(&FLIGHT) {
         recording::flight_recorder(directory.path(), options.rounds)?;
+    }
+    if rows.contains(&DEVICES) {
+        cloud::devices(bench.qemu()?, options.rounds)?;
+    }
+    if rows.contains(&ATTACH) {
+        cloud::attachment();
+    }
+    if rows.contains(&MEMORY) {
+        cloud::memory();
     }
     if rows.contains(&SUITE) {
         let mut suite = Command::new(platform::PTVMM);

@@ -104,7 +104,7 @@ impl<'a> Bench<'a> {
         Ok(size)
     }
 
-    fn qemu(&self) -> Result<&Qemu> {
+    pub fn qemu(&self) -> Result<&Qemu> {
         Ok(self.qemu.as_ref().ok_or("QEMU was not prepared")?)
     }
 }

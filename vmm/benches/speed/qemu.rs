@@ -61,11 +61,23 @@ impl Qemu {
         String::from_utf8_lossy(console).contains("reboot: Power down")
     }
 
+    /// Boots `disk.raw` in `directory` as ptvmm would, and passes `port` on to its port 80.
+    pub fn serving(&self, directory: &Path, port: u16) -> Result<Command> {
+        let kernel = Cache::for_user()?.kernel(&images::KernelChoice::Default)?;
+        fs::write(directory.join("disk.cpio"), images::Initramfs::for_disk(&kernel)?.into_bytes())?;
+        let mut command = self.boot("disk.cpio");
+        command.args(["-drive", "file=disk.raw,format=raw,if=virtio", "-nic"]);
+        command
+            .arg(format!("user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:80"));
+        command.current_dir(directory).stdin(std::process::Stdio::null());
+        Ok(command)
+    }
+
     fn boot(&self, initramfs: &str) -> Command {
         let mut command = time_limited([self.packages.path("/usr/bin/qemu-system-x86_64")]);
         command.env("LD_LIBRARY_PATH", self.packages.library_path());
         command.env("QEMU_MODULE_DIR", self.packages.path("/usr/lib/x86_64-linux-gnu/qemu"));
-        for firmware in ["/usr/share/qemu", "/usr/share/seabios"] {
+        for firmware in ["/usr/share/qemu", "/usr/share/seabios", "/usr/lib/ipxe/qemu"] {
             command.arg("-L").arg(self.packages.path(firmware));
         }
         command.args(["-accel", "tcg", "-cpu", "max,la57=off", "-m", MEMORY, "-no-reboot"]);

@@ -13,6 +13,9 @@ use crate::tenant::{Tenant, http};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::on_host;
 
+/// The kernel says, rightly, that it lacks the means against RETBleed.
+const DMESG: &str = "dmesg | busybox grep -v RETBleed:";
+
 #[track_caller]
 fn assert_unmounted(tenant: &Tenant) {
     let header = on_host(e2fs("dumpe2fs").arg("-h").arg(tenant.vm.dir().join("disk.raw")));
@@ -25,7 +28,7 @@ fn debian_boots_serves_and_shuts_down(kernel: &str) {
     let mut tenant = Tenant::serving_from_disk(vm);
     assert_eq!(http(tenant.port, "/", None).unwrap(), b"hello\n");
     assert_eq!(tenant.shell("cat /proc/1/comm; busybox pidof @ptvmm-init exe"), "systemd\n");
-    assert_clean(&tenant.shell("dmesg"));
+    assert_clean(&tenant.shell(DMESG));
     tenant.signal(Signal::TERM);
     assert!(tenant.wait().success().contains("System Power Off"));
     assert_unmounted(&tenant);
@@ -61,7 +64,7 @@ fn every_device_works(kernel: &str) {
     assert!(
         http(port, "/big", None).unwrap() == fs::read(tenant.vm.dir().join("shared/big")).unwrap()
     );
-    assert_clean(&tenant.shell("dmesg"));
+    assert_clean(&tenant.shell(DMESG));
 
     assert_eq!(tenant.ctl(&["shutdown"])["state"], "shutting_down");
     tenant.wait().success();
@@ -146,33 +149,24 @@ client.recv(1)";
     assert!(outside.path().join("made").exists());
 }
 
-/// A tap needs privilege, which a guest has: ptvmm runs inside ptvmm.
+/// In a network of its own, where the test may make one.
 #[test]
 fn a_tap_carries_frames_both_ways() {
-    let cache = images::Cache::for_user().unwrap();
-    let busybox = cache.packages_alone(&["busybox-static"]).unwrap().path("bin/busybox");
-    let kernel = cache.kernel(&std::ffi::OsString::from("6.1").into()).unwrap();
-    let modules = kernel.original().parent().unwrap().with_file_name("lib/modules");
-    let vm = Vm::new().kernel("6.1").arg("--memory=2G").time_limit(600);
-    disks::busybox(&vm.dir().join("disk.raw"));
-    let said = vm.shell(&format!(
-        "busybox={}
-        $busybox insmod {}/*/kernel/drivers/net/tun.ko
-        {PTVMM} run --accel=soft --timeout=500 --memory=256M --disk=disk.raw --net=tap=t0 >/dev/null &
-        until $busybox ip address add 10.0.2.2/24 dev t0 2>/dev/null; do kill -0 $!; sleep 1; done
+    const SCRIPT: &str = r#"
+        busybox=$0
+        "$@" >console &
+        until grep -q serving console; do kill -0 $!; sleep 0.1; done
+        $busybox ip address add 10.0.2.2/24 dev t0
         $busybox ip link set t0 up
-        get() {{ $busybox wget -q -O - \"$@\"; }}
-        until get http://10.0.2.15/ 2>/dev/null; do kill -0 $!; sleep 1; done
-        get --post-data='seq 30000' http://10.0.2.15/cgi-bin/sh | md5sum
-        seq 30000 | md5sum",
-        busybox.display(),
-        modules.display(),
-    ));
-    let said = said.success();
-    assert!(
-        matches!(said.lines().collect::<Vec<_>>()[..], ["hello", theirs, ours] if theirs == ours),
-        "{said}"
-    );
+        $busybox wget -Y off -q -O - --post-data='seq 30000' http://10.0.2.15/cgi-bin/sh
+        kill $!; wait $!"#;
+    let busybox = images::Cache::for_user().unwrap().packages_alone(&["busybox-static"]).unwrap();
+    let vm = Vm::new().arg("--disk=disk.raw").arg("--net=tap=t0");
+    disks::busybox(&vm.dir().join("disk.raw"));
+    let mut apart = std::process::Command::new("unshare");
+    apart.args(["--map-root-user", "--net", "sh", "-ec", SCRIPT]).arg(busybox.path("bin/busybox"));
+    let numbers = on_host(apart.arg(PTVMM).args(vm.command(&[]).get_args()).current_dir(vm.dir()));
+    assert!(numbers.lines().map(|line| line.parse().ok()).eq((1..=30_000).map(Some)));
 }
 
 #[test]

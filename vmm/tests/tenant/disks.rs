@@ -23,6 +23,7 @@ pub fn busybox(image: &Path) {
 /bin/busybox --install -s /bin
 ip address add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2
 httpd -h /www
+echo serving
 ";
     let files = [
         ("etc/inittab", "::sysinit:/etc/start\n::shutdown:/bin/umount -a -r\n"),
