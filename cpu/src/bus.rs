@@ -1,6 +1,6 @@
 //! Everything outside the processor's core, as one vCPU sees it.
 
-use pt::flow::{Batch, Demand, Place};
+use pt::flow::{Batch, Demand, Nesting, Place};
 use x86::cpuid::Leaf;
 use x86::{GeneralProtection, VcpuState};
 
@@ -79,6 +79,10 @@ pub trait Bus {
 
     /// Takes a batch of flow. Not called while the demand is off.
     fn flow(&mut self, batch: Batch<'_>);
+
+    /// Hears of a change in VMX operation, or with `None` that it has ended. If flow is wanted, the next
+    /// batch ends with that change.
+    fn nesting(&mut self, _nesting: Option<Nesting>) {}
 
     /// Hears that the instruction at a [probe](crate::Cpu::set_probes) is about to run. All flow
     /// has been delivered.

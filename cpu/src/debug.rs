@@ -67,6 +67,10 @@ impl Core<'_> {
 
     /// Records `causes` in DR6. Only the bits of the breakpoints are ever cleared by the processor.
     pub fn debug_exception(&mut self, causes: Dr6) -> Exception {
+        if self.intercepts(Vector::Debug as u8) {
+            // The exit reports them instead.
+            return Exception { address: causes.into(), ..DEBUG };
+        }
         self.state.dr6 = Dr6::from(self.state.dr6).with_hits(0).into_bits() | causes.into_bits();
         self.latches.halted = false;
         DEBUG

@@ -75,10 +75,21 @@ impl Core<'_> {
         // A guest that does nothing but fault must still be stoppable.
         self.slice.poll_due = true;
         for _ in 0..MAX_NESTING {
+            if self.vmx.is_nested()
+                && let Cause::Exception(exception) = cause
+                && let Some(exited) = self.exit_for(exception, None)
+            {
+                return exited;
+            }
             if let Cause::Exception(Exception { vector: Vector::PageFault, address, .. }) = cause {
                 self.state.cr2 = address;
             }
             let Err(mut second) = self.deliver(cause) else { return Ok(()) };
+            if self.vmx.is_nested()
+                && let Some(exited) = self.exit_for(second, Some(cause))
+            {
+                return exited;
+            }
             if second.vector == Vector::PageFault {
                 self.state.cr2 = second.address;
             } else {
@@ -93,7 +104,7 @@ impl Core<'_> {
                 _ => second,
             });
         }
-        Err(Exit::Shutdown)
+        if self.vmx.is_nested() { self.exit_for_triple_fault() } else { Err(Exit::Shutdown) }
     }
 
     pub fn deliver(&mut self, cause: Cause) -> Fallible {

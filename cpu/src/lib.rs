@@ -23,11 +23,13 @@ mod tests;
 mod tlb;
 mod translate;
 mod vcpu;
+mod vmx;
 
 pub use bus::{Accepts, Bus, Signal};
 pub use ram::{CodeWatch, GuestRam, Ram};
 pub use snapshot::Snapshot;
 pub use vcpu::{Cpu, Exit};
+pub use vmx::VmxOffer;
 
 /// Why the software CPU cannot start.
 #[derive(Debug, thiserror::Error)]

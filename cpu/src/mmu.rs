@@ -197,9 +197,12 @@ impl Core<'_> {
     }
 
     #[inline]
-    fn walk(&self, address: u64, intent: Intent, accessor: Accessor) -> Fallible<Mapping> {
+    fn walk(&mut self, address: u64, intent: Intent, accessor: Accessor) -> Fallible<Mapping> {
         if !x86::is_canonical(address) {
             return Err(Exception::GP);
+        }
+        if self.vmx.is_nested() {
+            return self.walk_nested(address, intent, accessor);
         }
         paging::walk(self.ram, self.state, address, intent, accessor)
     }

@@ -35,6 +35,7 @@ impl Cpu {
     pub fn restore(&mut self, snapshot: Snapshot) {
         let Snapshot { state, xsave, halted, shadow, nmi_blocked, undelivered } = snapshot;
         self.state = state;
+        self.vmx.reset();
         let shadow = shadow && !halted;
         self.latches = Latches { halted, shadow, nmi_blocked, undelivered, debug_hits: 0 };
         load_fpu(&mut self.fpu, &xsave);

@@ -11,6 +11,7 @@ use crate::host::{self, Arena, TrapScope};
 use crate::interrupt::Cause;
 use crate::log::Slice;
 use crate::tlb::{Tlb, Writers};
+use crate::vmx::{Vmx, VmxOffer};
 use crate::{Accepts, Bus, Error, Ram, Signal};
 
 /// The result of something that the guest may be refused.
@@ -51,6 +52,7 @@ pub struct Cpu {
     pub(crate) latches: Latches,
     pub(crate) arena: Arena,
     pub(crate) cache: CodeCache,
+    pub(crate) vmx: Vmx,
     probes: Vec<u64>,
     writers: Vec<Writers>,
     mailbox: Arc<Mailbox>,
@@ -71,11 +73,18 @@ impl Cpu {
             latches: Latches::default(),
             cache: CodeCache::new(&mut arena, pages),
             arena,
+            vmx: Vmx::default(),
             probes: Vec::new(),
             writers: vec![Writers::default(); pages],
             mailbox: ram.code().subscribe(),
             ram: ram.clone(),
         })
+    }
+
+    /// Lets the guest use VMX. The bus must say so in CPUID and in IA32_FEATURE_CONTROL. A [`Snapshot`](crate::Snapshot) holds
+    /// nothing of it: restoring one ends VMX operation, as does [`set_state`](Self::set_state).
+    pub fn offer_vmx(&mut self, offer: VmxOffer) {
+        self.vmx.offer = Some(offer);
     }
 
     /// The registers.
@@ -88,6 +97,7 @@ impl Cpu {
     pub fn set_state(&mut self, state: VcpuState) {
         self.state = state;
         self.latches = Latches::default();
+        self.vmx.reset();
         self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
     }
 
@@ -110,7 +120,7 @@ impl Cpu {
 
     /// Runs the guest on this thread. All flow has been delivered when it returns.
     pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
-        let Self { state, fpu, latches, arena, cache, probes, writers, mailbox, ram } = self;
+        let Self { state, fpu, latches, arena, cache, vmx, probes, writers, mailbox, ram } = self;
         let traps = TrapScope::new(arena);
         let slice = Slice::default();
         let mut core = Core {
@@ -119,6 +129,7 @@ impl Cpu {
             latches,
             arena,
             cache,
+            vmx,
             probes,
             writers,
             mailbox,
@@ -144,6 +155,7 @@ pub struct Core<'a> {
     pub latches: &'a mut Latches,
     pub arena: &'a mut Arena,
     pub cache: &'a mut CodeCache,
+    pub vmx: &'a mut Vmx,
     pub probes: &'a [u64],
     /// One for each physical page.
     pub writers: &'a mut [Writers],
@@ -183,11 +195,20 @@ impl Core<'_> {
 
     /// Delivers the most urgent signal, if there is one.
     fn poll(&mut self) -> Result<(), Exit> {
+        if self.vmx.is_nested() {
+            return self.poll_nested();
+        }
         let accepts =
             Accepts { interrupts: self.state.rflags.interrupt(), nmi: !self.latches.nmi_blocked };
         self.slice.poll_due = false;
         self.slice.awaits_window = !accepts.interrupts;
-        let vector = match self.bus.take_signal(accepts) {
+        let signal = self.bus.take_signal(accepts);
+        self.obey(signal, accepts)
+    }
+
+    #[inline]
+    pub fn obey(&mut self, signal: Option<Signal>, accepts: Accepts) -> Result<(), Exit> {
+        let vector = match signal {
             None if self.latches.halted => return Err(Exit::Halted(accepts)),
             None => return Ok(()),
             Some(Signal::Stop) => return Err(Exit::Stopped),

@@ -46,6 +46,18 @@ impl Place {
     }
 }
 
+/// What a trace shows of a processor in VMX operation. In flow, a VM entry is a [`FarJump`](Event::FarJump) and
+/// a VM exit an [`Interrupt`](Event::Interrupt).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Nesting {
+    /// The physical address of the current VMCS.
+    pub vmcs: Option<u64>,
+    /// It runs that VMCS's guest: the SDM's non-root operation.
+    pub is_nested: bool,
+    /// What that guest sees added to the TSC.
+    pub tsc_offset: u64,
+}
+
 /// What ends a [`Batch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {

@@ -90,6 +90,13 @@ impl Table {
         self
     }
 
+    /// Adds VMX.
+    pub fn with_vmx(mut self) -> Self {
+        const VMX: u32 = 1 << 5;
+        self.entry(1, None).ecx |= VMX;
+        self
+    }
+
     /// The answer for EAX = `leaf` and ECX = `subleaf`.
     pub fn get(&self, leaf: u32, subleaf: u32) -> Leaf {
         // Intel's processors answer a leaf that is out of range with their last basic one.

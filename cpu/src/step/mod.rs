@@ -24,6 +24,7 @@ use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
 pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
 pub use self::segment::{is_null, selector_fault};
 pub use self::stack::Stack;
+pub use self::system::CR4_SUPPORTED;
 use crate::allowlist::{is_no_op, native_units};
 use crate::interrupt::Cause;
 use crate::mmu::rest_of_page;
@@ -33,7 +34,7 @@ pub const MAX_INSTRUCTION_LENGTH: usize = 15;
 
 /// How an instruction ended. Targets are offsets in the code segment.
 #[derive(Clone, Copy)]
-enum Outcome {
+pub enum Outcome {
     Next,
     /// Interrupts are held off until the next instruction has run.
     Shadow,
@@ -86,7 +87,10 @@ impl Core<'_> {
         if self.has_breakpoints() {
             self.check_instruction_breakpoints()?;
         }
-        if !self.probes.is_empty() && self.probes.contains(&self.linear_ip()) {
+        if !self.probes.is_empty()
+            && !self.vmx.is_nested()
+            && self.probes.contains(&self.linear_ip())
+        {
             self.report(Event::At(self.linear_ip()));
             if !self.latches.nmi_blocked
                 && !self.latches.shadow
@@ -117,7 +121,10 @@ impl Core<'_> {
         }
         self.state.rflags.set_resume(false);
         let next = self.next_ip(instruction);
-        let outcome = self.execute(instruction)?;
+        let outcome = match self.vmx.is_nested() {
+            true => self.execute_nested(instruction, shadowed),
+            false => self.execute(instruction),
+        }?;
         self.retire(outcome, next);
         match outcome {
             Outcome::Interrupted => return Ok(()),
@@ -223,7 +230,7 @@ impl Core<'_> {
         instruction.next_ip() & operand::mask(self.state.code_size() as usize / 8)
     }
 
-    fn execute(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
+    pub fn execute(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
         use Mnemonic::*;
         let software = |vector| Cause::Software { vector, next: self.next_ip(instruction) };
         let cause = match instruction.mnemonic() {
@@ -242,6 +249,10 @@ impl Core<'_> {
             Int1 => Cause::Breakpoint { next: self.next_ip(instruction) },
             Mov if system::moves_system_register(instruction) => {
                 return self.move_system_register(instruction);
+            }
+            Vmxon | Vmxoff | Vmclear | Vmptrld | Vmptrst | Vmread | Vmwrite | Vmlaunch
+            | Vmresume | Vmcall | Invept => {
+                return self.vmx_instruction(instruction);
             }
             Ptwrite => return self.ptwrite(instruction),
             Push | Pop => return self.push_or_pop(instruction),

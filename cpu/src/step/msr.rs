@@ -6,6 +6,7 @@ use x86::{Efer, Exception, VcpuState};
 
 use crate::vcpu::{Core, Fallible};
 
+const TSC: u32 = 0x10;
 const SYSENTER_CS: u32 = 0x174;
 const SYSENTER_ESP: u32 = 0x175;
 const SYSENTER_EIP: u32 = 0x176;
@@ -51,31 +52,39 @@ fn plain_msr(state: &mut VcpuState, index: u32) -> Option<(&mut u64, Rule)> {
 impl Core<'_> {
     pub(super) fn read_msr(&mut self) -> Fallible {
         self.require_kernel()?;
-        let index = self.register(Register::ECX) as u32;
-        let value = match plain_msr(self.state, index) {
-            Some((value, _)) => *value,
-            None if index == EFER => self.state.efer.into_bits(),
-            None => {
-                self.report(Event::At(self.linear_ip()));
-                let answer = self.bus.read_msr(index);
-                self.bus.after_msr(self.state);
-                answer?
-            }
-        };
+        let value = self.msr(self.register(Register::ECX) as u32)?;
         self.set_pair(value);
         Ok(())
     }
 
     pub(super) fn write_msr(&mut self, instruction: &Instruction) -> Fallible {
         self.require_kernel()?;
-        let (index, value) = (self.register(Register::ECX) as u32, self.pair());
+        let next = self.state.code_address(self.next_ip(instruction));
+        self.set_msr(self.register(Register::ECX) as u32, self.pair(), next)
+    }
+
+    pub fn msr(&mut self, index: u32) -> Fallible<u64> {
+        let own = plain_msr(self.state, index).map(|(value, _)| *value);
+        match own.or_else(|| self.vmx.offer?.read_msr(index)) {
+            Some(value) => Ok(value),
+            None if index == EFER => Ok(self.state.efer.into_bits()),
+            None => {
+                self.report(Event::At(self.linear_ip()));
+                let answer = self.bus.read_msr(index);
+                self.bus.after_msr(self.state);
+                Ok(answer?.wrapping_add(if index == TSC { self.vmx.tsc_offset() } else { 0 }))
+            }
+        }
+    }
+
+    /// `next` is the linear address of the instruction that runs next.
+    pub fn set_msr(&mut self, index: u32, value: u64, next: u64) -> Fallible {
         match plain_msr(self.state, index) {
             Some((register, takes)) if takes(value) => *register = value,
             Some(_) => return Err(Exception::GP),
             None if index == EFER => self.set_efer(Efer::from_bits(value))?,
             None => {
                 self.report(Event::At(self.linear_ip()));
-                let next = self.state.code_address(self.next_ip(instruction));
                 let answer = self.bus.write_msr(index, value, self.place(), next);
                 self.bus.after_msr(self.state);
                 answer?;

@@ -45,7 +45,7 @@ pub fn canonical_range(address: u64, size: usize) -> Option<u64> {
 }
 
 impl Core<'_> {
-    pub(super) fn in_64_bit_mode(&self) -> bool {
+    pub fn in_64_bit_mode(&self) -> bool {
         self.state.code_size() == CodeSize::Bits64
     }
 
@@ -60,13 +60,13 @@ impl Core<'_> {
         }
     }
 
-    pub(super) fn segment_base(&self, register: Register) -> u64 {
+    pub fn segment_base(&self, register: Register) -> u64 {
         let flat = self.in_64_bit_mode() && !matches!(register, Register::FS | Register::GS);
         if flat { 0 } else { self.segment(register).base }
     }
 
     /// A general register, or a segment register's selector.
-    pub(super) fn register(&self, register: Register) -> u64 {
+    pub fn register(&self, register: Register) -> u64 {
         if register.is_segment_register() {
             return self.segment(register).selector.into();
         }
@@ -83,7 +83,7 @@ impl Core<'_> {
     }
 
     /// The offset of a memory operand in its segment.
-    pub(super) fn offset(&self, instruction: &Instruction, operand: u32) -> u64 {
+    pub fn offset(&self, instruction: &Instruction, operand: u32) -> u64 {
         let value = |register: Register, _, _| {
             Some(if register.is_gpr() { self.register(register) } else { 0 })
         };
@@ -140,7 +140,7 @@ impl Core<'_> {
     }
 
     /// Checks an access to the first `size` bytes of a memory operand.
-    pub(super) fn checked_operand(
+    pub fn checked_operand(
         &mut self,
         instruction: &Instruction,
         operand: u32,
@@ -193,11 +193,7 @@ impl Core<'_> {
     }
 
     /// Reads an operand of at most 64 bits.
-    pub(super) fn read_operand(
-        &mut self,
-        instruction: &Instruction,
-        operand: u32,
-    ) -> Fallible<u64> {
+    pub fn read_operand(&mut self, instruction: &Instruction, operand: u32) -> Fallible<u64> {
         Ok(match instruction.op_kind(operand) {
             OpKind::Register => self.register(instruction.op_register(operand)),
             kind if is_immediate(kind) => instruction.immediate(operand),
@@ -210,7 +206,7 @@ impl Core<'_> {
     }
 
     /// Writes a general register or memory.
-    pub(super) fn write_operand(
+    pub fn write_operand(
         &mut self,
         instruction: &Instruction,
         operand: u32,

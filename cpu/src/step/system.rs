@@ -12,7 +12,7 @@ use crate::vcpu::{Core, Fallible};
 
 const CR0_DEFINED: u64 = 0xE005_003F;
 
-const CR4_SUPPORTED: Cr4 = Cr4::new()
+pub const CR4_SUPPORTED: Cr4 = Cr4::new()
     .with_time_stamp_disable(true)
     .with_debug_extensions(true)
     .with_pse(true)
@@ -56,7 +56,7 @@ fn refuse_if(refused: bool) -> Fallible {
 }
 
 impl Core<'_> {
-    pub(super) fn require_kernel(&self) -> Fallible {
+    pub fn require_kernel(&self) -> Fallible {
         refuse_if(self.state.cpl() != 0)
     }
 
@@ -101,7 +101,7 @@ impl Core<'_> {
         Ok(if system == Register::CR3 { Outcome::NewCr3 } else { Outcome::Next })
     }
 
-    fn set_system_register(&mut self, register: Register, value: u64) -> Fallible {
+    pub fn set_system_register(&mut self, register: Register, value: u64) -> Fallible {
         let debug = |(writable, ones): (u64, u64)| {
             refuse_if(value >> 32 != 0).map(|()| value & writable | ones)
         };
@@ -136,6 +136,7 @@ impl Core<'_> {
         refuse_if(
             new.paging() && !new.protection() || new.not_write_through() && !new.cache_disable(),
         )?;
+        refuse_if(!self.vmx.admits_cr0(new))?;
         if new.paging() != old.paging() && self.state.efer.long_mode_enable() {
             refuse_if(self.state.cs.attributes.long() || new.paging() && !self.state.cr4.pae())?;
             self.state.efer.set_long_mode_active(new.paging());
@@ -148,7 +149,10 @@ impl Core<'_> {
     }
 
     fn set_cr4(&mut self, new: Cr4) -> Fallible {
-        refuse_if(new.into_bits() & !CR4_SUPPORTED.into_bits() != 0)?;
+        refuse_if(
+            new.into_bits() & !CR4_SUPPORTED.with_vmx(self.vmx.offer.is_some()).into_bits() != 0,
+        )?;
+        refuse_if(self.vmx.is_on() && !new.vmx())?;
         refuse_if(self.state.efer.long_mode_active() && !new.pae())?;
         let paging = |cr4: Cr4| (cr4.pse(), cr4.pae(), cr4.global_pages(), cr4.smep(), cr4.smap());
         if paging(std::mem::replace(&mut self.state.cr4, new)) != paging(new) {
@@ -231,7 +235,7 @@ impl Core<'_> {
                 }
                 // This keeps the trace in order with whatever the guest stamps with the time.
                 self.report(Event::At(self.linear_ip()));
-                self.bus.tsc()
+                self.bus.tsc().wrapping_add(self.vmx.tsc_offset())
             }
         };
         self.set_pair(value);
@@ -277,7 +281,7 @@ impl Core<'_> {
         Ok(())
     }
 
-    pub(super) fn check_port(&mut self, port: u16, size: usize) -> Fallible {
+    pub fn check_port(&mut self, port: u16, size: usize) -> Fallible {
         if self.state.cpl() <= self.state.rflags.iopl() {
             return Ok(());
         }

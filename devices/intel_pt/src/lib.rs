@@ -19,7 +19,7 @@ pub use notice::{Notice, REGISTERS, register_name};
 use output::{Halt, Output};
 pub use pt::encoder::Clock;
 use pt::encoder::{Config, Encoder, Range, Ranges};
-use pt::flow::{Batch, Demand, Detail, Event, Place};
+use pt::flow::{Batch, Demand, Detail, Event, Nesting, Place};
 use pt::ledger::{Account, Cause};
 pub use schedule::{Dice, Schedule};
 use spec::{Control, MaskPointers, RangeUse, Status, msr};
@@ -64,6 +64,9 @@ pub struct IntelPt<M> {
     tsc: u64,
     account: Account,
     faults: Option<Box<Faults>>,
+    /// Present in VMX operation.
+    nesting: Option<Nesting>,
+    works_under_vmx: bool,
 }
 
 impl<M: GuestMemory> IntelPt<M> {
@@ -82,6 +85,8 @@ impl<M: GuestMemory> IntelPt<M> {
             tsc: 0,
             account,
             faults: None,
+            nesting: None,
+            works_under_vmx: true,
         }
     }
 
@@ -106,6 +111,23 @@ impl<M: GuestMemory> IntelPt<M> {
         self.halt(None);
         (self.control, self.status, self.cr3_match, self.bounds) = Default::default();
         (self.output.pointers, self.output.pmi_due) = Default::default();
+    }
+
+    /// Has VMXON end a trace and keep another from starting, as on Broadwell.
+    pub fn forbid_under_vmx(&mut self) {
+        self.works_under_vmx = false;
+    }
+
+    /// Hears of a change in VMX operation, with which the next batch ends, or with `None` that it is over.
+    pub fn set_nesting(&mut self, nesting: Option<Nesting>) {
+        if nesting.is_some() && self.nesting.is_none() && !self.works_under_vmx {
+            // To clear TraceEn takes no place, and cannot fail.
+            _ = self.write_control(self.control.with_trace(false), Place::flat(0, 0), self.tsc);
+        }
+        self.nesting = nesting;
+        self.encoder
+            .iter_mut()
+            .for_each(|encoder| encoder.expect_nesting(nesting.unwrap_or_default()));
     }
 
     /// Hears that the processor has halted.
@@ -178,6 +200,9 @@ impl<M: GuestMemory> IntelPt<M> {
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         match index {
+            msr::CTL if self.nesting.is_some() && !self.works_under_vmx => {
+                return Err(GeneralProtection);
+            }
             msr::CTL => self.write_control(value.into(), next, tsc)?,
             _ if self.control.trace() => return Err(GeneralProtection),
             msr::OUTPUT_BASE => self.output.pointers.base = only(value, spec::OUTPUT_BASE_BITS)?,
@@ -341,7 +366,9 @@ impl<M: GuestMemory> IntelPt<M> {
         let config = self.config(self.control);
         self.detail = config.detail();
         self.faults.iter_mut().for_each(|faults| faults.place = place);
-        let encoder = self.encoder.insert(Encoder::new(config, place, self.tsc));
+        let encoder = self.encoder.insert(
+            Encoder::new(config, place, self.tsc).with_nesting(self.nesting.unwrap_or_default()),
+        );
         emit(encoder.begin(), &mut self.output, &mut self.faults)
     }
 

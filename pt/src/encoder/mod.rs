@@ -12,7 +12,7 @@ use offsets::Offsets;
 use stream::Stream;
 pub use time::Clock;
 
-use crate::flow::{Batch, Place};
+use crate::flow::{Batch, Nesting, Place};
 use crate::packet::Writer;
 
 /// One vCPU's packet stream. Each call returns the next bytes of it, in whole packets.
@@ -30,6 +30,18 @@ impl Encoder {
         let offsets = (!config.linear_addresses).then(|| Offsets::new(&mut place));
         let staging = Staging { bytes: Vec::new(), last_ip: Writer::NO_LAST_IP };
         Self { staging, stream: Stream::new(config, place, tsc), offsets }
+    }
+
+    /// For a vCPU that is in VMX operation already.
+    #[must_use]
+    pub fn with_nesting(mut self, nesting: Nesting) -> Self {
+        self.stream.nest(nesting);
+        self
+    }
+
+    /// Says that the next batch ends with a change to `nesting`.
+    pub fn expect_nesting(&mut self, nesting: Nesting) {
+        self.stream.next_nesting = Some(nesting);
     }
 
     /// Opens the stream with a PSB+.

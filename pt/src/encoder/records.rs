@@ -10,7 +10,7 @@ use crate::packet::Writer;
 const CHUNK_RECORDS: usize = 32;
 
 /// More than the packets between two chunks, or those of one event, take with a PSB+.
-const MAX_EDGE_BYTES: usize = 224;
+const MAX_EDGE_BYTES: usize = 256;
 
 /// The results that fill a short TNT packet.
 const TNT_BITS: u32 = 6;

@@ -5,7 +5,7 @@ use x86::CodeSize;
 use super::Config;
 use super::near::NearBranches;
 use super::time::Timing;
-use crate::flow::{Batch, Detail, Event, Place};
+use crate::flow::{Batch, Detail, Event, Nesting, Place};
 use crate::packet::Writer;
 
 #[derive(Debug)]
@@ -28,6 +28,9 @@ pub(super) struct Stream {
     pub psb_due_at: usize,
     pub near: NearBranches,
     pub timing: Timing,
+    nesting: Nesting,
+    /// What that becomes at the end of the next batch.
+    pub next_nesting: Option<Nesting>,
 }
 
 impl Stream {
@@ -46,7 +49,13 @@ impl Stream {
             psb_due_at: 0,
             near: NearBranches::new(),
             timing: Timing::new(&config, tsc),
+            nesting: Nesting::default(),
+            next_nesting: None,
         }
+    }
+
+    pub fn nest(&mut self, nesting: Nesting) {
+        (self.nesting, self.timing.offset) = (nesting, nesting.tsc_offset);
     }
 
     /// The SDM's PacketEn.
@@ -74,6 +83,7 @@ impl Stream {
     #[inline]
     pub fn skips(&self, batch: &Batch<'_>) -> bool {
         !self.in_context
+            && self.next_nesting.is_none()
             && (self.stopped
                 || match &batch.end {
                     Event::Cr3Somewhere(_) | Event::Gap { .. } => false,
@@ -90,6 +100,7 @@ impl Stream {
         }
         self.tsc = batch.tsc;
         match batch.end {
+            end if self.next_nesting.is_some() => self.change_nesting(end, out),
             Event::At(ip) => {
                 self.place.ip = ip;
                 self.tick(self.tsc, out);
@@ -138,7 +149,7 @@ impl Stream {
         self.near.flush(out);
         // perf picks the task and its mappings by time, so these moments need the exact one.
         let enters = !was_in_context || self.in_range && !was_in_range;
-        if self.in_context && (enters || from.cpl == 0 && to.cpl != 0) {
+        if self.in_context && (enters || from.cpl == 0 && to.cpl != 0 && !self.nesting.is_nested) {
             self.timing.stamp(self.tsc, out);
         }
         self.tick(self.tsc, out);
@@ -153,6 +164,45 @@ impl Stream {
         let was_tracing = self.move_to(to, true, out);
         if was_tracing && let Some(from) = from {
             out.fup(from);
+        }
+        self.land(was_tracing, self.in_context.then_some(to.ip), out);
+    }
+
+    /// A VM entry, a VM exit or a VMPTRLD.
+    #[cold]
+    fn change_nesting(&mut self, end: Event, out: &mut Writer<'_>) {
+        let new = self.next_nesting.take().unwrap_or(self.nesting);
+        let (from, to) = match end {
+            _ if self.stopped => return,
+            Event::Interrupt { from, to } => (Some(from), to),
+            Event::FarJump(to) => (None, to),
+            Event::Gap { to, .. } => {
+                self.nest(new);
+                return self.resume_after_gap(to, out);
+            }
+            end => {
+                if let Some(address) =
+                    new.vmcs.filter(|_| self.in_context && new.vmcs != self.nesting.vmcs)
+                {
+                    self.near.flush(out);
+                    out.vmcs(address);
+                }
+                if let Event::At(ip) = end {
+                    self.place.ip = ip;
+                }
+                return self.nest(new);
+            }
+        };
+        // Readers tell by the last PIP whose time a TSC packet has.
+        let has_pip = self.config.kernel && (self.in_context || self.config.traces(&to));
+        if !has_pip {
+            self.nest(new);
+        }
+        let was_tracing = self.move_to(to, true, out);
+        from.filter(|_| was_tracing).into_iter().for_each(|from| out.fup(from));
+        self.nest(new);
+        if has_pip {
+            out.pip(to.cr3, new.is_nested);
         }
         self.land(was_tracing, self.in_context.then_some(to.ip), out);
     }
@@ -179,7 +229,7 @@ impl Stream {
     fn switch_address_space(&mut self, to: Place, out: &mut Writer<'_>) {
         let was_tracing = self.move_to(to, false, out);
         if self.in_context {
-            out.pip(to.cr3);
+            out.pip(to.cr3, self.nesting.is_nested);
         }
         if was_tracing != self.traces_branches() {
             self.land(was_tracing, None, out);
@@ -220,8 +270,9 @@ impl Stream {
         out.psb();
         self.timing.stamp(tsc, out);
         if self.config.kernel && self.in_context {
-            out.pip(self.place.cr3);
+            out.pip(self.place.cr3, self.nesting.is_nested);
         }
+        self.nesting.vmcs.into_iter().for_each(|address| out.vmcs(address));
         out.cbr(self.config.clock.core_bus_ratio);
         if let Some(ip) = ip {
             self.report_size(out);

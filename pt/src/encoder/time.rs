@@ -16,6 +16,8 @@ pub struct Clock {
 #[derive(Debug)]
 pub(super) struct Timing {
     tsc_enabled: bool,
+    /// What is added in TSC packets, and in no others.
+    pub offset: u64,
     tsc_per_crystal_tick: u64,
     mtc: Option<Mtc>,
     cyc: Option<Cyc>,
@@ -51,7 +53,7 @@ impl Timing {
             count: 0,
         });
         let cyc = config.cyc_threshold.map(|it| Cyc { threshold: it.max(1).into(), counted: tsc });
-        Self { tsc_enabled: config.tsc, tsc_per_crystal_tick, mtc, cyc }
+        Self { tsc_enabled: config.tsc, offset: 0, tsc_per_crystal_tick, mtc, cyc }
     }
 
     /// Writes the CYC that times the next packet, if enough cycles have passed.
@@ -104,7 +106,7 @@ impl Timing {
             return;
         }
         self.restart_cycles(tsc, out);
-        out.tsc(tsc);
+        out.tsc(tsc.wrapping_add(self.offset));
         if let Some(mtc) = &mut self.mtc {
             let ratio = self.tsc_per_crystal_tick;
             out.tma((tsc / ratio) as u16, (tsc % ratio) as u16);

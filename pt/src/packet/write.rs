@@ -196,8 +196,12 @@ impl<'a> Writer<'a> {
         self.put(mode << 8 | u64::from(opcode::MODE), 2);
     }
 
-    pub fn pip(&mut self, cr3: u64) {
-        self.extended(opcode::PIP, cr3 >> 5 << 1, 6);
+    pub fn pip(&mut self, cr3: u64, non_root: bool) {
+        self.extended(opcode::PIP, cr3 >> 5 << 1 | u64::from(non_root), 6);
+    }
+
+    pub fn vmcs(&mut self, address: u64) {
+        self.extended(opcode::VMCS, address >> 12, 5);
     }
 
     pub fn tsc(&mut self, tsc: u64) {

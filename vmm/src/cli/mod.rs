@@ -139,7 +139,11 @@ pub struct RunOptions {
     pub cpus: u8,
 
     /// What kind they are; `--cpu help` lists the profiles
-    #[arg(long, value_name = "PROFILE[,pt=off][,counters=off]", default_value = "default")]
+    #[arg(
+        long,
+        value_name = "PROFILE[,pt=off][,counters=off][,vmx=on]",
+        default_value = "default"
+    )]
     #[arg(value_parser = cpu_choice)]
     pub cpu: CpuChoice,
 

@@ -135,6 +135,10 @@ impl Machine {
         &mut self.pci
     }
 
+    pub fn has_vmx(&self) -> bool {
+        self.processor.vmx.is_some()
+    }
+
     pub fn switch(&self) -> Switch {
         self.switch.clone()
     }
@@ -247,7 +251,9 @@ fn start_vcpus(board: &Board, state: &VcpuState) -> Result<Receiver<()>, Error> 
     let mut engines = Vec::new();
     for id in 0..board.cpus {
         let kvm = board.kvm.as_ref().map(|vm| KvmVcpu::new(vm, id, &board.cpuid(id)));
-        engines.push((id, Cpu::new(&board.ram, state.clone())?, kvm.transpose()?));
+        let mut soft = Cpu::new(&board.ram, state.clone())?;
+        board.processor.vmx.into_iter().for_each(|offer| soft.offer_vmx(offer));
+        engines.push((id, soft, kvm.transpose()?));
     }
     let (stopped, all_stopped) = mpsc::channel();
     let still_running = Arc::new(AtomicUsize::new(engines.len()));

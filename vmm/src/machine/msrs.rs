@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use x86::GeneralProtection;
-use x86::cpuid::Clock;
+
+use super::board::Board;
 
 pub const TSC: u32 = 0x10;
 pub const TSC_ADJUST: u32 = 0x3B;
@@ -22,6 +23,7 @@ const MTRR_FIRST_VARIABLE: u32 = 0x200;
 const MTRR_DEFAULT_TYPE: u32 = 0x2FF;
 
 const FEATURES_LOCKED: u64 = 1;
+const VMX_ENABLED: u64 = 1 << 2;
 const FAST_STRINGS: u64 = 1;
 const NO_BTS_OR_PEBS: u64 = 0b11 << 11;
 const LAST_BRANCH_AND_BRANCH_STEP: u64 = 0b11;
@@ -50,12 +52,14 @@ pub struct PlainMsrs(BTreeMap<u32, (u64, Write)>);
 
 impl PlainMsrs {
     /// Under KVM the guest meets the host's own flaws, so it is promised the absence of none.
-    pub fn new(clock: Clock, uses_kvm: bool) -> Self {
+    pub fn new(board: &Board) -> Self {
         use Write::{Changes, Faults, Ignored};
 
+        let (clock, uses_kvm) = (board.clock, board.kvm.is_some());
+        let features = FEATURES_LOCKED | board.processor.vmx.map_or(0, |_| VMX_ENABLED);
         let mut msrs = BTreeMap::from([
             (PLATFORM_ID, (0, Faults)),
-            (FEATURE_CONTROL, (FEATURES_LOCKED, Faults)),
+            (FEATURE_CONTROL, (features, Faults)),
             (MICROCODE_REVISION, (1 << 32, Ignored)),
             (PLATFORM_INFO, (u64::from(clock.bus_ratio()) << 8, Faults)),
             (ARCH_CAPABILITIES, (if uses_kvm { 0 } else { NOT_VULNERABLE }, Faults)),

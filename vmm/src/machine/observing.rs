@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cpu::Cpu;
-use pt::flow::{Batch, Demand};
+use pt::flow::{Batch, Branch, Demand, Event};
 use recording::{Observer, Wishes};
 use x86::VcpuState;
 
@@ -33,6 +33,10 @@ pub struct Observing {
     /// The software CPU has yet to hear of a refresh, and whether that changed the wishes.
     untold: Option<bool>,
     vcpu: u8,
+    /// The guest runs a guest of its own, whose memory the observers cannot read.
+    is_nested: bool,
+    /// The branches that led to that, until it exits.
+    before_entry: Option<Vec<Branch>>,
 }
 
 impl Observing {
@@ -42,6 +46,8 @@ impl Observing {
             generation: 0,
             posts: Vec::new(),
             untold: None,
+            is_nested: false,
+            before_entry: None,
             vcpu,
         }
     }
@@ -49,13 +55,22 @@ impl Observing {
     /// Whether the vCPU is to stop, and to call [`attend`](Self::attend).
     #[inline]
     pub fn needs_attention(&self) -> bool {
-        self.generation != self.all.generation()
-            || self.posts.iter().any(|it| it.observer.needs_refresh() || it.triggers.is_due())
+        let is_due = |it: &Post| it.observer.needs_refresh() || it.triggers.is_due();
+        (self.generation != self.all.generation() || self.posts.iter().any(is_due))
+            && !self.is_nested
+    }
+
+    /// Hears whether the next batch ends in a nested guest.
+    pub fn expect_nested(&mut self, is_nested: bool) {
+        // If no flow came at the last exit, none was wanted.
+        self.before_entry.take_if(|_| !self.is_nested);
+        self.is_nested = is_nested;
     }
 
     /// Takes samples, and starts and stops consumers. All flow must have been delivered.
     pub fn attend(&mut self, board: &Board, state: &VcpuState, tsc: u64) -> Result<(), Error> {
         let generation = self.all.generation();
+        self.before_entry = None;
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.follow_list();
         }
@@ -124,7 +139,7 @@ impl Observing {
     }
 
     pub fn runs_code(&mut self, state: &VcpuState, page: u64, tsc: u64) {
-        for post in self.posts.iter_mut().filter(|post| post.wishes.code) {
+        for post in self.posts.iter_mut().filter(|post| post.wishes.code && !self.is_nested) {
             post.observer.runs_code(state, page, tsc);
         }
     }
@@ -141,6 +156,23 @@ impl Observing {
 
     #[inline]
     pub fn flow(&mut self, batch: Batch<'_>, board: &Board) {
+        // To the observers, a VM entry is a jump straight to where the exit leads.
+        if self.is_nested {
+            self.before_entry.get_or_insert_with(|| batch.branches.into());
+        } else if let Some(branches) = self.before_entry.take()
+            && let Some(&to) = batch.end.destination()
+        {
+            self.pass_on(
+                Batch { branches: &branches, end: Event::FarJump(to), tsc: batch.tsc },
+                board,
+            );
+        } else {
+            self.pass_on(batch, board);
+        }
+    }
+
+    #[inline]
+    fn pass_on(&mut self, batch: Batch<'_>, board: &Board) {
         self.observers().for_each(|observer| observer.flow(batch));
         for post in self.posts.iter_mut().filter(|it| it.triggers.is_enabled(Tracepoint::Loss)) {
             let before = std::mem::replace(&mut post.gaps, board.ledger.gaps(self.vcpu));

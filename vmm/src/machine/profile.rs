@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use cpu::VmxOffer;
 use intel_pt::Features;
 use x86::cpuid::Table;
 
@@ -25,7 +26,7 @@ pub const PROFILES: [Profile; 6] = [
     },
     Profile {
         name: "broadwell",
-        about: "one ToPA entry to a table; no MTC, CYC or address ranges",
+        about: "one ToPA entry to a table; no MTC, CYC, address ranges or tracing under VMX",
         model: Some((0x3D, 4)),
         pt: Features::from_cpuid([0x01, 0x1, 0, 0]),
     },
@@ -59,15 +60,17 @@ pub const PROFILES: [Profile; 6] = [
 /// What `--cpu help` prints.
 pub fn describe_profiles() -> String {
     let rows: String = PROFILES.iter().map(|it| format!("{:11}{}\n", it.name, it.about)).collect();
-    rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n"
+    rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n\
+            Add ,vmx=on to let the guest run KVM.\n"
 }
 
-/// A profile, less what is switched off.
+/// A profile, with its switches.
 #[derive(Clone, Copy, Debug)]
 pub struct Processor {
     profile: &'static Profile,
     pub pt: Option<Features>,
     pub counters: bool,
+    pub vmx: Option<VmxOffer>,
 }
 
 impl Processor {
@@ -90,6 +93,9 @@ impl Processor {
         if let Some((model, stepping)) = self.profile.model {
             cpuid = cpuid.with_model(model, stepping);
         }
+        if self.vmx.is_some() {
+            cpuid = cpuid.with_vmx();
+        }
         if self.has_pmu() {
             cpuid = cpuid.with_pmu(pmu::cpuid(self.counters));
         }
@@ -107,14 +113,22 @@ impl FromStr for Processor {
             PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
                 format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
             })?;
-        let mut processor = Self { profile, pt: Some(profile.pt), counters: true };
+        let mut processor = Self { profile, pt: Some(profile.pt), counters: true, vmx: None };
         for word in words {
             match word.split_once('=') {
                 Some(("pt", state @ ("on" | "off"))) => {
                     processor.pt = (state == "on").then_some(profile.pt);
                 }
                 Some(("counters", state @ ("on" | "off"))) => processor.counters = state == "on",
-                _ => return Err(format!("{word:?} is neither pt=on|off nor counters=on|off")),
+                Some(("vmx", state @ ("on" | "off"))) => {
+                    processor.vmx =
+                        (state == "on").then_some(VmxOffer { traces: profile.name != "broadwell" });
+                }
+                _ => {
+                    return Err(format!(
+                        "{word:?} is none of pt=on|off, counters=on|off and vmx=on|off"
+                    ));
+                }
             }
         }
         Ok(processor)

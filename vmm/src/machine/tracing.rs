@@ -29,6 +29,9 @@ impl Tracing {
             let mut unit =
                 IntelPt::new(memory.clone(), features, trace_clock(board.clock), account);
             board.trial.equip(&mut unit, id);
+            if processor.vmx.is_some_and(|vmx| !vmx.traces) {
+                unit.forbid_under_vmx();
+            }
             unit
         });
         Self {

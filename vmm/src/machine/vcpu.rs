@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use apic::{LocalApic, Phase};
 use cpu::{Accepts, Bus, Cpu, Exit, Signal};
-use pt::flow::{Batch, Demand, Event, Place};
+use pt::flow::{Batch, Demand, Event, Nesting, Place};
 use recording::Observer;
 use x86::cpuid::{self, Leaf};
 use x86::{GeneralProtection, Gpr, VcpuState};
@@ -47,7 +47,7 @@ impl Vcpu {
             cpuid: board.cpuid(id),
             tracing: Tracing::new(id, &board),
             observing: Observing::new(id, &board),
-            msrs: PlainMsrs::new(board.clock, board.kvm.is_some()),
+            msrs: PlainMsrs::new(&board),
             lookout: board.trial.ambushes.clone().map(Lookout::new),
             id,
             holds: Holds::new(),
@@ -57,7 +57,7 @@ impl Vcpu {
 
     /// Puts all but the core, the APIC and the TSC in the state of power-on, with the core at `place`.
     pub fn power_on(&mut self, place: Place) {
-        self.msrs = PlainMsrs::new(self.board.clock, self.board.kvm.is_some());
+        self.msrs = PlainMsrs::new(&self.board);
         self.tracing.power_on(&self.board, place);
         self.review_hold();
     }
@@ -66,6 +66,7 @@ impl Vcpu {
     pub fn jump(&mut self, cpu: &mut Cpu, change: impl FnOnce(&mut Cpu)) {
         let from = Place::of(cpu.state()).ip;
         change(cpu);
+        self.nesting(None);
         let end = Event::Interrupt { from, to: Place::of(cpu.state()) };
         self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
     }
@@ -342,6 +343,11 @@ impl Bus for Vcpu {
         self.tsc.follow(&mut batch);
         self.tracing.flow(batch);
         self.observing.flow(batch, &self.board);
+    }
+
+    fn nesting(&mut self, nesting: Option<Nesting>) {
+        self.tracing.unit.iter_mut().for_each(|unit| unit.set_nesting(nesting));
+        self.observing.expect_nested(nesting.is_some_and(|it| it.is_nested));
     }
 
     fn after_msr(&mut self, state: &VcpuState) {

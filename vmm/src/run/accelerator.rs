@@ -20,11 +20,15 @@ pub fn choose(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> 
                 "the host's PT traces only KVM; use --accel kvm or another source",
             ));
         }
+        _ if needs_kvm && machine.has_vmx() => {
+            return Err(Error::Usage("only the software CPU offers vmx=on; use --accel soft"));
+        }
         (GuestClock::Instructions, _) => {
             machine.use_instruction_clock();
             return Ok(());
         }
         (_, Accel::Soft) => return Ok(()),
+        _ if machine.has_vmx() => return Ok(()),
         _ => {}
     }
     match machine.use_kvm() {

@@ -41,7 +41,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     let cache = Cache::for_user()?;
     let image =
         cache.kernel(&options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from))?;
-    let (boot, terminal) = boot(options, &image)?;
+    let (boot, terminal) = boot(options, &image, machine.has_vmx())?;
     let (has_command, has_disk) =
         (terminal == Terminal::Elsewhere, !options.equipment.disk.is_empty());
     machine.trial = options.trial.plan();
@@ -118,7 +118,11 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 }
 
 /// What is booted, and how it talks to the user.
-fn boot(options: &RunOptions, image: &images::Kernel) -> Result<(Boot, Terminal), Error> {
+fn boot(
+    options: &RunOptions,
+    image: &images::Kernel,
+    has_vmx: bool,
+) -> Result<(Boot, Terminal), Error> {
     let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
     let (kernel, disk) = (Kernel::open(image.path())?, options.equipment.disk.first());
     let (terminal, initramfs) = match (kernel.is_linux(), own_initramfs) {
@@ -128,8 +132,10 @@ fn boot(options: &RunOptions, image: &images::Kernel) -> Result<(Boot, Terminal)
         }
         (true, None) => {
             let mut initramfs = image.initramfs()?;
-            if options.equipment.net.is_some() {
-                initramfs.extend(image.further_drivers(&["virtio_net"])?);
+            let drivers = [("virtio_net", options.equipment.net.is_some()), ("kvm_intel", has_vmx)];
+            let drivers: Vec<_> = drivers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
+            if !drivers.is_empty() {
+                initramfs.extend(image.further_drivers(&drivers)?);
             }
             (Terminal::Elsewhere, initramfs)
         }
