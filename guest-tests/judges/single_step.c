@@ -1,4 +1,7 @@
-/* Runs a program on the host's CPU, and prints the address of each instruction it completes. */
+/*
+ * Runs a program on the host's CPU, and prints the address of each instruction it completes.
+ * A second argument leaves out INT n, which a trace cannot tell from an interrupt just before it.
+ */
 #include <err.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -14,12 +17,7 @@ static unsigned long instruction_pointer(pid_t child)
 	return ptrace(PTRACE_PEEKUSER, child, offsetof(struct user, regs.rip), NULL);
 }
 
-static bool has_rep_prefix(pid_t child, unsigned long address)
-{
-	unsigned char first = ptrace(PTRACE_PEEKTEXT, child, address, NULL);
-
-	return first == 0xf2 || first == 0xf3;
-}
+enum { INT = 0xcd, REPNE = 0xf2, REP = 0xf3 };
 
 static int wait_for(pid_t child)
 {
@@ -45,20 +43,21 @@ int main(int argc, char **argv)
 	pid_t child;
 	int status;
 
-	if (argc != 2)
-		errx(2, "usage: single_step PROGRAM");
+	if (argc != 2 && argc != 3)
+		errx(2, "usage: single_step PROGRAM [without-int]");
 	child = fork();
 	if (child < 0)
 		err(1, "fork");
 	if (child == 0) {
 		if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) == 0)
-			execv(argv[1], argv + 1);
+			execl(argv[1], argv[1], NULL);
 		err(1, "cannot trace %s", argv[1]);
 	}
 
 	for (status = wait_for(child); !WIFEXITED(status);) {
 		unsigned long address = instruction_pointer(child);
-		bool repeats = address == previous && has_rep_prefix(child, address);
+		unsigned char first = ptrace(PTRACE_PEEKTEXT, child, address, NULL);
+		bool repeats = address == previous && (first == REP || first == REPNE);
 
 		status = step(child, 0);
 		if (WIFSTOPPED(status) && WSTOPSIG(status) != SIGTRAP) {
@@ -66,7 +65,7 @@ int main(int argc, char **argv)
 			status = step(child, WSTOPSIG(status));
 			continue;
 		}
-		if (!repeats)
+		if (!repeats && !(first == INT && argc == 3))
 			printf("%lx\n", address);
 		previous = address;
 	}

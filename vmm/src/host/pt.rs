@@ -13,6 +13,9 @@ const RING: TraceOptions = TraceOptions {
     least_size: 256 << 10,
 };
 
+/// The variable that gives the ring another size, in KiB, in order to test loss.
+const RING_KIB: &str = "PTVMM_HOST_RING_KIB";
+
 /// The MTC periods that will do, best first.
 const MTC_FREQUENCIES: [u8; 3] = [3, 0, 6];
 
@@ -53,6 +56,13 @@ impl HostPt {
 
     /// A tracer of the calling thread.
     pub fn open(&self) -> Result<Tracer, Lack> {
-        Ok(Tracer::open(self.target, RING)?)
+        let size = std::env::var(RING_KIB)
+            .ok()
+            .and_then(|kib| kib.parse::<u16>().ok())
+            .map(|kib| usize::from(kib) << 10);
+        Ok(Tracer::open(
+            self.target,
+            size.map_or(RING, |size| TraceOptions { size, least_size: size, ..RING }),
+        )?)
     }
 }

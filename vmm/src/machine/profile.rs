@@ -70,6 +70,8 @@ pub struct Processor {
     profile: &'static Profile,
     pub pt: Option<Features>,
     pub counters: bool,
+    /// The user has not said whether there are counters.
+    counters_are_default: bool,
     pub vmx: Option<VmxOffer>,
 }
 
@@ -87,6 +89,11 @@ impl Processor {
             return self;
         }
         Self { pt: self.pt.map(Features::without_ptwrite), ..self }
+    }
+
+    /// `perf record` tries a counter before it traces, which would take the guest off KVM just then.
+    pub fn for_host_source(self) -> Self {
+        Self { counters: self.counters && !self.counters_are_default, ..self }
     }
 
     pub fn advertise(&self, mut cpuid: Table) -> Table {
@@ -113,13 +120,21 @@ impl FromStr for Processor {
             PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
                 format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
             })?;
-        let mut processor = Self { profile, pt: Some(profile.pt), counters: true, vmx: None };
+        let mut processor = Self {
+            profile,
+            pt: Some(profile.pt),
+            counters: true,
+            counters_are_default: true,
+            vmx: None,
+        };
         for word in words {
             match word.split_once('=') {
                 Some(("pt", state @ ("on" | "off"))) => {
                     processor.pt = (state == "on").then_some(profile.pt);
                 }
-                Some(("counters", state @ ("on" | "off"))) => processor.counters = state == "on",
+                Some(("counters", state @ ("on" | "off"))) => {
+                    (processor.counters, processor.counters_are_default) = (state == "on", false)
+                }
                 Some(("vmx", state @ ("on" | "off"))) => {
                     processor.vmx =
                         (state == "on").then_some(VmxOffer { traces: profile.name != "broadwell" });

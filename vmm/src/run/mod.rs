@@ -13,7 +13,7 @@ use libc::{SIGINT, SIGTERM, SIGUSR1};
 use self::equipment::Equipment;
 use crate::api::Listeners;
 use crate::boot::{self, Boot, Kernel};
-use crate::cli::{CpuChoice, LogFormat, OnReboot, RunOptions};
+use crate::cli::{CpuChoice, LogFormat, OnReboot, RunOptions, TraceSource};
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
 use crate::machine::{Crash, Kind, Machine, Order, Outcome, Remote, describe_profiles};
@@ -36,6 +36,11 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         text::log_as_json();
     }
     let orders = options.observation.orders()?;
+    let processor = if options.trace_source == TraceSource::Host {
+        processor.for_host_source()
+    } else {
+        processor
+    };
     let mut machine = Machine::new(options.memory, options.cpus, processor)?;
     accelerator::choose(&mut machine, options)?;
     let cache = Cache::for_user()?;

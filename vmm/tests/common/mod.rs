@@ -42,15 +42,26 @@ pub struct Vm {
     dir: TempDir,
     args: Vec<OsString>,
     time_limit: u64,
-    /// The lab's options, if ptvmm is to run there, on KVM.
-    lab: Option<Vec<String>>,
+    host: Host,
+}
+
+/// Where ptvmm runs. The words are the host's options, `--`, and whatever starts ptvmm there.
+enum Host {
+    This,
+    Lab(Vec<String>),
+    /// A guest with VMX.
+    Guest(Vec<String>),
+}
+
+fn words(options: &[&str], launcher: &[&str]) -> Vec<String> {
+    options.iter().chain(&["--"]).chain(launcher).map(|&word| word.into()).collect()
 }
 
 impl Vm {
     /// The default kernel on the software CPU, with a limit of two minutes for each run.
     pub fn new() -> Self {
         let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
-        Self { dir, args: Vec::new(), time_limit: 120, lab: None }
+        Self { dir, args: Vec::new(), time_limit: 120, host: Host::This }
     }
 
     /// A version or a file.
@@ -64,8 +75,12 @@ impl Vm {
 
     /// Runs ptvmm on KVM, in a lab with these options. The `launcher`, if any, starts it.
     pub fn in_lab(self, options: &[&str], launcher: &[&str]) -> Self {
-        let words = options.iter().chain(&["--"]).chain(launcher).map(|&word| word.into());
-        Self { lab: Some(words.collect()), ..self }
+        Self { host: Host::Lab(words(options, launcher)), ..self }
+    }
+
+    /// Likewise, in a guest that has VMX and these options.
+    pub fn nested(self, options: &[&str], launcher: &[&str]) -> Self {
+        Self { host: Host::Guest(words(options, launcher)), ..self }
     }
 
     /// Adds a word to the options.
@@ -99,9 +114,21 @@ impl Vm {
 
     /// `ptvmm run OPTIONS -- guest_command`, not yet started, with nothing on its stdin.
     pub fn command(&self, guest_command: &[&str]) -> Command {
-        let (mut command, accel) = match &self.lab {
-            None => (Command::new(PTVMM), "--accel=soft"),
-            Some(options) => {
+        let (mut command, accel) = match &self.host {
+            Host::This => (Command::new(PTVMM), "--accel=soft"),
+            Host::Guest(words) => {
+                let mut outer = Command::new(PTVMM);
+                outer.args([
+                    "run",
+                    "--cpu=vmx=on",
+                    "--memory=3G",
+                    "--timeout",
+                    &(self.time_limit + 60).to_string(),
+                ]);
+                outer.args(words).arg(PTVMM);
+                (outer, "--accel=kvm")
+            }
+            Host::Lab(options) => {
                 let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run.sh"));
                 lab.env("PTVMM", PTVMM).args(["--timeout", &(self.time_limit + 60).to_string()]);
                 lab.args(options).arg("ptvmm");

@@ -31,7 +31,11 @@ impl Run {
 
 /// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must not complain.
 pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
-    let vm = vm.time_limit(300);
+    record_in(&vm.time_limit(300), arguments)
+}
+
+/// Likewise, within the limit that `vm` has.
+pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
     let mut script = format!("{MAKE_INPUT}\n");
     for (n, arguments) in arguments.iter().enumerate() {
         script += &format!(

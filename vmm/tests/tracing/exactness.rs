@@ -50,6 +50,10 @@ pub fn assert_same(decoder: &str, program: &str, decoded: &str, native: &str) {
 /// Builds the programs in the guest's directory, those named `…_32` as 32-bit code. Gives the
 /// instructions of each, as run natively.
 pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
+    build_and_step_with(vm, programs, &[])
+}
+
+fn build_and_step_with(vm: &Vm, programs: &[&str], options: &[&str]) -> Vec<String> {
     let single_step = vm.dir().join("single_step");
     on_host(&mut cc("judges/single_step.c", &single_step));
     let step = |program: &&str| {
@@ -59,7 +63,7 @@ pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
             None => (*program, &[][..]),
         };
         on_host(cc(&format!("exact/{source}.c"), &path).args(FREESTANDING).args(flags));
-        let native = on_host(Command::new(&single_step).arg(&path));
+        let native = on_host(Command::new(&single_step).arg(&path).args(options));
         assert!(native.lines().count() > 1000, "{program} hardly ran");
         native
     };
@@ -70,7 +74,8 @@ pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
 /// The guest ends with the command `then`.
 pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Vec<Recording> {
     let libipt = build_libipt_judge(vm);
-    let native = build_and_step(vm, programs);
+    // Hardware reports INT n as it does an interrupt, so decoders leave it out. libipt's own tests say so.
+    let native = build_and_step_with(vm, programs, &["without-int"]);
     // libipt reads the stream of one CPU, so the program must stay on one: the last.
     vm.shell(&format!(
         "for program in {}; do

@@ -1,0 +1,16 @@
+//! A guest with `vmx=on` is an Intel host with KVM and PT.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod host_source;
+mod qemu;
+#[path = "../tracing/mod.rs"]
+mod tracing;
+
+use common::Vm;
+use tracing::bare_metal::{assert_passed, build};
+
+#[test]
+fn the_instructions_and_the_exits_keep_the_rules() {
+    assert_passed(&build(Vm::new().arg("--cpu=vmx=on"), "vmx", &[]).boot().success());
+}
