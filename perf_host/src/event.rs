@@ -111,6 +111,22 @@ impl Event {
             _ => Err(Error::refused("start or stop a perf event", io::Error::last_os_error())),
         }
     }
+
+    pub fn signal_this_thread(&self, signal: i32) -> Result<(), Error> {
+        const F_SETSIG: i32 = 10;
+        const F_SETOWN_EX: i32 = 15;
+        const F_OWNER_TID: i32 = 0;
+        let fd = self.0.as_raw_fd();
+        // SAFETY: only F_SETOWN_EX reads memory: a struct of two ints, for as long as the call lasts.
+        let is_set = unsafe {
+            libc::fcntl(fd, F_SETOWN_EX, &[F_OWNER_TID, libc::gettid()]) == 0
+                && libc::fcntl(fd, F_SETSIG, signal) == 0
+                && libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) == 0
+        };
+        is_set
+            .then_some(())
+            .ok_or_else(|| Error::refused("have a perf event signal", io::Error::last_os_error()))
+    }
 }
 
 impl AsFd for Event {

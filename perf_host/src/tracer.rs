@@ -92,6 +92,11 @@ impl Tracer {
         self.rings.aux_size()
     }
 
+    /// Has each wake-up send `signal` to the calling thread too. Kernels before 6.10 send none.
+    pub fn signal_this_thread(&self, signal: i32) -> Result<(), Error> {
+        self.event.signal_this_thread(signal)
+    }
+
     /// Starts tracing.
     pub fn enable(&mut self) -> Result<(), Error> {
         self.enabled = true;

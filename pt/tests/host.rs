@@ -84,6 +84,17 @@ fn a_change_of_level_or_mode_is_a_far_jump() {
 }
 
 #[test]
+fn a_change_of_mode_alone_is_a_far_jump_too() {
+    let (to_32, to_64, padding) = (vec![0x99, 0b10], vec![0x99, 0b01], vec![0; 16]);
+    let near = |address: u16| [&[0x2D][..], &address.to_le_bytes()].concat();
+    let place = |ip, code_size| Event::FarJump(Place { ip, code_size, ..START });
+    assert_eq!(
+        ends(&[entry(0x1000), to_32, near(0x2000), to_64, near(0x3000), padding])[1..],
+        [place(0x2000, CodeSize::Bits32), place(0x3000, CodeSize::Bits64)]
+    );
+}
+
+#[test]
 fn the_fups_of_other_packets_are_no_interrupts() {
     let (transaction, ptwrite) = (vec![0x99, 0x21], vec![0x02, 0x92, 1, 2, 3, 4]);
     let packets =

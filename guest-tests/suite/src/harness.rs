@@ -24,7 +24,9 @@ const SKIPPED: u8 = 77;
 pub enum Message {
     /// A kernel of this release has booted.
     Ready(String),
-    /// Part of the perf.data of the test that is about to fail.
+    /// The test is about to fail for this reason. Its perf.data comes first, which may take long.
+    Failing(String),
+    /// Part of that file.
     Data(Vec<u8>),
     /// The test has passed.
     Pass,
@@ -42,6 +44,7 @@ impl Message {
         Some(match kind {
             "@ready" => Self::Ready(text.into()),
             "@data" => Self::Data((0..text.len()).step_by(2).map(byte).collect::<Option<_>>()?),
+            "@failing" => Self::Failing(text.into()),
             "@pass" => Self::Pass,
             "@skip" => Self::Skip(text.into()),
             "@fail" => Self::Fail(text.into()),
@@ -65,6 +68,7 @@ impl fmt::Display for Message {
                     .filter_map(|it| char::from_digit(it.into(), 16))
                     .try_for_each(|it| f.write_char(it))
             }
+            Self::Failing(why) => write!(f, "@failing {why}"),
             Self::Pass => write!(f, "@pass"),
             Self::Skip(why) => write!(f, "@skip {why}"),
             Self::Fail(why) => write!(f, "@fail {why}"),
@@ -79,7 +83,8 @@ pub fn serve() -> ExitCode {
         _ = fs::remove_file(evidence::FILE);
         let verdict =
             run(&name).unwrap_or_else(|error| Message::Fail(format!("cannot start: {error}")));
-        if let Message::Fail(_) = verdict {
+        if let Message::Fail(why) = &verdict {
+            Message::Failing(why.clone()).send();
             let data = fs::read(evidence::FILE).unwrap_or_default();
             data.chunks(2048).for_each(|chunk| Message::Data(chunk.into()).send());
         }

@@ -99,6 +99,8 @@ impl Follower {
         loop {
             match self.side {
                 _ if self.status.is_some() || self.fup.is_some() || self.claims_fup => {}
+                // The next TIP changes the mode, and so is no near branch.
+                Side::Guest if self.size != self.place.code_size => {}
                 Side::Guest => {
                     self.len += reader.read_branches(self.place.ip, &mut self.records[self.len..])
                 }

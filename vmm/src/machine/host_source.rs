@@ -11,6 +11,7 @@ use x86::VcpuState;
 
 use super::bell::Bell;
 use super::board::Board;
+use super::kvm::KICK;
 use super::vcpu::Vcpu;
 use crate::error::Error;
 use crate::host::HostPt;
@@ -31,6 +32,8 @@ impl HostSource {
     /// Must be called on the vCPU's own thread.
     pub fn open(host: &HostPt, board: &Board, vcpu: &Vcpu) -> Result<Self, Error> {
         let tracer = host.open().map_err(Error::NoHostPt)?;
+        // The guest runs on until the kick, and the signal is prompter than the bell's thread.
+        tracer.signal_this_thread(KICK)?;
         let _bell = board.kick_when_readable(vcpu.id, tracer.as_fd())?;
         let rewriter = Rewriter::new(host.format, Place::flat(0, 0), now(vcpu));
         Ok(Self { tracer, rewriter, running: false, _bell })

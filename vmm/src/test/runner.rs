@@ -110,6 +110,10 @@ impl<'a> Runner<'a> {
                     continue;
                 }
                 Ok(Message::Ready(_)) => run.failure = Some("the kernel restarted".into()),
+                Ok(Message::Failing(why)) => {
+                    run.failure = Some(why);
+                    continue;
+                }
                 Ok(Message::Data(bytes)) => {
                     run.perf_data.extend(bytes.iter().take(MAX_PERF_DATA - run.perf_data.len()));
                     continue;
@@ -151,6 +155,10 @@ impl<'a> Runner<'a> {
             }
             Some(Silence::Ended(Some(0))) => Some("the guest powered off".into()),
             Some(Silence::Ended(_)) => Some(last_words().into()),
+            Some(Silence::Late) if run.failure.is_some() => {
+                run.perf_data.clear();
+                run.failure.take()
+            }
             Some(Silence::Late) => Some(format!(
                 "no answer came in {}",
                 humantime::format_duration(self.options.timeout)

@@ -14,11 +14,20 @@ pub fn filling(pages: usize) -> u32 {
     (pages * PAGE / BYTES_PER_NUMBER) as u32
 }
 
+/// How many times the least trace a number takes. A unit need not compress returns, and the host source does not.
+pub fn bulk() -> Outcome<u32> {
+    const NUMBERS: u32 = 100;
+    let is_compressed =
+        Shape::USER.trace(|| count(0..NUMBERS))?.decode()?.packets("tip") < 10 * NUMBERS as usize;
+    Ok(if is_compressed { 1 } else { 10 })
+}
+
 pub fn watermark() -> Outcome {
     const WATERMARK: u32 = 32 << 10;
+    let bulk = bulk()?;
     let mut tracer = Shape { watermark: Some(WATERMARK), ..Shape::USER }.open()?;
-    let wake_ups = tracer.stream(0..filling(100), 300)?;
-    tracer.holds(0..filling(100))?;
+    let wake_ups = tracer.stream(0..filling(100) / bulk, 300 / bulk)?;
+    tracer.holds(0..filling(100) / bulk)?;
     let due = (tracer.position / u64::from(WATERMARK)) as usize;
     require!(
         (due - 1..=due + 1).contains(&wake_ups),
@@ -72,24 +81,26 @@ pub fn on_and_off() -> Outcome {
 }
 
 pub fn snapshot() -> Outcome {
+    let half = 50 / bulk()?;
     for pages in [1, 2, 16] {
         case(format_args!("{pages} pages"), || {
             let mut tracer = Shape::snapshot(pages).open()?;
-            tracer.count(0..50)?;
-            tracer.count(50..100)?;
-            tracer.holds(0..100)
+            tracer.count(0..half)?;
+            tracer.count(half..2 * half)?;
+            tracer.holds(0..2 * half)
         })?;
     }
     Ok(())
 }
 
 pub fn wrapped_snapshot() -> Outcome {
+    let bulk = bulk()?;
     for pages in [1, 2, 16] {
         case(format_args!("{pages} pages"), || {
             let (mut tracer, step) = (Shape::snapshot(pages).open()?, filling(pages) * 4 / 3);
             for end in [step, 2 * step, 3 * step] {
                 tracer.count(end - step..end)?;
-                tracer.decode()?.ending_at(end, filling(pages) as usize / 5)?;
+                tracer.decode()?.ending_at(end, (filling(pages) / 5 / bulk) as usize)?;
             }
             require!(tracer.truncations == 0, "a ring that is overwritten reports loss");
             Ok(())

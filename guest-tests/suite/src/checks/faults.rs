@@ -12,6 +12,9 @@ use crate::tracer::Shape;
 use crate::unit;
 use crate::workload::count;
 
+/// The most trace from a start to the end of its first number.
+const UP_TO_FIRST_NUMBER: u64 = 160;
+
 /// Whatever is lost is reported, and the rest is in order.
 pub fn loss_is_reported() -> Outcome {
     for pages in [2, 4, 32] {
@@ -24,7 +27,9 @@ pub fn loss_is_reported() -> Outcome {
             let numbers = tracer.accounts_for(0..8 * step)?.numbers();
             let is_shown = |round| numbers.iter().any(|span| span.contains(&(round * step)));
             // A kernel may report a whole ring as lost; `full_from_the_middle` holds that against it.
-            let is_empty = |record: &&Record| record.word(1) == 0 && record.word(2) != 0;
+            // And a start just before a STOP ends before its first number does.
+            let is_empty =
+                |record: &&Record| record.word(1) < UP_TO_FIRST_NUMBER && record.word(2) != 0;
             let lost_rings = tracer.records_of(PERF_RECORD_AUX).filter(is_empty).count();
             let missing = (0..8).filter(|&round| !is_shown(round)).count();
             require!(

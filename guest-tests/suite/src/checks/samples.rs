@@ -149,7 +149,7 @@ fn counter(event: u32) -> perf_event_attr {
 }
 
 pub fn software() -> Outcome {
-    for (pages, size) in [(1, PAGE), (2, PAGE), (4, 3 * PAGE), (16, 3000)] {
+    for (pages, size) in [(1, PAGE), (2, PAGE), (4, 3 * PAGE), (16, 5000)] {
         case(format_args!("{size} bytes of {pages} pages"), || {
             let mut tracer = leader(pages).open()?;
             let event = join(&tracer, Scope::THIS_THREAD, page_faults(), size)?;

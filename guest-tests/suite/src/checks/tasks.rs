@@ -6,6 +6,7 @@ use std::thread;
 
 use perf_event_open_sys::bindings as sys;
 
+use super::aux::bulk;
 use super::time::span_times;
 use crate::PROGRAM;
 use crate::event::Scope;
@@ -98,7 +99,7 @@ pub fn inherited() -> Outcome {
 
 pub fn migration() -> Outcome {
     system::needs_two_cpus()?;
-    for shape in [Shape::USER, Shape::snapshot(16)] {
+    for shape in [Shape::USER, Shape::snapshot(64)] {
         let mut tracer = shape.open()?;
         tracer.during(|_| {
             (0..40).try_for_each(|round| {
@@ -113,15 +114,16 @@ pub fn migration() -> Outcome {
 
 pub fn whole_cpus() -> Outcome {
     system::needs_two_cpus()?;
+    let bulk = bulk()?;
     side_by_side(|side, barrier| {
         system::pin(side as usize)?;
         barrier.wait();
         let mut tracer =
             Shape { scope: Scope::whole_cpu(side.cast_signed()), pages: 16, ..Shape::USER }
                 .open()?;
-        let numbers = side * 100_000..side * 100_000 + 20_000;
+        let numbers = side * 100_000..side * 100_000 + 20_000 / bulk;
         barrier.wait();
-        tracer.stream(numbers.clone(), 200)?;
+        tracer.stream(numbers.clone(), 200 / bulk)?;
         tracer.holds(numbers).map(drop)
     })
 }

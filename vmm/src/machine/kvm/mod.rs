@@ -24,7 +24,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 pub use self::exit::Next;
 pub use self::probe::probe_host_pt;
-pub use self::vcpu::{KvmVcpu, kick};
+pub use self::vcpu::{KICK, KvmVcpu, kick};
 use crate::error::Error;
 
 /// The I/O APIC's pins, for which KVM sets routes aside.

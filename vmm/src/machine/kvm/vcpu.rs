@@ -23,7 +23,7 @@ use super::{KvmVm, refused};
 use crate::error::Error;
 
 /// Harmless to a thread that is not a vCPU's, or not yet.
-const KICK: c_int = libc::SIGURG;
+pub const KICK: c_int = libc::SIGURG;
 
 // kvm-ioctls has this for a vCPU only on Arm.
 ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
