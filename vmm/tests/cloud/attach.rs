@@ -75,6 +75,26 @@ fn all_three_kinds_come_and_go_independently() {
 }
 
 #[test]
+fn samplers_share_a_ring_as_large_as_the_largest_sample() {
+    let mut tenant = Tenant::serving(Vm::new());
+    tenant.ctl(&[
+        "sample",
+        "start",
+        "event=cpu-clock,size=16K",
+        "event=ptvmm:exit,period=99,size=2K",
+    ]);
+    let mut buffered = 0;
+    tenant.until("the ring has wrapped", |it| {
+        let stats = it.ctl(&["stats"]);
+        let ring =
+            stats["sinks"].as_array().unwrap().iter().find(|it| it["sink"] == "sample").unwrap();
+        buffered = ring["buffered_bytes"].as_u64().unwrap();
+        ring["overwritten_bytes"] != 0
+    });
+    assert_eq!(buffered, 16 << 10);
+}
+
+#[test]
 fn a_bad_request_leaves_the_guest_running() {
     let vm = Vm::new().arg("--trace-dir=.");
     let (tenant, elsewhere) = (Tenant::serving(vm), tempfile::tempdir().unwrap());

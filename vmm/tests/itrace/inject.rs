@@ -1,7 +1,7 @@
 //! `--inject`, `--strict`, `--log rtit` and `--fail-on`.
 
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::{exactness, on_host, perf};
+use crate::tracing::{FREESTANDING, cc, exactness, on_host, perf};
 
 const RECORD: &str = "perf record -o /tmp/data --per-thread -e intel_pt//u";
 
@@ -79,12 +79,13 @@ fn a_crash_just_after_the_start_writes_while_tracing(kernel: &str) {
     let image = cache.kernel(&std::ffi::OsString::from(kernel).into()).unwrap();
     let vm =
         Vm::new().kernel(kernel).arg("--strict").arg("--inject=nmi,after=RTIT_CTL,mask=1,skip=1");
+    on_host(cc("exact/recursion.c", &vm.dir().join("program")).args(FREESTANDING));
     let output = vm.arg("--cmdline=crashkernel=256M unknown_nmi_panic").shell(&format!(
         "LD_LIBRARY_PATH={} {} -s -p {} --append 'panic=-1 reboot=panic_warm'
-        # Nothing may come between the first start and the first sample.
-        /bin/true
+        # Nothing may come between the first start and the first sample, and reading a share sleeps.
+        cp program /tmp
         chrt --fifo 1 perf record -o /tmp/data --per-thread --aux-sample \
-            -e '{{intel_pt//u,page-faults/period=1/u}}' /bin/true",
+            -e '{{intel_pt//u,page-faults/period=1/u}}' /tmp/program",
         kexec.library_path().display(),
         kexec.path("sbin/kexec").display(),
         image.original().display(),

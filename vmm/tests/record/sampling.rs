@@ -34,7 +34,8 @@ fn three_samplers_make_one_tracer_and_their_traces_end_at_the_sample(kernel: &st
         "{samplers:?}"
     );
     assert_eq!((&samplers[1]["samples"], &samplers[1]["lost"]), (&30.into(), &0.into()));
-    assert_eq!(account(&vm, "sample")["buffered_bytes"], 16 << 10);
+    // The ring has gone with the guest.
+    assert_eq!(account(&vm, "sample")["buffered_bytes"], 0);
 
     let listing = script(&vm, "samples.data", "--itrace=be --hide-call-graph -F event,flags,ip");
     let (mut ended_at, mut taken) = (None, 0);
