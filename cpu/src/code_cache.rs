@@ -1,7 +1,8 @@
 //! One vCPU's translations, by physical page.
 //!
 //! Code is only ever appended. Dropping a page's blocks makes them unreachable, since a block jumps
-//! directly only within its page. When code space or tables run out, everything is dropped.
+//! directly only within its page. When code space or tables run out, a random part is evicted: evicting
+//! the oldest would make a loop over slightly too much code translate all of it on every round.
 
 use std::collections::HashMap;
 
@@ -11,14 +12,18 @@ use x86::PAGE_SIZE;
 use crate::host::frame::{BLOCK_TABLES, BlockTable};
 use crate::host::{Arena, CODE_CAPACITY};
 use crate::tlb::Privilege;
-use crate::translate::site::Sites;
+use crate::translate::site::{Site, Sites};
 use crate::translate::{Setting, Translator, Variant, stub_key};
 
 /// More than the code of any block.
-const BLOCK_RESERVE: usize = 32 << 10;
+const BLOCK_RESERVE: u32 = 32 << 10;
 
 /// Stubs are small, so without this their index could outgrow the code.
 const MAX_STUBS: usize = 1 << 16;
+
+/// The parts in which code space and tables are evicted.
+const PARTS: usize = u16::BITS as usize;
+const SEGMENT_SIZE: u32 = (CODE_CAPACITY / PARTS) as u32;
 
 const CODE_ALIGNMENT: u32 = 16;
 
@@ -28,6 +33,9 @@ pub struct TableId(pub usize);
 
 struct Page {
     physical: u64,
+    privilege: Privilege,
+    /// A bit for each segment that holds some of its code.
+    segments: u16,
     /// The entries of its table that are filled.
     entries: Vec<u16>,
     /// The offsets of the instructions that must be stepped.
@@ -36,7 +44,8 @@ struct Page {
 
 pub struct CodeCache {
     pub translator: Translator,
-    pub sites: Sites,
+    /// One for each segment in use.
+    segments: Vec<Sites>,
     /// User code is entered with the vector registers loaded, and so never asks for them.
     pub preloads_user_vectors: bool,
     /// While this is above 0, blocks log the target of every taken branch.
@@ -46,46 +55,79 @@ pub struct CodeCache {
     pub unannounced: Vec<u64>,
     /// One for each table in use.
     pages: Vec<Page>,
+    /// The evicted ones among them.
+    free_tables: Vec<usize>,
     /// By physical page and privilege: one more than the index of the table, or 0.
     tables: Vec<[u16; 2]>,
     stubs: HashMap<Instruction, u32>,
     code_end: u32,
     generation: u32,
+    victims: fastrand::Rng,
 }
 
 impl CodeCache {
     pub fn new(arena: &mut Arena, physical_pages: usize) -> Self {
         let mut cache = Self {
             translator: Translator::new(),
-            sites: Sites::default(),
+            segments: Vec::new(),
             preloads_user_vectors: true,
             targets_patience: 0,
             announces: false,
             unannounced: Vec::new(),
             pages: Vec::new(),
+            free_tables: Vec::new(),
             tables: vec![[0; 2]; physical_pages],
             stubs: HashMap::new(),
             code_end: 0,
             generation: 0,
+            victims: fastrand::Rng::with_seed(0),
         };
         cache.drop_everything(arena);
         cache
     }
 
-    /// The table of a page of RAM. Making one may drop everything.
+    /// The table of a page of RAM. Making one may evict others.
     pub fn table(&mut self, arena: &mut Arena, physical: u64, privilege: Privilege) -> TableId {
         let number = (physical / PAGE_SIZE) as usize;
         if let Some(index) = self.tables[number][privilege as usize].checked_sub(1) {
             return TableId(index.into());
         }
-        if self.pages.len() == BLOCK_TABLES {
-            self.drop_everything(arena);
+        if self.pages.len() == BLOCK_TABLES && self.free_tables.is_empty() {
+            self.evict_tables(arena);
         }
-        let index = self.pages.len();
-        self.pages.push(Page { physical, entries: Vec::new(), stepped: Vec::new() });
-        self.tables[number][privilege as usize] = self.pages.len() as u16;
+        let page =
+            Page { physical, privilege, segments: 0, entries: Vec::new(), stepped: Vec::new() };
+        let index = self.free_tables.pop().unwrap_or(self.pages.len());
+        match self.pages.get_mut(index) {
+            Some(evicted) => *evicted = page,
+            None => self.pages.push(page),
+        }
+        self.tables[number][privilege as usize] = index as u16 + 1;
         self.drop_table(arena, TableId(index));
         TableId(index)
+    }
+
+    #[cold]
+    fn evict_tables(&mut self, arena: &mut Arena) {
+        let first = self.victims.usize(..PARTS) * (BLOCK_TABLES / PARTS);
+        for index in first..first + BLOCK_TABLES / PARTS {
+            self.drop_table(arena, TableId(index));
+            let Page { physical, privilege, .. } = self.pages[index];
+            self.tables[(physical / PAGE_SIZE) as usize][privilege as usize] = 0;
+            self.free_tables.push(index);
+        }
+        arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
+    }
+
+    /// Those of the segment with this code offset.
+    #[inline]
+    pub fn sites(&self, offset: u32) -> &Sites {
+        &self.segments[(offset / SEGMENT_SIZE) as usize]
+    }
+
+    #[inline]
+    pub fn site(&self, number: u32) -> Site {
+        self.sites(number).exits[(number % SEGMENT_SIZE) as usize]
     }
 
     /// The table that a TLB found at a host address.
@@ -123,19 +165,44 @@ impl CodeCache {
         self.translator.decode(bytes, setting, &self.pages[table.0].stepped)
     }
 
-    /// Drops everything unless there is space for another block, and says whether there was.
+    /// Makes space for another block, and says whether all others still stand.
     pub fn reserve(&mut self, arena: &mut Arena) -> bool {
-        let fits = self.code_end as usize + BLOCK_RESERVE <= CODE_CAPACITY;
-        if !fits {
-            self.drop_everything(arena);
+        if self.code_end % SEGMENT_SIZE + BLOCK_RESERVE <= SEGMENT_SIZE {
+            return true;
         }
-        fits
+        let is_full = self.segments.len() == PARTS;
+        let segment = if is_full { self.victims.usize(..PARTS) } else { self.segments.len() };
+        if is_full {
+            for index in 0..self.pages.len() {
+                if self.pages[index].segments >> segment & 1 != 0 {
+                    self.drop_table(arena, TableId(index));
+                }
+            }
+            self.stubs.clear();
+        }
+        self.open_segment(arena, segment);
+        !is_full
+    }
+
+    fn open_segment(&mut self, arena: &mut Arena, segment: usize) {
+        self.code_end = segment as u32 * SEGMENT_SIZE;
+        let sites = Sites { base: self.code_end, ..Sites::default() };
+        match self.segments.get_mut(segment) {
+            Some(evicted) => *evicted = sites,
+            None => self.segments.push(sites),
+        }
+        if segment == 0 {
+            self.translator.untranslated();
+            self.commit(arena);
+        }
     }
 
     /// Generates the block that the translator decoded last, and returns its entry.
     pub fn install(&mut self, arena: &mut Arena, table: TableId, setting: &Setting) -> u32 {
-        let blocks = &arena.tables[table.0];
-        let entry = self.translator.block(self.code_end, setting, blocks, &mut self.sites);
+        let (blocks, segment) = (&arena.tables[table.0], self.code_end / SEGMENT_SIZE);
+        let sites = &mut self.segments[segment as usize];
+        let entry = self.translator.block(self.code_end, setting, blocks, sites);
+        self.pages[table.0].segments |= 1 << segment;
         self.commit(arena);
         if setting.variant != Variant::Careful {
             arena.tables[table.0].blocks[usize::from(setting.start.offset)] = entry;
@@ -144,7 +211,7 @@ impl CodeCache {
         entry
     }
 
-    /// The entry of the stub that runs `instruction`. Making one may drop everything.
+    /// The entry of the stub that runs `instruction`. Making one may drop any blocks.
     pub fn stub(&mut self, arena: &mut Arena, instruction: &Instruction) -> u32 {
         let key = stub_key(instruction);
         if let Some(&entry) = self.stubs.get(&key) {
@@ -174,6 +241,7 @@ impl CodeCache {
         for entry in self.pages[id.0].entries.drain(..) {
             table.blocks[usize::from(entry)] = 0;
         }
+        self.pages[id.0].segments = 0;
         self.generation = self.generation.wrapping_add(1);
         table.generation = self.generation;
     }
@@ -187,10 +255,9 @@ impl CodeCache {
         arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
         self.pages.clear();
         self.stubs.clear();
-        self.sites = Sites::default();
-        self.code_end = 0;
-        self.translator.untranslated();
-        self.commit(arena);
+        self.free_tables.clear();
+        self.segments.clear();
+        self.open_segment(arena, 0);
     }
 
     fn commit(&mut self, arena: &mut Arena) {

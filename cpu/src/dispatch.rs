@@ -137,7 +137,7 @@ impl Core<'_> {
                     return Ok(());
                 }
                 TRAP_SITE => return Err(self.trap_in_block()),
-                index => self.cache.sites.exits[index as usize],
+                number => self.cache.site(number),
             };
             code = match site.request {
                 Request::Data { check, holder } if self.serve(check, holder).is_some() => {
@@ -182,7 +182,7 @@ impl Core<'_> {
                 self.step()
             }
             Request::Step(Some(index)) => {
-                let mut instruction = self.cache.sites.stepped[index as usize];
+                let mut instruction = self.cache.sites(site.exit).stepped[index as usize];
                 instruction.set_ip(self.state.rip);
                 self.step_decoded(instruction)
             }
@@ -246,7 +246,7 @@ impl Core<'_> {
     }
 
     fn trap_in_block(&mut self) -> Exception {
-        let natives = &self.cache.sites.natives;
+        let natives = &self.cache.sites(self.arena.r14 as u32).natives;
         let index = natives.binary_search_by_key(&self.arena.r14, |native| native.0.into());
         self.stop_at(natives[index.expect("only the guest's own instructions trap")].1);
         self.trapped()

@@ -9,6 +9,9 @@ use x86::paging::Mapping;
 
 const SLOTS: usize = 1 << u16::BITS;
 
+/// The bits of an address that choose its slot.
+pub const SLOT_BITS: u64 = (SLOTS as u64 - 1) * PAGE_SIZE;
+
 /// INVLPG drops all of a large page. The largest has 4 MiB, and so covers this many slots.
 const SLOTS_PER_REGION: u64 = 1024;
 

@@ -207,6 +207,13 @@ fn words<const N: usize>(text: &str) -> [u32; N] {
     std::array::from_fn(|word| u32::from_le_bytes(std::array::from_fn(|i| byte(4 * word + i))))
 }
 
+/// Whether the processor that runs this code is Intel's.
+pub fn host_is_intel() -> bool {
+    static IS_INTEL: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu");
+    *IS_INTEL
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

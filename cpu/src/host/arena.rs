@@ -15,6 +15,7 @@ use super::switch::switch;
 use super::traps::TrapScope;
 use crate::Error;
 use crate::fpu::{Fpu, Units};
+use crate::tlb::SLOT_BITS;
 
 /// The size of the code cache.
 pub const CODE_CAPACITY: usize = 256 << 20;
@@ -72,6 +73,8 @@ impl Drop for Reservation {
 pub struct Arena {
     frame: *mut Frame,
     writable_code: *mut u8,
+    /// The code below this offset has been offered huge pages.
+    collapsed: usize,
     _reservation: Reservation,
 }
 
@@ -103,9 +106,11 @@ impl Arena {
         let mut arena = Self {
             frame: reservation.start.wrapping_add(base + FRAME_START).cast(),
             writable_code: reservation.start.wrapping_add(writable_code),
+            collapsed: 0,
             _reservation: reservation,
         };
         arena.tlbs.iter_mut().for_each(|tlb| tlb.initialise());
+        arena.masks = [SLOT_BITS, 1 << 63];
         Ok(arena)
     }
 
@@ -118,6 +123,25 @@ impl Arena {
         assert!(offset as usize + code.len() <= CODE_CAPACITY);
         // SAFETY: the range was just checked, and none of the code runs while we hold `&mut self`.
         unsafe { self.writable_code.add(offset as usize).copy_from(code.as_ptr(), code.len()) };
+        if offset as usize >= self.collapsed {
+            self.collapse_next_page();
+        }
+    }
+
+    /// Hosts seldom give shared memory huge pages by themselves, and large programs miss the iTLB without them.
+    #[cold]
+    fn collapse_next_page(&mut self) {
+        for view in [self.writable_code, self.code_address() as *mut u8] {
+            // SAFETY: this advice changes no contents. Kernels before 6.1 refuse it, which does no harm.
+            unsafe {
+                libc::madvise(
+                    view.wrapping_add(self.collapsed).cast(),
+                    HUGE_PAGE,
+                    libc::MADV_COLLAPSE,
+                )
+            };
+        }
+        self.collapsed += HUGE_PAGE;
     }
 
     /// Runs the code at `offset` until it exits, with `units` loaded, and returns the exit's site.

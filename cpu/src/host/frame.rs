@@ -70,6 +70,8 @@ pub struct Frame {
     pub temporary: u64,
     pub fs_base: u64,
     pub gs_base: u64,
+    /// Operands for PEXT: the bits of an address that choose its TLB slot, and the sign.
+    pub masks: [u64; 2],
     pub shared_addends: [u64; SHARED_CHECKS],
     /// Holds an indirect call's code address across the check of its push.
     pub callee: u64,

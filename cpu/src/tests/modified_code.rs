@@ -4,6 +4,7 @@ use iced_x86::code_asm::*;
 use x86::{Gpr, PAGE_SIZE};
 
 use super::machine::*;
+use crate::host::CODE_CAPACITY;
 use crate::host::frame::BLOCK_TABLES;
 use crate::{Cpu, Exit};
 
@@ -135,6 +136,31 @@ fn code_in_more_pages_than_the_cache_has_tables_still_runs() {
     }
     machine.run_to_halt();
     assert_eq!(machine.register(Gpr::Rbx), pages * (pages - 1) / 2);
+}
+
+#[test]
+fn more_code_than_the_cache_has_space_for_still_runs_round_after_round() {
+    const START: u64 = 1 << 30;
+    const ROUNDS: u32 = 3;
+    // add rbx, [rsi]; xchg rsi, rdi. Each needs a TLB check of its own, which takes over 40 bytes.
+    let page = [0x48, 0x03, 0x1E, 0x48, 0x87, 0xFE, 0x66, 0x90].repeat(PAGE_SIZE as usize / 8);
+    let pages = CODE_CAPACITY as u64 / 40 / (PAGE_SIZE / 8);
+    let mut machine = Machine::with_ram(FRAMES + (pages + 1) * PAGE_SIZE);
+    machine.bus.polls_left = 1 << 20;
+    machine.load(KERNEL_CODE, |a| {
+        a.push(1)?;
+        a.mov(rsi, rsp)?;
+        a.mov(rdi, rsp)?;
+        a.mov(eax, START as u32)?;
+        repeat(a, ROUNDS, |a| a.call(rax))?;
+        a.hlt()
+    });
+    for index in 0..=pages {
+        machine.map(START + index * PAGE_SIZE, FRAMES + index * PAGE_SIZE, 0);
+        machine.write(FRAMES + index * PAGE_SIZE, if index < pages { &page } else { &[0xC3] });
+    }
+    machine.run_to_halt();
+    assert_eq!(machine.register(Gpr::Rbx), u64::from(ROUNDS) * pages * (PAGE_SIZE / 8));
 }
 
 /// Runs the machine's vCPU beside a second one that starts at `rip`, and returns that one.

@@ -15,6 +15,9 @@ const JRCXZ: u8 = 0xE3;
 const LOOP: u8 = 0xE2;
 const UD2: [u8; 2] = [0x0F, 0x0B];
 
+const SLOT_MASK: i8 = (RSP_BIAS + offset_of!(Frame, masks)) as i8;
+const SIGN_MASK: i8 = SLOT_MASK + 8;
+
 const EXIT_SIZE: usize = 9;
 
 /// How many exits an island sets aside for the guards that follow it.
@@ -80,7 +83,7 @@ pub struct Assembler {
     encoder: Encoder,
     code: Vec<u8>,
     origin: u32,
-    /// Whether guards use LOOP, which is shorter, but slow except on AMD's processors.
+    /// Whether guards use LOOP, which is slow on Intel's processors, or PEXT, which is on some others.
     pub guards_with_loop: bool,
     /// The bytes of the last island that no guard has taken yet.
     spare: Range<usize>,
@@ -96,7 +99,7 @@ impl Assembler {
             encoder: Encoder::new(64),
             code: Vec::new(),
             origin: 0,
-            guards_with_loop: std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
+            guards_with_loop: !x86::cpuid::host_is_intel(),
             spare: 0..0,
             stranded: Vec::new(),
             guard_exits: Vec::new(),
@@ -204,8 +207,12 @@ impl Assembler {
 
     /// Sets RCX to the TLB slot of the address in `from`.
     pub fn slot_number(&mut self, from: Register) {
-        self.page_number(from);
-        self.append(&glue::KEEP_CX);
+        if self.guards_with_loop {
+            self.page_number(from);
+            self.append(&glue::KEEP_CX);
+        } else {
+            self.append(&glue::extract(from, SLOT_MASK));
+        }
     }
 
     /// Leaves translated code through `site`, and returns the exit's code offset.
@@ -219,10 +226,11 @@ impl Assembler {
         self.guards_with_loop.into()
     }
 
-    /// Leaves through `site` unless RCX, which must be below 2^56, [passes](Self::pass).
+    /// Leaves through `site` unless RCX, which must be below 2^63, [passes](Self::pass).
     pub fn guard(&mut self, site: u32) {
         if !self.guards_with_loop {
-            self.append(&glue::NONZERO_IF_ZERO);
+            self.append(&glue::DECREMENT_RCX);
+            self.append(&glue::extract(Register::RCX, SIGN_MASK));
         }
         self.make_room(2 + EXIT_SIZE);
         self.code.extend([if self.guards_with_loop { LOOP } else { JRCXZ }, 0]);

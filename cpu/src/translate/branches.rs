@@ -147,7 +147,7 @@ impl Emitter<'_> {
         }
         self.asm.island(false);
         for &(site, exit) in &self.asm.guard_exits {
-            self.sites.exits[site as usize].exit = exit;
+            self.sites.exits[(site - self.sites.base) as usize].exit = exit;
         }
     }
 

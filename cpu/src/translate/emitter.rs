@@ -82,13 +82,13 @@ impl Emitter<'_> {
     }
 
     pub fn exit(&mut self, request: Request) {
-        let exit = self.asm.exit(self.sites.exits.len() as u32);
+        let exit = self.asm.exit(self.sites.next_exit());
         self.sites.exits.push(Site { position: self.position, exit, resume: 0, request });
     }
 
     /// The site learns where its exit lies when the block is finished.
     fn guard(&mut self, request: Request) {
-        self.asm.guard(self.sites.exits.len() as u32);
+        self.asm.guard(self.sites.next_exit());
         let resume = self.asm.here();
         self.sites.exits.push(Site { position: self.position, exit: 0, resume, request });
     }

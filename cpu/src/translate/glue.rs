@@ -10,8 +10,8 @@ use iced_x86::{MemoryOperand, Register};
 /// `movzx ecx, cx`.
 pub const KEEP_CX: [u8; 3] = [0x0F, 0xB7, 0xC9];
 
-/// Makes RCX, which is below 2^56, the top byte of RCX - 1.
-pub const NONZERO_IF_ZERO: [u8; 10] = [0x48, 0x8D, 0x49, 0xFF, 0x48, 0x0F, 0xC9, 0x0F, 0xB6, 0xC9];
+/// `lea rcx, [rcx - 1]`.
+pub const DECREMENT_RCX: [u8; 4] = [0x48, 0x8D, 0x49, 0xFF];
 
 /// One instruction.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Encoding {
     }
 
     /// Adds REX if needed, the opcode, ModR/M with `reg` in its middle, SIB and the displacement.
-    #[inline]
+    #[inline(always)]
     fn with_memory(self, wide: bool, opcode: u8, reg: u8, memory: MemoryOperand) -> Self {
         const NO_INDEX: u8 = 4;
         const NO_BASE: u8 = 5;
@@ -92,9 +92,14 @@ pub fn page_number(from: Register) -> [u8; 5] {
     [0xC4, 0xE2 ^ number(from) >> 3 << 5, 0xDB, 0xF7, 0xC8 | number(from) & 7]
 }
 
+/// `pext rcx, from, [rsp + mask]`.
+pub fn extract(from: Register, mask: i8) -> [u8; 7] {
+    [0xC4, 0xE2, 0x82 | (15 - number(from)) << 3, 0xF5, 0x4C, 0x24, mask as u8]
+}
+
 #[cfg(test)]
 mod tests {
-    use iced_x86::Register::{CL, CX, ECX, RAX, RCX, RSP};
+    use iced_x86::Register::{CX, ECX, RAX, RCX, RSP};
     use iced_x86::{Code, Encoder, IcedError, Instruction};
 
     use super::*;
@@ -147,17 +152,16 @@ mod tests {
                     [Instruction::with2(Code::Mov_r64_rm64, register, base)],
                 );
                 assert_encodes(
+                    &extract(base, 84),
+                    [Instruction::with3(Code::VEX_Pext_r64_r64_rm64, RCX, base, at(RSP, 84))],
+                );
+                assert_encodes(
                     &page_number(base),
                     [Instruction::with3(Code::VEX_Shrx_r64_rm64_r64, RCX, base, RSP)],
                 );
             }
         }
         assert_encodes(&KEEP_CX, [Instruction::with2(Code::Movzx_r32_rm16, ECX, CX)]);
-        let top_byte_of_one_less = [
-            Instruction::with2(Code::Lea_r64_m, RCX, at(RCX, -1)),
-            Instruction::with1(Code::Bswap_r64, RCX),
-            Instruction::with2(Code::Movzx_r32_rm8, ECX, CL),
-        ];
-        assert_encodes(&NONZERO_IF_ZERO, top_byte_of_one_less);
+        assert_encodes(&DECREMENT_RCX, [Instruction::with2(Code::Lea_r64_m, RCX, at(RCX, -1))]);
     }
 }

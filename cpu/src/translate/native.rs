@@ -5,7 +5,7 @@ use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpAccess, OpKind, Reg
 use x86::Gpr;
 
 use super::address::home_of;
-use super::assembler::{Assembler, at, resized};
+use super::assembler::{Assembler, at, field, resized};
 use super::decode::writes;
 use crate::allowlist::bit_offset;
 use crate::host::frame::{HOMES, Home};
@@ -29,6 +29,9 @@ pub fn emit_native(
     accesses: &[OpAccess; 5],
     mut memory: Option<MemoryOperand>,
 ) -> (u32, bool) {
+    if memory.is_none() && emit_move(asm, guest) {
+        return (asm.here() - 1, false);
+    }
     let mut host = *guest;
     host.set_code(long_mode_form(guest.code()));
     host.set_has_rep_prefix(false);
@@ -122,6 +125,22 @@ pub fn emit_native(
         asm.put(guest_rcx, RCX);
     }
     (trap_offset, loses_r15)
+}
+
+/// Moves between registers with one instruction, if one of them is in the frame. Says whether it has.
+fn emit_move(asm: &mut Assembler, guest: &Instruction) -> bool {
+    let (to, from) = (guest.op0_register(), guest.op1_register());
+    if guest.mnemonic() != Mnemonic::Mov || !(to.is_gpr64() || to.is_gpr32()) || !from.is_gpr() {
+        return false;
+    }
+    match (home_of(to), home_of(from)) {
+        (Home::Host(host), Home::Frame(offset)) => {
+            asm.load(resized(host, to.size()), field(offset))
+        }
+        (Home::Frame(offset), Home::Host(host)) if to.is_gpr64() => asm.store(field(offset), host),
+        _ => return false,
+    }
+    true
 }
 
 pub fn set_memory_operand(instruction: &mut Instruction, operand: MemoryOperand) {

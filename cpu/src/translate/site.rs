@@ -65,11 +65,19 @@ pub enum Request {
     Step(Option<u32>),
 }
 
-/// All that is known about the code in the cache.
+/// All that is known about the code in one segment of the cache.
 #[derive(Default)]
 pub struct Sites {
+    /// The number of the first exit, which is the segment's code offset.
+    pub base: u32,
     pub exits: Vec<Site>,
     /// The code offset of each guest instruction that runs natively, in ascending order.
     pub natives: Vec<(u32, Position)>,
     pub stepped: Vec<Instruction>,
+}
+
+impl Sites {
+    pub fn next_exit(&self) -> u32 {
+        self.base + self.exits.len() as u32
+    }
 }

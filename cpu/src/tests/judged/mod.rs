@@ -5,6 +5,7 @@ mod case;
 mod generate;
 mod guest;
 mod host;
+mod intel;
 mod pool;
 
 use std::collections::BTreeSet;
@@ -41,6 +42,10 @@ impl Court {
         for &path in paths {
             let mut outcome = self.guest.run(case, path);
             blank_unspecified(case, &mut outcome);
+            let mut expected = expected.clone();
+            if x86::cpuid::host_is_intel() {
+                intel::reconcile(case, &outcome, &mut expected);
+            }
             let differences = outcome.differences(&expected);
             if !differences.is_empty() {
                 self.disagreements.push(format!(

@@ -100,7 +100,7 @@ fn to_kvm(Segment { base, limit, selector, attributes }: Segment) -> kvm_segment
 fn special_registers(state: &VcpuState, apic: &apic::Snapshot) -> kvm_sregs {
     let table = |DescriptorTable { base, limit }| kvm_dtable { base, limit, padding: [0; 3] };
     // VMX requires a busy TSS. SVM does not care, but QEMU's refuses its I/O bitmap then.
-    let on_intel = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    let on_intel = x86::cpuid::host_is_intel();
     let tss = if on_intel { SegmentAttributes::BUSY_TSS } else { SegmentAttributes::TSS };
     kvm_sregs {
         cs: to_kvm(state.cs),
