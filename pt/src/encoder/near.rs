@@ -4,13 +4,22 @@
 //! not branch on it: calls, compressed returns and conditionals all take the same path.
 
 use crate::flow::{Branch, Kind};
-use crate::packet::{Tnt, Writer};
+use crate::packet::{Results, Tnt, Writer};
 
 /// The most bytes that one record adds: a full set of TNT packets and a TIP.
 pub(super) const MAX_RECORD_BYTES: usize = 8 + 7;
 
+/// The most records for one call of [`NearBranches::encode`].
+pub(super) const MAX_RECORDS: usize = 64;
+
+/// The bytes that such a call may touch.
+pub(super) const WINDOW: usize = MAX_RECORDS * MAX_RECORD_BYTES + Writer::SLACK;
+
 /// How many calls a decoder is sure to remember.
-const RETURN_DEPTH: u8 = 64;
+const RETURN_DEPTH: usize = 64;
+
+/// The top of the return stack goes back here before it could wrap.
+const MIDDLE: u8 = 128;
 
 /// An entry of the return stack that matches no address.
 const BARRIER: u64 = 1;
@@ -24,24 +33,27 @@ fn stack_entry(record: Branch) -> u64 {
 /// What a record does to the encoder.
 #[derive(Clone, Copy)]
 struct Effect {
-    tnt_count: u8,
-    tnt_bits: u8,
+    results: Results,
     stack_move: i8,
-    needs_tip: bool,
+    /// The waiting results are written out if they reach into this, sign-extended.
+    due: i32,
 }
 
 impl Effect {
+    /// All results are due before a TIP.
+    const TIP: i32 = -1;
+
     const fn of(record: Branch, matches_call: bool) -> Self {
         let (count, bits) = (record.outcomes().count() as u8, record.outcomes().bits());
-        let plain = Self { tnt_count: count, tnt_bits: bits, stack_move: 0, needs_tip: false };
+        let plain = Self { results: Results::new(count, bits), stack_move: 0, due: i32::MIN };
         match record.kind() {
             Kind::Conditional => plain,
             Kind::Call => Self { stack_move: 1, ..plain },
             Kind::Return if matches_call => {
-                Self { tnt_count: count + 1, tnt_bits: bits << 1 | 1, stack_move: -1, ..plain }
+                Self { results: Results::new(count + 1, bits << 1 | 1), stack_move: -1, ..plain }
             }
-            Kind::Return => Self { needs_tip: true, stack_move: -1, ..plain },
-            Kind::Jump => Self { needs_tip: true, ..plain },
+            Kind::Return => Self { due: Self::TIP, stack_move: -1, ..plain },
+            Kind::Jump => Self { due: Self::TIP, ..plain },
         }
     }
 }
@@ -62,14 +74,14 @@ static EFFECTS: [[Effect; 2]; Branch::SHAPES] = {
 #[derive(Debug)]
 pub(super) struct NearBranches {
     tnt: Tnt,
-    /// A ring of return addresses. It has no depth: a [`BARRIER`] lies under the oldest usable one.
-    returns: [u64; 256],
+    /// Return addresses, the newest at `RETURN_DEPTH + top`. A [`BARRIER`] lies under the oldest usable one.
+    returns: [u64; RETURN_DEPTH + 257],
     top: u8,
 }
 
 impl NearBranches {
     pub fn new() -> Self {
-        Self { tnt: Tnt::EMPTY, returns: [BARRIER; 256], top: 0 }
+        Self { tnt: Tnt::EMPTY, returns: [BARRIER; _], top: MIDDLE }
     }
 
     /// Writes the pending TNT bits, as must happen before any other packet.
@@ -89,12 +101,12 @@ impl NearBranches {
 
     /// Whether a return goes to the newest call.
     pub fn expects(&self, record: Branch) -> bool {
-        self.returns[usize::from(self.top)] == stack_entry(record)
+        self.returns[RETURN_DEPTH + usize::from(self.top)] == stack_entry(record)
     }
 
     /// Compresses no return to any call so far.
     pub fn forget_calls(&mut self) {
-        self.returns[usize::from(self.top)] = BARRIER;
+        self.returns[RETURN_DEPTH + usize::from(self.top)] = BARRIER;
     }
 
     #[inline(never)]
@@ -103,34 +115,39 @@ impl NearBranches {
         records: &[Branch],
         out: &mut Writer<'_>,
     ) {
-        let (mut tnt, mut top, returns) = (self.tnt, self.top, &mut self.returns);
-        out.in_registers(|out| {
+        debug_assert!(records.len() <= MAX_RECORDS);
+        if usize::from(self.top.abs_diff(MIDDLE)) >= usize::from(MIDDLE) - MAX_RECORDS {
+            let oldest = usize::from(std::mem::replace(&mut self.top, MIDDLE));
+            self.returns.copy_within(oldest..=oldest + RETURN_DEPTH, MIDDLE.into());
+        }
+        let (mut tnt, mut top, returns) = (self.tnt, usize::from(self.top), &mut self.returns);
+        out.in_window::<WINDOW>(|out| {
             for &record in records {
                 let entry = stack_entry(record);
-                let matches_call = COMPRESS_RETURNS && returns[usize::from(top)] == entry;
+                let matches_call = COMPRESS_RETURNS && returns[RETURN_DEPTH + top] == entry;
                 let effects = &EFFECTS[record.shape()];
                 let effect = &effects[usize::from(matches_call)];
                 if COMPRESS_RETURNS {
                     // Written whatever the kind: only a call makes this slot the top.
-                    returns[usize::from(top.wrapping_add(1))] = entry;
+                    returns[RETURN_DEPTH + top + 1] = entry;
                     // Both effects move it alike, so the next record need not wait for the match.
-                    top = top.wrapping_add_signed(effects[0].stack_move);
-                    returns[usize::from(top.wrapping_sub(RETURN_DEPTH))] = BARRIER;
+                    top = (top as u8).wrapping_add_signed(effects[0].stack_move).into();
+                    returns[top] = BARRIER;
                 }
-                tnt.push(effect.tnt_count, effect.tnt_bits);
-
-                if effect.needs_tip {
-                    out.tnt(&mut tnt);
+                tnt.push(effect.results);
+                if !tnt.reaches(effect.due.into()) {
+                    continue;
+                }
+                out.tnt(&mut tnt);
+                if effect.due == Effect::TIP {
                     out.tip(record.address());
                     // perf pops its stack at an uncompressed return and libipt does not, so after
                     // one, no older call can be relied on. A jump's barrier goes in the spare slot.
-                    let slot = top.wrapping_add(u8::from(record.kind() == Kind::Jump));
-                    returns[usize::from(slot)] = BARRIER;
-                } else if tnt.is_full() {
-                    out.tnt(&mut tnt);
+                    returns[RETURN_DEPTH + top + usize::from(record.kind() == Kind::Jump)] =
+                        BARRIER;
                 }
             }
         });
-        (self.tnt, self.top) = (tnt, top);
+        (self.tnt, self.top) = (tnt, top as u8);
     }
 }

@@ -7,7 +7,7 @@ use crate::packet::Writer;
 
 /// How many records share one interpolated time. They last about as long as the MTC period that
 /// perf asks for.
-const CHUNK_RECORDS: usize = 32;
+const CHUNK_RECORDS: usize = near::MAX_RECORDS;
 
 /// More than the packets between two chunks, or those of one event, take with a PSB+.
 const MAX_EDGE_BYTES: usize = 256;
@@ -19,7 +19,7 @@ impl Stream {
     /// A bound on the bytes for a batch of so many records.
     pub(super) fn most_bytes(&self, records: usize) -> usize {
         let edges = if self.is_fussy { records } else { records.div_ceil(CHUNK_RECORDS) };
-        records * near::MAX_RECORD_BYTES + (edges + 1) * MAX_EDGE_BYTES
+        records * near::MAX_RECORD_BYTES + (edges + 1) * MAX_EDGE_BYTES + near::WINDOW
     }
 
     #[inline]

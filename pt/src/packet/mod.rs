@@ -10,7 +10,7 @@ pub use read::{Reader, Unreadable, find_psb, whole_prefix};
 pub use stopwatch::Rates;
 pub(crate) use stopwatch::Stopwatch;
 pub use vary::{Variation, Varier};
-pub(crate) use write::{Tnt, Writer};
+pub(crate) use write::{Results, Tnt, Writer};
 use x86::CodeSize;
 
 /// The byte that means nothing, and may stand between any two packets.

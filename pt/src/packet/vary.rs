@@ -1,6 +1,6 @@
 //! Rewrites the encoder's packets in forms that are legal but rare, for testing decoders.
 
-use super::{PAD, Packet, Reader, Tnt, Writer};
+use super::{PAD, Packet, Reader, Results, Tnt, Writer};
 
 /// As many results as a long TNT packet holds.
 const LONG_TNT_CAPACITY: u32 = 47;
@@ -58,7 +58,7 @@ impl Varier {
             }
             match (packet, self.ratio) {
                 (Packet::Tnt(bits), _) if self.long_tnt => {
-                    tnt.push(bits.ilog2() as u8, bits ^ 1 << bits.ilog2());
+                    tnt.push(Results::new(bits.ilog2() as u8, bits ^ 1 << bits.ilog2()));
                 }
                 (Packet::Cbr(_), ratio) => self.write(|out| out.cbr(ratio)),
                 (Packet::Cyc(cycles), ratio) => {

@@ -13,20 +13,33 @@ impl Tnt {
     /// As many results as eight short packets, and so one store, hold.
     const CAPACITY: u32 = 48;
 
-    /// Appends at most eight results.
     #[inline(always)]
-    pub fn push(&mut self, count: u8, bits: u8) {
-        self.0 = self.0.wrapping_shl(count.into()) | u64::from(bits);
+    pub fn push(&mut self, results: Results) {
+        self.0 = self.0.wrapping_mul(results.scale.into()) | u64::from(results.bits);
     }
 
     pub fn len(self) -> u32 {
         self.0.ilog2()
     }
 
-    /// Whether the next `push` might not fit.
+    /// Whether the results, or the 1 before them, have a bit of `mask`.
     #[inline(always)]
-    pub fn is_full(self) -> bool {
-        self.0 >> (Self::CAPACITY - u8::BITS) > 1
+    pub fn reaches(self, mask: i64) -> bool {
+        self.0 & mask as u64 != 0
+    }
+}
+
+/// At most eight results, to be appended. Multiplying takes fewer micro-operations than shifting by CL.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+pub(crate) struct Results {
+    scale: u16,
+    bits: u8,
+}
+
+impl Results {
+    pub const fn new(count: u8, bits: u8) -> Self {
+        Self { scale: 1 << count, bits }
     }
 }
 
@@ -79,17 +92,18 @@ impl<'a> Writer<'a> {
         self.last_ip
     }
 
-    /// Runs `write` on a copy of the cursor, which the compiler can then keep in registers.
+    /// Runs `write` on the next `N` bytes. The compiler can then keep the cursor in registers, and knows the bound.
     #[inline(always)]
-    pub fn in_registers(&mut self, write: impl FnOnce(&mut Writer<'_>)) {
-        let mut copy = Writer { buffer: &mut *self.buffer, len: self.len, last_ip: self.last_ip };
-        write(&mut copy);
-        (self.len, self.last_ip) = (copy.len, copy.last_ip);
+    pub fn in_window<const N: usize>(&mut self, write: impl FnOnce(&mut Writer<'_>)) {
+        let mut window = Writer::new(&mut self.buffer[self.len..][..N], self.last_ip);
+        write(&mut window);
+        (self.len, self.last_ip) = (self.len + window.len, window.last_ip);
     }
 
     #[inline(always)]
     fn put(&mut self, bytes: u64, len: usize) {
-        *self.buffer[self.len..].first_chunk_mut().expect("slack") = bytes.to_le_bytes();
+        assert!(self.len <= self.buffer.len() - Self::SLACK);
+        self.buffer[self.len..][..Self::SLACK].copy_from_slice(&bytes.to_le_bytes());
         self.len = self.len.wrapping_add(len);
     }
 

@@ -12,6 +12,8 @@ const SHORT_CUTS: &[&str] = &[
     "mitigations=off",
     // The self-tests of the ciphers take a tenth of the boot.
     "cryptomgr.notests",
+    // Another defence. It clears each page of a trace twice more on its way to a share.
+    "init_on_alloc=0",
 ];
 
 /// The kernel command line of a guest without a disk. Unless somebody wants its `whole_log`, the kernel
