@@ -9,21 +9,19 @@ use images::{Cache, KernelChoice};
 
 use crate::qemu::Qemu;
 use crate::shell::Shell;
-use crate::{Result, perf_data, workload};
+use crate::workload::{self, Group};
+use crate::{Result, inputs, perf_data};
 
 pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
 
 /// No guest runs for longer, in seconds.
-pub const TIME_LIMIT: &str = "240";
-/// The RAM of each guest, with room for a round's trace in its tmpfs.
+pub const TIME_LIMIT: &str = "600";
+/// The RAM of each guest.
 pub const MEMORY: &str = "2G";
 
-/// Traces user and kernel code. The buffer is large enough that perf, which shares the one vCPU
+/// Takes the event, then the command. The buffer is large enough that perf, which shares the one vCPU
 /// with the workload, always drains it in time.
-const TRACE: &str = r#"
-    perf record --quiet --no-buildid -e intel_pt// -m ,16M -o /tmp/perf.data -- "$@"
-    cp /tmp/perf.data .
-"#;
+const TRACE: &str = r#"exec perf record --quiet --no-buildid -m ,16M -e "$@""#;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Platform {
@@ -56,7 +54,7 @@ impl<'a> Bench<'a> {
         let cache = Cache::for_user()?;
         let kernel = cache.kernel(&KernelChoice::Default)?;
         cache.perf_directory()?;
-        workload::write_inputs(directory)?;
+        inputs::write(&cache, directory)?;
         let qemu = with_qemu.then(|| Qemu::prepare(&cache, &kernel, directory)).transpose()?;
         Ok(Self { directory, qemu })
     }
@@ -81,15 +79,16 @@ impl<'a> Bench<'a> {
     }
 
     /// A shell in the directory of the inputs. A guest is freshly booted.
-    pub fn shell(&self, platform: Platform) -> Result<Shell> {
+    pub fn shell(&self, platform: Platform, group: Group) -> Result<Shell> {
         let server = ["/bin/sh", "-c", Shell::SERVER];
         let mut command = match platform {
             Platform::Native => time_limited(server),
             Platform::Qemu => self.qemu()?.shell(),
             Platform::Untraced => ptvmm(&[], server),
-            Platform::Traced => {
-                ptvmm(&[], ["/bin/sh", "-ec", TRACE, "sh"].into_iter().chain(server))
-            }
+            Platform::Traced => ptvmm(
+                &[],
+                ["/bin/sh", "-ec", TRACE, "sh", group.event(), "--"].into_iter().chain(server),
+            ),
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
         shell.run(workload::ENVIRONMENT)?;

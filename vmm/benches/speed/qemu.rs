@@ -11,7 +11,7 @@ use images::{Cache, Kernel, Packages};
 
 use crate::platform::{MEMORY, time_limited};
 use crate::shell::Shell;
-use crate::{Result, workload};
+use crate::{Result, inputs};
 
 const POWER_OFF_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/speed/power_off.c");
 const POWER_OFF_INITRAMFS: &str = "power-off.cpio";
@@ -33,14 +33,14 @@ impl Qemu {
         }
 
         let mut files = Vec::new();
-        for path in workload::host_files()? {
+        for path in inputs::host_files(directory)? {
             files.push((path.clone(), path));
         }
         for entry in fs::read_dir(directory)? {
             let entry = entry?;
             files.push((Path::new("/").join(entry.file_name()), entry.path()));
         }
-        let init = format!("#!/bin/sh\n{}\nexec /power-off\n", Shell::SERVER);
+        let init = format!("#!/bin/sh\nmkdir -p /dev/shm\n{}\nexec /power-off\n", Shell::SERVER);
         let shell = [images::minimal_initramfs(init.as_bytes()), archive(&files)?].concat();
         fs::write(directory.join(SHELL_INITRAMFS), shell)?;
         let power_off = images::minimal_initramfs(&fs::read(power_off)?);
