@@ -102,10 +102,11 @@ fn run(options: &Options) -> Result<()> {
         directory.path(),
         platforms.contains(&Platform::Qemu) || rows.contains(&DEVICES),
     )?;
+    let has_table = !workloads.is_empty() || rows.contains(&BOOT);
     let mut results = Results::new(workloads);
     // Platforms take turns, so that a change in the host's load meets them all.
     for round in 1..=options.rounds {
-        for &platform in &platforms {
+        for &platform in platforms.iter().filter(|_| has_table) {
             eprintln!("round {round} of {}: {}", options.rounds, platform.name());
             if rows.contains(&BOOT) {
                 results.measure_boot(&bench, platform)?;

@@ -10,7 +10,7 @@ use crate::{Result, median, timed};
 /// A few tenths of a second of the program `rounds`.
 const SHORT_RUN: u32 = 500_000;
 
-/// The cache holds the translations of the first two. In MiB.
+/// In MiB. The last is too much for the code cache.
 const FOOTPRINTS: [u32; 5] = [3, 30, 45, 60, 90];
 
 pub fn measure(bench: &Bench, directory: &Path, rounds: u8) -> Result<()> {
