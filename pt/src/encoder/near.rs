@@ -43,9 +43,12 @@ impl Effect {
     /// All results are due before a TIP.
     const TIP: i32 = -1;
 
+    /// Otherwise they wait until there are 31, which leaves room for those of one more record.
+    const FULL: i32 = i32::MIN;
+
     const fn of(record: Branch, matches_call: bool) -> Self {
         let (count, bits) = (record.outcomes().count() as u8, record.outcomes().bits());
-        let plain = Self { results: Results::new(count, bits), stack_move: 0, due: i32::MIN };
+        let plain = Self { results: Results::new(count, bits), stack_move: 0, due: Self::FULL };
         match record.kind() {
             Kind::Conditional => plain,
             Kind::Call => Self { stack_move: 1, ..plain },

@@ -69,16 +69,19 @@ pub fn describe_profiles() -> String {
 pub struct Processor {
     profile: &'static Profile,
     pub pt: Option<Features>,
-    pub counters: bool,
-    /// The user has not said whether there are counters.
-    counters_are_default: bool,
+    /// What the user has said, if anything.
+    counters: Option<bool>,
     pub vmx: Option<VmxOffer>,
 }
 
 impl Processor {
+    pub fn has_counters(&self) -> bool {
+        self.counters.unwrap_or(true)
+    }
+
     /// The trace unit interrupts through the PMU, so that stays for as long as either is on.
     pub fn has_pmu(&self) -> bool {
-        self.counters || self.pt.is_some()
+        self.has_counters() || self.pt.is_some()
     }
 
     /// Under KVM the host's CPU runs PTWRITE while nobody traces, and so must have it.
@@ -93,7 +96,7 @@ impl Processor {
 
     /// `perf record` tries a counter before it traces, which would take the guest off KVM just then.
     pub fn for_host_source(self) -> Self {
-        Self { counters: self.counters && !self.counters_are_default, ..self }
+        Self { counters: self.counters.or(Some(false)), ..self }
     }
 
     pub fn advertise(&self, mut cpuid: Table) -> Table {
@@ -104,7 +107,7 @@ impl Processor {
             cpuid = cpuid.with_vmx();
         }
         if self.has_pmu() {
-            cpuid = cpuid.with_pmu(pmu::cpuid(self.counters));
+            cpuid = cpuid.with_pmu(pmu::cpuid(self.has_counters()));
         }
         self.pt.iter().fold(cpuid, |cpuid, pt| cpuid.with_pt(&pt.cpuid()))
     }
@@ -120,20 +123,14 @@ impl FromStr for Processor {
             PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
                 format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
             })?;
-        let mut processor = Self {
-            profile,
-            pt: Some(profile.pt),
-            counters: true,
-            counters_are_default: true,
-            vmx: None,
-        };
+        let mut processor = Self { profile, pt: Some(profile.pt), counters: None, vmx: None };
         for word in words {
             match word.split_once('=') {
                 Some(("pt", state @ ("on" | "off"))) => {
                     processor.pt = (state == "on").then_some(profile.pt);
                 }
                 Some(("counters", state @ ("on" | "off"))) => {
-                    (processor.counters, processor.counters_are_default) = (state == "on", false)
+                    processor.counters = Some(state == "on");
                 }
                 Some(("vmx", state @ ("on" | "off"))) => {
                     processor.vmx =
@@ -157,7 +154,8 @@ mod tests {
     #[test]
     fn a_profile_and_switches_are_parsed() {
         let parse = |text: &str| {
-            text.parse::<Processor>().map(|it| (it.profile.name, it.pt.is_some(), it.counters))
+            text.parse::<Processor>()
+                .map(|it| (it.profile.name, it.pt.is_some(), it.has_counters()))
         };
         assert_eq!(parse("Skylake"), Ok(("skylake", true, true)));
         assert_eq!(parse("pt=off"), Ok(("default", false, true)));

@@ -47,7 +47,8 @@ impl Tracing {
 
     /// Puts both in their state at power-on, for a vCPU at `place`.
     pub fn power_on(&mut self, board: &Board, place: Place) {
-        let counting = board.processor.counters.then(|| Pmu::new(board.clock.crystal_ratio()));
+        let counting =
+            board.processor.has_counters().then(|| Pmu::new(board.clock.crystal_ratio()));
         self.pmu = counting.unwrap_or_else(Pmu::without_events);
         (self.suits_host, self.pmi_due) = (false, false);
         if let Some(unit) = &mut self.unit {

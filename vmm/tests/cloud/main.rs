@@ -12,19 +12,10 @@ mod tenant;
 #[path = "../tracing/mod.rs"]
 mod tracing;
 
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use common::{PTVMM, Vm};
-use serde_json::Value;
 use tenant::http;
-use tracing::on_host;
-
-fn report(vm: &Vm, file: &str) -> Value {
-    let mut command = Command::new(PTVMM);
-    serde_json::from_str(&on_host(command.args(["report", "--json", file]).current_dir(vm.dir())))
-        .unwrap()
-}
+use tracing::report;
 
 /// Keeps the guest serving requests during `work`. None may fail.
 fn under_load<T>(port: u16, work: impl FnOnce() -> T) -> T {

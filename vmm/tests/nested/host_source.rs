@@ -1,7 +1,6 @@
 //! The host source, whole: ptvmm on the guest's KVM, tracing with the guest's `intel_pt` driver.
 
 use std::ops::Range;
-use std::process::Command;
 
 use pt::packet::{Packet, Reader};
 use serde_json::{Value, json};
@@ -9,7 +8,7 @@ use serde_json::{Value, json};
 use crate::common::{PTVMM, Vm, on_both_kernels};
 use crate::tracing::decode::{assert_clean, record_in};
 use crate::tracing::exactness::{PROGRAMS, assert_exact};
-use crate::tracing::{cc, on_host, perf};
+use crate::tracing::{cc, on_host, perf, report};
 
 fn inner(outer: &[&str], launcher: &[&str]) -> Vm {
     Vm::new()
@@ -34,13 +33,6 @@ fn stayed_on_kvm(stats: &Value) -> Vec<&str> {
         .filter(|it| it.1["gaps"] != 0)
         .map(|it| it.0.as_str())
         .collect()
-}
-
-fn report(vm: &Vm, file: &str) -> Value {
-    serde_json::from_str(&on_host(
-        Command::new(PTVMM).args(["report", "--json", file]).current_dir(vm.dir()),
-    ))
-    .unwrap()
 }
 
 fn assert_exact_inside(vm: Vm, programs: &[&str]) {

@@ -9,27 +9,15 @@ mod sampling;
 #[path = "../tracing/mod.rs"]
 mod tracing;
 
-use std::process::Command;
-
-use common::{PTVMM, Vm};
+use common::Vm;
 use serde_json::Value;
-use tracing::{Branch, build_workload, on_host, perf};
+use tracing::{Branch, build_workload, on_host, perf, ptvmm_report, report};
 
 /// A guest with `workload`, these options, and `--stats`.
 fn guest(kernel: &str, options: &[&str]) -> Vm {
     let vm = options.iter().fold(Vm::new().kernel(kernel).arg("--stats=stats"), Vm::arg);
     build_workload(&vm);
     vm
-}
-
-fn ptvmm_report(vm: &Vm, arguments: &[&str]) -> Command {
-    let mut command = Command::new(PTVMM);
-    command.arg("report").args(arguments).current_dir(vm.dir());
-    command
-}
-
-fn report(vm: &Vm, file: &str) -> Value {
-    serde_json::from_str(&on_host(&mut ptvmm_report(vm, &[file, "--json"]))).unwrap()
 }
 
 /// What perf on the host makes of `file`.

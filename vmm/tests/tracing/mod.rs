@@ -10,7 +10,7 @@ pub mod weave;
 use std::path::Path;
 use std::process::Command;
 
-use crate::common::{Output, Vm};
+use crate::common::{Output, PTVMM, Vm};
 
 /// No C library, no start-up code and fixed addresses.
 pub const FREESTANDING: [&str; 7] = [
@@ -47,6 +47,18 @@ pub fn build_workload(vm: &Vm) {
 /// Debian's perf, on the host.
 pub fn perf() -> Command {
     Command::new(images::Cache::for_user().unwrap().perf_directory().unwrap().join("perf"))
+}
+
+/// `ptvmm report` in the guest's directory, not yet started.
+pub fn ptvmm_report(vm: &Vm, arguments: &[&str]) -> Command {
+    let mut command = Command::new(PTVMM);
+    command.arg("report").args(arguments).current_dir(vm.dir());
+    command
+}
+
+/// The JSON report on `file`.
+pub fn report(vm: &Vm, file: &str) -> serde_json::Value {
+    serde_json::from_str(&on_host(&mut ptvmm_report(vm, &[file, "--json"]))).unwrap()
 }
 
 /// One end of a [`Branch`].
