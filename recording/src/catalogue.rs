@@ -71,6 +71,8 @@ pub struct Catalogue {
     modules: HashSet<(String, u64)>,
     module_listings: usize,
     pages: HashMap<(Option<u32>, u64), (u64, Arc<Page>)>,
+    /// The process whose page was last saved at each address.
+    last_owners: HashMap<u64, u32>,
     by_hash: HashMap<u64, Weak<Page>>,
     hasher: RandomState,
     next_id: u64,
@@ -81,7 +83,7 @@ pub struct Catalogue {
 
 impl Catalogue {
     pub fn new(machine: &Machine, keeps_history: bool, outputs: Vec<Output>) -> Self {
-        let (lasting, modules, pages, by_hash, hasher, running) = Default::default();
+        let (lasting, modules, pages, last_owners, by_hash, hasher, running) = Default::default();
         let history = keeps_history.then(VecDeque::new);
         Self {
             ram: machine.ram.clone(),
@@ -91,6 +93,7 @@ impl Catalogue {
             modules,
             module_listings: 0,
             pages,
+            last_owners,
             by_hash,
             hasher,
             next_id: 0,
@@ -140,6 +143,37 @@ impl Catalogue {
         Some(since).max(has_tail.then(|| self.note_page(state, pid, before, tsc)).flatten())
     }
 
+    /// Takes a process whose page at `address` is gone for a fork of the last that had one there, and
+    /// gives it those of that one's pages that it lacks.
+    pub fn inherit(&mut self, pid: u32, address: u64, tsc: u64) {
+        let lacks = |address| !self.pages.contains_key(&(Some(pid), address));
+        let Some(&parent) = self.last_owners.get(&address).filter(|_| lacks(address)) else {
+            return;
+        };
+        let own = self.pages.iter().filter(|(key, _)| key.0 == Some(parent) && lacks(key.1));
+        let inherited: Vec<_> = own.map(|(key, (_, page))| (key.1, page.clone())).collect();
+        inherited
+            .into_iter()
+            .for_each(|(address, page)| self.add_page(Some(pid), address, page, tsc));
+    }
+
+    pub fn has_page_of_image(&self, address: u64) -> bool {
+        self.linux.iter().flatten().any(|linux| linux.image.contains(&address))
+            && self.pages.contains_key(&(None, address))
+    }
+
+    /// Saves each known page of the kernel's that has changed. Says whether any had.
+    pub fn review_kernel(&mut self, tsc: u64) -> bool {
+        let pages: Vec<_> = self.pages.keys().filter(|it| it.0.is_none()).map(|it| it.1).collect();
+        self.review_kernel_pages(pages.into_iter(), tsc)
+    }
+
+    /// Likewise, for these.
+    pub fn review_kernel_pages(&mut self, pages: impl Iterator<Item = u64>, tsc: u64) -> bool {
+        let Some(linux) = self.linux.clone().flatten() else { return false };
+        pages.filter(|&page| self.note_page(&linux.state, None, page, tsc) == Some(tsc)).count() > 0
+    }
+
     fn note_page(
         &mut self,
         state: &VcpuState,
@@ -164,14 +198,19 @@ impl Catalogue {
             self.list_modules(linux);
         }
         let page = self.intern(&bytes, || linux.filter(|_| pid.is_some())?.file_behind(physical));
+        self.add_page(pid, address, page, tsc);
+        Some(tsc)
+    }
+
+    fn add_page(&mut self, pid: Option<u32>, address: u64, page: Arc<Page>, tsc: u64) {
         self.publish(&Note { tsc, fact: Fact::Code { pid, address, page: page.clone() } });
         if self.pages.len() >= MAX_PAGES {
             self.forget_idle_processes();
         }
+        self.last_owners.extend(pid.map(|pid| (address, pid)));
         if let Some((tsc, page)) = self.pages.insert((pid, address), (tsc, page)) {
             self.remember(Note { tsc, fact: Fact::Code { pid, address, page } });
         }
-        Some(tsc)
     }
 
     fn intern(&mut self, bytes: &[u8], file: impl FnOnce() -> Option<(PathBuf, u64)>) -> Arc<Page> {
@@ -194,6 +233,7 @@ impl Catalogue {
         if self.pages.len() > MAX_PAGES / 2 {
             self.pages.clear();
         }
+        self.last_owners.clear();
     }
 
     fn list_modules(&mut self, linux: &Linux) {

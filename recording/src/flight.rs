@@ -13,7 +13,7 @@ use crate::ring::Ring;
 use crate::{Error, lock};
 
 /// The functions with which Linux begins to die, before it prints anything.
-pub const CRASH_FUNCTIONS: [&str; 3] = ["panic", "oops_begin", "oops_enter"];
+pub const CRASH_FUNCTIONS: [&str; 4] = ["panic", "vpanic", "oops_begin", "oops_enter"];
 
 pub struct Flight {
     pub plan: FlightPlan,

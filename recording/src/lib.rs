@@ -9,6 +9,7 @@ mod branches;
 mod catalogue;
 mod flight;
 pub mod guest;
+mod landmarks;
 mod observatory;
 mod observer;
 mod output;

@@ -13,7 +13,7 @@ use pt::ledger::Ledger;
 use serde::Serialize;
 
 use crate::catalogue::Catalogue;
-use crate::flight::Flight;
+use crate::flight::{CRASH_FUNCTIONS, Flight};
 use crate::guest::{KnownKernel, Ram};
 use crate::output::{Client, Output, Streams, make_directory};
 use crate::perf_data::{Description, PerfDirectory};
@@ -204,7 +204,9 @@ impl Observatory {
     /// If the flight recorder has caught a crash: the functions that were running, innermost last.
     pub fn last_functions(&self) -> Option<Vec<String>> {
         let flight = self.flight.as_ref()?;
-        report::last_functions(&flight.plan.path, flight.crashed()?).ok()
+        let stack = report::last_functions(&flight.plan.path, flight.crashed()?).ok()?;
+        // The host's PT shows a crash only some instructions after it began.
+        Some(stack.into_iter().take_while(|it| !CRASH_FUNCTIONS.contains(&it.as_str())).collect())
     }
 
     fn outputs(&self) -> impl Iterator<Item = &Output> {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use pt::encoder::Config;
-use pt::flow::{Batch, Demand, Place};
+use pt::flow::{Batch, Demand, Event, Place};
 use x86::{PAGE_SIZE, VcpuState};
 
 use crate::flight::CRASH_FUNCTIONS;
 use crate::guest::{Linux, Task};
+use crate::landmarks::{Landmark, Landmarks};
 use crate::output::{Item, Sample};
 use crate::plan::Format;
 use crate::prospector::Prospector;
@@ -54,6 +55,7 @@ pub struct Observer {
     synchronised: u64,
     /// Present while flow comes from the host's PT.
     prospector: Option<Prospector>,
+    landmarks: Landmarks,
     /// Each probe's address, with its sampler and the entries until its next sample, or else a crash.
     probes: Vec<(u64, Option<(usize, u64)>)>,
 }
@@ -76,6 +78,7 @@ impl Observer {
             user_cr3: 0,
             synchronised: 0,
             prospector: None,
+            landmarks: Landmarks::default(),
             probes: Vec::new(),
         }
     }
@@ -181,10 +184,34 @@ impl Observer {
 
     /// Takes a batch.
     #[inline]
-    pub fn flow(&mut self, batch: Batch<'_>) {
+    pub fn flow(&mut self, mut batch: Batch<'_>) {
         if self.demand.is_off() {
             return;
         }
+        while self.prospector.is_some()
+            && let Some((index, landmark)) = self.landmarks.first_in(batch.branches)
+        {
+            let (before, after) = batch.branches.split_at(index + 1);
+            self.pass_on(Batch {
+                branches: before,
+                end: Event::At(before[index].address()),
+                ..batch
+            });
+            batch.branches = after;
+            match landmark {
+                Landmark::Crash => self.crash(),
+                Landmark::Patch => {
+                    if lock(&self.shared.catalogue).review_kernel(batch.tsc) {
+                        self.synchronise(batch.tsc);
+                    }
+                }
+            }
+        }
+        self.pass_on(batch);
+    }
+
+    #[inline]
+    fn pass_on(&mut self, batch: Batch<'_>) {
         if let Some(recorder) = &mut self.recorder {
             recorder.flow(batch);
             if recorder.is_over() {
@@ -225,6 +252,12 @@ impl Observer {
         }
     }
 
+    /// Must be called whenever the host's PT has given all flow up to `tsc`, where the vCPU waits.
+    pub fn host_source_is_drained(&mut self, tsc: u64) {
+        self.landmarks.await_all();
+        self.prospector.iter_mut().for_each(|it| it.catch_up(tsc, &self.shared.catalogue));
+    }
+
     /// Must be called when flow starts to come from another source.
     pub fn change_source(&mut self) {
         self.prospector = None;
@@ -237,10 +270,15 @@ impl Observer {
         self.find_linux(state);
         let since = lock(&self.shared.catalogue).note_code(state, self.task.pid, page, tsc);
         if since.is_some_and(|since| since > self.synchronised || since == tsc) {
-            self.synchronised = tsc;
-            self.recorder.iter_mut().for_each(|recorder| recorder.synchronise(tsc));
-            self.each_ring(|ring| ring.synchronise(tsc));
+            self.synchronise(tsc);
         }
+    }
+
+    /// Makes decoders catch up with what has been noted.
+    fn synchronise(&mut self, tsc: u64) {
+        self.synchronised = tsc;
+        self.recorder.iter_mut().for_each(|recorder| recorder.synchronise(tsc));
+        self.each_ring(|ring| ring.synchronise(tsc));
     }
 
     /// Hears that the instruction at a probe is about to run. All flow must have been delivered.
@@ -317,6 +355,8 @@ impl Observer {
         if self.linux.is_none() {
             self.linux = lock(&self.shared.catalogue).linux(state).cloned();
             self.generation = if self.linux.is_some() { 0 } else { self.generation };
+            self.landmarks =
+                self.linux.iter().flatten().next().map(|it| Landmarks::of(it)).unwrap_or_default();
         }
     }
 

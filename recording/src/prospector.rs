@@ -1,8 +1,8 @@
 //! Looks for the code behind flow that comes from the host's PT, which announces none.
 //!
 //! Such flow shows only the targets of indirect branches and events, and comes a little late. So
-//! wherever a target's page is news, every page of code around it is saved, as it is by then. Code
-//! that changes is noticed only if such a target lies in it.
+//! wherever a target's page is news, every page of code around it is saved, as it is by then. User
+//! code that changes is noticed only if such a target lies in it; the kernel's has [`landmarks`](crate::landmarks).
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -25,16 +25,24 @@ const MAX_AREAS: usize = 1 << 16;
 pub struct Prospector {
     /// Control registers, with the CR3 of the flow.
     state: VcpuState,
-    /// The pages that have been looked at since CR3 last changed.
+    /// The pages that have been looked at since CR3 last changed, or the guest last ran.
     recent: [u64; RECENT_PAGES],
     areas: HashSet<(u32, u64)>,
+    /// Known pages of the kernel's image. What they hold now may be the result of a patch that flow has yet to reach.
+    put_off: HashSet<u64>,
     /// The time of the last far transfer, when decoders last looked at the mappings.
     tsc: u64,
 }
 
 impl Prospector {
     pub fn new(tsc: u64) -> Self {
-        Self { state: VcpuState::reset(), recent: [1; RECENT_PAGES], areas: HashSet::new(), tsc }
+        Self {
+            state: VcpuState::reset(),
+            recent: [1; RECENT_PAGES],
+            areas: HashSet::new(),
+            put_off: HashSet::new(),
+            tsc,
+        }
     }
 
     /// Flow goes on from `state`.
@@ -45,8 +53,19 @@ impl Prospector {
         ram: &dyn Ram,
         catalogue: &Mutex<Catalogue>,
     ) {
-        (self.state, self.recent) = (state.clone(), [1; RECENT_PAGES]);
+        self.state = state.clone();
+        self.look_afresh();
         self.look_at(state.code_address(state.rip), pid, ram, catalogue);
+    }
+
+    /// Flow has caught up with the guest's memory, at `tsc`.
+    pub fn catch_up(&mut self, tsc: u64, catalogue: &Mutex<Catalogue>) {
+        lock(catalogue).review_kernel_pages(self.put_off.drain(), tsc);
+        self.look_afresh();
+    }
+
+    fn look_afresh(&mut self) {
+        self.recent = [1; RECENT_PAGES];
     }
 
     /// `pids` are those of the process during the batch, and after it.
@@ -66,7 +85,8 @@ impl Prospector {
             batch.end.destination().map(|to| to.cr3)
         };
         if let Some(cr3) = cr3.filter(|&cr3| cr3 != self.state.cr3) {
-            (self.state.cr3, self.recent) = (cr3, [1; RECENT_PAGES]);
+            self.state.cr3 = cr3;
+            self.look_afresh();
         }
         if let Some(to) = batch.end.destination() {
             self.tsc = batch.tsc;
@@ -81,8 +101,16 @@ impl Prospector {
             return;
         }
         let (space, mut catalogue) = (Space { ram, state: &self.state }, lock(catalogue));
-        // A page that is not there yet is looked at again after its fault.
-        let Some(since) = catalogue.note_code(&self.state, pid, page, self.tsc) else { return };
+        if catalogue.has_page_of_image(page) {
+            self.recent[slot] = page;
+            self.put_off.insert(page);
+            return;
+        }
+        // A page that is not there yet is looked at again after its fault. One that is no longer there
+        // is most often that of a fork, which has run another program since.
+        let Some(since) = catalogue.note_code(&self.state, pid, page, self.tsc) else {
+            return catalogue.inherit(pid, page, self.tsc);
+        };
         self.recent[slot] = page;
         if since == self.tsc {
             if self.areas.len() == MAX_AREAS {
@@ -91,9 +119,11 @@ impl Prospector {
             let reach = if self.areas.insert((pid, page / FAR)) { FAR } else { NEAR };
             let around = (page.saturating_sub(reach)..=page.saturating_add(reach))
                 .step_by(PAGE_SIZE as usize);
-            around
-                .filter(|&it| space.is_executable(it))
-                .for_each(|it| _ = catalogue.note_code(&self.state, pid, it, self.tsc));
+            for page in around.filter(|&it| space.is_executable(it)) {
+                if !catalogue.has_page_of_image(page) {
+                    catalogue.note_code(&self.state, pid, page, self.tsc);
+                }
+            }
         }
     }
 }

@@ -51,7 +51,7 @@ pub struct Linux {
     pub image: Range<u64>,
     physical: u64,
     /// A processor's control registers, with the kernel's own page tables.
-    state: VcpuState,
+    pub state: VcpuState,
     addresses: HashMap<String, u64>,
     /// The functions, as /proc/kallsyms lists them.
     pub kallsyms: Arc<str>,
@@ -176,6 +176,12 @@ impl Linux {
 
     pub fn symbol(&self, name: &str) -> Option<u64> {
         self.addresses.get(name).copied()
+    }
+
+    /// The addresses from a function's symbol up to the next.
+    pub fn function(&self, name: &str) -> Option<Range<u64>> {
+        let start = self.symbol(name)?;
+        Some(start..self.addresses.values().copied().filter(|&it| it > start).min()?)
     }
 
     /// The bytes of the image between two symbols.

@@ -73,9 +73,11 @@ impl HostSource {
     fn pause_and_drain(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
         self.tracer.disable()?;
         let (rewriter, now) = (&mut self.rewriter, now(vcpu));
-        Ok(self.tracer.drain(|piece| match piece {
+        self.tracer.drain(|piece| match piece {
             Piece::Trace(bytes) => rewriter.feed(bytes, now, &mut |batch| vcpu.flow(batch)),
             Piece::Loss(_) => rewriter.lose(Cause::HostBufferFull),
-        })?)
+        })?;
+        vcpu.observing.observers().for_each(|it| it.host_source_is_drained(now.tsc));
+        Ok(())
     }
 }

@@ -110,14 +110,38 @@ fn the_guest_and_all_the_hosts_consumers_share_one_event() {
     for file in ["trace", "flight", "samples.data"] {
         let report = report(&vm, file);
         assert!(report["instructions"].as_u64() > Some(100_000), "{file}: {report}");
-        // The guest's perf flips a few static keys, and this source can miss a change to code.
-        assert!(report["decode_errors"].as_u64().unwrap() < 20, "{file}: {report}");
+        assert_eq!(report["decode_errors"], 0, "{file}: {report}");
     }
     let calls = on_host(
         perf().args(["script", "-i", "flight", "--itrace=c", "-F", "ip,sym"]).current_dir(vm.dir()),
     );
     assert!(calls.contains("do_syscall_64"));
 }
+
+fn a_recording_follows_patches_up_to_a_crash(kernel: &str) {
+    // The switch patches the scheduler, at some hundred sites.
+    const SCRIPT: &str =
+        "for on in 1 0 1 0 1; do echo $on >/proc/sys/kernel/sched_schedstats; ls / | cat; done
+        echo c >/proc/sysrq-trigger";
+    let vm = inner(&[], &[])
+        .kernel(kernel)
+        .arg("--record=trace,kernel")
+        .arg("--flight-recorder=flight,kernel");
+    let stderr = vm.shell(SCRIPT).expect_status(123).stderr.replace(".cold", "");
+    assert!(stderr.ends_with("> __handle_sysrq > sysrq_handle_crash\n"), "{stderr}");
+    assert_eq!(stayed_on_kvm(&vm.stats()), [""; 0]);
+    for file in ["trace", "flight"] {
+        assert_eq!(report(&vm, file)["decode_errors"], 0, "{file}");
+        let errors =
+            on_host(perf().args(["script", "-i", file, "--itrace=e"]).current_dir(vm.dir()));
+        assert_eq!(errors, "", "{file}");
+    }
+}
+
+on_both_kernels!(
+    #[ignore = "slow: make test-all"]
+    a_recording_follows_patches_up_to_a_crash
+);
 
 #[test]
 #[ignore = "slow: make test-all"]
