@@ -3,7 +3,7 @@
 CARGO ?= cargo
 PTVMM = $(CARGO) run --quiet --locked --release --package ptvmm --
 
-.PHONY: build run test test-all bench lab
+.PHONY: build run test test-all bench fuzz lab
 .NOTPARALLEL:
 
 build:
@@ -23,6 +23,11 @@ test-all:
 # `make bench ONLY="gzip ptvmm"` runs only the named rows and columns; ROUNDS=1 is quicker.
 bench:
 	$(CARGO) bench --locked --package ptvmm --bench speed -- $(if $(ROUNDS),--rounds $(ROUNDS)) $(ONLY)
+
+# Needs cargo-fuzz and a C++ compiler. `make fuzz ONLY=api EACH=60` runs one target for a minute.
+EACH ?= 600
+fuzz:
+	fuzz/run.sh $(EACH) $(ONLY)
 
 # `make lab CMD='ptvmm run -- ls /'` runs a shell command beside a real /dev/kvm; LAB_FLAGS go to lab/run.sh.
 # The command travels in the environment, so that make leaves its quotes and dollars alone.

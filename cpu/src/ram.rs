@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use vm_memory::bitmap::{Bitmap, BitmapSlice, WithBitmapSlice};
-use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
 use x86::PAGE_SIZE;
 
 use crate::Error;
 use crate::code_pages::CodePages;
+use crate::host::{Reservation, map_guarded};
 
 /// Guest RAM as devices use it. A write through a raw pointer must be followed by `mark_dirty`.
 pub type GuestRam = GuestMemoryMmap<CodeWatch>;
@@ -22,7 +22,7 @@ pub struct Ram {
 }
 
 impl Ram {
-    /// Maps zeroed RAM at each of the page-aligned, ascending `ranges`.
+    /// Maps zeroed RAM at each of the page-aligned, ascending `ranges`, with guard pages round each.
     pub fn new(ranges: &[(GuestAddress, usize)]) -> Result<Self, Error> {
         let failed = |source| Error::Map {
             purpose: "guest RAM",
@@ -38,13 +38,11 @@ impl Ram {
         }
         let code = Arc::new(CodePages::new(end));
         let map = |&(start, size): &(GuestAddress, usize)| {
-            let watch = CodeWatch { code: code.clone(), base: start.0 };
-            let mapping = MmapRegionBuilder::new_with_bitmap(size, watch)
-                .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
-                .with_mmap_flags(libc::MAP_ANONYMOUS | libc::MAP_PRIVATE | libc::MAP_NORESERVE)
-                .build()
-                .map_err(io::Error::other)?;
-            crate::host::prefer_huge_pages(mapping.as_ptr(), size);
+            let mapping = map_guarded(size, |_reservation| CodeWatch {
+                code: code.clone(),
+                base: start.0,
+                _reservation,
+            })?;
             GuestRegionMmap::new(mapping, start).ok_or(io::ErrorKind::InvalidInput.into())
         };
         let regions = ranges.iter().map(map).collect::<io::Result<_>>().map_err(failed)?;
@@ -78,6 +76,8 @@ impl Ram {
 pub struct CodeWatch {
     code: Arc<CodePages>,
     base: u64,
+    /// The region cannot own a mapping with guard pages, but it owns this.
+    _reservation: Reservation,
 }
 
 /// A [`CodeWatch`] from some offset on.

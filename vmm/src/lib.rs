@@ -5,6 +5,8 @@ mod boot;
 mod cli;
 mod devices;
 mod doctor;
+#[doc(hidden)]
+pub mod dry_run;
 mod error;
 mod host;
 mod image_command;

@@ -6,11 +6,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 
-use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE};
+use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::frame::Frame;
+use super::reservation::{HUGE_PAGE, Reservation};
 use super::switch::switch;
 use super::traps::TrapScope;
 use crate::Error;
@@ -20,54 +21,12 @@ use crate::tlb::SLOT_BITS;
 /// The size of the code cache.
 pub const CODE_CAPACITY: usize = 256 << 20;
 
-const HUGE_PAGE: usize = 2 << 20;
 /// Leaves room for a guard, and for the stack of any handler that interrupts translated code.
 const FRAME_START: usize = HUGE_PAGE + (256 << 10) + 16;
 const CODE_START: usize = (FRAME_START + size_of::<Frame>()).next_multiple_of(HUGE_PAGE);
 
 /// How far above the frame the code starts.
 pub const CODE_OFFSET: usize = CODE_START - FRAME_START;
-
-/// An address range that is unmapped when dropped.
-struct Reservation {
-    start: *mut u8,
-    len: usize,
-}
-
-impl Reservation {
-    fn new(len: usize) -> io::Result<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a mapping at an address of the kernel's choice replaces nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, PROT_NONE, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { start: start.cast(), len })
-    }
-
-    /// Maps `file`, or else zeroes, over a part that nothing uses yet.
-    fn map(&self, offset: usize, len: usize, access: i32, file: Option<&File>) -> io::Result<()> {
-        assert!(offset + len <= self.len);
-        let (sharing, descriptor) = match file {
-            Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
-            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
-        };
-        let (start, flags) = (self.start.wrapping_add(offset), sharing | libc::MAP_FIXED);
-        // SAFETY: the range lies inside this reservation, and nothing refers to it yet.
-        if unsafe { libc::mmap(start.cast(), len, access, flags, descriptor, 0) } != start.cast() {
-            return Err(io::Error::last_os_error());
-        }
-        super::prefer_huge_pages(start, len);
-        Ok(())
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        // SAFETY: the range is ours, and every reference into it borrows its owner.
-        unsafe { libc::munmap(self.start.cast(), self.len) };
-    }
-}
 
 /// Dereferences to the frame.
 pub struct Arena {

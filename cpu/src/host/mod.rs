@@ -4,10 +4,12 @@
 
 mod arena;
 pub mod frame;
+mod reservation;
 mod switch;
 mod traps;
 
 pub use arena::{Arena, CODE_CAPACITY, CODE_OFFSET};
+pub use reservation::{Reservation, map_guarded};
 pub use traps::{TRAP_SITE, TrapScope};
 
 /// The first thing that the host's CPU lacks for running translated code, if there is one.
@@ -22,7 +24,7 @@ pub fn missing_feature() -> Option<&'static str> {
 }
 
 /// Only a hint, so a refusal does not matter.
-pub fn prefer_huge_pages(start: *mut u8, len: usize) {
+fn prefer_huge_pages(start: *mut u8, len: usize) {
     // SAFETY: this advice changes no mapping's contents or protection.
     unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
 }

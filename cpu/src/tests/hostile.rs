@@ -7,21 +7,6 @@ use x86::{Gpr, PAGE_SIZE, Segment};
 use super::machine::*;
 use crate::allowlist::{memory_operand, native_units};
 
-/// Every handler moves the return address on by a byte, so that the guest plods through anything.
-fn skip_faults(machine: &Machine) {
-    use iced_x86::code_asm::*;
-    for vector in 0..=255 {
-        machine.set_gate(vector, HANDLERS + 16 * u64::from(vector), true, true);
-        machine.load(HANDLERS + 16 * u64::from(vector), |a| {
-            if matches!(vector, 8 | 10..=14 | 17) {
-                a.add(rsp, 8)?;
-            }
-            a.inc(qword_ptr(rsp))?;
-            a.iretq()
-        });
-    }
-}
-
 #[test]
 fn random_bytes_run_in_every_mode_without_harm() {
     const ARENA: u64 = 0x1_0000;
@@ -44,7 +29,7 @@ fn random_bytes_run_in_every_mode_without_harm() {
             rng.fill(&mut bytes);
             machine.write(FRAMES + PAGE_SIZE, &bytes);
             machine.write(ARENA, &bytes);
-            skip_faults(&machine);
+            machine.skip_faults();
             let mut state = kernel_state();
             let inside = |rng: &mut Rng| ARENA + rng.u64(..PAGES * PAGE_SIZE);
             state.gpr = std::array::from_fn(|_| match rng.u8(..4) {

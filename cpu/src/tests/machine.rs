@@ -281,22 +281,27 @@ impl Machine {
         address + code.len() as u64
     }
 
-    /// Goes to `rip` with the TLBs as they are. Privilege level 1 makes the CPU step.
-    pub fn enter(&mut self, cpl: u8, rip: u64) {
-        let (code, stack) = if cpl == 3 { (USER_CS, USER_SS) } else { (KERNEL_CS, KERNEL_SS) };
-        let state = &mut self.cpu.state;
-        state.cs = Segment::flat_code(code | u16::from(cpl), cpl, true);
-        state.ss = Segment::flat_data(stack | u16::from(cpl), cpl);
-        state.rip = rip;
-        self.cpu.latches = Default::default();
+    /// Every handler moves the return address on by a byte, so that the guest plods through anything.
+    pub fn skip_faults(&self) {
+        use iced_x86::code_asm::*;
+        for vector in 0..=255 {
+            self.set_gate(vector, HANDLERS + 16 * u64::from(vector), true, true);
+            self.load(HANDLERS + 16 * u64::from(vector), |a| {
+                if matches!(vector, 8 | 10..=14 | 17) {
+                    a.add(rsp, 8)?;
+                }
+                a.inc(qword_ptr(rsp))?;
+                a.iretq()
+            });
+        }
     }
 
     /// Runs until a HLT, and returns the trap if that is a handler's.
     pub fn run(&mut self) -> Option<Trap> {
         let exit = self.cpu.run(&mut self.bus);
-        assert!(matches!(exit, Exit::Halted(_)), "{exit:?} in {:#x?}", self.cpu.state);
-        let vector = u8::try_from(self.cpu.state.rip.wrapping_sub(HANDLERS) / 16).ok()?;
-        let mut words = (self.cpu.state[Gpr::Rsp]..).step_by(8).map(|address| self.word(address));
+        assert!(matches!(exit, Exit::Halted(_)), "{exit:?} in {:#x?}", self.cpu.state());
+        let vector = u8::try_from(self.cpu.state().rip.wrapping_sub(HANDLERS) / 16).ok()?;
+        let mut words = (self.cpu.state()[Gpr::Rsp]..).step_by(8).map(|address| self.word(address));
         let mut pop = || words.next().unwrap();
         Some(Trap {
             vector,
@@ -318,7 +323,7 @@ impl Machine {
     }
 
     pub fn register(&self, register: Gpr) -> u64 {
-        self.cpu.state[register]
+        self.cpu.state()[register]
     }
 }
 

@@ -109,10 +109,13 @@ impl Linux {
         // The image is one piece of RAM, though freed parts of it are no longer mapped.
         let mut bytes = Vec::new();
         let symbols = [MAX_IMAGE / 4, MAX_IMAGE].into_iter().find_map(|size| {
-            bytes.resize(size, 0);
-            let pieces =
-                (physical..).step_by(ALIGNMENT as usize).zip(bytes.chunks_mut(ALIGNMENT as usize));
-            pieces.for_each(|(at, piece)| _ = ram.read(at, piece));
+            for known in (bytes.len()..size).step_by(ALIGNMENT as usize) {
+                bytes.resize(known + ALIGNMENT as usize, 0);
+                if ram.read(physical + known as u64, &mut bytes[known..]).is_none() {
+                    bytes.truncate(known);
+                    break;
+                }
+            }
             kallsyms::find(&bytes)
         })?;
         drop(bytes);

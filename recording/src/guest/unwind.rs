@@ -58,7 +58,7 @@ impl Linux {
 
     fn caller_by_orc(&self, frame: Frame, [addresses, count, entries]: [u64; 3]) -> Option<Frame> {
         let ip =
-            Some(frame.ip - u64::from(frame.has_called)).filter(|ip| self.image.contains(ip))?;
+            frame.ip.checked_sub(frame.has_called.into()).filter(|ip| self.image.contains(ip))?;
         let (mut low, mut high) = (0, count);
         while low < high {
             let (middle, at) = (low.midpoint(high), addresses + 4 * low.midpoint(high));

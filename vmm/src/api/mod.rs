@@ -5,6 +5,7 @@
 pub mod client;
 mod http;
 mod metrics;
+mod orders;
 mod routes;
 
 use std::io::{self, ErrorKind};
@@ -18,6 +19,8 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rustix::fs::Mode;
+
+pub use self::routes::check_request;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use self::http::{Connection, Refusal};

@@ -1,21 +1,17 @@
 //! What each request does.
 
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
 
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use self::Handler::{Does, Starts};
 use super::http::{Connection, JSON, Refusal, Request};
-use super::metrics;
-use crate::cli::observation::{flight_plan, options, record_plan, samplers};
+use super::{metrics, orders};
 use crate::error::Error;
 use crate::machine::{Kind, Observation, Order};
 use crate::steward::Steward;
 
 const OPENAPI: &str = include_str!("../../openapi.json");
-const STREAM_HEAD: &[u8] =
-    b"HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nConnection: close\r\n\r\n";
 
 /// Who can reach a listener.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,40 +27,36 @@ enum Answer {
     Streamed,
 }
 
-struct Call<'a> {
-    steward: &'a Steward,
-    body: &'a [u8],
-    connection: &'a Connection,
+#[derive(Clone, Copy)]
+enum Handler {
+    Does(fn(&Steward) -> Result<Answer, Refusal>),
+    /// Makes an order of the body, for that to be started.
+    Starts(fn(&[u8], &Connection) -> Result<Order, Refusal>),
 }
-
-type Handler = fn(&Call<'_>) -> Result<Answer, Refusal>;
 
 #[rustfmt::skip]
 const ROUTES: [(&str, &str, Handler); 15] = [
-    ("GET", "/status", status),
-    ("GET", "/stats", |call| Ok(Answer::Json(json!(call.steward.remote.stats())))),
-    ("GET", "/metrics", |call| Ok(Answer::Text(metrics::CONTENT_TYPE, metrics::render(call.steward)))),
-    ("GET", "/openapi.json", |_| Ok(Answer::Text(JSON, OPENAPI.into()))),
-    ("POST", "/pause", pause),
-    ("POST", "/resume", resume),
-    ("POST", "/shutdown", shut_down),
-    ("POST", "/dump", |call| Ok(Answer::Json(describe(&*call.steward.remote.observations().dump()?)))),
-    ("POST", "/record/start", start_recording),
-    ("POST", "/record/stream", stream_recording),
-    ("POST", "/record/stop", |call| stop(call, Kind::Record)),
-    ("POST", "/sample/start", start_samplers),
-    ("POST", "/sample/stop", |call| stop(call, Kind::Sample)),
-    ("POST", "/flight-recorder/start", start_flight_recorder),
-    ("POST", "/flight-recorder/stop", |call| stop(call, Kind::FlightRecorder)),
+    ("GET", "/status", Does(status)),
+    ("GET", "/stats", Does(|steward| Ok(Answer::Json(json!(steward.remote.stats()))))),
+    ("GET", "/metrics", Does(|steward| Ok(Answer::Text(metrics::CONTENT_TYPE, metrics::render(steward))))),
+    ("GET", "/openapi.json", Does(|_| Ok(Answer::Text(JSON, OPENAPI.into())))),
+    ("POST", "/pause", Does(pause)),
+    ("POST", "/resume", Does(resume)),
+    ("POST", "/shutdown", Does(shut_down)),
+    ("POST", "/dump", Does(|steward| Ok(Answer::Json(describe(&*steward.remote.observations().dump()?))))),
+    ("POST", "/record/start", Starts(orders::recording)),
+    ("POST", "/record/stream", Starts(orders::stream)),
+    ("POST", "/record/stop", Does(|steward| stop(steward, Kind::Record))),
+    ("POST", "/sample/start", Starts(orders::samplers)),
+    ("POST", "/sample/stop", Does(|steward| stop(steward, Kind::Sample))),
+    ("POST", "/flight-recorder/start", Starts(orders::flight_recorder)),
+    ("POST", "/flight-recorder/stop", Does(|steward| stop(steward, Kind::FlightRecorder))),
 ];
 
 pub fn answer(mut connection: Connection, audience: Audience, steward: &Steward) {
-    let answer = connection.read_request().and_then(|request| {
-        handler(&request, audience)?(&Call {
-            steward,
-            body: &request.body,
-            connection: &connection,
-        })
+    let answer = connection.read_request().and_then(|request| match handler(&request, audience)? {
+        Does(work) => work(steward),
+        Starts(read) => start(read(&request.body, &connection)?, steward),
     });
     match answer {
         Ok(Answer::Streamed) => return,
@@ -73,6 +65,16 @@ pub fn answer(mut connection: Connection, audience: Audience, steward: &Steward)
         Err(refusal) => connection.refuse(&refusal),
     }
     connection.linger();
+}
+
+/// Reads a request as far as that needs no machine.
+pub fn check_request(socket: OwnedFd) -> Result<(), Refusal> {
+    let mut connection = Connection::new(socket);
+    let request = connection.read_request()?;
+    match handler(&request, Audience::Owner)? {
+        Does(_) => Ok(()),
+        Starts(read) => read(&request.body, &connection).map(drop),
+    }
 }
 
 fn handler(request: &Request, audience: Audience) -> Result<Handler, Refusal> {
@@ -94,28 +96,17 @@ impl From<Error> for Refusal {
     }
 }
 
-fn malformed(why: impl Into<String>) -> Refusal {
-    Refusal::new(400, why)
-}
-
-impl Call<'_> {
-    fn read<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
-        let body = if self.body.is_empty() { b"{}" } else { self.body };
-        serde_json::from_slice(body)
-            .map_err(|error| malformed(format!("the body is wrong: {error}")))
-    }
-
-    fn start(&self, order: Order) -> Result<Answer, Refusal> {
-        self.steward.remote.observations().start(order)?;
-        status(self)
-    }
+fn start(order: Order, steward: &Steward) -> Result<Answer, Refusal> {
+    let is_stream = matches!(order, Order::Stream(..));
+    steward.remote.observations().start(order)?;
+    if is_stream { Ok(Answer::Streamed) } else { status(steward) }
 }
 
 fn describe(observation: &Observation) -> Value {
     json!({ "kind": observation.kind, "file": observation.file_name(), "samplers": observation.observatory.sampler_stats() })
 }
 
-fn status(&Call { steward, .. }: &Call<'_>) -> Result<Answer, Refusal> {
+fn status(steward: &Steward) -> Result<Answer, Refusal> {
     let (remote, placement) = (&steward.remote, steward.remote.placement());
     let mut held_by = placement.holds().names();
     if !remote.uses_kvm() {
@@ -142,86 +133,29 @@ fn status(&Call { steward, .. }: &Call<'_>) -> Result<Answer, Refusal> {
     })))
 }
 
-fn pause(call: &Call<'_>) -> Result<Answer, Refusal> {
-    if call.steward.is_shutting_down() {
+fn pause(steward: &Steward) -> Result<Answer, Refusal> {
+    if steward.is_shutting_down() {
         return Err(Error::Conflict("the guest is shutting down").into());
     }
-    call.steward.remote.pause()?;
+    steward.remote.pause()?;
     tracing::info!("paused");
-    status(call)
+    status(steward)
 }
 
-fn resume(call: &Call<'_>) -> Result<Answer, Refusal> {
-    call.steward.remote.resume();
+fn resume(steward: &Steward) -> Result<Answer, Refusal> {
+    steward.remote.resume();
     tracing::info!("resumed");
-    status(call)
+    status(steward)
 }
 
-fn shut_down(call: &Call<'_>) -> Result<Answer, Refusal> {
-    call.steward.shut_down()?;
-    status(call)
+fn shut_down(steward: &Steward) -> Result<Answer, Refusal> {
+    steward.shut_down()?;
+    status(steward)
 }
 
-fn stop(call: &Call<'_>, kind: Kind) -> Result<Answer, Refusal> {
-    let stopped = call.steward.remote.observations().stop(kind)?;
+fn stop(steward: &Steward, kind: Kind) -> Result<Answer, Refusal> {
+    let stopped = steward.remote.observations().stop(kind)?;
     Ok(Answer::Json(
         json!({ "stopped": stopped.iter().map(|it| describe(it)).collect::<Vec<_>>() }),
-    ))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct FileOrder {
-    file: PathBuf,
-    #[serde(default)]
-    options: String,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct StreamOrder {
-    #[serde(default)]
-    options: String,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SampleOrder {
-    file: PathBuf,
-    samplers: Vec<String>,
-}
-
-/// The client cannot know our working directory.
-fn absolute(file: PathBuf) -> Result<PathBuf, Refusal> {
-    if file.is_absolute() { Ok(file) } else { Err(malformed("give the file's absolute path")) }
-}
-
-fn start_recording(call: &Call<'_>) -> Result<Answer, Refusal> {
-    let order: FileOrder = call.read()?;
-    call.start(Order::Record(
-        record_plan(absolute(order.file)?, &options(&order.options)).map_err(malformed)?,
-    ))
-}
-
-fn stream_recording(call: &Call<'_>) -> Result<Answer, Refusal> {
-    let order: StreamOrder = call.read()?;
-    let options = options(&order.options);
-    if options.iter().any(|&it| it == ("on-full", "stall") || it.0 == "format" && it.1 != "perf") {
-        return Err(malformed("a stream has format=perf and on-full=drop"));
-    }
-    let plan = record_plan("to the client".into(), &options).map_err(malformed)?;
-    let socket = call.connection.socket.try_clone().map_err(Error::host("copy the socket"))?;
-    call.start(Order::Stream(plan, socket, STREAM_HEAD)).map(|_| Answer::Streamed)
-}
-
-fn start_samplers(call: &Call<'_>) -> Result<Answer, Refusal> {
-    let order: SampleOrder = call.read()?;
-    call.start(Order::Sample(absolute(order.file)?, samplers(&order.samplers).map_err(malformed)?))
-}
-
-fn start_flight_recorder(call: &Call<'_>) -> Result<Answer, Refusal> {
-    let order: FileOrder = call.read()?;
-    call.start(Order::FlightRecorder(
-        flight_plan(absolute(order.file)?, &options(&order.options)).map_err(malformed)?,
     ))
 }

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use tempfile::{TempDir, tempdir};
 use zerocopy::IntoBytes;
 
-use super::driver::seeded;
 use super::fuse::{Mount, REQUESTS, ROOT, message, text};
+use super::seeded;
 use crate::fs::protocol::opcode::*;
 use crate::fs::protocol::*;
 use crate::{Access, Error, FileSystem};

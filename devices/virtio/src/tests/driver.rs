@@ -281,8 +281,3 @@ impl Driver {
         std::mem::take(&mut self.messages.0.lock().unwrap())
     }
 }
-
-pub fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..<_>::default() }
-}

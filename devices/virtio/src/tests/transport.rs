@@ -3,6 +3,7 @@ use zerocopy::IntoBytes;
 
 use super::driver::*;
 use super::fuse::{Mount, REQUESTS, ROOT, message};
+use super::seeded;
 use crate::Access;
 use crate::fs::protocol::opcode::STATFS;
 use crate::queue::REQUESTS_PER_TURN;

@@ -1,0 +1,23 @@
+#!/bin/sh
+# Usage: fuzz/run.sh SECONDS [TARGET...]
+# Fuzzes each target, or all, for that long. Corpora and crashing inputs are kept in target/fuzz.
+set -eu
+cd "$(dirname "$0")/.."
+
+seconds=$1
+shift
+root=$PWD/target/fuzz
+cargo run --quiet --locked --bin fuzz -- "$root/corpus"
+# Sanitizers need a nightly compiler, and would not see into translated code. Guard pages do.
+cargo fuzz build --sanitizer none --debug-assertions --codegen-units 16 --target-dir "$root" fuzz
+
+if [ $# -eq 0 ]; then
+    for corpus in "$root"/corpus/*; do set -- "$@" "${corpus##*/}"; done
+fi
+# A share is writable, so its files need a bound.
+ulimit -f 131072
+trap '' XFSZ
+for target; do
+    TARGET=$target "$root/x86_64-unknown-linux-gnu/release/fuzz" "$root/corpus/$target" -max_total_time="$seconds" \
+        -timeout=10 -max_len=16384 -handle_xfsz=0 -artifact_prefix="$root/$target-"
+done

@@ -1,0 +1,36 @@
+//! A perf.data, as `ptvmm report` reads it.
+
+use std::fs;
+use std::num::NonZero;
+use std::path::Path;
+
+use recording::report::{Options, report};
+use tempfile::TempDir;
+
+use crate::{kernel_memory, scratch};
+
+fn recordings() -> TempDir {
+    let directory = scratch();
+    kernel_memory::observe(&kernel_memory::seeds()[0], directory.path());
+    directory
+}
+
+/// The input takes the place of a recording's own file, so that there is code to decode it with.
+pub fn run(bytes: &[u8]) -> bool {
+    let directory = recordings();
+    let (recording, nowhere) = (directory.path().join("trace"), Some(Path::new("/dev/null")));
+    fs::write(recording.join("data"), bytes).unwrap();
+    let options = Options {
+        flame_graph: nowhere,
+        timeline: nowhere,
+        threads: NonZero::new(1),
+        ..Options::default()
+    };
+    report(&recording, options)
+        .is_ok_and(|report| !report.to_string().is_empty() && report.instructions > 0)
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let directory = recordings();
+    ["trace/data", "samples/data"].map(|file| fs::read(directory.path().join(file)).unwrap()).into()
+}
