@@ -3,7 +3,7 @@
 CARGO ?= cargo
 PTVMM = $(CARGO) run --quiet --locked --release --package ptvmm --
 
-.PHONY: build run test test-all bench fuzz lab
+.PHONY: build run test test-all bench dist fuzz lab
 .NOTPARALLEL:
 
 build:
@@ -23,6 +23,10 @@ test-all:
 # `make bench ONLY="gzip ptvmm"` runs only the named rows and columns; ROUNDS=1 is quicker.
 bench:
 	$(CARGO) bench --locked --package ptvmm --bench speed -- $(if $(ROUNDS),--rounds $(ROUNDS)) $(ONLY)
+
+# A tarball and a .deb, in target/dist.
+dist:
+	dist/build.sh
 
 # Needs cargo-fuzz and a C++ compiler. `make fuzz ONLY=api EACH=60` runs one target for a minute.
 EACH ?= 600

@@ -15,9 +15,9 @@ if [ $# -eq 0 ]; then
     for corpus in "$root"/corpus/*; do set -- "$@" "${corpus##*/}"; done
 fi
 # A share is writable, so its files need a bound.
-ulimit -f 131072
+ulimit -f 1048576
 trap '' XFSZ
 for target; do
     TARGET=$target "$root/x86_64-unknown-linux-gnu/release/fuzz" "$root/corpus/$target" -max_total_time="$seconds" \
-        -timeout=10 -max_len=16384 -handle_xfsz=0 -artifact_prefix="$root/$target-"
+        -timeout=10 -max_len=8192 -len_control=0 -handle_xfsz=0 -artifact_prefix="$root/$target-"
 done

@@ -49,3 +49,8 @@ pub enum Error {
         source: std::io::Error,
     },
 }
+
+/// Whether the host's CPU can run translated code.
+pub fn check_host() -> Result<(), Error> {
+    host::missing_feature().map_or(Ok(()), |feature| Err(Error::HostLacks(feature)))
+}

@@ -7,7 +7,7 @@ use x86::{Exception, VcpuState};
 use crate::code_cache::CodeCache;
 use crate::code_pages::{Mailbox, Notice};
 use crate::fpu::Fpu;
-use crate::host::{self, Arena, TrapScope};
+use crate::host::{Arena, TrapScope};
 use crate::interrupt::Cause;
 use crate::log::Slice;
 use crate::tlb::{Tlb, Writers};
@@ -62,9 +62,7 @@ pub struct Cpu {
 impl Cpu {
     /// A vCPU that starts in `state`.
     pub fn new(ram: &Ram, state: VcpuState) -> Result<Self, Error> {
-        if let Some(feature) = host::missing_feature() {
-            return Err(Error::HostLacks(feature));
-        }
+        crate::check_host()?;
         let pages = ram.code().len();
         let mut arena = Arena::new()?;
         Ok(Self {

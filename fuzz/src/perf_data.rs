@@ -17,8 +17,9 @@ fn recordings() -> TempDir {
 
 /// The input takes the place of a recording's own file, so that there is code to decode it with.
 pub fn run(bytes: &[u8]) -> bool {
-    let directory = recordings();
-    let (recording, nowhere) = (directory.path().join("trace"), Some(Path::new("/dev/null")));
+    thread_local!(static RECORDINGS: TempDir = recordings());
+    let (recording, nowhere) =
+        (RECORDINGS.with(|it| it.path().join("trace")), Some(Path::new("/dev/null")));
     fs::write(recording.join("data"), bytes).unwrap();
     let options = Options {
         flame_graph: nowhere,

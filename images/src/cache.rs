@@ -143,7 +143,8 @@ impl Cache {
 
     /// Takes the lock, waiting for whoever holds it.
     pub(crate) fn builder(&self) -> Result<Builder<'_>> {
-        fs::create_dir_all(&self.root).doing("create the cache directory", &self.root)?;
+        fs::create_dir_all(&self.root)
+            .map_err(|source| Error::CacheDirectory { path: self.root.clone(), source })?;
         let path = self.root.join(LOCK);
         let lock = File::options().read(true).append(true).create(true).open(&path);
         let lock = lock.doing("create", &path)?;

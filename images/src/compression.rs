@@ -9,7 +9,7 @@ const MAX_SIZE: u64 = 1 << 30;
 pub(crate) enum Compression {
     Gzip,
     Xz,
-    /// The legacy frame of `lz4 -l`, which is what Linux uses.
+    /// Also the legacy frame of `lz4 -l`, which is what Linux uses.
     Lz4,
     Zstd,
 }
@@ -19,7 +19,7 @@ impl Compression {
         match data {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
-            [0x02, 0x21, 0x4c, 0x18, ..] => Some(Self::Lz4),
+            [0x02, 0x21, 0x4c, 0x18, ..] | [0x04, 0x22, 0x4d, 0x18, ..] => Some(Self::Lz4),
             [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(Self::Zstd),
             _ => None,
         }

@@ -10,9 +10,11 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("there is no cache directory: set HOME or XDG_CACHE_HOME")]
     NoCacheDirectory,
+    #[error("cannot make the cache directory {}, which XDG_CACHE_HOME can move", path.display())]
+    CacheDirectory { path: PathBuf, source: io::Error },
     #[error("cannot {action} {}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
-    #[error("cannot fetch {0}, because this machine has no apt")]
+    #[error("cannot fetch {0}, because this machine has no apt; {cure}", cure = without_apt(.0))]
     NoApt(String),
     #[error("cannot {action}:\n{diagnostics}")]
     Tool { action: String, diagnostics: String },
@@ -30,6 +32,14 @@ pub enum Error {
     MissingDriver { path: PathBuf, option: &'static str },
     #[error("the kernel {} lacks {}; `ptvmm image config` prints what to merge", path.display(), options.join(", "))]
     MissingOptions { path: PathBuf, options: Vec<&'static str> },
+}
+
+fn without_apt(goal: &str) -> &'static str {
+    match goal {
+        "perf" => "install it, or give --perf the program",
+        _ if goal.starts_with("Linux ") => "give --kernel a bzImage or a build tree",
+        _ => "install it in your distribution's way",
+    }
 }
 
 /// Names the step and the file of a failed system call.

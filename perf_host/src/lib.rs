@@ -3,6 +3,20 @@
 //! A [`Pmu`] says what the kernel offers. A [`Tracer`] is an event with an AUX ring, and a
 //! [`Sampler`] one that reports every so many occurrences. Each can be polled as a file.
 //!
+//! Any host can sample a thread's time:
+//!
+//! ```
+//! use ptvmm_perf_host::{Rate, Sampler, Target};
+//!
+//! let target = Target::named("cpu-clock")?.user_only();
+//! let mut sampler = Sampler::start(target, Rate::Frequency(1000))?;
+//! while !sampler.has_news() {}
+//! assert!(sampler.take().taken > 0);
+//! # Ok::<(), ptvmm_perf_host::Error>(())
+//! ```
+//!
+//! A trace takes a host with PT, such as a guest of ptvmm:
+//!
 //! ```no_run
 //! use ptvmm_perf_host::{Piece, Pmu, Target, TraceOptions, Tracer};
 //!

@@ -15,11 +15,16 @@ pub fn run(as_json: bool) -> Result<(), Error> {
     let accel = if kvm.is_ok() { "kvm" } else { "soft" };
     let source = stats::trace_source(kvm.is_ok() && pt.is_ok());
     let (kvm, pt) = (kvm.err(), pt.err());
+    let soft = cpu::check_host().err().map(|it| Lack {
+        reason: it.to_string(),
+        cure: "use a newer host, or have its hypervisor pass the CPU's features on",
+    });
     let report = if as_json {
         let named =
             |what, lack: Lack| json!({"what": what, "reason": lack.reason, "cure": lack.cure});
-        let lacks = [kvm.map(|lack| named("kvm", lack)), pt.map(|lack| named("host_pt", lack))];
-        let lacks: Vec<_> = lacks.into_iter().flatten().collect();
+        let lacks = [("kvm", kvm), ("host_pt", pt), ("soft", soft)];
+        let lacks: Vec<_> =
+            lacks.into_iter().filter_map(|(what, lack)| Some(named(what, lack?))).collect();
         format!("{}\n", json!({"accel": accel, "trace_source": source, "lacks": lacks}))
     } else {
         let explained = |label: &str, lack: Option<Lack>| {
@@ -29,7 +34,8 @@ pub fn run(as_json: bool) -> Result<(), Error> {
             .unwrap_or_default()
         };
         let (kvm, pt) = (explained("no KVM", kvm), explained("no host PT", pt));
-        format!("accelerator   {accel}\n{kvm}trace source  {source}\n{pt}")
+        let soft = explained("no soft CPU", soft);
+        format!("accelerator   {accel}\n{kvm}{soft}trace source  {source}\n{pt}")
     };
     io::stdout().write_all(report.as_bytes()).map_err(Error::host("write the report"))
 }

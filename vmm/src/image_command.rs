@@ -83,7 +83,10 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
 fn list(cache: &Cache) -> Result<(), Error> {
     let entries = cache.entries()?;
     if entries.is_empty() {
-        eprintln!("{} is empty; `ptvmm image build` fills it", cache.root().display());
+        crate::text::report(&format!(
+            "{} is empty; `ptvmm image build` fills it",
+            cache.root().display()
+        ));
     }
     let width = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
     for entry in entries {

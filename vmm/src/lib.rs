@@ -12,6 +12,7 @@ mod host;
 mod image_command;
 mod layout;
 mod machine;
+mod manual;
 mod report;
 mod run;
 mod sandbox;
@@ -24,6 +25,8 @@ mod test;
 mod text;
 
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
 
@@ -34,6 +37,8 @@ use error::Error;
 
 /// Does what the process's arguments say, and gives its exit status.
 pub fn main() -> ExitCode {
+    // A write beyond `ulimit -f` then fails as one to a full disk does, and need not end the guest.
+    _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(&options),
         Command::Test(options) => test::run(&options),
@@ -44,6 +49,8 @@ pub fn main() -> ExitCode {
         Command::Report(options) => report::run(&options).map(|()| 0),
         Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
+        Command::Completions { shell } => manual::print_completions(shell).map(|()| 0),
+        Command::Manual { directory } => manual::write_pages(&directory).map(|()| 0),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         text::report(&error.with_causes());

@@ -14,7 +14,7 @@ use crate::{Purpose, config, initramfs, modules, release};
 /// Which kernel to boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum KernelChoice {
-    /// Debian's cloud kernel 6.12; where there is no apt, the kernel that the host runs.
+    /// Debian's cloud kernel 6.12; where apt cannot give that, the kernel that the host runs.
     #[default]
     Default,
     /// Debian's newest cloud kernel of a version such as `6.12` or `6.1.0-47`.
@@ -62,7 +62,9 @@ impl Cache {
             KernelChoice::Path(path) => local::get(self, path),
             KernelChoice::Default => {
                 match (packaged::get(self, KernelChoice::DEFAULT_VERSIONS[0]), local::running()) {
-                    (Err(Error::NoApt(_)), Some(path)) => local::get(self, &path),
+                    (Err(Error::NoApt(_) | Error::NoSuchVersion { .. }), Some(path)) => {
+                        local::get(self, &path)
+                    }
                     (result, _) => result,
                 }
             }

@@ -60,6 +60,16 @@ pub enum Command {
     /// Manage the cache of kernels and packages
     #[command(subcommand)]
     Image(ImageCommand),
+    /// Print a script that completes ptvmm's arguments in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages
+    Manual {
+        /// Where, such as ~/.local/share/man/man1
+        directory: PathBuf,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -5,26 +5,30 @@ use std::time::Duration;
 use crate::layout::{GIB, MAX_MEMORY, MIB};
 use crate::machine::MAX_CPUS;
 
-const SIZE_FORM: &str = "give a whole number and a unit (K, M, G or T), such as 512M or 4G";
+const SIZE_FORM: &str = "give a number above zero and a unit (K, M, G or T), such as 512M or 1.5G";
 
 pub fn cpu_count(text: &str) -> Result<u8, String> {
     let count = text.parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
     count.ok_or(format!("give a whole number from 1 to {MAX_CPUS}"))
 }
 
-/// A bare number is bytes. What is too large to count becomes the largest size.
+/// A bare number is bytes, and every unit is binary. What is too large to count becomes the largest size.
 pub fn size(text: &str) -> Result<u64, String> {
-    let (digits, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    let shift = match unit.to_ascii_uppercase().as_str() {
-        _ if digits.is_empty() => return Err(SIZE_FORM.into()),
-        "" | "B" => 0,
-        "K" | "KB" | "KIB" => 10,
-        "M" | "MB" | "MIB" => 20,
-        "G" | "GB" | "GIB" => 30,
-        "T" | "TB" | "TIB" => 40,
+    let (number, unit) =
+        text.split_at(text.bytes().take_while(|it| b".0123456789".contains(it)).count());
+    let unit = unit.trim_start().to_ascii_uppercase();
+    let shift = match unit.strip_suffix('B').unwrap_or(&unit) {
+        "" if !number.contains('.') => 0,
+        "K" | "KI" => 10,
+        "M" | "MI" => 20,
+        "G" | "GI" => 30,
+        "T" | "TI" => 40,
         _ => return Err(SIZE_FORM.into()),
     };
-    Ok(digits.parse().unwrap_or(u64::MAX).saturating_mul(1 << shift))
+    number
+        .parse()
+        .map(|number: f64| (number * (1_u64 << shift) as f64) as u64)
+        .map_err(|_| SIZE_FORM.into())
 }
 
 pub fn memory_size(text: &str) -> Result<u64, String> {
@@ -32,8 +36,7 @@ pub fn memory_size(text: &str) -> Result<u64, String> {
         _ if text.ends_with(|last: char| last.is_ascii_digit()) => Err(SIZE_FORM.into()),
         size if size < 2 * MIB => Err("a guest needs at least 2M, and Linux about 128M".into()),
         size if size > MAX_MEMORY => Err(format!("a guest can have at most {}G", MAX_MEMORY / GIB)),
-        size if size % x86::PAGE_SIZE != 0 => Err("the size must be a multiple of 4K".into()),
-        size => Ok(size),
+        size => Ok(size.next_multiple_of(x86::PAGE_SIZE)),
     }
 }
 
@@ -52,10 +55,30 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for (text, size) in [("2048K", 2 * MIB), ("512m", 512 * MIB), ("4GiB", 4 * GIB)] {
+        for (text, size) in [
+            ("2048K", 2 * MIB),
+            ("512m", 512 * MIB),
+            ("4GiB", 4 * GIB),
+            ("4Gi", 4 * GIB),
+            ("4 gb", 4 * GIB),
+            ("1.5G", 1536 * MIB),
+            ("2049K", 2 * MIB + 4096),
+        ] {
             assert_eq!(memory_size(text), Ok(size));
         }
-        for text in ["", "G", "512", "0M", "-1G", "1.5G", "1T", "2049K", "99999999999999999999G"] {
+        for text in [
+            "",
+            "G",
+            "512",
+            "0M",
+            "-1G",
+            "1,5G",
+            "1.2.3G",
+            ".G",
+            "1e3M",
+            "1T",
+            "99999999999999999999G",
+        ] {
             assert!(memory_size(text).is_err(), "{text}");
         }
     }

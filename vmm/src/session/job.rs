@@ -24,11 +24,9 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
     let directory = env::current_dir().map_err(host("find the working directory"))?;
     let mut environment: Vec<_> = env::vars_os().collect();
     let perf = perf.map(|it| program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
-    let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-    let first =
-        if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debians_perf(&path, cache) };
+    let first = if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debians_perf(cache) };
     if let Some(first) = first {
-        let path = [first.into_os_string(), path].join(OsStr::new(":"));
+        let path = [first.into_os_string(), search_path()].join(OsStr::new(":"));
         environment.retain(|(name, _)| name != "PATH");
         environment.push(("PATH".into(), path));
     }
@@ -89,17 +87,27 @@ pub fn program(file: &Path) -> Option<PathBuf> {
         .filter(|it| it.is_file() && rustix::fs::access(it, Access::EXEC_OK).is_ok())
 }
 
-/// The directory of Debian's perf, if `path` has no perf that can work in the guest.
-fn debians_perf(path: &OsStr, cache: &Cache) -> Option<PathBuf> {
-    let perf = env::split_paths(path).find_map(|directory| program(&directory.join("perf")));
+fn search_path() -> OsString {
+    env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into())
+}
+
+/// The perf on the PATH, if it can work in a guest.
+pub fn hosts_perf() -> Option<PathBuf> {
+    let perf =
+        env::split_paths(&search_path()).find_map(|directory| program(&directory.join("perf")));
     // A script in its place picks a perf by `uname -r`, and has none for the guest's kernel.
-    if perf.is_some_and(|perf| is_elf(&perf)) {
+    perf.filter(|perf| is_elf(perf))
+}
+
+/// The directory of Debian's perf, unless the host's will do.
+fn debians_perf(cache: &Cache) -> Option<PathBuf> {
+    if hosts_perf().is_some() {
         return None;
     }
     match cache.perf_directory() {
         Ok(directory) => Some(directory),
         Err(error) => {
-            eprintln!("ptvmm: warning: the guest will have no perf: {error}");
+            crate::text::report(&format!("warning: the guest will have no perf: {error}"));
             None
         }
     }

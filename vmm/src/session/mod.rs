@@ -24,7 +24,7 @@ use protocol::Job;
 pub use protocol::PORT;
 use recording::Phase;
 
-pub use self::job::program;
+pub use self::job::{hosts_perf, program};
 use self::link::Link;
 pub use self::signals::Requests;
 use self::terminal::RawMode;
@@ -117,7 +117,7 @@ impl Session {
         let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
         let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);
         if is_raw && self.is_shell {
-            eprintln!("ptvmm: this shell runs in the guest; leave with `exit` or Ctrl-A x");
+            crate::text::report("this shell runs in the guest; leave with `exit` or Ctrl-A x");
         }
         let raw_mode = raw_mode_if(is_raw)?;
         signals::forward(link.clone(), is_raw).map_err(host("watch for signals"))?;

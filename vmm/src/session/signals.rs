@@ -15,11 +15,11 @@ use super::link::Link;
 use super::{spawn, terminal};
 
 /// The standard signals that can be caught and whose default action ends the process. SIGSYS is the sandbox's.
-const FATAL: [c_int; 19] = {
+const FATAL: [c_int; 18] = {
     use libc::*;
     [
         SIGHUP, SIGINT, SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGUSR1, SIGSEGV,
-        SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGXFSZ, SIGVTALRM, SIGPROF, SIGPWR,
+        SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGVTALRM, SIGPROF, SIGPWR,
     ]
 };
 

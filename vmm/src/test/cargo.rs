@@ -51,10 +51,14 @@ fn find_perf(
     if let Some(named) = named {
         return Ok(Some((session::program(&named).ok_or(session::Error::Perf(named))?, None)));
     }
-    let package = cache
-        .perf_package()
-        .inspect_err(|error| text::report(&format!("there is no perf to test with: {error}")));
-    Ok(package.ok().map(|package| (package.path("usr/bin/perf"), Some(package.library_path()))))
+    Ok(match (cache.perf_package(), session::hosts_perf()) {
+        (Ok(package), _) => Some((package.path("usr/bin/perf"), Some(package.library_path()))),
+        (Err(_), Some(perf)) => Some((perf, None)),
+        (Err(error), None) => {
+            text::report(&format!("there is no perf to test with: {error}"));
+            None
+        }
+    })
 }
 
 fn add_program(

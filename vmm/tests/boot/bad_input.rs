@@ -76,7 +76,7 @@ fn bad_usage() {
     for (option, words) in [
         ("--memory=lots", "such as 512M"),
         ("--memory=512", "a unit"),
-        ("--memory=-1G", "a whole number"),
+        ("--memory=-1G", "above zero"),
         ("--memory=0M", "at least"),
         ("--memory=99999999999T", "at most 1023G"),
         ("--initramfs=archive", "cannot be used with"),
@@ -85,4 +85,15 @@ fn bad_usage() {
         let output = Vm::new().arg(option).run(&["true"]).expect_status(2);
         assert!(output.stderr.lines().next().unwrap().contains(words), "{output:?}");
     }
+}
+
+#[test]
+fn a_limit_on_the_size_of_files() {
+    let vm = bare::vm("hlt");
+    let (run, mut shell) = (vm.command(&[]), std::process::Command::new("sh"));
+    shell
+        .args(["-c", r#"ulimit -f 1000; exec "$0" "$@""#])
+        .arg(run.get_program())
+        .args(run.get_args());
+    assert_fails(shell.current_dir(vm.dir()).output().unwrap().into(), 125, &["File too large"]);
 }

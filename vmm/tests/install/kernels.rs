@@ -1,19 +1,16 @@
-//! Each way to name a kernel, and the first run of a new user.
-
-mod common;
+//! Each way to name a kernel.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::os::unix::process::CommandExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use common::{KERNELS, Output, PTVMM, Vm};
 use images::{Cache, Kernel, KernelChoice, Kind};
 
-const NOBODY: u32 = 65534;
+use crate::common::{KERNELS, Vm};
+use crate::tracing::decode::record_in;
+use crate::tracing::on_host;
 
-fn packaged(version: &str) -> Kernel {
+pub fn packaged(version: &str) -> Kernel {
     Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
 }
 
@@ -22,7 +19,7 @@ fn release_of(kernel: &Kernel) -> &str {
 }
 
 /// The layout that `make` leaves, from a packaged kernel's files.
-fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
+pub fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
     let root = kernel.original().ancestors().nth(2).unwrap();
     let modules =
         ["lib/modules", "usr/lib/modules"].map(|it| root.join(it).join(release_of(kernel)));
@@ -84,32 +81,56 @@ fn a_rebuilt_bzimage_replaces_its_cached_vmlinux() {
 }
 
 #[test]
-fn a_user_without_root_perf_or_a_cache_gets_a_decoded_trace() {
-    let home = tempfile::tempdir().unwrap();
-    let (home, bin) = (home.path(), home.path().join("bin"));
-    fs::set_permissions(home, fs::Permissions::from_mode(0o777)).unwrap();
-    fs::create_dir(&bin).unwrap();
-    for program in fs::read_dir("/usr/bin").unwrap().map(Result::unwrap) {
-        if program.file_name() != "perf" {
-            symlink(program.path(), bin.join(program.file_name())).unwrap();
-        }
+fn modules_may_be_compressed_in_any_of_four_ways() {
+    let (kernel, cache) = (packaged("6.1"), Cache::for_user().unwrap());
+    let tools = cache.packages(&["gzip", "lz4", "xz-utils", "zstd"]).unwrap();
+    let vm = Vm::new().kernel("tree");
+    let tree = build_tree(&kernel, &vm.dir().join("tree"));
+    let packaged = tree.join("fs").read_link().unwrap();
+    fs::remove_file(tree.join("fs")).unwrap();
+    for directory in ["fuse", "overlayfs"] {
+        fs::create_dir_all(tree.join("fs").join(directory)).unwrap();
     }
-    // The build directory may be closed to other users. A child makes the copy, so that no other
-    // test's fork can hold it open for writing when it runs.
-    assert!(Command::new("cp").arg(PTVMM).arg(home.join("ptvmm")).status().unwrap().success());
+    let compress = |module: &str, program: &str, suffix: &str| {
+        let mut tool = std::process::Command::new("sh");
+        tool.args(["-c", r#"PATH=$3/usr/bin:$3/bin:$PATH; $0 -c <"$1" >"$2""#, program]);
+        tool.args([
+            packaged.join(module),
+            tree.join(format!("fs/{module}.{suffix}")),
+            tools.root().into(),
+        ]);
+        on_host(tool.env("LD_LIBRARY_PATH", tools.library_path()));
+    };
+    compress("fuse/fuse.ko", "gzip", "gz");
+    compress("fuse/virtiofs.ko", "zstd", "zst");
+    for (program, suffix) in [("xz --check=crc32", "xz"), ("lz4", "lz4"), ("lz4 -l", "lz4")] {
+        compress("overlayfs/overlay.ko", program, suffix);
+        assert_eq!(
+            vm.shell("grep -cE '^(fuse|virtiofs|overlay) ' /proc/modules").success(),
+            "3\n",
+            "{program}"
+        );
+        fs::remove_file(tree.join(format!("fs/overlayfs/overlay.ko.{suffix}"))).unwrap();
+    }
+}
 
-    let script = "perf record -e intel_pt//u -- ls / && perf script --call-trace | head";
-    let mut command = Command::new(home.join("ptvmm"));
-    command.args(["run", "--timeout", "300", "--", "sh", "-c", script]).current_dir(home);
-    command.env("HOME", home).env("PATH", &bin);
-    command.env_remove("XDG_CACHE_HOME");
-    if rustix::process::getuid().is_root() {
-        command.uid(NOBODY).gid(NOBODY);
+/// Debian's kernel for all machines, of the same release as the cloud's.
+pub fn generic(version: &str) -> PathBuf {
+    let release = release_of(&packaged(version)).replace("-cloud", "");
+    let package =
+        Cache::for_user().unwrap().packages(&[&format!("linux-image-{release}-unsigned")]).unwrap();
+    package.root().join(format!("boot/vmlinuz-{release}"))
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn debians_generic_kernels_trace_too() {
+    for version in KERNELS {
+        let [run] = record_in(
+            &Vm::new().kernel(generic(version)),
+            ["--kcore -m,32M -e intel_pt// -- ls /"],
+        );
+        run.assert_whole();
+        assert!(run.instructions_in("kernel") > 100_000);
     }
-    let stdout = Output::from(command.output().unwrap()).success();
-    assert!(stdout.lines().any(|line| line == "usr"), "{stdout}");
-    assert!(stdout.lines().any(|line| line.contains("ld-linux-x86-64.so")), "{stdout}");
-    assert!(home.join(".cache/ptvmm/perf").exists());
-    assert!(home.join("perf.data").exists());
-    assert!(home.join(".debug/[vdso]").exists());
 }
