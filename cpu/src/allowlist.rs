@@ -68,14 +68,15 @@ pub fn is_immediate(kind: OpKind) -> bool {
 }
 
 /// The members of allowed extensions that reach beyond their operand, or would show host state.
-#[rustfmt::skip]
 fn needs_helper(mnemonic: Mnemonic) -> bool {
     use Mnemonic::*;
-    matches!(
-        mnemonic,
-        Ldmxcsr | Vldmxcsr | Fninit | Fldenv | Fnstenv | Fnsave | Frstor
-            | Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2
-    )
+    matches!(mnemonic, Ldmxcsr | Vldmxcsr | Fninit | Fldenv | Fnstenv | Fnsave | Frstor)
+        || is_sse_prefetch(mnemonic)
+}
+
+fn is_sse_prefetch(mnemonic: Mnemonic) -> bool {
+    use Mnemonic::*;
+    matches!(mnemonic, Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2)
 }
 
 #[rustfmt::skip]
@@ -103,7 +104,7 @@ pub fn is_no_op(instruction: &Instruction) -> bool {
             matches!(feature, Feature::PREFETCHW | Feature::PREFETCHWT1)
                 || matches!(feature, Feature::PREFETCHITI | Feature::CLDEMOTE)
         })
-        || matches!(instruction.mnemonic(), Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2)
+        || is_sse_prefetch(instruction.mnemonic())
         || matches!(instruction.mnemonic(), Rdsspd | Rdsspq)
 }
 

@@ -7,6 +7,7 @@
 pub mod cpuid;
 pub mod debug;
 mod exception;
+pub mod msr;
 pub mod paging;
 mod registers;
 mod segment;

@@ -2,24 +2,10 @@
 
 use iced_x86::{Instruction, Mnemonic, Register};
 use pt::flow::Event;
+use x86::msr::*;
 use x86::{Efer, Exception, VcpuState};
 
 use crate::vcpu::{Core, Fallible};
-
-const TSC: u32 = 0x10;
-const SYSENTER_CS: u32 = 0x174;
-const SYSENTER_ESP: u32 = 0x175;
-const SYSENTER_EIP: u32 = 0x176;
-const PAT: u32 = 0x277;
-const EFER: u32 = 0xC000_0080;
-const STAR: u32 = 0xC000_0081;
-const LSTAR: u32 = 0xC000_0082;
-const CSTAR: u32 = 0xC000_0083;
-const SYSCALL_MASK: u32 = 0xC000_0084;
-const FS_BASE: u32 = 0xC000_0100;
-const GS_BASE: u32 = 0xC000_0101;
-const KERNEL_GS_BASE: u32 = 0xC000_0102;
-const TSC_AUX: u32 = 0xC000_0103;
 
 /// Says whether an MSR takes a value.
 type Rule = fn(u64) -> bool;

@@ -56,10 +56,15 @@ impl HostPt {
 
     /// A tracer of the calling thread.
     pub fn open(&self) -> Result<Tracer, Lack> {
-        let size = std::env::var(RING_KIB)
-            .ok()
-            .and_then(|kib| kib.parse::<u16>().ok())
-            .map(|kib| usize::from(kib) << 10);
+        let parse = |text: std::ffi::OsString| {
+            let kib = text.to_str().and_then(|it| it.parse::<u16>().ok());
+            kib.ok_or(Lack {
+                reason: format!("{RING_KIB} is {text:?}"),
+                cure: "give a number up to 65535, or unset it",
+            })
+        };
+        let size =
+            std::env::var_os(RING_KIB).map(parse).transpose()?.map(|kib| usize::from(kib) << 10);
         Ok(Tracer::open(
             self.target,
             size.map_or(RING, |size| TraceOptions { size, least_size: size, ..RING }),

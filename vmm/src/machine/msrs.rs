@@ -3,24 +3,9 @@
 use std::collections::BTreeMap;
 
 use x86::GeneralProtection;
+use x86::msr::*;
 
 use super::board::Board;
-
-pub const TSC: u32 = 0x10;
-pub const TSC_ADJUST: u32 = 0x3B;
-
-const PLATFORM_ID: u32 = 0x17;
-const FEATURE_CONTROL: u32 = 0x3A;
-const MICROCODE_REVISION: u32 = 0x8B;
-const PLATFORM_INFO: u32 = 0xCE;
-const MTRR_CAPABILITIES: u32 = 0xFE;
-const ARCH_CAPABILITIES: u32 = 0x10A;
-const MCG_CAPABILITIES: u32 = 0x179;
-const MCG_STATUS: u32 = 0x17A;
-const MISC_ENABLE: u32 = 0x1A0;
-const DEBUG_CONTROL: u32 = 0x1D9;
-const MTRR_FIRST_VARIABLE: u32 = 0x200;
-const MTRR_DEFAULT_TYPE: u32 = 0x2FF;
 
 const FEATURES_LOCKED: u64 = 1;
 const VMX_ENABLED: u64 = 1 << 2;

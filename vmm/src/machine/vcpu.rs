@@ -11,7 +11,7 @@ use x86::cpuid::{self, Leaf};
 use x86::{GeneralProtection, Gpr, VcpuState};
 
 use super::board::Board;
-use super::msrs::{self, PlainMsrs};
+use super::msrs::PlainMsrs;
 use super::observing::Observing;
 use super::placement::Holds;
 use super::tracing::Tracing;
@@ -264,8 +264,8 @@ impl Bus for Vcpu {
     fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
         self.hit_msr_tracepoints();
         match index {
-            msrs::TSC => Ok(self.tsc.now()),
-            msrs::TSC_ADJUST => Ok(self.tsc.adjust()),
+            x86::msr::TSC => Ok(self.tsc.now()),
+            x86::msr::TSC_ADJUST => Ok(self.tsc.adjust()),
             _ if LocalApic::owns_msr(index) => self.apic.read_msr(index, self.tsc.now()),
             _ if self.tracing.owns_msr(index) => self.tracing.read_msr(index),
             _ => self.msrs.read(index),
@@ -281,8 +281,8 @@ impl Bus for Vcpu {
     ) -> Result<(), GeneralProtection> {
         self.hit_msr_tracepoints();
         match index {
-            msrs::TSC => self.tsc.set(value),
-            msrs::TSC_ADJUST => self.tsc.set_adjust(value),
+            x86::msr::TSC => self.tsc.set(value),
+            x86::msr::TSC_ADJUST => self.tsc.set_adjust(value),
             _ if LocalApic::owns_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
             _ if self.tracing.owns_msr(index) => {
                 self.tracing.write_msr(

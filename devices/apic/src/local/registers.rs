@@ -1,16 +1,12 @@
 //! The local APIC as software sees it: through MMIO in xAPIC mode, through MSRs in x2APIC mode.
 
+use x86::msr::{APIC_BASE, FIRST_X2APIC_MSR, LAST_X2APIC_MSR, TSC_DEADLINE};
 use x86::{GeneralProtection, PAGE_SIZE};
 
 use super::{LocalApic, Registers};
 use crate::bus::Destination;
 use crate::spec::register::*;
 use crate::spec::{Base, Command, FIRST_VECTOR, Lvt, delivery};
-
-const APIC_BASE: u32 = 0x1B;
-const TSC_DEADLINE: u32 = 0x6E0;
-const FIRST_X2APIC_MSR: u32 = 0x800;
-const LAST_X2APIC_MSR: u32 = 0x8FF;
 
 /// An integrated APIC with six LVT entries.
 const VERSION_VALUE: u32 = 5 << 16 | 0x14;

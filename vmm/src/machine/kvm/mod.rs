@@ -21,6 +21,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
+use x86::msr;
 
 pub use self::exit::Next;
 pub use self::probe::probe_host_pt;
@@ -33,11 +34,16 @@ const PINS: u64 = 24;
 /// Three pages below 4 GiB that Intel's KVM may want for real mode.
 const TSS_ADDRESS: usize = 0xFFFB_D000;
 
-/// The MSRs that KVM answers, as a first index and a count: APIC_BASE, SYSENTER, PAT, TSC_DEADLINE,
-/// EFER with SYSCALL, and the bases with TSC_AUX. It also keeps x2APIC's. All others come to us,
-/// so the guest sees the same ones on both accelerators.
-const KVMS_OWN_MSRS: [(u32, u32); 6] =
-    [(0x1B, 1), (0x174, 3), (0x277, 1), (0x6E0, 1), (0xC000_0080, 5), (0xC000_0100, 4)];
+/// The MSRs that KVM answers, as a first index and a count. It also keeps x2APIC's. All others come
+/// to us, so the guest sees the same ones on both accelerators.
+const KVMS_OWN_MSRS: [(u32, u32); 6] = [
+    (msr::APIC_BASE, 1),
+    (msr::SYSENTER_CS, 3),
+    (msr::PAT, 1),
+    (msr::TSC_DEADLINE, 1),
+    (msr::EFER, 5),
+    (msr::FS_BASE, 4),
+];
 
 /// For `map_err`: KVM refused to do `action`.
 fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {

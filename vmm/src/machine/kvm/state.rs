@@ -2,16 +2,15 @@
 
 use apic::Phase;
 use kvm_bindings::*;
+use x86::msr::*;
 use x86::{DescriptorTable, Segment, SegmentAttributes, VcpuState};
 
 use super::{KvmVcpu, refused};
 use crate::error::Error;
 
-const TSC_DEADLINE: u32 = 0x6E0;
-
 /// KVM looks at these two itself, whatever the guest is told of them: MISC_ENABLE with fast
 /// strings, and MTRRs that make all memory write-back.
-const PRESET_MSRS: [(u32, u64); 2] = [(0x1A0, 1), (0x2FF, 0x806)];
+const PRESET_MSRS: [(u32, u64); 2] = [(MISC_ENABLE, 1), (MTRR_DEFAULT_TYPE, 0x806)];
 
 /// Where the task priority lies among the local APIC's registers.
 const TASK_PRIORITY: usize = 8;
@@ -19,16 +18,16 @@ const TASK_PRIORITY: usize = 8;
 /// The MSRs that move, and where the software CPU keeps them.
 fn msrs_of<'a>(msrs: &'a mut x86::Msrs, deadline: &'a mut u64) -> [(u32, &'a mut u64); 11] {
     [
-        (0x174, &mut msrs.sysenter_cs),
-        (0x175, &mut msrs.sysenter_esp),
-        (0x176, &mut msrs.sysenter_eip),
-        (0x277, &mut msrs.pat),
-        (0xC000_0081, &mut msrs.star),
-        (0xC000_0082, &mut msrs.lstar),
-        (0xC000_0083, &mut msrs.cstar),
-        (0xC000_0084, &mut msrs.syscall_mask),
-        (0xC000_0102, &mut msrs.kernel_gs_base),
-        (0xC000_0103, &mut msrs.tsc_aux),
+        (SYSENTER_CS, &mut msrs.sysenter_cs),
+        (SYSENTER_ESP, &mut msrs.sysenter_esp),
+        (SYSENTER_EIP, &mut msrs.sysenter_eip),
+        (PAT, &mut msrs.pat),
+        (STAR, &mut msrs.star),
+        (LSTAR, &mut msrs.lstar),
+        (CSTAR, &mut msrs.cstar),
+        (SYSCALL_MASK, &mut msrs.syscall_mask),
+        (KERNEL_GS_BASE, &mut msrs.kernel_gs_base),
+        (TSC_AUX, &mut msrs.tsc_aux),
         (TSC_DEADLINE, deadline),
     ]
 }
