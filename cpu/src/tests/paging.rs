@@ -195,3 +195,22 @@ fn the_ends_of_the_address_space_do_not_hit_an_empty_tlb() {
         assert_eq!((machine.run_to_trap().vector, machine.cpu.state.cr2), (14, address));
     }
 }
+
+#[test]
+fn a_loop_instruction_moves_rcx_out_of_a_checked_page() {
+    const UPPER: u64 = 0x1_1000;
+    let mut machine = Machine::with_kernel(|a| {
+        a.mov(ecx, 1)?;
+        a.mov(al, byte_ptr(rcx + UPPER - 1))?;
+        // A LOOP that falls through.
+        a.db(&[0xE2, 0])?;
+        a.mov(ah, byte_ptr(rcx + UPPER - 1))
+    });
+    // The pages lie in RAM in the other order.
+    machine.map(UPPER, FRAMES + PAGE_SIZE, 0);
+    machine.map(UPPER - PAGE_SIZE, FRAMES + 2 * PAGE_SIZE, 0);
+    machine.write(FRAMES + PAGE_SIZE, &[1]);
+    machine.write(FRAMES + 3 * PAGE_SIZE - 1, &[2]);
+    machine.run_to_halt();
+    assert_eq!(machine.register(Gpr::Rax), 0x201);
+}

@@ -297,6 +297,13 @@ impl Assembler {
         Pending(self.code.len())
     }
 
+    /// Branches forward if it is `wanted` that RCX is zero.
+    pub fn branch_if_rcx_zero(&mut self, wanted: bool) -> Pending {
+        let skip: &[u8] = if wanted { &[JRCXZ, 2, JMP_REL8, 5] } else { &[JRCXZ, 5] };
+        self.append(&[skip, &[JMP_REL32, 0, 0, 0, 0]].concat());
+        Pending(self.code.len())
+    }
+
     /// Makes `branch` land here.
     pub fn bind(&mut self, Pending(end): Pending) {
         let distance = (self.code.len() - end) as u32;

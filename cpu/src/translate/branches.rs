@@ -77,7 +77,7 @@ impl Emitter<'_> {
                 // A loop's way round stays in line. Any other branch does if it is not taken.
                 let stays = last && target < next;
                 let (stay, leave) = if stays { (target, next) } else { (next, target) };
-                let branch = self.asm.branch_if(instruction.condition_code(), !stays);
+                let branch = self.branch_if(instruction, !stays);
                 let from = self.position;
                 self.side_exits.push(SideExit { branch, from, taken: !stays, target: leave });
                 if !last {
@@ -130,6 +130,19 @@ impl Emitter<'_> {
             }
         }
         None
+    }
+
+    /// Branches forward if the conditional `instruction` is `taken`.
+    fn branch_if(&mut self, instruction: &Instruction, taken: bool) -> Pending {
+        if instruction.is_jcc_short_or_near() {
+            return self.asm.branch_if(instruction.condition_code(), taken);
+        }
+        self.asm.fetch(RCX, home_of(RCX));
+        if instruction.is_loop() {
+            self.asm.lea(RCX, at(RCX, -1));
+            self.asm.put(home_of(RCX), RCX);
+        }
+        self.asm.branch_if_rcx_zero(taken != instruction.is_loop())
     }
 
     /// Ends a block whose last instruction is followed by the one at `next`.

@@ -154,6 +154,7 @@ impl Decoded {
             class = Class::Step;
         }
         let (operands, written) = match class {
+            Class::Conditional if instruction.is_loop() => effects(factory, &instruction),
             Class::NoOp | Class::Conditional | Class::Jump | Class::Step => Default::default(),
             _ => effects(factory, &instruction),
         };
@@ -192,6 +193,13 @@ fn classify(instruction: &Instruction, privilege: Privilege) -> Class {
     let reachable = i32::try_from(instruction.near_branch_target() as i64).is_ok();
     match instruction.code() {
         _ if instruction.is_jcc_short_or_near() && reachable => Class::Conditional,
+        Code::Jrcxz_rel8_64 => Class::Conditional,
+        // Once it has counted, it must not miss the TLB and be stepped.
+        Code::Loop_rel8_64_RCX
+            if instruction.near_branch_target().max(instruction.next_ip()) < PAGE_SIZE =>
+        {
+            Class::Conditional
+        }
         Code::Jmp_rel8_64 | Code::Jmp_rel32_64 if reachable => Class::Jump,
         Code::Call_rel32_64 if reachable => Class::Call,
         Code::Jmp_rm64 => Class::IndirectJump,

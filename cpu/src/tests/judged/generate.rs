@@ -239,8 +239,13 @@ pub fn program(rng: &mut Rng, samples: &[&[u8]]) -> Case {
                 _ => a.db(&computation(rng))?,
             }
         }
-        a.dec(rcx)?;
-        a.jnz(again)?;
+        let mut done = a.create_label();
+        match rng.u8(..4) {
+            0 => a.loop_(again)?,
+            1 => a.dec(rcx).and_then(|()| a.jrcxz(done)).and_then(|()| a.jmp(again))?,
+            _ => a.dec(rcx).and_then(|()| a.jnz(again))?,
+        }
+        a.set_label(&mut done)?;
         a.int3()?;
         a.set_label(&mut function)?;
         a.add(qword_ptr(get_gpr64(Register::RSP).unwrap() - 16), rcx)?;
