@@ -214,3 +214,61 @@ fn a_loop_instruction_moves_rcx_out_of_a_checked_page() {
     machine.run_to_halt();
     assert_eq!(machine.register(Gpr::Rax), 0x201);
 }
+
+/// Each runs twice, the second time with both ends in the TLB, and must do as it does when stepped.
+#[test]
+fn repeated_moves_and_stores_keep_to_their_pages() {
+    const START: u64 = 0x1_0000;
+    const PAGES: u64 = 4;
+    let mut rng = super::seeded();
+    let mut machines = [0, 0, 1].map(|cpl| (cpl, Machine::new()));
+    machines[1].1.cpu.cache.translator.switch_guards();
+    for (_, machine) in &mut machines {
+        (0..PAGES).for_each(|page| {
+            _ = machine.map(
+                START + page * PAGE_SIZE,
+                FRAMES + (PAGES - 1 - page) * PAGE_SIZE,
+                WRITABLE,
+            )
+        });
+    }
+    for _ in 0..2000 {
+        let (width, size) = [(&[][..], 1), (&[0x66], 2), (&[], 4), (&[0x48], 8)][rng.usize(..4)];
+        let opcode = [0xA4, 0xAA][rng.usize(..2)] + u8::from(size > 1);
+        let code =
+            [&[if rng.u8(..8) == 0 { 0xFD } else { 0xFC }, 0xF3], width, &[opcode, 0x0F, 0x0B]]
+                .concat();
+        let count =
+            [0, rng.u64(..20), 4096 / size + rng.u64(..2), 8200 / size, (1 << 61) + 1, u64::MAX]
+                [rng.usize(..6)];
+        let mut pointer = || {
+            START + rng.u64(1..PAGES) * PAGE_SIZE
+                - [0, rng.u64(..64), rng.u64(..4096)][rng.usize(..3)]
+        };
+        let (from, to, value) = (pointer(), pointer(), rng.u64(..));
+        let mut bytes = vec![0; (PAGES * PAGE_SIZE) as usize];
+        rng.fill(&mut bytes);
+        let results = machines.each_mut().map(|(cpl, machine)| {
+            machine.write(KERNEL_CODE, &code);
+            machine.write(FRAMES, &bytes);
+            let ends = [(); 2].map(|()| {
+                machine.enter(*cpl, KERNEL_CODE);
+                let state = &mut machine.cpu.state;
+                [state[Gpr::Rcx], state[Gpr::Rsi], state[Gpr::Rdi], state[Gpr::Rax]] =
+                    [count, from, to, value];
+                (state[Gpr::Rsp], machine.bus) = (KERNEL_STACK, TestBus::default());
+                (
+                    machine.run_to_trap().rip,
+                    [Gpr::Rcx, Gpr::Rsi, Gpr::Rdi].map(|it| machine.register(it)),
+                )
+            });
+            let mut after = bytes.clone();
+            machine.read(FRAMES, &mut after);
+            (ends, after)
+        });
+        assert!(
+            results[0] == results[2] && results[1] == results[2],
+            "{code:x?} {count:#x} {from:#x} {to:#x}"
+        );
+    }
+}

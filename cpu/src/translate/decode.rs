@@ -9,8 +9,8 @@ use iced_x86::{
 use pt::flow::{Branch, Outcomes};
 use x86::{Gpr, PAGE_SIZE};
 
-use super::Setting;
 use super::address::{Access, Address};
+use super::{Setting, strings};
 use crate::allowlist::{bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers};
 use crate::fpu::Units;
 use crate::host::frame::{Frame, SplitFlags};
@@ -25,6 +25,8 @@ pub enum Class {
     PushFlags,
     Pop,
     Leave,
+    /// REP MOVS or REP STOS.
+    String,
     /// Stores `value` in the part of the flags at this offset in the frame.
     SetFlag {
         field: usize,
@@ -217,6 +219,7 @@ fn classify(instruction: &Instruction, privilege: Privilege) -> Class {
         Code::Stac if kernel => {
             Class::SetFlag { field: alignment_check, value: SplitFlags::ALIGNMENT_CHECK }
         }
+        _ if strings::is_translated(instruction) => Class::String,
         _ if is_no_op(instruction) => Class::NoOp,
         _ => native_units(instruction).map_or(Class::Step, Class::Native),
     }

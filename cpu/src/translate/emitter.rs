@@ -19,10 +19,15 @@ use crate::host::frame::{BlockTable, Frame, HOMES, Home};
 use crate::tlb::{Privilege, Tlb};
 
 /// The home of the guest's RSP.
-pub const STACK: Register = match HOMES[Gpr::Rsp as usize] {
-    Home::Host(register) => register,
-    Home::Frame(_) => panic!("RSP is too busy to spill"),
-};
+pub const STACK: Register = pinned(Gpr::Rsp);
+
+/// The home of a register that must not be spilled.
+pub const fn pinned(register: Gpr) -> Register {
+    match HOMES[register as usize] {
+        Home::Host(register) => register,
+        Home::Frame(_) => panic!("it is too busy to spill"),
+    }
+}
 
 pub const TEMPORARY: Home = Home::Frame(offset_of!(Frame, temporary));
 
@@ -51,6 +56,7 @@ impl Emitter<'_> {
         match decoded.class {
             Class::NoOp => {}
             Class::Native(units) => self.native(decoded, sharing, units),
+            Class::String => self.string(instruction),
             Class::Push => self.push(decoded, sharing),
             Class::PushFlags => self.push_flags(decoded, sharing),
             Class::Pop => {
@@ -87,7 +93,7 @@ impl Emitter<'_> {
     }
 
     /// The site learns where its exit lies when the block is finished.
-    fn guard(&mut self, request: Request) {
+    pub fn guard(&mut self, request: Request) {
         self.asm.guard(self.sites.next_exit());
         let resume = self.asm.here();
         self.sites.exits.push(Site { position: self.position, exit: 0, resume, request });
@@ -103,12 +109,22 @@ impl Emitter<'_> {
     /// Leaves with `request` unless `size` bytes at `address` hit the TLB, and else loads R15 with
     /// their addend. `columns` are the offsets of the tags and the addends in a [`Tlb`].
     pub fn probe(&mut self, address: Register, size: u16, columns: [usize; 2], request: Request) {
+        self.look_up(address, columns);
+        self.compare(address, size, request);
+    }
+
+    /// A probe's first half: it loads RCX with the tag for `address`, and R15 with the addend.
+    pub fn look_up(&mut self, address: Register, columns: [usize; 2]) {
         let tlb = offset_of!(Frame, tlbs) + self.privilege as usize * size_of::<Tlb>();
         let [tags, addends] = columns.map(|column| element(tlb + column, RCX, 8));
-        let last_byte = i64::from(size) - 1 + self.asm.pass() * PAGE_SIZE as i64;
         self.asm.slot_number(address);
         self.asm.load(R15, addends);
         self.asm.load(RCX, tags);
+    }
+
+    /// Its second half. Whatever has been added to RCX meanwhile counts towards `size`.
+    pub fn compare(&mut self, address: Register, size: u16, request: Request) {
+        let last_byte = i64::from(size) - 1 + self.asm.pass() * PAGE_SIZE as i64;
         self.asm.lea(RCX, indexed(RCX, address, 1, last_byte));
         self.asm.page_number(RCX);
         self.guard(request);

@@ -13,6 +13,7 @@ mod glue;
 mod native;
 mod sharing;
 pub mod site;
+mod strings;
 
 use iced_x86::{Instruction, InstructionInfoFactory, InstructionInfoOptions, OpAccess, Register};
 
