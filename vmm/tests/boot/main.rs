@@ -9,11 +9,7 @@ mod linux;
 use std::path::Path;
 use std::process::Command;
 
-use images::{Cache, Kernel, KernelChoice};
-
-fn packaged(version: &str) -> Kernel {
-    Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
-}
+use common::packaged;
 
 /// Builds a static program.
 fn compile(source: &Path, flags: &[&str]) -> Vec<u8> {

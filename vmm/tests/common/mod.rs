@@ -8,6 +8,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 
+use images::{Cache, Kernel, KernelChoice};
 use tempfile::TempDir;
 
 /// The binary under test.
@@ -15,6 +16,22 @@ pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
 
 /// The packaged kernels that ptvmm supports.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+pub fn packaged(version: &str) -> Kernel {
+    Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
+}
+
+pub fn release_of(kernel: &Kernel) -> &str {
+    kernel.original().to_str().unwrap().rsplit_once("vmlinuz-").unwrap().1
+}
+
+/// Debian's kernel for all machines, of the same release as the cloud's.
+pub fn generic_kernel(version: &str) -> PathBuf {
+    let release = release_of(&packaged(version)).replace("-cloud", "");
+    let package =
+        Cache::for_user().unwrap().packages(&[&format!("linux-image-{release}-unsigned")]).unwrap();
+    package.root().join(format!("boot/vmlinuz-{release}"))
+}
 
 /// Makes a test on each kernel of every function named, which takes the kernel's version.
 macro_rules! on_both_kernels {

@@ -4,8 +4,7 @@ use std::process::{Command, Stdio};
 
 use images::Cache;
 
-use crate::common::{Output, PTVMM, Vm};
-use crate::kernels::packaged;
+use crate::common::{Output, PTVMM, Vm, packaged};
 
 /// The host is a guest here, so that it can be given any /boot.
 #[test]

@@ -6,17 +6,9 @@ use std::path::{Path, PathBuf};
 
 use images::{Cache, Kernel, KernelChoice, Kind};
 
-use crate::common::{KERNELS, Vm};
+use crate::common::{KERNELS, Vm, generic_kernel, packaged, release_of};
 use crate::tracing::decode::record_in;
 use crate::tracing::on_host;
-
-pub fn packaged(version: &str) -> Kernel {
-    Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
-}
-
-fn release_of(kernel: &Kernel) -> &str {
-    kernel.original().to_str().unwrap().rsplit_once("vmlinuz-").unwrap().1
-}
 
 /// The layout that `make` leaves, from a packaged kernel's files.
 pub fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
@@ -114,20 +106,12 @@ fn modules_may_be_compressed_in_any_of_four_ways() {
     }
 }
 
-/// Debian's kernel for all machines, of the same release as the cloud's.
-pub fn generic(version: &str) -> PathBuf {
-    let release = release_of(&packaged(version)).replace("-cloud", "");
-    let package =
-        Cache::for_user().unwrap().packages(&[&format!("linux-image-{release}-unsigned")]).unwrap();
-    package.root().join(format!("boot/vmlinuz-{release}"))
-}
-
 #[test]
 #[ignore = "slow: make test-all"]
 fn debians_generic_kernels_trace_too() {
     for version in KERNELS {
         let [run] = record_in(
-            &Vm::new().kernel(generic(version)),
+            &Vm::new().kernel(generic_kernel(version)),
             ["--kcore -m,32M -e intel_pt// -- ls /"],
         );
         run.assert_whole();
