@@ -1,12 +1,11 @@
 //! The flight recorder: a ring for each vCPU, which any thread can write out.
 
-use std::path::PathBuf;
 use std::sync::Mutex;
 
 use pt::encoder::Config;
 
 use crate::catalogue::Catalogue;
-use crate::output::{Item, Sink, make_directory};
+use crate::output::{Directory, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::FlightPlan;
 use crate::ring::Ring;
@@ -26,7 +25,7 @@ pub struct Flight {
 
 struct State {
     /// A directory that is ready, and as yet empty.
-    unused: Option<PathBuf>,
+    unused: Option<Directory>,
     /// The vCPU whose crash the recording shows. Nothing replaces that one.
     crashed: Option<u8>,
     /// What led up to that crash, until it has been written.
@@ -35,7 +34,7 @@ struct State {
 
 impl Flight {
     pub fn new(plan: FlightPlan, config: Config, description: Description) -> Result<Self, Error> {
-        let unused = Some(make_directory(&plan.path)?);
+        let unused = Some(Directory::make(&plan.path)?);
         let state = State { unused, crashed: None, frozen: None }.into();
         let rings = (0..description.cpus).map(|_| Mutex::default()).collect();
         Ok(Self { plan, config, rings, description, state, writing: Mutex::default() })
@@ -79,9 +78,10 @@ impl Flight {
         };
         let unused = state.unused.take();
         drop(state);
-        let path = unused.map_or_else(|| make_directory(&self.plan.path), Ok)?;
+        let directory = unused.map_or_else(|| Directory::make(&self.plan.path), Ok)?;
+        let path = directory.path.clone();
         let write = || {
-            let mut sink = PerfDirectory::create(&path, self.description.clone())?;
+            let mut sink = PerfDirectory::create(directory, self.description.clone())?;
             items.iter().try_for_each(|item| sink.write(item))?;
             sink.finish()
         };

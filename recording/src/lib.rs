@@ -46,6 +46,9 @@ pub enum Error {
     /// A recording would replace something else.
     #[error("{0:?} is in the way, and is not a recording; remove it or choose another name")]
     InTheWay(PathBuf),
+    /// A recording would replace one that is not finished.
+    #[error("{0:?} is still being written, by this run or another; choose another name")]
+    InUse(PathBuf),
     /// The file cannot be reported on.
     #[error("{path:?} {problem}")]
     Unreadable {

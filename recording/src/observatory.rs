@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::catalogue::Catalogue;
 use crate::flight::{CRASH_FUNCTIONS, Flight};
 use crate::guest::{KnownKernel, Ram};
-use crate::output::{Client, Output, Streams, make_directory};
+use crate::output::{Client, Directory, Output, Streams};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Format, OnFull, Plan, RecordPlan, SamplePlan};
 use crate::recorder::Recording;
@@ -139,10 +139,11 @@ impl Observatory {
         });
         let (samplers, tracers) = share_tracers(&plan.samplers, machine.clock);
         let sample_output = (!samplers.is_empty()).then(|| {
-            let path = make_directory(&plan.sample_file)?;
+            let directory = Directory::make(&plan.sample_file)?;
+            let path = directory.path.clone();
             let description =
                 Description::new(&machine, tracers.first().map(|it| it.0), plan.samplers);
-            let sink = PerfDirectory::create(&path, description)
+            let sink = PerfDirectory::create(directory, description)
                 .map_err(Error::file("write in", &path))?;
             Output::start(sink, &path, SAMPLE_BUFFER, None, &machine)
         });
@@ -238,18 +239,21 @@ impl Observatory {
 }
 
 fn start_recording(plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>, Error> {
+    let directory = Directory::make(&plan.path)?;
     let (path, config) =
-        (make_directory(&plan.path)?, plan.settings.config(machine.clock, RECORDING_PSB_PERIOD));
+        (directory.path.clone(), plan.settings.config(machine.clock, RECORDING_PSB_PERIOD));
     let (buffer, rate, failed) = (plan.buffer, plan.rate, Error::file("write in", &path));
     let output = match plan.format {
         Format::Perf => {
-            let sink =
-                PerfDirectory::create(&path, Description::new(machine, Some(config), Vec::new()));
+            let sink = PerfDirectory::create(
+                directory,
+                Description::new(machine, Some(config), Vec::new()),
+            );
             Output::start(sink.map_err(failed)?, &path, buffer, rate, machine)
         }
         format => {
             let sink = Streams::create(
-                &path,
+                directory,
                 machine.cpus,
                 if format == Format::Raw { "pt" } else { "txt" },
             );

@@ -244,6 +244,16 @@ fn any_working_directory_is_the_same_in_the_guest() {
 }
 
 #[test]
+fn closed_stdio_and_a_linked_working_directory_do_no_harm() {
+    let vm = Vm::new();
+    let (run, mut shell) =
+        (vm.command(&["sh", "-c", "cat; echo lost; echo kept >file"]), Command::new("sh"));
+    shell.args(["-c", r#"mkdir real; ln -s real link; cd link; exec "$0" "$@" <&- >&- 2>&-"#]);
+    output_of(shell.arg(run.get_program()).args(run.get_args()).current_dir(vm.dir())).success();
+    assert_eq!(vm.read("real/file"), "kept\n");
+}
+
+#[test]
 fn without_a_command_a_shell_reads_stdin() {
     let vm = Vm::new();
     let script = File::open(vm.write("script", "echo $((6 * 7))\nexit 3\n")).unwrap();

@@ -1,17 +1,19 @@
 //! The way from the vCPUs to the disk: a bounded queue, and a thread that empties it into a sink.
 
+mod directory;
 mod streams;
 mod wire;
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use pt::ledger::{Account, Cause};
 
+pub use self::directory::Directory;
 pub use self::streams::Streams;
 pub use self::wire::{Client, receive};
 use crate::catalogue::{Fact, Note, PAGE};
@@ -241,36 +243,4 @@ impl Output {
             self.0.changed.wait_while(lock(&self.0.queue), |it| it.items.is_empty() && !it.closed);
         queue.unwrap_or_else(PoisonError::into_inner).items.pop_front()
     }
-}
-
-/// The file by which a directory is known as one that a recording may replace.
-const MARKER: &str = "ptvmm-recording";
-
-/// Makes an empty recording at `path`, and gives its absolute path. As with perf, an earlier one
-/// becomes `PATH.old`.
-pub fn make_directory(path: &Path) -> Result<PathBuf, Error> {
-    let path: PathBuf = path.components().collect();
-    let is_recording = |path: &Path| path.join(MARKER).is_file() && !path.is_symlink();
-    if is_recording(&path) {
-        let old = path.with_added_extension("old");
-        if is_recording(&old) {
-            fs::remove_dir_all(&old).map_err(Error::file("remove", &old))?;
-        } else if old.symlink_metadata().is_ok() {
-            return Err(Error::InTheWay(old));
-        }
-        fs::rename(&path, &old).map_err(Error::file("set aside", &path))?;
-    }
-    let is_empty = match path.symlink_metadata() {
-        Err(_) => fs::create_dir(&path).map(|()| true).map_err(Error::file("create", &path))?,
-        // As mktemp(1) leaves it.
-        Ok(file) if file.is_file() && file.len() == 0 => {
-            fs::remove_file(&path).and_then(|()| fs::create_dir(&path)).is_ok()
-        }
-        Ok(_) => path.read_dir().is_ok_and(|mut entries| entries.next().is_none()),
-    };
-    if !is_empty {
-        return Err(Error::InTheWay(path));
-    }
-    let marked = fs::write(path.join(MARKER), "format 1\n").and_then(|()| path.canonicalize());
-    marked.map_err(Error::file("write in", &path))
 }

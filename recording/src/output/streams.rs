@@ -2,23 +2,25 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
 
-use super::{Item, Sink};
+use super::{Directory, Item, Sink};
 
-pub struct Streams(Vec<File>);
+pub struct Streams {
+    files: Vec<File>,
+    _directory: Directory,
+}
 
 impl Streams {
-    pub fn create(directory: &Path, cpus: u8, extension: &str) -> io::Result<Self> {
-        let create = |cpu| File::create(directory.join(format!("cpu{cpu}.{extension}")));
-        (0..cpus).map(create).collect::<Result<_, _>>().map(Self)
+    pub fn create(directory: Directory, cpus: u8, extension: &str) -> io::Result<Self> {
+        let create = |cpu| File::create(directory.path.join(format!("cpu{cpu}.{extension}")));
+        Ok(Self { files: (0..cpus).map(create).collect::<Result<_, _>>()?, _directory: directory })
     }
 }
 
 impl Sink for Streams {
     fn write(&mut self, item: &Item) -> io::Result<()> {
         let Item::Trace { cpu, bytes, .. } = item else { return Ok(()) };
-        self.0[usize::from(*cpu)].write_all(bytes)
+        self.files[usize::from(*cpu)].write_all(bytes)
     }
 
     fn finish(&mut self) -> io::Result<()> {

@@ -14,7 +14,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use pt::encoder::Clock;
 use pt::ledger::Cause;
 
-use super::{CutOff, Item, Sink, make_directory};
+use super::{CutOff, Directory, Item, Sink};
 use crate::catalogue::{Fact, Note, PAGE, Page, TAIL};
 use crate::guest::Task;
 use crate::perf_data::{Description, PerfDirectory};
@@ -199,9 +199,10 @@ pub fn receive(stream: impl Read, path: &Path) -> Result<(), Error> {
     let description = is_ours.then(|| describe(&read_frame(&mut stream)?)).flatten();
     let description =
         description.ok_or(Error::Stream("is not one from `ptvmm ctl record start -`"))?;
-    let (path, cpus) = (make_directory(path)?, description.cpus);
+    let directory = Directory::make(path)?;
+    let (path, cpus) = (directory.path.clone(), description.cpus);
     let write = || {
-        let mut sink = PerfDirectory::create(&path, description)?;
+        let mut sink = PerfDirectory::create(directory, description)?;
         let is_whole = loop {
             match read_frame(&mut stream) {
                 Some(Message::End) => break true,

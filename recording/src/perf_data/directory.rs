@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use perf_event_open_sys::bindings::*;
@@ -18,7 +17,7 @@ use super::record::Fields;
 use super::{CAUSE_SHIFT, DATA, Description};
 use crate::catalogue::{Fact, Note, Page};
 use crate::guest::Task;
-use crate::output::{Item, Sample, Sink};
+use crate::output::{Directory, Item, Sample, Sink};
 
 /// What is taken for the image of a kernel that has no symbols, around its first page.
 const UNKNOWN_IMAGE: u64 = 64 << 20;
@@ -27,7 +26,7 @@ const MAX_TASKS: usize = 1 << 18;
 const NO_TASK: [u32; 2] = [u32::MAX, 0];
 
 pub struct PerfDirectory {
-    path: PathBuf,
+    directory: Directory,
     data: DataFile,
     code: CodeStore,
     kcore: Option<Kcore>,
@@ -53,12 +52,12 @@ impl Stamp {
 }
 
 impl PerfDirectory {
-    /// `path` must be absolute, since records name the files in it.
-    pub fn create(path: &Path, description: Description) -> io::Result<Self> {
+    pub fn create(directory: Directory, description: Description) -> io::Result<Self> {
+        let path = &directory.path;
         let (code, positions) =
             (CodeStore::new(path, description.shares.clone()), vec![0; description.cpus.into()]);
         let data = DataFile::create(&path.join(DATA), description)?;
-        Ok(Self { path: path.into(), data, code, kcore: None, positions, tasks: HashMap::new() })
+        Ok(Self { directory, data, code, kcore: None, positions, tasks: HashMap::new() })
     }
 
     fn add(
@@ -102,7 +101,7 @@ impl PerfDirectory {
         }
         let record = Fields::record(PERF_RECORD_MMAP, PERF_RECORD_MISC_KERNEL).halves(NO_TASK);
         let record = record.words([image.start, image.end - image.start, image.start]);
-        self.kcore = Some(Kcore::create(&self.path, image, kallsyms)?);
+        self.kcore = Some(Kcore::create(&self.directory.path, image, kallsyms)?);
         self.add(record.text(b"[kernel.kallsyms]_text"), Stamp::new(NO_TASK, 0))
     }
 

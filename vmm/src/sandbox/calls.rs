@@ -52,7 +52,7 @@ const CONTROL: Calls = &[
     SYS_mmap, SYS_mprotect, SYS_memfd_create, SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_prctl,
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
     SYS_epoll_create1, SYS_socketpair, SYS_accept4, SYS_setsockopt, SYS_rt_sigtimedwait, SYS_wait4, SYS_getpgrp,
-    SYS_rename, SYS_unlink, SYS_rmdir,
+    SYS_rename, SYS_unlink, SYS_rmdir, SYS_flock,
 ];
 
 const KVM_IOCTLS: u64 = 0xAE;

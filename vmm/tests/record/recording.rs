@@ -1,7 +1,10 @@
 //! `--record`.
 
 use std::collections::BTreeSet;
-use std::process::Command;
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use crate::common::{Output, Vm, on_both_kernels};
@@ -285,4 +288,21 @@ fn only_an_earlier_recording_is_replaced() {
     std::fs::remove_file(precious).unwrap();
     (0..3).for_each(|_| _ = vm.run(&["true"]).success());
     assert!(vm.dir().join("trace.old/cpu0.pt").exists());
+}
+
+#[test]
+fn a_second_run_leaves_a_recording_that_is_being_written_alone() {
+    let name = OsStr::from_bytes(b"a b\xFF,trace/");
+    let vm = Vm::new().arg("--record").arg(name);
+    let mut first = vm.command(&["sh", "-c", "echo ready; read _; ls"]);
+    let mut first = first.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    first.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
+    let second = vm.run(&["true"]).expect_status(125);
+    assert!(second.stderr.contains("still being written"), "{second:?}");
+    assert!(first.wait_with_output().unwrap().status.success());
+
+    let report = on_host(ptvmm_report(&vm, &["--json"]).arg(name));
+    assert!(report.contains(r#""decode_errors": 0"#), "{report}");
+    assert!(vm.dir().join(name).join("ptvmm-code/files/usr/bin/ls").exists());
+    vm.run(&["true"]).success();
 }
