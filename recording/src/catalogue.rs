@@ -157,8 +157,12 @@ impl Catalogue {
             .for_each(|(address, page)| self.add_page(Some(pid), address, page, tsc));
     }
 
+    /// Whether it has, and can review it later.
     pub fn has_page_of_image(&self, address: u64) -> bool {
-        self.linux.iter().flatten().any(|linux| linux.image.contains(&address))
+        self.linux
+            .iter()
+            .flatten()
+            .any(|linux| linux.image.contains(&address) && linux.lasting_state().is_some())
             && self.pages.contains_key(&(None, address))
     }
 
@@ -171,7 +175,8 @@ impl Catalogue {
     /// Likewise, for these.
     pub fn review_kernel_pages(&mut self, pages: impl Iterator<Item = u64>, tsc: u64) -> bool {
         let Some(linux) = self.linux.clone().flatten() else { return false };
-        pages.filter(|&page| self.note_page(&linux.state, None, page, tsc) == Some(tsc)).count() > 0
+        let Some(state) = linux.lasting_state() else { return false };
+        pages.filter(|&page| self.note_page(state, None, page, tsc) == Some(tsc)).count() > 0
     }
 
     fn note_page(

@@ -117,11 +117,17 @@ impl Prospector {
                 self.areas.clear();
             }
             let reach = if self.areas.insert((pid, page / FAR)) { FAR } else { NEAR };
-            let around = (page.saturating_sub(reach)..=page.saturating_add(reach))
-                .step_by(PAGE_SIZE as usize);
-            for page in around.filter(|&it| space.is_executable(it)) {
-                if !catalogue.has_page_of_image(page) {
-                    catalogue.note_code(&self.state, pid, page, self.tsc);
+            for direction in [-1, 1] {
+                // A fault maps several pages. If some were left out here, a target in the others would be no news.
+                let mut was_news = false;
+                for distance in (PAGE_SIZE..=FAR + NEAR).step_by(PAGE_SIZE as usize) {
+                    if distance > reach && !was_news {
+                        break;
+                    }
+                    let page = page.wrapping_add_signed(direction * distance as i64);
+                    was_news = space.is_executable(page)
+                        && !catalogue.has_page_of_image(page)
+                        && catalogue.note_code(&self.state, pid, page, self.tsc) == Some(self.tsc);
                 }
             }
         }

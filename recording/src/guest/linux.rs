@@ -18,6 +18,8 @@ use crate::{c_string, lock, number, plain_name};
 const ALIGNMENT: u64 = 2 << 20;
 const MAX_IMAGE: usize = 128 << 20;
 
+const ROOT_TABLE: &str = "init_top_pgt";
+
 const MAX_MODULES: usize = 1024;
 const MAX_MODULE_SYMBOLS: usize = 1 << 18;
 const MAX_PATH_DEPTH: usize = 64;
@@ -51,7 +53,7 @@ pub struct Linux {
     pub image: Range<u64>,
     physical: u64,
     /// A processor's control registers, with the kernel's own page tables.
-    pub state: VcpuState,
+    state: VcpuState,
     addresses: HashMap<String, u64>,
     /// The functions, as /proc/kallsyms lists them.
     pub kallsyms: Arc<str>,
@@ -128,7 +130,7 @@ impl Linux {
         let addresses: HashMap<_, _> =
             symbols.into_iter().rev().map(|it| (it.name, it.address)).collect();
         let image = start..last.next_multiple_of(ALIGNMENT);
-        let root = addresses.get("init_top_pgt").filter(|root| image.contains(root));
+        let root = addresses.get(ROOT_TABLE).filter(|root| image.contains(root));
         // Early in the boot, the kernel has yet to enable the bit that its tables will use.
         state.efer.set_no_execute(true);
         state.cr3 = root.map_or(state.cr3, |root| physical + (root - start));
@@ -179,6 +181,11 @@ impl Linux {
 
     pub fn symbol(&self, name: &str) -> Option<u64> {
         self.addresses.get(name).copied()
+    }
+
+    /// Control registers with page tables that outlive every process, if its symbols name those.
+    pub fn lasting_state(&self) -> Option<&VcpuState> {
+        self.symbol(ROOT_TABLE).map(|_| &self.state)
     }
 
     /// The addresses from a function's symbol up to the next.
