@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use images::{Cache, Kernel, KernelChoice, Kind};
 
@@ -72,11 +73,40 @@ fn a_rebuilt_bzimage_replaces_its_cached_vmlinux() {
     }
 }
 
+/// `program` is one of Debian's compressors, with its options.
+fn compress(program: &str, from: &Path, to: &Path) {
+    let tools = Cache::for_user().unwrap().packages(&["gzip", "lz4", "xz-utils", "zstd"]).unwrap();
+    let mut tool = Command::new("sh");
+    tool.args(["-c", r#"PATH=$3/usr/bin:$3/bin:$PATH; $0 -c <"$1" >"$2""#, program]);
+    on_host(tool.args([from, to, tools.root()]).env("LD_LIBRARY_PATH", tools.library_path()));
+}
+
+/// The payloads have the form that Linux's build gives them. No decompressor of the kernel's is left to fall back on.
+#[test]
+fn a_kernel_may_be_compressed_in_any_of_four_ways() {
+    const SETUP_SECTS: usize = 0x1F1;
+    const PAYLOAD_OFFSET: usize = 0x248;
+    let (kernel, vm) = (packaged("6.1"), Vm::new().kernel("tree"));
+    let file = build_tree(&kernel, &vm.dir().join("tree")).join("arch/x86/boot/bzImage");
+    let size = fs::metadata(kernel.path()).unwrap().len() as u32;
+    let mut setup = fs::read(&file).unwrap();
+    setup.truncate((usize::from(setup[SETUP_SECTS]) + 1) * 512);
+    for program in ["gzip -1", "xz --check=crc32 --x86 --lzma2=preset=0", "lz4 -l", "zstd -1"] {
+        compress(program, kernel.path(), &file);
+        let mut payload = fs::read(&file).unwrap();
+        if !program.starts_with("gzip") {
+            payload.extend(size.to_le_bytes());
+        }
+        let place = [0, payload.len() as u32].map(u32::to_le_bytes).concat();
+        setup[PAYLOAD_OFFSET..][..place.len()].copy_from_slice(&place);
+        fs::write(&file, [&setup[..], &payload].concat()).unwrap();
+        assert_eq!(vm.run(&["uname", "-r"]).success().trim_end(), release_of(&kernel), "{program}");
+    }
+}
+
 #[test]
 fn modules_may_be_compressed_in_any_of_four_ways() {
-    let (kernel, cache) = (packaged("6.1"), Cache::for_user().unwrap());
-    let tools = cache.packages(&["gzip", "lz4", "xz-utils", "zstd"]).unwrap();
-    let vm = Vm::new().kernel("tree");
+    let (kernel, vm) = (packaged("6.1"), Vm::new().kernel("tree"));
     let tree = build_tree(&kernel, &vm.dir().join("tree"));
     let packaged = tree.join("fs").read_link().unwrap();
     fs::remove_file(tree.join("fs")).unwrap();
@@ -84,14 +114,7 @@ fn modules_may_be_compressed_in_any_of_four_ways() {
         fs::create_dir_all(tree.join("fs").join(directory)).unwrap();
     }
     let compress = |module: &str, program: &str, suffix: &str| {
-        let mut tool = std::process::Command::new("sh");
-        tool.args(["-c", r#"PATH=$3/usr/bin:$3/bin:$PATH; $0 -c <"$1" >"$2""#, program]);
-        tool.args([
-            packaged.join(module),
-            tree.join(format!("fs/{module}.{suffix}")),
-            tools.root().into(),
-        ]);
-        on_host(tool.env("LD_LIBRARY_PATH", tools.library_path()));
+        compress(program, &packaged.join(module), &tree.join(format!("fs/{module}.{suffix}")));
     };
     compress("fuse/fuse.ko", "gzip", "gz");
     compress("fuse/virtiofs.ko", "zstd", "zst");
