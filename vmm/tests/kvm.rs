@@ -82,14 +82,10 @@ fn a_thousand_hand_overs_lose_nothing() {
 #[ignore = "slow: make test-all"]
 fn a_processor_that_kvm_never_saw_reset_starts_in_real_mode() {
     // Sends a start-up IPI with no INIT. The second processor's 16-bit code powers off.
-    let code = ".intel_syntax noprefix; .globl _start; _start: \
-        mov esi, offset 1f; mov edi, 0x8000; mov ecx, 16; rep movsb; \
+    let code = "mov esi, offset 1f; mov edi, 0x8000; mov ecx, 16; rep movsb; \
         mov ebx, 0xFEE00300; mov dword ptr [rbx], 0xC4608; hlt; \
-        .code16; 1: mov dx, 0x600; mov al, 0x34; out dx, al\n";
-    let vm = Vm::new().kernel("guest").arg("--cpus=2").time_limit(30).in_lab(&[], &[]);
-    let mut build = Command::new("cc");
-    build.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
-    on_host(build.arg(vm.write("guest.s", code)).current_dir(vm.dir()));
+        .code16; 1: mov dx, 0x600; mov al, 0x34; out dx, al";
+    let vm = Vm::new().assembled(code).arg("--cpus=2").time_limit(30).in_lab(&[], &[]);
     vm.boot().success();
 }
 

@@ -1,3 +1,5 @@
+//! Settings and places that the tests share.
+
 use ptvmm_pt::encoder::{Clock, Config};
 use ptvmm_pt::flow::Place;
 

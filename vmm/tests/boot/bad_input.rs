@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::common::{Output, Vm};
-use crate::{bare, packaged};
+use crate::bare;
+use crate::common::{Output, Vm, packaged};
 
 #[track_caller]
 fn assert_fails(output: Output, status: i32, words: &[&str]) {

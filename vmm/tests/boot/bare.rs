@@ -3,16 +3,12 @@
 use std::process::Stdio;
 
 use crate::common::Vm;
-use crate::compile;
 
 const SAY_HI: &str = "mov dx, 0x3F8; mov al, 'h'; out dx, al; mov al, 'i'; out dx, al";
 const POWER_OFF: &str = "mov dx, 0x600; mov al, 0x34; out dx, al";
 
 pub fn vm(instructions: &str) -> Vm {
-    let vm = Vm::new().kernel("guest");
-    let text = format!(".intel_syntax noprefix; .globl _start; _start: {instructions}\n");
-    vm.write("guest", compile(&vm.write("guest.s", text), &["-nostdlib", "-Wl,-Ttext=0x500000"]));
-    vm
+    Vm::new().assembled(instructions)
 }
 
 #[test]

@@ -1,15 +1,17 @@
-//! Debian's kernels, booted into `init.c`.
+//! Debian's kernels, booted into `guest-tests/boot/init.c`.
 
 use std::fs::{self, File};
 use std::sync::LazyLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::common::{KERNELS, Output, Vm};
-use crate::{compile, packaged};
+use crate::common::{KERNELS, Output, Vm, packaged};
+use crate::tracing::{cc, on_host};
 
 static INITRAMFS: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/boot/init.c");
-    images::minimal_initramfs(&compile(source.as_ref(), &[]))
+    let directory = tempfile::tempdir().unwrap();
+    let init = directory.path().join("init");
+    on_host(cc("boot/init.c", &init).arg("-static"));
+    images::minimal_initramfs(&fs::read(init).unwrap())
 });
 
 /// A guest whose init gets the words of `cmdline` that follow `--`.

@@ -1,6 +1,6 @@
 //! Tracing that starts and stops while the guest runs.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
@@ -119,6 +119,8 @@ fn a_bad_request_leaves_the_guest_running() {
             elsewhere.path().join("f").to_str().unwrap(),
         ]);
         assert!(output.expect_status(125).stderr.contains("Permission denied"));
+    } else {
+        _ = writeln!(std::io::stderr(), "SKIPPED a file outside --trace-dir: there is no Landlock");
     }
     assert_eq!(status["tracing"].as_array().unwrap().len(), 1);
     assert_eq!(tenant.shell("echo alive"), "alive\n");

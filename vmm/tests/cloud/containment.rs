@@ -70,12 +70,8 @@ fn every_thread_is_confined_by_default() {
 
 #[test]
 fn a_flood_on_the_console_is_rationed() {
-    let code = ".globl _start; _start: mov $0x3f8, %dx; mov $10, %al; 1: out %al, %dx; jmp 1b\n";
-    let vm = Vm::new().kernel("guest").arg("--console=log");
-    let mut build = std::process::Command::new("cc");
-    build.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
-    crate::tracing::on_host(build.arg(vm.write("guest.s", code)).current_dir(vm.dir()));
-    let mut tenant = Tenant::start(vm, &[]);
+    let vm = Vm::new().assembled("mov dx, 0x3F8; mov al, 10; 1: out dx, al; jmp 1b");
+    let mut tenant = Tenant::start(vm.arg("--console=log"), &[]);
     tenant.until("it has flooded", |it| {
         it.vm.read("stdout").len() > 400_000 && it.vm.read("log").contains("left out")
     });

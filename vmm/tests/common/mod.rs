@@ -86,6 +86,16 @@ impl Vm {
         self.arg("--kernel").arg(kernel)
     }
 
+    /// The kernel is these instructions, in Intel's syntax, at 0x500000.
+    pub fn assembled(self, instructions: &str) -> Self {
+        let text = format!(".intel_syntax noprefix; .globl _start; _start: {instructions}\n");
+        let mut cc = Command::new("cc");
+        cc.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
+        cc.arg(self.write("guest.s", text)).current_dir(self.dir());
+        Output::from(cc.output().expect("cc starts")).success();
+        self.kernel("guest")
+    }
+
     pub fn time_limit(self, seconds: u64) -> Self {
         Self { time_limit: seconds, ..self }
     }

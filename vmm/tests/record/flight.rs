@@ -1,13 +1,12 @@
 //! `--flight-recorder`.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::on_host;
 use crate::{account, calls, guest, number, report};
 
 fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
@@ -68,11 +67,8 @@ fn it_is_written_on_request_and_at_the_end() {
 
 #[test]
 fn it_catches_the_triple_fault_of_a_guest_that_is_not_linux() {
-    let code = ".globl _start; _start: mov $5, %ecx; 1: call 2f; loop 1b; ud2; 2: ret\n";
-    let vm = Vm::new().kernel("guest").arg("--flight-recorder=flight").time_limit(30);
-    let mut build = Command::new("cc");
-    build.args(["-nostdlib", "-static", "-no-pie", "-Wl,-Ttext=0x500000", "-o", "guest"]);
-    on_host(build.arg(vm.write("guest.s", code)).current_dir(vm.dir()));
+    let code = "mov ecx, 5; 1: call 2f; loop 1b; ud2; 2: ret";
+    let vm = Vm::new().assembled(code).arg("--flight-recorder=flight").time_limit(30);
     assert!(vm.boot().expect_status(123).stderr.contains("triple fault"));
     assert_eq!(report(&vm, "flight")["instructions"], 1 + 5 * 3);
 }

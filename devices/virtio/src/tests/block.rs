@@ -1,3 +1,5 @@
+//! A disk, and what a guest cannot do to it.
+
 use std::fs;
 
 use tempfile::NamedTempFile;

@@ -1,3 +1,5 @@
+//! Ports, their control messages, and back pressure in both directions.
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;

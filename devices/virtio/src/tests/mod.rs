@@ -4,6 +4,7 @@ mod block;
 mod confinement;
 mod console;
 mod driver;
+mod entropy;
 mod files;
 mod fuse;
 mod net;

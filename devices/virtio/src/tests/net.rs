@@ -1,3 +1,5 @@
+//! Frames between the queues and a stream.
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -48,14 +50,4 @@ fn a_full_socket_holds_frames_up_and_loses_none() {
         wire.read_exact(&mut bytes).unwrap();
         assert!(bytes == framed(&frame));
     }
-}
-
-#[test]
-fn entropy_comes_in_bounded_pieces() {
-    let mut driver = Driver::new(|bus| bus.add_entropy());
-    driver.start();
-    [64, 64, 100_000].into_iter().for_each(|room| driver.submit(0, &[], room));
-    let answers = driver.collect_all(0);
-    assert_eq!(answers.iter().map(Vec::len).collect::<Vec<_>>(), [64, 64, 256]);
-    assert_ne!(answers[0], answers[1]);
 }

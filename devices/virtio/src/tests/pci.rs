@@ -1,3 +1,5 @@
+//! Configuration space and BARs.
+
 use std::sync::Arc;
 
 use vm_memory::GuestAddress;

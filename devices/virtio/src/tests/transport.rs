@@ -1,3 +1,5 @@
+//! Features, interrupts, and rings that are broken.
+
 use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
