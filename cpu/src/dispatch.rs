@@ -4,14 +4,13 @@
 
 use iced_x86::Instruction;
 use pt::flow::Kind;
-use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
+use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
 
 use crate::code_cache::TableId;
 use crate::fpu::Units;
 use crate::host::TRAP_SITE;
 use crate::host::frame::SplitFlags;
 use crate::mmu::{Span, rest_of_page};
-use crate::step::MAX_INSTRUCTION_LENGTH;
 use crate::tlb::Privilege;
 use crate::translate::site::{Check, Position, Request, Site, UNTRANSLATED_SITE};
 use crate::translate::{PAGE_SETUP_SIZE, Setting, Variant, jump};

@@ -1,3 +1,5 @@
+//! Why an image could not be had.
+
 use std::io;
 use std::path::{Path, PathBuf};
 

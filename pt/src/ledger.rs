@@ -3,6 +3,7 @@
 //! Times are the guest's TSC. The size of a gap is given only where it is known.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// How many gaps an account lists. The totals count all.
@@ -129,6 +130,12 @@ impl Account {
             statement.gaps.pop_front();
         }
         statement.gaps.push_back(Gap { cause, position, began: tsc, ended: None, bytes: None });
+    }
+
+    /// Notes a gap that is over already, and lasted for `time`.
+    pub fn note_gap(&self, cause: Cause, position: u64, time: Range<u64>) {
+        self.open_gap(cause, position, time.start);
+        self.close_gap(time.end);
     }
 
     /// Adds `bytes` to the size of the open gap.

@@ -10,6 +10,7 @@ mod catalogue;
 mod flight;
 pub mod guest;
 mod landmarks;
+mod note;
 mod observatory;
 mod observer;
 mod output;
@@ -19,6 +20,7 @@ mod prospector;
 mod recorder;
 pub mod report;
 mod ring;
+mod wire;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -26,8 +28,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use observatory::{Confine, Machine, Observatory, Phase, SamplerStats};
 pub use observer::{Observer, Wishes};
-pub use output::receive;
 pub use plan::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
+pub use wire::receive;
 
 /// Why a recording could not be made or read.
 #[derive(Debug, thiserror::Error)]

@@ -15,10 +15,11 @@ use serde::Serialize;
 use crate::catalogue::Catalogue;
 use crate::flight::{CRASH_FUNCTIONS, Flight};
 use crate::guest::{KnownKernel, Ram};
-use crate::output::{Client, Directory, Output, Streams};
+use crate::output::{Directory, Output, Streams};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Format, OnFull, Plan, RecordPlan, SamplePlan};
 use crate::recorder::Recording;
+use crate::wire::Client;
 use crate::{Error, lock, report};
 
 /// Each PSB lets another thread decode, and costs some fifty bytes.

@@ -85,8 +85,11 @@ impl Recorder {
         if let Event::Gap { cause, .. } = batch.end
             && self.dropped.is_none()
         {
-            self.account.open_gap(cause, self.position + self.piece.len() as u64, self.tsc);
-            self.account.close_gap(batch.tsc);
+            self.account.note_gap(
+                cause,
+                self.position + self.piece.len() as u64,
+                self.tsc..batch.tsc,
+            );
             self.recording.output.push(Item::Gap {
                 cpu: self.cpu,
                 tsc: batch.tsc,

@@ -36,8 +36,7 @@ impl Ring {
     #[inline]
     pub fn flow(&mut self, batch: Batch<'_>) {
         if let Event::Gap { cause, .. } = batch.end {
-            self.account.open_gap(cause, self.produced, self.tsc);
-            self.account.close_gap(batch.tsc);
+            self.account.note_gap(cause, self.produced, self.tsc..batch.tsc);
         }
         self.tsc = batch.tsc;
         self.produced += append(&mut self.bytes, self.size, self.encoder.encode(batch));

@@ -24,10 +24,6 @@ pub enum Error {
     Boot(#[from] boot::Error),
     #[error(transparent)]
     Cpu(#[from] cpu::Error),
-    #[error("cannot write the console to {path:?}")]
-    Console { path: PathBuf, source: io::Error },
-    #[error("cannot write the statistics to {path:?}")]
-    Stats { path: PathBuf, source: io::Error },
     #[error("cannot use KVM")]
     NoKvm(#[from] crate::host::Lack),
     #[error("cannot trace with the host's PT")]

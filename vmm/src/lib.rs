@@ -20,6 +20,7 @@ mod session;
 mod stats;
 mod status;
 mod steward;
+mod switch;
 mod sync;
 mod test;
 mod text;

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use libc::{SIGTERM, SIGUSR1, c_int};
 
 use crate::error::Error;
-use crate::machine::{self, Outcome, Remote};
+use crate::machine::{self, Remote};
+use crate::switch::Outcome;
 use crate::text;
 
 const TICK: Duration = Duration::from_millis(100);

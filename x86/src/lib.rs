@@ -21,6 +21,9 @@ pub use state::{CodeSize, Gpr, Msrs, VcpuState};
 /// The size of the smallest page.
 pub const PAGE_SIZE: u64 = 4096;
 
+/// No instruction has more bytes.
+pub const MAX_INSTRUCTION_LENGTH: usize = 15;
+
 /// The width of a guest physical address.
 pub const PHYSICAL_ADDRESS_BITS: u32 = 40;
 

@@ -9,6 +9,11 @@ use crate::fpu::{Fpu, Units};
 /// them again when that jumps to the frame's `exit`, and returns its ECX.
 ///
 /// The vector and x87 registers move only if `units` names them.
+///
+/// # Safety
+///
+/// The three pointers are valid and not otherwise in use, and `code` is one that
+/// [`Arena::enter`](super::Arena::enter) may run.
 #[unsafe(naked)]
 pub unsafe extern "sysv64" fn switch(
     frame: *mut Frame,

@@ -19,7 +19,7 @@ mod system;
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
 use pt::flow::{Event, Kind, Outcomes};
 use x86::debug::Dr6;
-use x86::{CodeSize, Exception, PAGE_SIZE, Vector};
+use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
 
 pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
 pub use self::segment::{is_null, selector_fault};
@@ -29,8 +29,6 @@ use crate::allowlist::{is_no_op, native_units};
 use crate::interrupt::Cause;
 use crate::mmu::rest_of_page;
 use crate::vcpu::{Core, Fallible};
-
-pub const MAX_INSTRUCTION_LENGTH: usize = 15;
 
 /// How an instruction ended. Targets are offsets in the code segment.
 #[derive(Clone, Copy)]

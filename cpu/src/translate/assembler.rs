@@ -4,10 +4,10 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOperand, Register};
+use x86::MAX_INSTRUCTION_LENGTH;
 
 use super::glue;
 use crate::host::frame::{Frame, Home, RSP_BIAS};
-use crate::step::MAX_INSTRUCTION_LENGTH;
 
 const JMP_REL8: u8 = 0xEB;
 const JMP_REL32: u8 = 0xE9;

@@ -3,8 +3,8 @@
 //! Of the checks on the nested guest's state, those are made on which the core relies.
 
 use x86::{
-    CodeSize, Cr0, Cr4, DescriptorTable, Efer, Gpr, PHYSICAL_ADDRESS_BITS, Rflags, VcpuState,
-    is_canonical,
+    CodeSize, Cr0, Cr4, DescriptorTable, Efer, Gpr, MAX_INSTRUCTION_LENGTH, PHYSICAL_ADDRESS_BITS,
+    Rflags, VcpuState, is_canonical,
 };
 
 use super::capabilities::*;
@@ -14,7 +14,7 @@ use super::msr_lists::{ENTRY_LOAD, EXIT_LOAD, EXIT_STORE};
 use super::vmcs::*;
 use super::{Controls, ept};
 use crate::interrupt::Cause;
-use crate::step::{CR4_SUPPORTED, MAX_INSTRUCTION_LENGTH};
+use crate::step::CR4_SUPPORTED;
 use crate::vcpu::Core;
 
 /// Virtual-8086 mode is not implemented.

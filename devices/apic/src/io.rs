@@ -26,6 +26,8 @@ pub struct IoApic {
 impl IoApic {
     /// Where the registers are.
     pub const ADDRESS: u64 = 0xFEC0_0000;
+    /// How many pins it has.
+    pub const PINS: usize = PINS;
 
     /// The message that an edge on `pin` sends, unless the pin is masked.
     pub fn message(&self, pin: u8) -> Option<Msi> {

@@ -35,6 +35,7 @@
 
 mod block;
 mod buffers;
+mod bus;
 mod console;
 mod device;
 mod entropy;
@@ -50,10 +51,11 @@ use std::io;
 use std::path::PathBuf;
 
 pub use block::Block;
+pub use bus::{CONFIG_PORTS, PciBus, Storage};
 pub use console::Console;
 pub use fs::{Access, FileSystem};
 pub use net::Network;
-pub use pci::{CONFIG_PORTS, MsiSink, PciBus, Storage};
+pub use pci::MsiSink;
 
 /// Why a device could not be set up.
 #[derive(Debug, thiserror::Error)]

@@ -3,6 +3,7 @@
 mod btf;
 mod kallsyms;
 mod linux;
+pub(crate) mod listing;
 mod memory;
 mod symbols;
 mod unwind;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
 use x86::VcpuState;
 
-use super::{Linux, Ram};
+use super::{Linux, Ram, listing};
 use crate::plain_name;
 
 /// A search takes a tenth of a second, and a guest can make its kernel seem new at will.
@@ -76,13 +76,11 @@ impl Symbols {
     }
 }
 
-/// Reads lines such as those of /proc/kallsyms.
-fn parse(listing: &str) -> Vec<(u64, String)> {
-    let function = |line: &str| {
-        let (address, rest) = line.split_once(' ')?;
-        Some((u64::from_str_radix(address, 16).ok()?, rest.get(2..)?.replace('\t', " ")))
-    };
-    by_address(listing.lines().filter_map(function))
+fn parse(text: &str) -> Vec<(u64, String)> {
+    by_address(listing::parse(text).map(|it| match it.module {
+        Some(module) => (it.address, format!("{} {module}", it.name)),
+        None => (it.address, it.name.into()),
+    }))
 }
 
 fn read_elf(file: &File) -> Option<Vec<(u64, String)>> {

@@ -2,7 +2,6 @@
 
 mod directory;
 mod streams;
-mod wire;
 
 use std::collections::VecDeque;
 use std::io;
@@ -15,9 +14,8 @@ use pt::ledger::{Account, Cause};
 
 pub use self::directory::Directory;
 pub use self::streams::Streams;
-pub use self::wire::{Client, receive};
-use crate::catalogue::{Fact, Note, PAGE};
 use crate::guest::Task;
+use crate::note::{Fact, Note, PAGE};
 use crate::{Error, Machine, lock};
 
 pub enum Item {

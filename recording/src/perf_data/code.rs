@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::CODE;
-use crate::catalogue::{PAGE, Page};
+use crate::note::{PAGE, Page};
 
 /// The guest chooses which files are copied, so their number and their size have bounds.
 const MAX_FILES: usize = 16 << 10;

@@ -15,8 +15,8 @@ use super::file::DataFile;
 use super::kcore::Kcore;
 use super::record::Fields;
 use super::{CAUSE_SHIFT, DATA, Description};
-use crate::catalogue::{Fact, Note, Page};
 use crate::guest::Task;
+use crate::note::{Fact, Note, Page};
 use crate::output::{Directory, Item, Sample, Sink};
 
 /// What is taken for the image of a kernel that has no symbols, around its first page.

@@ -15,7 +15,7 @@ use x86::PAGE_SIZE;
 
 use super::record::Fields;
 use super::{KALLSYMS, KCORE, MODULES};
-use crate::catalogue::{PAGE, Page};
+use crate::note::{PAGE, Page};
 
 /// Modules lie upwards of a random place not far above such a boundary.
 const MODULES_ALIGNMENT: u64 = 16 << 20;

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use object::{Object as _, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
 
+use crate::guest::listing;
 use crate::plain_name;
 
 /// Where in the file a function starts, and its size if that is known.
@@ -99,13 +100,10 @@ impl Object {
                 )
             })
             .collect();
-        let listing = self.kallsyms.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
-        functions.extend(listing.iter().flat_map(|it| it.lines()).filter_map(|line| {
-            let mut words = line.split_whitespace();
-            let address = u64::from_str_radix(words.next()?, 16).ok()?;
-            words.next().filter(|kind| "TtWw".contains(kind))?;
-            function(address, None, words.next()?.as_bytes())
-        }));
+        let text = self.kallsyms.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
+        let listed =
+            text.iter().flat_map(|it| listing::parse(it)).filter(|it| "TtWw".contains(it.kind));
+        functions.extend(listed.filter_map(|it| function(it.address, None, it.name.as_bytes())));
         // Of several names for one function, the last wins: that with the fewest underscores in front.
         functions.sort_by_key(|it| {
             (it.offset, std::cmp::Reverse(it.name.bytes().take_while(|&it| it == b'_').count()))

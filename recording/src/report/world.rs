@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use x86::PAGE_SIZE;
 
 use super::objects::Object;
-use crate::catalogue::{PAGE, TAIL};
 use crate::guest::is_kernel_address;
+use crate::note::{PAGE, TAIL};
 use crate::perf_data::read::{Origin, Record};
 use crate::perf_data::{CODE, KALLSYMS, KCORE};
 use crate::plain_name;

@@ -13,7 +13,7 @@ use std::time::Instant;
 use super::complaint::{self, Severity};
 use super::ration::Ration;
 use crate::error::Error;
-use crate::machine::{Crash, Outcome, Switch};
+use crate::switch::{Crash, Outcome, Switch};
 use crate::sync::lock;
 use crate::text;
 
@@ -73,7 +73,7 @@ impl Console {
 
     /// Copies both the log and the terminal to a file.
     pub fn copy_to(&mut self, path: &Path) -> Result<(), Error> {
-        let failed = |source| Error::Console { path: path.into(), source };
+        let failed = |source| write_error(path, source);
         // It is appended to, so that logrotate can empty it.
         let file = File::create(path).map_err(failed)?;
         _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND);
@@ -159,7 +159,7 @@ impl Console {
         if let Some((path, file)) = &mut self.file
             && let Err(source) = write(file)
         {
-            self.switch.end(Outcome::Failed(Error::Console { path: path.clone(), source }));
+            self.switch.end(Outcome::Failed(write_error(path, source)));
             self.file = None;
         }
     }
@@ -169,6 +169,10 @@ impl Console {
             self.switch.end(Outcome::Failed(Error::host("write to stdout")(error)));
         }
     }
+}
+
+fn write_error(path: &Path, source: io::Error) -> Error {
+    Error::file("write the console to", path)(source)
 }
 
 /// The newest lines of the log that the user has not seen. Clones share them.

@@ -13,10 +13,9 @@ use std::time::SystemTime;
 
 use apic::IoApic;
 use cpu::GuestRam;
-use virtio::{CONFIG_PORTS, PciBus};
+use virtio::{CONFIG_PORTS, MsiSink, PciBus};
 
 use crate::layout::PCI_WINDOW;
-use crate::machine::{Interrupts, KvmVm};
 use crate::sync::lock;
 use console::Console;
 use power::Power;
@@ -28,10 +27,13 @@ const NMI_STATUS_PORT: u16 = 0x61;
 /// What a read gives where nothing answers.
 const OPEN_BUS: u8 = 0xFF;
 
+/// Hears that the bus's [doorbells](PciBus::doorbells) may have moved.
+pub type BusWatcher = Box<dyn Fn(&PciBus<GuestRam>) + Send + Sync>;
+
 pub struct Devices {
     pub serial: SerialPort,
     pci: Arc<PciBus<GuestRam>>,
-    kvm: Option<Arc<KvmVm>>,
+    watcher: BusWatcher,
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
     pub power: Power,
@@ -40,9 +42,9 @@ pub struct Devices {
 
 impl Devices {
     pub fn new(
-        interrupts: &Interrupts,
+        interrupts: Arc<dyn MsiSink>,
         pci: Arc<PciBus<GuestRam>>,
-        kvm: Option<Arc<KvmVm>>,
+        watcher: BusWatcher,
         console: Console,
         power: Power,
     ) -> Self {
@@ -53,7 +55,7 @@ impl Devices {
             serial: SerialPort::new(pin(serial::PIN), console),
             button: pin(power::BUTTON_PIN),
             pci,
-            kvm,
+            watcher,
             io_apic,
             rtc: Mutex::default(),
             power,
@@ -65,7 +67,7 @@ impl Devices {
         *lock(&self.io_apic) = IoApic::default();
         self.serial.reset();
         self.pci.reset();
-        self.kvm.iter().for_each(|kvm| kvm.bind_doorbells(&self.pci));
+        (self.watcher)(&self.pci);
     }
 
     pub fn press_power_button(&self) {
@@ -97,7 +99,7 @@ impl Devices {
     pub fn write_port(&self, port: u16, data: &[u8]) {
         if CONFIG_PORTS.contains(&port) {
             self.pci.write_port(port, data);
-            self.kvm.iter().for_each(|kvm| kvm.bind_doorbells(&self.pci));
+            (self.watcher)(&self.pci);
             return;
         }
         for (offset, &byte) in (0..).zip(data) {
@@ -142,7 +144,7 @@ fn io_apic_offset(address: u64) -> Option<u64> {
 pub struct Pin {
     number: u8,
     io_apic: Arc<Mutex<IoApic>>,
-    interrupts: Interrupts,
+    interrupts: Arc<dyn MsiSink>,
 }
 
 impl vm_superio::Trigger for Pin {
@@ -150,7 +152,7 @@ impl vm_superio::Trigger for Pin {
 
     fn trigger(&self) -> Result<(), Self::E> {
         if let Some(message) = lock(&self.io_apic).message(self.number) {
-            self.interrupts.send_msi(message);
+            self.interrupts.send(message.address, message.data);
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use images::Cache;
 use protocol::user_network::*;
 
 use crate::error::Error;
-use crate::session;
+use crate::host::programs;
 use crate::sync::wait_until;
 
 const GATEWAY_MAC: &str = "52:55:0a:00:02:02";
@@ -118,7 +118,7 @@ impl Drop for Passt {
 fn program(cache: &Cache) -> Result<Command, Error> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     match std::env::split_paths(&path)
-        .find_map(|directory| session::program(&directory.join("passt")))
+        .find_map(|directory| programs::program(&directory.join("passt")))
     {
         Some(program) => Ok(Command::new(program)),
         None => Ok(cache.packages(&["passt"])?.command("passt")),

@@ -1,13 +1,12 @@
 //! The sleep and reset registers of hardware-reduced ACPI, and the power button.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cpu::GuestRam;
 use vm_memory::Bytes;
 
 use crate::layout;
-use crate::machine::{Crash, Outcome, Placement, Switch};
+use crate::switch::{Crash, Outcome, Switch};
 
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
@@ -22,18 +21,21 @@ const SLEEP_ENABLE: u8 = 1 << 5;
 const POWER_OFF: u8 = SLEEP_ENABLE | SOFT_OFF << 2;
 const WARM_START: u16 = 0x1234;
 
+/// Has the guest start again.
+pub type Restart = Box<dyn Fn() + Send + Sync>;
+
 pub struct Power {
     memory: GuestRam,
     switch: Switch,
-    /// Present if a reset starts the guest again.
-    restarter: Option<Arc<Placement>>,
+    /// Absent if a reset ends the run.
+    restart: Option<Restart>,
     /// The button has been pressed, so a reset ends the run too.
     is_going_down: AtomicBool,
 }
 
 impl Power {
-    pub fn new(memory: GuestRam, switch: Switch, restarter: Option<Arc<Placement>>) -> Self {
-        Self { memory, switch, restarter, is_going_down: false.into() }
+    pub fn new(memory: GuestRam, switch: Switch, restart: Option<Restart>) -> Self {
+        Self { memory, switch, restart, is_going_down: false.into() }
     }
 
     pub(super) fn expect_power_off(&self) {
@@ -56,8 +58,8 @@ impl Power {
     }
 
     pub fn reset(&self) {
-        match self.restarter.as_ref().filter(|_| !self.is_going_down.load(SeqCst)) {
-            Some(placement) => placement.call_for_reset(),
+        match self.restart.as_ref().filter(|_| !self.is_going_down.load(SeqCst)) {
+            Some(restart) => restart(),
             None => self.switch.end(Outcome::Reset),
         }
     }

@@ -1,6 +1,7 @@
 //! What this host offers, and why not more.
 
 mod kvm;
+pub mod programs;
 mod pt;
 
 pub use self::kvm::open_kvm;

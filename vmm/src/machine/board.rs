@@ -16,7 +16,7 @@ use super::pause::Pause;
 use super::placement::Placement;
 use super::trial::Trial;
 use super::tsc::GuestTsc;
-use super::{Interrupts, Processor, Subscriber, Switch};
+use super::{Interrupts, Processor, Subscriber};
 use crate::boot::Boot;
 use crate::devices::Devices;
 use crate::error::Error;
@@ -24,6 +24,7 @@ use crate::host::HostPt;
 use crate::sandbox::{Role, Sandbox};
 use crate::stats::loss::Accounts;
 use crate::stats::{self, Stats};
+use crate::switch::Switch;
 
 #[derive(Clone)]
 pub struct Board {

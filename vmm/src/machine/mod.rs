@@ -16,7 +16,6 @@ mod pause;
 mod placement;
 mod profile;
 mod running;
-mod switch;
 mod tracing;
 mod trial;
 mod triggers;
@@ -40,25 +39,25 @@ use virtio::{PciBus, Storage};
 use x86::VcpuState;
 
 use crate::boot::Boot;
-use crate::devices::Devices;
 use crate::devices::console::Console;
-use crate::devices::power::Power;
+use crate::devices::power::{Power, Restart};
+use crate::devices::{BusWatcher, Devices};
 use crate::error::Error;
 use crate::host::{self, HostPt};
 use crate::layout;
 use crate::sandbox::{Role, Sandbox};
+use crate::switch::{Outcome, Switch};
 use board::{Board, trace_clock};
 use dormancy::Dormancy;
 use driver::Driver;
 use instruction_clock::InstructionClock;
-pub use interrupts::Interrupts;
-use kvm::KvmVcpu;
-pub use kvm::{KvmVm, probe_host_pt};
+use interrupts::Interrupts;
+pub use kvm::probe_host_pt;
+use kvm::{KvmVcpu, KvmVm};
 pub use observations::{Kind, Observation, Observations, Order};
-pub use placement::Placement;
+use placement::Placement;
 pub use profile::{PROFILES, Processor, describe_profiles};
 pub use running::{Remote, Running};
-pub use switch::{Crash, Outcome, Switch};
 use trial::Trial;
 pub use trial::{Ambush, Injection, Spot, TrialPlan};
 pub use triggers::{Tracepoint, Trigger};
@@ -192,9 +191,10 @@ impl Machine {
         let power = Power::new(
             ram.memory().clone(),
             switch.clone(),
-            self.restarts.then(|| placement.clone()),
+            self.restarts.then(|| restart(placement.clone())),
         );
-        let devices = Devices::new(&interrupts, pci.clone(), kvm.clone(), console, power);
+        let sink = Arc::new(interrupts.clone());
+        let devices = Devices::new(sink, pci.clone(), bus_watcher(kvm.clone()), console, power);
         let board = Board {
             devices: devices.into(),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
@@ -289,6 +289,14 @@ pub fn spawn(
         .spawn(guarded)
         .map(drop)
         .map_err(Error::host("start a thread"))
+}
+
+fn restart(placement: Arc<Placement>) -> Restart {
+    Box::new(move || placement.call_for_reset())
+}
+
+fn bus_watcher(kvm: Option<Arc<KvmVm>>) -> BusWatcher {
+    Box::new(move |bus| kvm.iter().for_each(|kvm| kvm.bind_doorbells(bus)))
 }
 
 fn event_loop_error(error: event_manager::Error) -> Error {

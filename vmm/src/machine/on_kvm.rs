@@ -5,19 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use cpu::Bus;
 use pt::flow::Place;
 use recording::guest::{Memory, Space};
-use x86::VcpuState;
+use x86::{MAX_INSTRUCTION_LENGTH, VcpuState};
 
-use super::Crash;
 use super::board::Board;
 use super::host_source::HostSource;
 use super::kvm::{KvmVcpu, Next};
 use super::vcpu::Vcpu;
 use crate::error::Error;
+use crate::switch::Crash;
 use crate::text;
 
 /// The first byte of WRMSR, after any prefixes.
 const WRMSR_ESCAPE: u8 = 0x0F;
-const MAX_INSTRUCTION_LENGTH: usize = 15;
 
 pub struct OnKvm {
     pub kvm: KvmVcpu,

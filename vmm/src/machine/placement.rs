@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use bitfield_struct::bitfield;
 use rustix::process::Pid;
 
-use super::{Switch, kvm};
+use super::kvm;
+use crate::switch::Switch;
 use crate::sync::lock;
 
 /// Longer than the gaps in a per-thread event, and than it takes to translate the kernel again.
@@ -223,10 +224,9 @@ impl Placement {
     /// Calls `count` hand-overs, for testing them. The guest gets up to 65 ms between two, however
     /// long a busy host takes over each.
     pub fn force_handovers(&self, count: u64) {
-        let mut seed = count;
+        let mut rng = fastrand::Rng::with_seed(count);
         while self.handovers.load(SeqCst) < count && !self.switch.is_off() {
-            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            thread::sleep(Duration::from_micros(seed >> 48));
+            thread::sleep(Duration::from_micros(rng.u16(..).into()));
             self.call();
             let mut meeting = lock(&self.meeting);
             while self.is_called() && !self.switch.is_off() {

@@ -18,8 +18,8 @@ use super::tracing::Tracing;
 use super::trial::Lookout;
 use super::triggers::Tracepoint;
 use super::tsc::GuestTsc;
-use super::{Crash, Outcome};
 use crate::error::Error;
+use crate::switch::{Crash, Outcome};
 
 /// A halted vCPU polls for this long before it sleeps, and wakes this long before its timer. Most
 /// halts are shorter than the host takes to put a thread to sleep and to wake it.

@@ -16,11 +16,12 @@ use crate::boot::{self, Boot, Kernel};
 use crate::cli::{CpuChoice, LogFormat, OnReboot, RunOptions, TraceSource};
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{Crash, Kind, Machine, Order, Outcome, Remote, describe_profiles};
+use crate::machine::{Kind, Machine, Order, Remote, describe_profiles};
 use crate::sandbox::{Reach, Sandbox};
 use crate::session::{self, Requests, Session};
 use crate::stats::StatsFile;
 use crate::steward::Steward;
+use crate::switch::{Crash, Outcome};
 use crate::{status, text};
 
 /// How many functions the message about a crash names.

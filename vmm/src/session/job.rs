@@ -2,8 +2,8 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io::{IsTerminal, Read};
+use std::fs;
+use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -11,22 +11,21 @@ use std::time::UNIX_EPOCH;
 
 use images::Cache;
 use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG, Sink, Source, Text};
-use rustix::fs::{Access, FileType, Mode, makedev};
+use rustix::fs::{FileType, Mode, makedev};
 use rustix::stdio::{stderr, stdin, stdout};
 
 use super::{Error, Share, host, terminal};
-
-/// What `execvp` searches when PATH is not set.
-const DEFAULT_PATH: &str = "/bin:/usr/bin";
+use crate::host::programs;
 
 pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Job, Error> {
     let command = if command.is_empty() { vec![shell()] } else { command.to_vec() };
     let directory = env::current_dir().map_err(host("find the working directory"))?;
     let mut environment: Vec<_> = env::vars_os().collect();
-    let perf = perf.map(|it| program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
+    let perf =
+        perf.map(|it| programs::program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
     let first = if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debians_perf(cache) };
     if let Some(first) = first {
-        let path = [first.into_os_string(), search_path()].join(OsStr::new(":"));
+        let path = [first.into_os_string(), programs::search_path()].join(OsStr::new(":"));
         environment.retain(|(name, _)| name != "PATH");
         environment.push(("PATH".into(), path));
     }
@@ -80,28 +79,9 @@ fn shell() -> OsString {
     env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "/bin/sh".into())
 }
 
-/// The absolute path of `file`, if it can be executed.
-pub fn program(file: &Path) -> Option<PathBuf> {
-    file.canonicalize()
-        .ok()
-        .filter(|it| it.is_file() && rustix::fs::access(it, Access::EXEC_OK).is_ok())
-}
-
-fn search_path() -> OsString {
-    env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into())
-}
-
-/// The perf on the PATH, if it can work in a guest.
-pub fn hosts_perf() -> Option<PathBuf> {
-    let perf =
-        env::split_paths(&search_path()).find_map(|directory| program(&directory.join("perf")));
-    // A script in its place picks a perf by `uname -r`, and has none for the guest's kernel.
-    perf.filter(|perf| is_elf(perf))
-}
-
 /// The directory of Debian's perf, unless the host's will do.
 fn debians_perf(cache: &Cache) -> Option<PathBuf> {
-    if hosts_perf().is_some() {
+    if programs::perf().is_some() {
         return None;
     }
     match cache.perf_directory() {
@@ -111,12 +91,6 @@ fn debians_perf(cache: &Cache) -> Option<PathBuf> {
             None
         }
     }
-}
-
-fn is_elf(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && &magic == b"\x7fELF"
 }
 
 /// Where perf saves the vDSO and other code that it needs for decoding, if that can exist.

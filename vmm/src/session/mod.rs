@@ -24,7 +24,6 @@ use protocol::Job;
 pub use protocol::PORT;
 use recording::Phase;
 
-pub use self::job::{hosts_perf, program};
 use self::link::Link;
 pub use self::signals::Requests;
 use self::terminal::RawMode;

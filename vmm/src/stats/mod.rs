@@ -10,6 +10,8 @@ use serde::Serialize;
 
 use crate::error::Error;
 
+const WRITE: &str = "write the statistics to";
+
 /// The name of the source that a run has first call on.
 pub fn trace_source(uses_host_pt: bool) -> &'static str {
     if uses_host_pt { "host" } else { "emulated" }
@@ -38,8 +40,7 @@ pub struct StatsFile {
 
 impl StatsFile {
     pub fn create(path: &Path) -> Result<Self, Error> {
-        let file =
-            File::create(path).map_err(|source| Error::Stats { path: path.into(), source })?;
+        let file = File::create(path).map_err(Error::file(WRITE, path))?;
         Ok(Self { path: path.into(), file })
     }
 
@@ -47,6 +48,6 @@ impl StatsFile {
         let written = serde_json::to_string_pretty(stats)
             .map_err(io::Error::from)
             .and_then(|json| writeln!(self.file, "{json}"));
-        written.map_err(|source| Error::Stats { path: self.path, source })
+        written.map_err(Error::file(WRITE, &self.path))
     }
 }

@@ -9,6 +9,7 @@ use images::{Cache, Initramfs, Kernel};
 use suite::Cargo;
 
 use crate::error::Error;
+use crate::host::programs;
 use crate::{session, text};
 
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
@@ -49,9 +50,9 @@ fn find_perf(
     cache: &Cache,
 ) -> Result<Option<(PathBuf, Option<OsString>)>, Error> {
     if let Some(named) = named {
-        return Ok(Some((session::program(&named).ok_or(session::Error::Perf(named))?, None)));
+        return Ok(Some((programs::program(&named).ok_or(session::Error::Perf(named))?, None)));
     }
-    Ok(match (cache.perf_package(), session::hosts_perf()) {
+    Ok(match (cache.perf_package(), programs::perf()) {
         (Ok(package), _) => Some((package.path("usr/bin/perf"), Some(package.library_path()))),
         (Err(_), Some(perf)) => Some((perf, None)),
         (Err(error), None) => {

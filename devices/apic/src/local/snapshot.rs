@@ -2,7 +2,7 @@
 
 use super::{LocalApic, Phase, Vectors};
 use crate::spec::register::*;
-use crate::spec::{Lvt, Msi};
+use crate::spec::{Lvt, Msi, MsiAddress, MsiData};
 
 /// A local APIC at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,8 +23,14 @@ impl Snapshot {
     /// The message that does what a PMI would at the APIC with this `id`, unless that masks them.
     pub fn pmi_message(&self, id: u8) -> Option<Msi> {
         let lvt = Lvt::from_bits(self.registers[LVT_PERFORMANCE as usize]);
-        let data = u32::from(lvt.delivery()) << 8 | u32::from(lvt.vector());
-        (!lvt.masked()).then_some(Msi { address: LocalApic::ADDRESS | u64::from(id) << 12, data })
+        let address = MsiAddress::new().with_destination(id).into();
+        let data = MsiData::new().with_delivery(lvt.delivery()).with_vector(lvt.vector()).into();
+        (!lvt.masked()).then_some(Msi { address, data })
+    }
+
+    /// The TPR, whose upper half is CR8.
+    pub fn task_priority(&self) -> u8 {
+        self.registers[TASK_PRIORITY as usize] as u8
     }
 }
 

@@ -29,7 +29,7 @@ pub use self::vcpu::{KICK, KvmVcpu, kick};
 use crate::error::Error;
 
 /// The I/O APIC's pins, for which KVM sets routes aside.
-const PINS: u64 = 24;
+const PINS: u64 = apic::IoApic::PINS as u64;
 
 /// Three pages below 4 GiB that Intel's KVM may want for real mode.
 const TSS_ADDRESS: usize = 0xFFFB_D000;

@@ -12,9 +12,6 @@ use crate::error::Error;
 /// strings, and MTRRs that make all memory write-back.
 const PRESET_MSRS: [(u32, u64); 2] = [(MISC_ENABLE, 1), (MTRR_DEFAULT_TYPE, 0x806)];
 
-/// Where the task priority lies among the local APIC's registers.
-const TASK_PRIORITY: usize = 8;
-
 /// The MSRs that move, and where the software CPU keeps them.
 fn msrs_of<'a>(msrs: &'a mut x86::Msrs, deadline: &'a mut u64) -> [(u32, &'a mut u64); 11] {
     [
@@ -116,7 +113,7 @@ fn special_registers(state: &VcpuState, apic: &apic::Snapshot) -> kvm_sregs {
         cr2: state.cr2,
         cr3: state.cr3,
         cr4: state.cr4.into(),
-        cr8: (apic.registers[TASK_PRIORITY] >> 4).into(),
+        cr8: (apic.task_priority() >> 4).into(),
         efer: state.efer.into(),
         apic_base: apic.base,
         interrupt_bitmap: [0; 4],

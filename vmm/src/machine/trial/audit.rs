@@ -8,7 +8,7 @@ use recording::guest::Symbols;
 use x86::VcpuState;
 
 use super::TrialPlan;
-use crate::machine::Switch;
+use crate::switch::Switch;
 use crate::sync::lock;
 use crate::text;
 

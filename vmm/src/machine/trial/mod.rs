@@ -13,8 +13,8 @@ use recording::guest::Symbols;
 
 pub use self::ambush::{Ambush, Ambushes, Lookout, Spot};
 pub use self::audit::{Audit, Clerk};
-use super::Switch;
 use crate::layout;
+use crate::switch::Switch;
 
 /// One `--inject`.
 #[derive(Clone, Debug)]

@@ -14,9 +14,9 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use pt::encoder::Clock;
 use pt::ledger::Cause;
 
-use super::{CutOff, Directory, Item, Sink};
-use crate::catalogue::{Fact, Note, PAGE, Page, TAIL};
 use crate::guest::Task;
+use crate::note::{Fact, Note, PAGE, Page, TAIL};
+use crate::output::{CutOff, Directory, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Settings, Timing};
 use crate::{Error, Machine, lock};

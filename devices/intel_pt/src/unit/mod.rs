@@ -1,0 +1,235 @@
+//! The unit's state, and the way from flow to its output.
+
+mod registers;
+
+use pt::encoder::{Clock, Encoder, Ranges};
+use pt::flow::{Batch, Demand, Detail, Event, Nesting, Place};
+use pt::ledger::{Account, Cause};
+use vm_memory::GuestMemory;
+use x86::GeneralProtection;
+
+pub use self::registers::{Request, owns_msr};
+use crate::faults::{Fault, Faults};
+use crate::features::Features;
+use crate::notice::Notice;
+use crate::output::{Halt, Output};
+use crate::schedule::Schedule;
+use crate::spec::{Control, Status};
+
+/// The unit, writing to guest memory `M`.
+#[derive(Debug)]
+pub struct IntelPt<M> {
+    features: Features,
+    clock: Clock,
+    control: Control,
+    /// Error, Stopped and PacketByteCnt. The other bits are worked out when they are read.
+    status: Status,
+    cr3_match: u64,
+    /// ADDR0_A to ADDR3_B.
+    bounds: [u64; 2 * Ranges::CAPACITY],
+    output: Output<M>,
+    /// Present while tracing is enabled and has neither stopped nor failed: the SDM's TriggerEn.
+    encoder: Option<Encoder>,
+    detail: Detail,
+    /// The time of the last batch or enable.
+    tsc: u64,
+    account: Account,
+    faults: Option<Box<Faults>>,
+    /// Present in VMX operation.
+    nesting: Option<Nesting>,
+    works_under_vmx: bool,
+}
+
+impl<M: GuestMemory> IntelPt<M> {
+    /// A unit as reset leaves it, which reports what it loses to `account`.
+    pub fn new(memory: M, features: Features, clock: Clock, account: Account) -> Self {
+        Self {
+            features,
+            clock,
+            control: Control::new(),
+            status: Status::new(),
+            cr3_match: 0,
+            bounds: Default::default(),
+            output: Output::new(memory, features.output.topa_multiple_entries()),
+            encoder: None,
+            detail: Detail::Off,
+            tsc: 0,
+            account,
+            faults: None,
+            nesting: None,
+            works_under_vmx: true,
+        }
+    }
+
+    /// Has these faults happen from now on. Equal seeds give equal choices.
+    pub fn inject(&mut self, faults: &[(Fault, Schedule)], seed: u64) {
+        let make = || Box::new(Faults::new(faults, seed, self.clock.core_bus_ratio));
+        self.faults = (!faults.is_empty()).then(make);
+    }
+
+    /// Has the unit keep [`Notice`]s, which must then be taken after each other call.
+    pub fn watch(&mut self) {
+        self.output.notices.get_or_insert_default();
+    }
+
+    /// What has happened since the last call, oldest first.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        self.output.notices.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Clears the registers, as a reset of the machine does. An INIT does not touch them.
+    pub fn reset(&mut self) {
+        self.halt(None);
+        (self.control, self.status, self.cr3_match, self.bounds) = Default::default();
+        (self.output.pointers, self.output.pmi_due) = Default::default();
+    }
+
+    /// Has VMXON end a trace and keep another from starting, as on Broadwell.
+    pub fn forbid_under_vmx(&mut self) {
+        self.works_under_vmx = false;
+    }
+
+    /// Hears of a change in VMX operation, with which the next batch ends, or with `None` that it is over.
+    pub fn set_nesting(&mut self, nesting: Option<Nesting>) {
+        if nesting.is_some() && self.nesting.is_none() && !self.works_under_vmx {
+            // To clear TraceEn takes no place, and cannot fail.
+            _ = self.write_control(self.control.with_trace(false), Place::flat(0, 0), self.tsc);
+        }
+        self.nesting = nesting;
+        self.encoder
+            .iter_mut()
+            .for_each(|encoder| encoder.expect_nesting(nesting.unwrap_or_default()));
+    }
+
+    /// Hears that the processor has halted.
+    pub fn sleep(&mut self) {
+        let (is_off, written) = (!self.control.trace(), self.output.written);
+        let has_state = self.output.pointers.base != 0;
+        if self
+            .faults
+            .as_mut()
+            .is_some_and(|it| is_off && has_state && it.strikes(Fault::MsrReset, written))
+        {
+            self.reset();
+            self.note_faults();
+        }
+    }
+
+    /// Starts a trace as firmware or a debugger might, into the two pages at `table`.
+    pub fn enable_for_firmware(
+        &mut self,
+        table: u64,
+        place: Place,
+    ) -> Result<(), GeneralProtection> {
+        self.output.lay_out_ring(table);
+        let control =
+            Control::new().with_trace(true).with_topa(true).with_os(true).with_branches(true);
+        self.write_control(control, place, 0)
+    }
+
+    /// Must be called when flow starts to come from another source.
+    pub fn change_source(&mut self) {
+        self.encoder.iter_mut().for_each(Encoder::change_source);
+    }
+
+    /// What the unit wants of the source of flow.
+    #[inline]
+    pub fn demand(&self) -> Demand {
+        if self.encoder.is_none() {
+            return Demand::OFF;
+        }
+        let before_fault = self.faults.as_ref().map_or(u64::MAX, |it| it.room(self.output.written));
+        Demand { room: self.output.room().min(before_fault), ..Demand::new(self.detail) }
+    }
+
+    /// Traces a batch into guest memory.
+    #[inline]
+    pub fn flow(&mut self, mut batch: Batch<'_>) {
+        let Some(encoder) = &mut self.encoder else { return };
+        let began = std::mem::replace(&mut self.tsc, batch.tsc);
+        if let Some(faults) = &mut self.faults {
+            batch = faults.overflow(batch, encoder.in_context(), self.output.written);
+        }
+        let packets = encoder.encode(batch);
+        if packets.is_empty() {
+            return;
+        }
+        if let Event::Gap { cause, .. } = batch.end {
+            self.account.note_gap(cause, self.output.written, began..batch.tsc);
+        }
+        let outcome = emit(packets, &mut self.output, &mut self.faults);
+        self.conclude(outcome);
+    }
+
+    /// Whether a region with INT has filled since the last call.
+    #[inline]
+    pub fn take_pmi(&mut self) -> bool {
+        let mut is_due = std::mem::take(&mut self.output.pmi_due);
+        if let Some(faults) = &mut self.faults {
+            is_due = faults.pmi(is_due, self.encoder.is_some(), self.output.written);
+            self.note_faults();
+        }
+        if is_due {
+            self.output.note(Notice::Pmi);
+        }
+        is_due
+    }
+
+    fn note_faults(&mut self) {
+        let happened = self.faults.iter_mut().flat_map(|faults| faults.happened.drain(..));
+        happened.for_each(|fault| self.output.note(Notice::Injected(fault)));
+    }
+
+    fn enable(&mut self, place: Place) -> Result<(), Halt> {
+        if self.status.error() || self.status.stopped() {
+            return Ok(());
+        }
+        self.account.close_gap(self.tsc);
+        self.output.open(self.control.topa())?;
+        let config = self.config(self.control);
+        self.detail = config.detail();
+        self.faults.iter_mut().for_each(|faults| faults.place = place);
+        let encoder = self.encoder.insert(
+            Encoder::new(config, place, self.tsc).with_nesting(self.nesting.unwrap_or_default()),
+        );
+        emit(encoder.begin(), &mut self.output, &mut self.faults)
+    }
+
+    /// Puts the encoder away if the last write was its last.
+    #[inline]
+    fn conclude(&mut self, outcome: Result<(), Halt>) {
+        let is_over = |encoder: &Encoder| encoder.has_stopped() || !self.control.trace();
+        if outcome.is_err() || self.encoder.as_ref().is_some_and(is_over) {
+            self.halt(outcome.err());
+        }
+    }
+
+    fn halt(&mut self, halt: Option<Halt>) {
+        self.status = self.counting_bytes();
+        let reached_stop_range = self.encoder.take().is_some_and(|encoder| encoder.has_stopped());
+        self.status.set_stopped(reached_stop_range || halt == Some(Halt::Stopped));
+        self.status.set_error(matches!(halt, Some(Halt::Error(_) | Halt::Injected)));
+        let written = self.output.written;
+        self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
+        let (cause, notice) = match halt {
+            Some(Halt::Stopped) => (Cause::GuestBufferFull, Some(Notice::Stopped)),
+            Some(Halt::Error(why)) => (Cause::GuestOutputError, Some(Notice::Malformed(why))),
+            Some(Halt::Injected) => (Cause::Injected, None),
+            None => return,
+        };
+        self.account.open_gap(cause, written, self.tsc);
+        notice.into_iter().for_each(|notice| self.output.note(notice));
+    }
+}
+
+/// Writes the bytes of one call to the encoder.
+#[inline]
+fn emit<M: GuestMemory>(
+    packets: &[u8],
+    output: &mut Output<M>,
+    faults: &mut Option<Box<Faults>>,
+) -> Result<(), Halt> {
+    let Some(faults) = faults else { return output.write(packets) };
+    output.write(faults.vary(packets, output.written))?;
+    if faults.strikes(Fault::TopaError, output.written) { Err(Halt::Injected) } else { Ok(()) }
+}

@@ -1,0 +1,183 @@
+//! The RTIT registers: what each accepts, and what it reads as.
+
+use pt::encoder::{Config, Range, Ranges};
+use pt::flow::Place;
+use vm_memory::GuestMemory;
+use x86::GeneralProtection;
+
+use super::{IntelPt, emit};
+use crate::notice::Notice;
+use crate::spec::{self, Control, MaskPointers, RangeUse, Status, msr};
+
+/// Whether the MSR is the unit's to answer, if only with #GP.
+pub const fn owns_msr(index: u32) -> bool {
+    matches!(
+        index,
+        msr::OUTPUT_BASE..=msr::OUTPUT_MASK_PTRS
+            | msr::CTL..=msr::CR3_MATCH
+            | msr::ADDR0_A..=msr::ADDR3_B
+    )
+}
+
+/// What a guest asks for as it sets TraceEn. The unit needs flow from the next instruction on.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// What is to be traced.
+    pub config: Config,
+    /// The buffer is so small that flow which comes in bursts would run into its STOP.
+    pub needs_prompt_pmis: bool,
+}
+
+impl<M: GuestMemory> IntelPt<M> {
+    /// Answers RDMSR. All flow must have been delivered.
+    pub fn read_msr(&self, index: u32) -> Result<u64, GeneralProtection> {
+        match index {
+            msr::OUTPUT_BASE => Ok(self.output.pointers.base),
+            msr::OUTPUT_MASK_PTRS => Ok(self.output.pointers.mask.into_bits()),
+            msr::CTL => Ok(self.control.into_bits()),
+            msr::STATUS => {
+                let Some(encoder) = &self.encoder else { return Ok(self.status.into()) };
+                let filter = encoder.in_range() && self.features.packets.address_filters();
+                let status = self.counting_bytes().with_trigger(true).with_filter(filter);
+                Ok(status.with_context(encoder.in_context()).into())
+            }
+            msr::CR3_MATCH if self.features.packets.cr3_filter() => Ok(self.cr3_match),
+            _ => self.bound(index).map(|bound| self.bounds[bound]),
+        }
+    }
+
+    /// Takes a WRMSR at time `tsc`. All flow up to the instruction must have been delivered, and
+    /// `next` is the place of the instruction after it.
+    pub fn write_msr(
+        &mut self,
+        index: u32,
+        value: u64,
+        next: Place,
+        tsc: u64,
+    ) -> Result<(), GeneralProtection> {
+        self.store(index, value, next, tsc).inspect_err(|_| {
+            let keeps_tracing = index != msr::CTL || Control::from(value).trace();
+            self.output.note(if self.control.trace() && keeps_tracing {
+                Notice::WrittenWhileTracing(index)
+            } else {
+                Notice::Refused(index, value)
+            });
+        })
+    }
+
+    fn store(
+        &mut self,
+        index: u32,
+        value: u64,
+        next: Place,
+        tsc: u64,
+    ) -> Result<(), GeneralProtection> {
+        match index {
+            msr::CTL if self.nesting.is_some() && !self.works_under_vmx => {
+                return Err(GeneralProtection);
+            }
+            msr::CTL => self.write_control(value.into(), next, tsc)?,
+            _ if self.control.trace() => return Err(GeneralProtection),
+            msr::OUTPUT_BASE => self.output.pointers.base = only(value, spec::OUTPUT_BASE_BITS)?,
+            msr::OUTPUT_MASK_PTRS => {
+                self.output.pointers.mask = (value | MaskPointers::new().into_bits()).into();
+            }
+            msr::STATUS => {
+                let kept = Status::new().with_error(true).with_stopped(true);
+                let kept = kept.with_packet_byte_count(self.most_counted_bytes());
+                let accepted = kept.with_filter(true).with_context(true).with_trigger(true);
+                self.status = (only(value, accepted.into())? & kept.into_bits()).into();
+            }
+            msr::CR3_MATCH if self.features.packets.cr3_filter() => {
+                self.cr3_match = only(value, spec::CR3_MATCH_BITS)?;
+            }
+            _ if x86::is_canonical(value) => self.bounds[self.bound(index)?] = value,
+            _ => return Err(GeneralProtection),
+        }
+        Ok(())
+    }
+
+    /// Whether TraceEn is set.
+    pub fn is_enabled(&self) -> bool {
+        self.control.trace()
+    }
+
+    /// What the unit would need after a WRMSR, if that is one which sets TraceEn.
+    pub fn request(&self, index: u32, value: u64) -> Option<Request> {
+        let control = Control::from(value);
+        (index == msr::CTL && control.trace()).then(|| Request {
+            config: self.config(control),
+            needs_prompt_pmis: control.topa() && self.output.is_cramped(),
+        })
+    }
+
+    /// The place in `bounds` of an address register that exists.
+    fn bound(&self, index: u32) -> Result<usize, GeneralProtection> {
+        let bound = index.wrapping_sub(msr::ADDR0_A);
+        let exists = bound < 2 * u32::from(self.features.ranges.address_ranges());
+        exists.then_some(bound as usize).ok_or(GeneralProtection)
+    }
+
+    /// PacketByteCnt is reserved on a unit whose PSB period is fixed.
+    fn most_counted_bytes(&self) -> u32 {
+        if self.features.packets.psb_and_cyc() { Status::MAX_PACKET_BYTE_COUNT } else { 0 }
+    }
+
+    pub(super) fn counting_bytes(&self) -> Status {
+        self.encoder.as_ref().map_or(self.status, |encoder| {
+            let count = encoder.bytes_since_psb() as u32 & self.most_counted_bytes();
+            self.status.with_packet_byte_count(count)
+        })
+    }
+
+    pub(super) fn write_control(
+        &mut self,
+        new: Control,
+        next: Place,
+        tsc: u64,
+    ) -> Result<(), GeneralProtection> {
+        let old = self.control;
+        if !self.features.offer(new) || old.trace() && new.trace() && new != old {
+            return Err(GeneralProtection);
+        }
+        (self.control, self.tsc) = (new, tsc);
+        let outcome = match (old.trace(), new.trace(), &mut self.encoder) {
+            (false, true, _) => self.enable(next),
+            (true, false, Some(encoder)) => emit(encoder.end(), &mut self.output, &mut self.faults),
+            _ => Ok(()),
+        };
+        self.conclude(outcome);
+        Ok(())
+    }
+
+    pub(super) fn config(&self, control: Control) -> Config {
+        let range = |n: usize| {
+            let (first, last) = (self.bounds[2 * n], self.bounds[2 * n + 1]);
+            let stops = control.range_use(n) == RangeUse::Stop;
+            (control.range_use(n) != RangeUse::None).then_some(Range { first, last, stops })
+        };
+        Config {
+            kernel: control.os(),
+            user: control.user(),
+            cr3: control.cr3_filter().then_some(self.cr3_match),
+            ranges: Ranges(std::array::from_fn(range)),
+            spell_out_exits: false,
+            branches: control.branches(),
+            omit_tnt: control.disable_tnt(),
+            compress_returns: !control.disable_return_compression(),
+            linear_addresses: self.features.linear_addresses(),
+            ptwrite: control.ptwrite(),
+            fup_on_ptwrite: control.fup_on_ptwrite(),
+            tsc: control.tsc(),
+            mtc_frequency: control.mtc().then_some(control.mtc_frequency()),
+            cyc_threshold: control.cyc().then_some(control.least_cycles()),
+            psb_period: control.psb_period(),
+            clock: self.clock,
+        }
+    }
+}
+
+/// `value`, unless it has a bit that is not `allowed`.
+fn only(value: u64, allowed: u64) -> Result<u64, GeneralProtection> {
+    (value & !allowed == 0).then_some(value).ok_or(GeneralProtection)
+}
