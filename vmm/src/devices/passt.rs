@@ -116,10 +116,7 @@ impl Drop for Passt {
 
 /// The host's own, or else Debian's.
 fn program(cache: &Cache) -> Result<Command, Error> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    match std::env::split_paths(&path)
-        .find_map(|directory| programs::program(&directory.join("passt")))
-    {
+    match programs::on_path("passt") {
         Some(program) => Ok(Command::new(program)),
         None => Ok(cache.packages(&["passt"])?.command("passt")),
     }

@@ -22,12 +22,14 @@ pub fn search_path() -> OsString {
     env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into())
 }
 
+pub fn on_path(name: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path()).find_map(|directory| program(&directory.join(name)))
+}
+
 /// The perf on the PATH, if it can work in a guest.
 pub fn perf() -> Option<PathBuf> {
-    let perf =
-        env::split_paths(&search_path()).find_map(|directory| program(&directory.join("perf")));
     // A script in its place picks a perf by `uname -r`, and has none for the guest's kernel.
-    perf.filter(|perf| is_elf(perf))
+    on_path("perf").filter(|perf| is_elf(perf))
 }
 
 fn is_elf(path: &Path) -> bool {
