@@ -82,8 +82,10 @@ on_both_kernels!(
 fn stress_ng_verifies_its_stressors() {
     let packages = images::Cache::for_user().unwrap().packages(&["stress-ng"]).unwrap();
     let vm = four_cpus("6.12");
-    let script = "stress-ng --verify --timeout 3 --cpu 4 --vm 2 --vm-bytes 16M --fork 2 --futex 2 \
-        --signal 2 --yaml report --metrics-brief";
+    // Counts, since a busy host may start no stressor in a given time. Each must follow its stressor.
+    let script = "stress-ng --verify --cpu 4 --cpu-ops 2600 --vm 2 --vm-bytes 16M --vm-ops 13000 \
+        --fork 2 --fork-ops 600 --futex 2 --futex-ops 3000 --signal 2 --signal-ops 100000 \
+        --yaml report --metrics-brief";
     let mut command =
         vm.command(&["sh", "-ec", &format!("PATH=$TOOLS:$PATH; {script}; dmesg >dmesg")]);
     command
