@@ -1,5 +1,6 @@
 //! Flow: what a vCPU did. Sources produce it, and know nothing of the sinks that encode it.
 
+use bytemuck::{Pod, Zeroable};
 use x86::{CodeSize, VcpuState};
 
 use crate::ledger::Cause;
@@ -142,7 +143,7 @@ pub enum Kind {
 /// Translated code appends these with two plain stores, so the layout is fixed: the address in bits
 /// 47:0, the [`Outcomes`] in bits 55:48, the [`Kind`] in bits 57:56 and a count of instructions in
 /// bits 63:58. A record may hold nothing but that count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Branch(u64);
 
@@ -209,6 +210,12 @@ impl Branch {
         matches!(self.kind(), Kind::Conditional)
             && self.address() != 0
             && self.outcomes().bits() & 1 == 0
+    }
+
+    /// All ones for a return or a jump, and else zero.
+    #[inline]
+    pub(crate) const fn indirect_mask(self) -> u64 {
+        ((self.0 << 6) as i64 >> 63) as u64
     }
 
     /// How many values [`shape`](Self::shape) has.

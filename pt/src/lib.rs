@@ -27,8 +27,6 @@
 //! assert!(packets.ends_with(&[Packet::Tnt(0b110), Packet::Tip(0x2000)]));
 //! ```
 
-#![forbid(unsafe_code)]
-
 pub mod decode;
 pub mod encoder;
 pub mod flow;

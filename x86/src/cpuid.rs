@@ -214,6 +214,15 @@ pub fn host_is_intel() -> bool {
     *IS_INTEL
 }
 
+/// Whether its PEXT and PDEP, if it has them, take a few cycles. Before Zen 3, AMD's take hundreds.
+pub fn host_has_fast_pext() -> bool {
+    const ZEN_3_EXTENDED_FAMILY: u32 = 0xA;
+    static IS_FAST: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        host_is_intel() || std::arch::x86_64::__cpuid(1).eax >> 20 & 0xFF >= ZEN_3_EXTENDED_FAMILY
+    });
+    *IS_FAST
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

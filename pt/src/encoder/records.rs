@@ -33,7 +33,7 @@ impl Stream {
 
     fn in_chunks(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
         if records.len() <= CHUNK_RECORDS {
-            return self.near_branches(records, out);
+            return self.near.encode(records, out);
         }
         let chunks = records.len().div_ceil(CHUNK_RECORDS);
         let step = end_tsc.saturating_sub(self.tsc) / chunks as u64;
@@ -44,21 +44,12 @@ impl Stream {
             if out.len() >= self.psb_due_at
                 && let Some(last) = chunk.iter().position(|&record| is_indirect(record))
             {
-                self.near_branches(&chunk[..=last], out);
+                self.near.encode(&chunk[..=last], out);
                 self.psb(Some(chunk[last].address()), tsc, out);
                 chunk = &chunk[last + 1..];
             }
-            self.near_branches(chunk, out);
+            self.near.encode(chunk, out);
             tsc += step;
-        }
-    }
-
-    #[inline]
-    fn near_branches(&mut self, records: &[Branch], out: &mut Writer<'_>) {
-        if self.config.compress_returns {
-            self.near.encode::<true>(records, out);
-        } else {
-            self.near.encode::<false>(records, out);
         }
     }
 
@@ -112,13 +103,10 @@ impl Stream {
             }
         }
         if self.config.omit_tnt {
-            self.near_branches(
-                &[Branch::new(Outcomes::NONE, record.kind(), record.address())],
-                out,
-            );
+            self.near.encode(&[Branch::new(Outcomes::NONE, record.kind(), record.address())], out);
             self.near.discard();
         } else {
-            self.near_branches(&[record], out);
+            self.near.encode(&[record], out);
         }
     }
 

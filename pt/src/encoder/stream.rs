@@ -47,7 +47,7 @@ impl Stream {
             stamp_due: false,
             reported_size: None,
             psb_due_at: 0,
-            near: NearBranches::new(),
+            near: NearBranches::new(config.compress_returns),
             timing: Timing::new(&config, tsc),
             nesting: Nesting::default(),
             next_nesting: None,

@@ -11,15 +11,29 @@ pub(crate) struct Tnt(u64);
 impl Tnt {
     pub const EMPTY: Self = Self(1);
     /// As many results as eight short packets, and so one store, hold.
-    const CAPACITY: u32 = 48;
+    pub const CAPACITY: u32 = 48;
+    /// Where those packets have them.
+    pub const SPREAD: u64 = 0x7E7E_7E7E_7E7E_7E7E;
+
+    #[inline(always)]
+    pub fn new(bits: u64, count: u32) -> Self {
+        Self(1 << count | bits)
+    }
+
+    /// The results, without the 1.
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0 ^ 1 << self.len()
+    }
 
     #[inline(always)]
     pub fn push(&mut self, results: Results) {
         self.0 = self.0.wrapping_mul(results.scale.into()) | u64::from(results.bits);
     }
 
+    #[inline(always)]
     pub fn len(self) -> u32 {
-        self.0.ilog2()
+        (self.0 | 1).ilog2()
     }
 
     /// Whether the results, or the 1 before them, have a bit of `mask`.
@@ -46,7 +60,7 @@ impl Results {
 /// How some number of results is cut into short TNT packets. Only the first may be partial.
 #[derive(Clone, Copy)]
 struct TntLayout {
-    /// The stop bits of the full packets, newest packet in the lowest byte.
+    /// The stop bits, with the newest packet in the lowest byte.
     stop_bits: u64,
     packets: u8,
 }
@@ -56,8 +70,9 @@ static TNT_LAYOUTS: [TntLayout; 64] = {
     let mut count = 1;
     while count <= Tnt::CAPACITY {
         let full_bytes = ((1u128 << (count / 6 * 8)) - 1) as u64;
+        let partial = if count % 6 == 0 { 0 } else { 2 << (count / 6 * 8 + count % 6) };
         layouts[count as usize] = TntLayout {
-            stop_bits: 0x8080_8080_8080_8080 & full_bytes,
+            stop_bits: 0x8080_8080_8080_8080 & full_bytes | partial,
             packets: count.div_ceil(6) as u8,
         };
         count += 1;
@@ -122,12 +137,19 @@ impl<'a> Writer<'a> {
         if bits < 1 << 7 {
             return self.put(bits << 1, usize::from(bits != Tnt::EMPTY.0));
         }
-        let layout = TNT_LAYOUTS[(bits | 1).ilog2() as usize];
+        let count = Tnt(bits).len();
         // Spread the groups of six bits over bytes.
         let bits = bits & 0xFF_FFFF | (bits & 0xFFFF_FF00_0000) << 8;
         let bits = bits & 0x0000_0FFF_0000_0FFF | (bits & 0x00FF_F000_00FF_F000) << 4;
         let bits = (bits & 0x003F_003F_003F_003F) << 1 | (bits & 0x0FC0_0FC0_0FC0_0FC0) << 3;
-        let newest_first = bits | layout.stop_bits;
+        self.spread_tnt(bits, count);
+    }
+
+    /// Writes `count` results, which lie in the low bits of [`Tnt::SPREAD`], as short packets.
+    #[inline(always)]
+    pub fn spread_tnt(&mut self, results: u64, count: u32) {
+        let layout = TNT_LAYOUTS[count as usize % TNT_LAYOUTS.len()];
+        let newest_first = results | layout.stop_bits;
         let oldest_first = newest_first.swap_bytes().rotate_left(u32::from(layout.packets) * 8);
         self.put(oldest_first, layout.packets.into());
     }

@@ -1,9 +1,12 @@
-//! Near branches. This loop sees every record of every traced batch.
+//! Near branches: every record of every traced batch passes through here.
 //!
-//! The kind of the next record is as hard to predict as the guest's own branches, so the loop does
-//! not branch on it: calls, compressed returns and conditionals all take the same path.
+//! [`Wide`] takes long runs of them where the host allows, and a loop the rest. The kind of the next
+//! record is as hard to predict as the guest's own branches, so neither branches on it.
 
-use crate::flow::{Branch, Kind};
+mod wide;
+
+use self::wide::Wide;
+use crate::flow::{Branch, Kind, Outcomes};
 use crate::packet::{Results, Tnt, Writer};
 
 /// The most bytes that one record adds: a full set of TNT packets and a TIP.
@@ -11,6 +14,9 @@ pub(super) const MAX_RECORD_BYTES: usize = 8 + 7;
 
 /// The most records for one call of [`NearBranches::encode`].
 pub(super) const MAX_RECORDS: usize = 64;
+
+/// Fewer records than this are not worth padding to a chunk.
+const MIN_WIDE_RECORDS: usize = 16;
 
 /// The bytes that such a call may touch.
 pub(super) const WINDOW: usize = MAX_RECORDS * MAX_RECORD_BYTES + Writer::SLACK;
@@ -80,11 +86,14 @@ pub(super) struct NearBranches {
     /// Return addresses, the newest at `RETURN_DEPTH + top`. A [`BARRIER`] lies under the oldest usable one.
     returns: [u64; RETURN_DEPTH + 257],
     top: u8,
+    compresses_returns: bool,
+    wide: Option<Wide>,
 }
 
 impl NearBranches {
-    pub fn new() -> Self {
-        Self { tnt: Tnt::EMPTY, returns: [BARRIER; _], top: MIDDLE }
+    pub fn new(compresses_returns: bool) -> Self {
+        let wide = Wide::detect();
+        Self { tnt: Tnt::EMPTY, returns: [BARRIER; _], top: MIDDLE, compresses_returns, wide }
     }
 
     /// Writes the pending TNT bits, as must happen before any other packet.
@@ -112,17 +121,31 @@ impl NearBranches {
         self.returns[RETURN_DEPTH + usize::from(self.top)] = BARRIER;
     }
 
-    #[inline(never)]
-    pub fn encode<const COMPRESS_RETURNS: bool>(
-        &mut self,
-        records: &[Branch],
-        out: &mut Writer<'_>,
-    ) {
+    #[inline]
+    pub fn encode(&mut self, records: &[Branch], out: &mut Writer<'_>) {
         debug_assert!(records.len() <= MAX_RECORDS);
         if usize::from(self.top.abs_diff(MIDDLE)) >= usize::from(MIDDLE) - MAX_RECORDS {
             let oldest = usize::from(std::mem::replace(&mut self.top, MIDDLE));
             self.returns.copy_within(oldest..=oldest + RETURN_DEPTH, MIDDLE.into());
         }
+        match (self.wide, records.try_into()) {
+            (Some(wide), Ok(chunk)) => wide.encode(self, chunk, out),
+            (Some(wide), Err(_)) if records.len() >= MIN_WIDE_RECORDS => {
+                let mut chunk = [Branch::new(Outcomes::NONE, Kind::Conditional, 0); MAX_RECORDS];
+                chunk[..records.len()].copy_from_slice(records);
+                wide.encode(self, &chunk, out);
+            }
+            _ if self.compresses_returns => self.encode_each::<true>(records, out),
+            _ => self.encode_each::<false>(records, out),
+        }
+    }
+
+    #[inline(never)]
+    fn encode_each<const COMPRESS_RETURNS: bool>(
+        &mut self,
+        records: &[Branch],
+        out: &mut Writer<'_>,
+    ) {
         let (mut tnt, mut top, returns) = (self.tnt, usize::from(self.top), &mut self.returns);
         out.in_window::<WINDOW>(|out| {
             for &record in records {
@@ -152,5 +175,83 @@ impl NearBranches {
             }
         });
         (self.tnt, self.top) = (tnt, top as u8);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::packet::{Packet, Reader};
+
+    /// Records whose mix differs from seed to seed: deep or shallow, with many bits or few, and with
+    /// some returns that go astray.
+    fn records(rng: &mut Rng) -> Vec<Branch> {
+        let weights = [(); 4].map(|()| [0, 1, 10, 100][rng.usize(..4)]);
+        let kinds =
+            [Kind::Conditional, Kind::Call, Kind::Return, Kind::Jump].into_iter().zip(weights);
+        let kinds = kinds.flat_map(|(kind, weight)| vec![kind; weight]);
+        let kinds: Vec<_> = kinds.chain([Kind::Call, Kind::Return]).collect();
+        let (fewest, mut calls) = (rng.u32(..=Outcomes::CAPACITY), Vec::new());
+        let most = rng.u32(fewest..=Outcomes::CAPACITY);
+        let record = |index: usize| {
+            let outcomes = (0..rng.u32(fewest..=most))
+                .fold(Outcomes::NONE, |so_far, _| so_far.then(rng.bool()));
+            let (kind, mut address) =
+                (kinds[rng.usize(..kinds.len())], rng.u64(..) >> rng.u32(16..56));
+            // Calls and returns trade their weights now and then, so deep stacks are unwound.
+            let kind = match kind {
+                Kind::Call if index % 400 >= 200 => Kind::Return,
+                Kind::Return if index % 400 >= 200 => Kind::Call,
+                kind => kind,
+            };
+            match kind {
+                Kind::Call => calls.push(address),
+                Kind::Return => {
+                    address = calls.pop().filter(|_| rng.u8(..) != 0).unwrap_or(address)
+                }
+                _ => {}
+            }
+            Branch::new(outcomes, kind, address)
+                .with_instructions(rng.u8(..=Branch::MAX_INSTRUCTIONS))
+        };
+        (0..2000).map(record).collect()
+    }
+
+    /// What the packets say, with a TNT packet for each result.
+    fn encoded(mut near: NearBranches, mut records: &[Branch], rng: &mut Rng) -> Vec<Packet> {
+        let mut bytes = vec![0; records.len() * MAX_RECORD_BYTES + WINDOW];
+        let mut out = Writer::new(&mut bytes, Writer::NO_LAST_IP);
+        while !records.is_empty() {
+            let len = rng.usize(1..2 * MAX_RECORDS).min(MAX_RECORDS).min(records.len());
+            near.encode(records.split_off(..len).unwrap(), &mut out);
+        }
+        near.flush(&mut out);
+        let len = out.len();
+        let singly = |packet| match packet {
+            Packet::Tnt(bits) => {
+                (0..bits.ilog2()).rev().map(|bit| Packet::Tnt(2 | bits >> bit & 1)).collect()
+            }
+            other => vec![other],
+        };
+        Reader::new(&bytes[..len]).flat_map(singly).collect()
+    }
+
+    #[test]
+    fn chunks_say_what_single_records_do() {
+        if Wide::detect().is_none() {
+            _ = writeln!(std::io::stderr(), "SKIPPED: this host encodes record by record");
+            return;
+        }
+        for seed in 0..300 {
+            let mut rng = Rng::with_seed(seed);
+            let (records, near) = (records(&mut rng), || NearBranches::new(seed % 8 != 0));
+            let expected = encoded(NearBranches { wide: None, ..near() }, &records, &mut rng);
+            assert!(!expected.is_empty());
+            assert!(encoded(near(), &records, &mut rng) == expected, "seed {seed}");
+        }
     }
 }
