@@ -243,6 +243,7 @@ mod tests {
     fn only_some_leaves_look_at_the_subleaf() {
         assert_eq!(table().get(1, 77), table().get(1, 0));
         assert_ne!(table().get(7, 0), Leaf::default());
+        assert_eq!((table().get(7, 0).eax, table().get(7, 1).eax), (1, 1 << 11));
         assert_eq!(table().get(7, 77), Leaf::default());
     }
 

@@ -32,7 +32,7 @@ macro_rules! bits {
 }
 
 /// Every word that has a bit set on this host.
-pub fn offered() -> [(Word, u32); 9] {
+pub fn offered() -> [(Word, u32); 11] {
     use Register::{Eax, Ecx, Edx};
 
     let leaf_1_edx = bits! {
@@ -80,6 +80,9 @@ pub fn offered() -> [(Word, u32); 9] {
         (word(6, Eax), bits! { ALWAYS_RUNNING_APIC_TIMER = 2 }),
         (LEAF_7_EBX, leaf_7_ebx),
         (word(7, Edx), bits! { FSRM = 4, ARCH_CAPABILITIES = 29 }),
+        (word(7, Eax), bits! { HAS_SUBLEAF_1 = 0 }),
+        // Without it, Linux clears user memory a word at a time.
+        (Word { subleaf: Some(1), ..word(7, Eax) }, bits! { FSRS = 11 }),
         // No kvmclock: Linux would prefer it to the TSC, and traces would lose their time.
         (word(0x4000_0001, Eax), bits! { NO_IO_DELAY = 1 }),
         (word(0x8000_0001, Ecx), bits! { LAHF = 0, LZCNT = 5 if "lzcnt", PREFETCHW = 8 }),
