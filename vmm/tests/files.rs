@@ -147,6 +147,15 @@ fn perf_can_record_into_the_working_directory() {
     }
 }
 
+/// With FUSE's own limits, perf sleeps while its buffer fills.
+#[test]
+fn a_share_has_room_for_a_burst_of_dirty_pages() {
+    for vm in each_kernel() {
+        let script = "cd /sys/class/bdi/$(mountpoint -d .) && cat min_ratio max_ratio";
+        assert_eq!(vm.shell(script).success(), "10\n25\n");
+    }
+}
+
 #[test]
 fn what_a_lingering_process_wrote_reaches_the_host() {
     for vm in each_kernel() {

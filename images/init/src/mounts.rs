@@ -3,10 +3,11 @@
 use std::ffi::{CStr, CString, OsStr};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
 use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG};
+use rustix::fs::{major, minor};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 
@@ -108,7 +109,22 @@ pub fn mount(kind: &str, target: &str, options: &CStr) -> Result<()> {
 }
 
 fn mount_share(tag: &str, target: &Path, flags: MountFlags) -> Result<()> {
-    mount_source(tag, "virtiofs", target, flags, c"")
+    mount_source(tag, "virtiofs", target, flags, c"")?;
+    if !flags.contains(MountFlags::RDONLY) {
+        allow_bursts_of_writes(target);
+    }
+    Ok(())
+}
+
+/// Linux lets a FUSE mount have a hundredth of all dirty pages, and none at first. perf would sleep
+/// in the middle of emptying its buffer, and lose trace.
+fn allow_bursts_of_writes(share: &Path) {
+    let Ok(device) = fs::metadata(share).map(|it| it.dev()) else { return };
+    let settings = format!("/sys/class/bdi/{}:{}", major(device), minor(device));
+    for (setting, percent) in [("max_ratio", "25"), ("min_ratio", "10")] {
+        // A share without them is only slower.
+        _ = fs::write(format!("{settings}/{setting}"), percent);
+    }
 }
 
 fn mount_source(

@@ -19,9 +19,9 @@ pub const TIME_LIMIT: &str = "600";
 /// The RAM of each guest.
 pub const MEMORY: &str = "2G";
 
-/// Takes the event, then the command. The buffer is large enough that perf, which shares the one vCPU
-/// with the workload, always drains it in time.
-const TRACE: &str = r#"exec perf record --quiet --no-buildid -m ,16M -e "$@""#;
+/// Takes the event, then the command. perf shares the one vCPU with the workload, and must preempt it
+/// to drain the buffer in time.
+const TRACE: &str = r#"exec perf record --quiet --no-buildid --realtime=1 -m ,16M -e "$@""#;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Platform {
