@@ -38,6 +38,9 @@ pub trait Bus {
     /// Takes a write of at most 8 bytes to a physical address that is not RAM.
     fn write_mmio(&mut self, address: u64, data: &[u8]);
 
+    /// Hears of each physical page of RAM whose data enters a TLB, so it must be cheap.
+    fn uses_ram(&mut self, _page: u64) {}
+
     /// Reads an MSR that is not part of [`x86::VcpuState`]. All flow has been delivered.
     fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection>;
 

@@ -173,6 +173,7 @@ impl Core<'_> {
         let Some(host_page) = self.ram.host_address(mapping.frame).map(|host| host as u64) else {
             return Ok(Target::Device(physical));
         };
+        self.bus.uses_ram(mapping.frame);
         let host = host_page + offset;
         if is_watched {
             return Ok(Target::Code { host, physical });

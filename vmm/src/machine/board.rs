@@ -14,6 +14,7 @@ use super::kvm::KvmVm;
 use super::observations::Observations;
 use super::pause::Pause;
 use super::placement::Placement;
+use super::prefault::Prefault;
 use super::trial::Trial;
 use super::tsc::GuestTsc;
 use super::{Interrupts, Processor, Subscriber};
@@ -29,6 +30,7 @@ use crate::switch::Switch;
 #[derive(Clone)]
 pub struct Board {
     pub ram: Ram,
+    pub prefault: Prefault,
     pub kvm: Option<Arc<KvmVm>>,
     pub placement: Arc<Placement>,
     pub interrupts: Interrupts,

@@ -14,6 +14,7 @@ mod observing;
 mod on_kvm;
 mod pause;
 mod placement;
+mod prefault;
 mod profile;
 mod running;
 mod tracing;
@@ -56,6 +57,7 @@ pub use kvm::probe_host_pt;
 use kvm::{KvmVcpu, KvmVm};
 pub use observations::{Kind, Observation, Observations, Order};
 use placement::Placement;
+use prefault::Prefault;
 pub use profile::{PROFILES, Processor, describe_profiles};
 pub use running::{Remote, Running};
 use trial::Trial;
@@ -195,7 +197,9 @@ impl Machine {
         );
         let sink = Arc::new(interrupts.clone());
         let devices = Devices::new(sink, pci.clone(), bus_watcher(kvm.clone()), console, power);
+        let (prefault, mut prefaulter) = Prefault::new(ram.memory());
         let board = Board {
+            prefault,
             devices: devices.into(),
             dormancy: Arc::new(Dormancy::new(cpus, apics.clone())),
             trial: Trial::new(self.trial, ram.memory(), boot.kernel.path(), &switch).into(),
@@ -228,6 +232,10 @@ impl Machine {
                 }
             })?;
         }
+        board.spawn("prefault", Role::Events, move || {
+            prefaulter.run();
+            Ok(())
+        })?;
         let vcpus_stopped = start_vcpus(&board, &state)?;
         if board.kvm.is_some() {
             let placement = board.placement.clone();

@@ -261,6 +261,10 @@ impl Bus for Vcpu {
         }
     }
 
+    fn uses_ram(&mut self, page: u64) {
+        self.board.prefault.note_use(page);
+    }
+
     fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
         self.hit_msr_tracepoints();
         match index {
