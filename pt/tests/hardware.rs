@@ -1,7 +1,7 @@
 //! Streams from real processors, which lie outside the project, in `../shared/traces`.
+//! Tests that are built without them count as ignored.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 
 use ptvmm_pt::flow::{Event, Place};
@@ -13,15 +13,11 @@ const STREAMS: [(&str, &str); 3] =
     [("kvm-host", "pt_example_trace.bin"), ("quipper", "cpu0.pt"), ("quipper", "cpu3.pt")];
 
 /// A stream, and what libipt and perf find in it.
-fn load((folder, name): (&str, &str)) -> Option<(Vec<u8>, Value)> {
+fn load((folder, name): (&str, &str)) -> (Vec<u8>, Value) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/traces").join(folder);
-    let Ok(expected) = std::fs::read(folder.join("expected.json")) else {
-        // The test harness would hide what `eprintln!` says.
-        _ = writeln!(std::io::stderr(), "SKIPPED {name}: there is no {}", folder.display());
-        return None;
-    };
+    let expected = std::fs::read(folder.join("expected.json")).unwrap();
     let expected: Value = serde_json::from_slice(&expected).unwrap();
-    Some((std::fs::read(folder.join(name)).unwrap(), expected["files"][name].clone()))
+    (std::fs::read(folder.join(name)).unwrap(), expected["files"][name].clone())
 }
 
 /// The whole, and pieces of up to 3 and up to 5,000 bytes.
@@ -34,9 +30,10 @@ fn cuttings(bytes: &[u8]) -> [Vec<&[u8]>; 3] {
     })
 }
 
+#[test_with::path(../shared/traces)]
 #[test]
 fn packets_are_counted_as_libipt_and_perf_count_them() {
-    for (bytes, expected) in STREAMS.into_iter().filter_map(load) {
+    for (bytes, expected) in STREAMS.map(load) {
         let start = expected["bytes_before_first_psb"].as_u64().unwrap() as usize;
         assert_eq!(ptvmm_pt::packet::find_psb(&bytes), Some(start));
         for pieces in cuttings(&bytes[start..]) {
@@ -58,10 +55,11 @@ fn packets_are_counted_as_libipt_and_perf_count_them() {
     }
 }
 
+#[test_with::path(../shared/traces)]
 #[test]
 fn every_entry_and_exit_is_found_and_only_the_guests_flow_is_kept() {
     const HOST_CR3: u64 = 0xB2D_3E00 << 5;
-    let Some((bytes, expected)) = load(STREAMS[0]) else { return };
+    let (bytes, expected) = load(STREAMS[0]);
     let format = HostFormat {
         rates: Rates { tsc_ratio: (1, 1), mtc_frequency: 0 },
         linear_addresses: false,

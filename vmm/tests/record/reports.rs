@@ -1,7 +1,6 @@
 //! `ptvmm report`.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::Path;
 
 use serde_json::Value;
@@ -46,13 +45,11 @@ fn a_guests_own_files_are_decoded_in_either_format() {
     );
 }
 
+#[test_with::path(../shared/traces)]
 #[test]
 fn real_hardwares_packets_are_counted_without_their_code() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/traces/quipper");
-    let Ok(expected) = fs::read(folder.join("expected.json")) else {
-        _ = writeln!(std::io::stderr(), "SKIPPED: there is no {}", folder.display());
-        return;
-    };
+    let expected = fs::read(folder.join("expected.json")).unwrap();
     let (vm, expected) =
         (Vm::new(), serde_json::from_slice::<Value>(&expected).unwrap()["files"].take());
     let [first, second, both] = ["cpu0.pt", "cpu3.pt", "perf.data.intel_pt-4.14"]

@@ -92,7 +92,7 @@ pub(super) struct NearBranches {
 
 impl NearBranches {
     pub fn new(compresses_returns: bool) -> Self {
-        let wide = Wide::detect();
+        let wide = Wide::where_faster();
         Self { tnt: Tnt::EMPTY, returns: [BARRIER; _], top: MIDDLE, compresses_returns, wide }
     }
 
@@ -180,8 +180,6 @@ impl NearBranches {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use fastrand::Rng;
 
     use super::*;
@@ -242,16 +240,14 @@ mod tests {
 
     #[test]
     fn chunks_say_what_single_records_do() {
-        if Wide::detect().is_none() {
-            _ = writeln!(std::io::stderr(), "SKIPPED: this host encodes record by record");
-            return;
-        }
+        let wide = Some(Wide::detect().expect("the tests need a host with AVX2 and BMI2"));
         for seed in 0..300 {
             let mut rng = Rng::with_seed(seed);
             let (records, near) = (records(&mut rng), || NearBranches::new(seed % 8 != 0));
             let expected = encoded(NearBranches { wide: None, ..near() }, &records, &mut rng);
             assert!(!expected.is_empty());
-            assert!(encoded(near(), &records, &mut rng) == expected, "seed {seed}");
+            let in_chunks = encoded(NearBranches { wide, ..near() }, &records, &mut rng);
+            assert!(in_chunks == expected, "seed {seed}");
         }
     }
 }

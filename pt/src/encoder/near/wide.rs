@@ -23,18 +23,22 @@ const GROUPS: usize = MAX_RECORDS / GROUP;
 
 type Chunk = [Branch; MAX_RECORDS];
 
-/// Proof that the host has the instructions, and is quick at them.
+/// Proof that the host has the instructions.
 #[derive(Clone, Copy, Debug)]
 pub struct Wide(());
 
 impl Wide {
+    pub fn where_faster() -> Option<Self> {
+        Self::detect().filter(|_| x86::cpuid::host_has_fast_pext())
+    }
+
     pub fn detect() -> Option<Self> {
         let has_all = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
             && is_x86_feature_detected!("lzcnt")
             && is_x86_feature_detected!("popcnt");
-        (has_all && x86::cpuid::host_has_fast_pext()).then_some(Self(()))
+        has_all.then_some(Self(()))
     }
 
     #[inline]
