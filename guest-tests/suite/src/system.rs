@@ -7,6 +7,8 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -51,6 +53,24 @@ pub fn hog_the_cpu() -> Outcome {
         libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
     };
     checked(status.into()).doing("become a real-time task")
+}
+
+/// Sleeps until another task has had the CPU. One sleep is not enough: if the host stalls the
+/// vCPU, the timer can expire before the thread has left it.
+pub fn switch_away() {
+    let before = voluntary_switches();
+    while voluntary_switches() == before {
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn voluntary_switches() -> i64 {
+    // SAFETY: zero is valid for every field, and the call writes one `rusage`.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nvcsw
+    }
 }
 
 /// Asks the kernel itself, and not the vDSO, so that a trace shows when.

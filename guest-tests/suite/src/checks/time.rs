@@ -59,7 +59,7 @@ fn each_sleep_has(mut tracer: Tracer, kind: u32) -> Outcome {
     tracer.during(|_| {
         for round in 0..6 {
             count(round * 100..round * 100 + 10);
-            sleep(Duration::from_millis(2));
+            system::switch_away();
         }
         Ok(())
     })?;
