@@ -1,10 +1,7 @@
 //! The guests of `guest-tests/bare-metal/`, which check the architecture's rules from tables.
 
-mod common;
-mod tracing;
-
-use common::Vm;
-use tracing::bare_metal::{assert_passed, build};
+use crate::common::Vm;
+use crate::tracing::bare_metal::{assert_passed, build};
 
 fn passes(guest: &str) {
     assert_passed(&build(Vm::new().time_limit(30), guest, &[]).boot().success());

@@ -1,11 +1,8 @@
 //! The trace holds exactly the instructions that the host's CPU runs for the same program.
 
-mod common;
-mod tracing;
-
-use common::Vm;
-use tracing::Recording;
-use tracing::exactness::{self, PROGRAMS, assert_same, build_and_step};
+use crate::common::{KERNELS, Vm};
+use crate::tracing::Recording;
+use crate::tracing::exactness::{self, PROGRAMS, assert_same, build_and_step};
 
 fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording> {
     exactness::assert_exact(&Vm::new().kernel(kernel).time_limit(180), options, programs, "")
@@ -36,7 +33,7 @@ fn with_cycles_and_the_extreme_periods() {
 
 #[test]
 fn in_32_bit_programs() {
-    for kernel in common::KERNELS {
+    for kernel in KERNELS {
         assert_exact(
             kernel,
             "-e intel_pt//u",

@@ -1,13 +1,12 @@
 //! The host's files through the stock virtio-fs driver. The judge is the same work done natively.
 
-mod common;
-
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use common::{KERNELS, Output, Vm};
 use tempfile::tempdir;
+
+use crate::common::{KERNELS, Output, Vm};
 
 /// The name, type, mode, link target and contents of everything beneath the working directory.
 const SURVEY: &str = "export LC_ALL=C

@@ -1,17 +1,15 @@
 //! A host's stream with a known guest flow woven into it comes out as that flow, and as nothing else.
 
-mod common;
-mod tracing;
-
 use std::process::Command;
 
-use common::{Output, PTVMM, Vm};
 use iced_x86::{FlowControl, Instruction};
 use pt::ledger::Cause;
 use pt::packet::{Packet, Reader};
-use tracing::exactness::{build_and_step, build_libipt_judge};
-use tracing::on_host;
-use tracing::weave::{GUEST_CR3, GUEST_KERNEL, Pipeline, Weaver, instructions};
+
+use crate::common::{Output, PTVMM, Vm};
+use crate::tracing::exactness::{build_and_step, build_libipt_judge};
+use crate::tracing::on_host;
+use crate::tracing::weave::{GUEST_CR3, GUEST_KERNEL, Pipeline, Weaver, instructions};
 
 const PROGRAMS: [&str; 4] = ["recursion", "jump_table", "retpoline", "system_call"];
 

@@ -1,14 +1,13 @@
 //! `ptvmm image`, with the real apt on a small archive of the test's own.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use common::{Output, PTVMM};
 use tempfile::TempDir;
+
+use crate::common::{Output, PTVMM};
 
 /// A machine whose apt has never fetched a list, and one of whose two sources is unreachable. The
 /// other offers `tool`, which needs `library` and `base`. Only `base` is installed.

@@ -1,15 +1,13 @@
 //! The KVM accelerator and the hand-over, in the lab; and how an accelerator is chosen.
 
-mod common;
-mod tracing;
-
 use std::process::Command;
 
-use common::{Output, PTVMM, Vm, on_both_kernels};
 use serde_json::Value;
-use tracing::decode::assert_clean;
-use tracing::exactness::{PROGRAMS, assert_exact};
-use tracing::{cc, on_host};
+
+use crate::common::{Output, PTVMM, Vm, on_both_kernels};
+use crate::tracing::decode::assert_clean;
+use crate::tracing::exactness::{PROGRAMS, assert_exact};
+use crate::tracing::{cc, on_host};
 
 /// Long enough for the VM to return to KVM.
 const QUIET_SPELL: &str = "sleep 4";

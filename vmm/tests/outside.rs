@@ -1,13 +1,11 @@
 //! Other people's test suites, on the software CPU. docs/cpu.md gives the reason for each exception.
 
-mod common;
-mod tracing;
-
 use std::process::Command;
 
-use common::{Output, Vm, generic_kernel};
 use images::{Cache, Packages};
-use tracing::on_host;
+
+use crate::common::{Output, Vm, generic_kernel};
+use crate::tracing::on_host;
 
 /// Ends a script, since a suite can pass while the kernel complains.
 const COMPLAINTS: &str = "! dmesg | grep -A20 -E 'WARNING|BUG|Oops'";

@@ -1,11 +1,8 @@
 //! Guests with several processors.
 
-mod common;
-mod tracing;
-
-use common::{Vm, on_both_kernels};
-use tracing::decode::{assert_clean, record};
-use tracing::{cc, on_host};
+use crate::common::{Vm, on_both_kernels};
+use crate::tracing::decode::{assert_clean, record};
+use crate::tracing::{cc, on_host};
 
 fn four_cpus(kernel: &str) -> Vm {
     Vm::new().kernel(kernel).arg("--cpus=4").time_limit(300)
@@ -91,7 +88,7 @@ fn stress_ng_verifies_its_stressors() {
     command
         .env("TOOLS", packages.root().join("usr/bin"))
         .env("LD_LIBRARY_PATH", packages.library_path());
-    common::Output::from(command.output().unwrap()).success();
+    crate::common::Output::from(command.output().unwrap()).success();
     assert_clean(&vm.read("dmesg"));
     let report = vm.read("report");
     let operations: Vec<_> =

@@ -1,13 +1,12 @@
 //! `perf_host` against the kernel's real intel_pt driver. Each test runs itself again in a guest.
 
-mod common;
-
 use std::hint::black_box;
 use std::time::Duration;
 
-use common::{KERNELS, Vm};
 use perf_host::{Loss, Mode, Piece, Pmu, Rate, Sampler, Target, TraceOptions, Tracer};
 use pt::packet::{Packet, Reader};
+
+use crate::common::{KERNELS, Vm};
 
 const IN_GUEST: &str = "PTVMM_TEST_IN_GUEST";
 

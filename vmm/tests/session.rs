@@ -1,7 +1,5 @@
 //! `ptvmm run -- COMMAND` feels like running COMMAND here.
 
-mod common;
-
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,8 +9,9 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread;
 use std::time::UNIX_EPOCH;
 
-use common::{KERNELS, Output, Vm};
 use rustix::process::{Pid, Signal, kill_process};
+
+use crate::common::{KERNELS, Output, Vm};
 
 const FUSE_MAGIC: u32 = 0x6573_5546;
 const TRACEFS_MAGIC: u32 = 0x7472_6163;

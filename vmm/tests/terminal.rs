@@ -1,17 +1,16 @@
 //! ptvmm on a terminal, as a person would use it.
 #![allow(unsafe_code, reason = "a controlling terminal is taken between fork and exec")]
 
-mod common;
-
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use common::Vm;
 use rustix::process::{self, Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
+
+use crate::common::Vm;
 
 /// A terminal of 24 rows by 80 columns with ptvmm in its foreground. ptvmm's own time limit ends
 /// every wait.

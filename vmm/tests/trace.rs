@@ -1,10 +1,7 @@
 //! Debian's kernels and perf record and decode real programs.
 
-mod common;
-mod tracing;
-
-use common::{Vm, on_both_kernels};
-use tracing::decode::record;
+use crate::common::{Vm, on_both_kernels};
+use crate::tracing::decode::record;
 
 fn dynamic_programs_decode(kernel: &str) {
     let [ls, gzip, python] = record(

@@ -3,6 +3,7 @@
 
 mod accelerators;
 mod cloud;
+#[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod inputs;
@@ -15,8 +16,10 @@ mod rewriting;
 mod rivals;
 mod scaling;
 mod shell;
+#[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/tenant/mod.rs"]
 mod tenant;
+#[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/tracing/mod.rs"]
 mod tracing;
 mod workload;

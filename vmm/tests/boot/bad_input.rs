@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::bare;
+use super::bare;
 use crate::common::{Output, Vm, packaged};
 
 #[track_caller]

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::{report, under_load};
 use crate::common::{Output, PTVMM, Vm, on_both_kernels};
 use crate::tenant::{Tenant, disks};
 use crate::tracing::{on_host, perf};
-use crate::{report, under_load};
 
 /// Stock perf must find the server's system calls, by name, and no error.
 #[track_caller]

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use super::report;
 use crate::common::Vm;
-use crate::report;
 use crate::tenant::Tenant;
 use crate::tracing::bare_metal::{assert_passed, build};
 

@@ -6,8 +6,8 @@ use std::net::TcpListener;
 
 use rustix::process::Signal;
 
+use super::report;
 use crate::common::{PTVMM, Vm, on_both_kernels};
-use crate::report;
 use crate::tenant::disks::{self, e2fs};
 use crate::tenant::{Tenant, http};
 use crate::tracing::decode::assert_clean;

@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use super::{report, under_load};
 use crate::common::Vm;
 use crate::tenant::Tenant;
-use crate::{report, under_load};
 
 const GUEST_MIB: u64 = 300;
 /// What the allocator may keep besides.

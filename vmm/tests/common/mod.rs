@@ -1,7 +1,5 @@
 //! The one way in which tests start a guest.
 
-#![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part of this")]
-
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;

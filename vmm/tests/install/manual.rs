@@ -11,9 +11,9 @@ use images::Cache;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
+use super::kernels::build_tree;
 use crate::common::{Output, PTVMM, packaged};
-use crate::disks;
-use crate::kernels::build_tree;
+use crate::tenant::disks;
 
 /// A line that starts with one of these is a command.
 const PROGRAMS: [&str; 4] = ["ptvmm ", "perf ", "curl ", "ssh "];

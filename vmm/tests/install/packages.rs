@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::user::NewUser;
 use crate::common::PTVMM;
 use crate::tracing::on_host;
-use crate::user::NewUser;
 
 #[test]
 fn a_user_without_root_perf_or_a_cache_gets_a_decoded_trace() {

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use super::guest::{Guest, outline};
 use crate::common::{Vm, on_both_kernels};
-use crate::guest::{Guest, outline};
 use crate::tracing::exactness::build_libipt_judge;
 use crate::tracing::{Branch, Recording, cc, on_host};
 

@@ -1,7 +1,7 @@
 //! The PMU's counters.
 
+use super::guest::Guest;
 use crate::common::on_both_kernels;
-use crate::guest::Guest;
 use crate::tracing::exactness::build_and_step;
 
 fn counts(output: &str) -> Vec<u64> {

@@ -1,7 +1,7 @@
 //! gdb's recording and its hardware breakpoints.
 
+use super::guest::Guest;
 use crate::common::on_both_kernels;
-use crate::guest::Guest;
 
 const COMMANDS: &str = r#"
 break *outer

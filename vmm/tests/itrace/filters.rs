@@ -1,7 +1,7 @@
 //! Address filters, PTWRITE, and the terms that leave packets out.
 
+use super::guest::{Guest, outline};
 use crate::common::on_both_kernels;
-use crate::guest::{Guest, outline};
 
 fn only_the_filtered_function_is_traced(kernel: &str) {
     let [program, library, in_kernel, stopped] = Guest::new(kernel).run([

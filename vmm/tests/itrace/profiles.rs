@@ -1,7 +1,7 @@
 //! `--cpu`.
 
+use super::guest::Guest;
 use crate::common::{Vm, on_both_kernels};
-use crate::guest::Guest;
 use crate::tracing::Branch;
 
 const CAPABILITIES: &str = "topa_multiple_entries single_range_output payloads_lip num_address_ranges \

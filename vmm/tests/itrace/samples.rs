@@ -1,8 +1,8 @@
 //! Samples that carry trace.
 
+use super::guest::Guest;
 use crate::common::on_both_kernels;
-use crate::guest::Guest;
-use crate::tracing::Branch;
+use crate::tracing::{Branch, on_host, perf};
 
 /// Each event, and how far its sample's address lies after the last instruction of its trace.
 const EVENTS: [(&str, u64); 3] = [
@@ -49,11 +49,16 @@ fn assert_traces_end_at_samples(decoded: &str) -> [usize; 3] {
 
 fn user_traces_end_at_the_sampled_instruction(kernel: &str) {
     // One page is a single range, and more are a table. The workload wraps both many times.
-    let [range, table] = ["4K", "16K"].map(|size| {
-        let group = EVENTS.map(|event| event.0).join(",");
-        format!("record -m,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; {DECODE}")
+    let (sizes, group) = (["4K", "16K"], EVENTS.map(|event| event.0).join(","));
+    let scripts = sizes.map(|size| {
+        format!("record -m,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; cp /tmp/data {size}")
     });
-    for decoded in Guest::new(kernel).run([&range, &table]) {
+    let guest = Guest::new(kernel);
+    guest.run(scripts.each_ref().map(String::as_str));
+    for file in sizes {
+        // Millions of branches, which the host prints much sooner.
+        let decoded =
+            on_host(perf().args(DECODE.split(' ')).args(["-i", file]).current_dir(guest.0.dir()));
         let counts = assert_traces_end_at_samples(&decoded);
         assert!(counts[0] >= 5 && counts[1] >= 5 && counts[2] == 40, "{counts:?}");
     }

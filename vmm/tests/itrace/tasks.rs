@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::guest::{Guest, outline};
 use crate::common::{Vm, on_both_kernels};
-use crate::guest::{Guest, outline};
 use crate::tracing::{Branch, on_host, perf};
 
 /// How many calls of `middle` each task makes by its own word, and in the trace.

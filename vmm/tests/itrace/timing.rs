@@ -1,7 +1,7 @@
 //! Time in traces, under both clocks.
 
+use super::guest::Guest;
 use crate::common::{Vm, on_both_kernels};
-use crate::guest::Guest;
 use crate::tracing::Branch;
 
 fn assert_sleeps_decode_as_measured(guest: &Guest) {

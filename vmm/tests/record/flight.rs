@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::{account, calls, guest, number, report};
 use crate::common::{Vm, on_both_kernels};
-use crate::{account, calls, guest, number, report};
 
 fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
     let vm = guest(kernel, &["--flight-recorder=flight,size=256K", "--cpus=2"]);

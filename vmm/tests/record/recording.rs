@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use super::{account, calls, guest, number, ptvmm_report, report, script};
 use crate::common::{Output, Vm, on_both_kernels};
 use crate::tracing::exactness::{
     PROGRAMS, assert_exact, assert_same, build_and_step, build_libipt_judge,
 };
 use crate::tracing::{Recording, on_host};
-use crate::{account, calls, guest, number, ptvmm_report, report, script};
 
 fn instructions(vm: &Vm, file: &str) -> String {
     let listing = Output::from(ptvmm_report(vm, &[file, "--instructions"]).output().unwrap());
@@ -100,7 +100,8 @@ fn three_decoders_agree_on_ten_million_instructions_of_the_kernel() {
 
 #[test]
 fn the_guests_perf_and_the_host_are_both_exact_at_once() {
-    let vm = Vm::new().arg("--record=trace,user").time_limit(180);
+    // The range leaves out the guest's perf, whose billion instructions take minutes to list.
+    let vm = Vm::new().arg("--record=trace,user,range=0x400000-0x40ffff").time_limit(180);
     let programs = ["signal", "retpoline"];
     assert_exact(&vm, "-e intel_pt//u", &programs, "");
     let decoded = script(&vm, "trace", "--comms signal,retpoline --itrace=i1ie -F comm,ip");

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::{guest, number, ptvmm_report, report, script};
 use crate::common::{Output, Vm};
 use crate::tracing::exactness::{assert_same, build_and_step};
 use crate::tracing::{Recording, on_host};
-use crate::{guest, number, ptvmm_report, report, script};
 
 #[test]
 fn a_guests_own_files_are_decoded_in_either_format() {

@@ -1,8 +1,8 @@
 //! `--sample`.
 
+use super::{account, guest, number, report, script};
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::build_workload;
-use crate::{account, guest, number, report, script};
 
 /// The event and the function of each sample.
 fn samples(vm: &Vm) -> Vec<(String, String)> {

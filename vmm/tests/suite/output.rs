@@ -6,9 +6,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use super::{Report, test};
 use crate::common::{Output, PTVMM, Vm};
 use crate::tracing::{on_host, perf};
-use crate::{Report, test};
 
 /// A pass, a skip, a known failure and a failure.
 const MIXED: [&str; 6] = [

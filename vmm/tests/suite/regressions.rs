@@ -9,7 +9,7 @@ use std::process::Command;
 use images::{Cache, KERNEL_CONFIG, Packages};
 use tempfile::TempDir;
 
-use crate::Report;
+use super::Report;
 use crate::common::Vm;
 use crate::tracing::on_host;
 

@@ -1,6 +1,6 @@
 //! Debian's kernels pass, but for their known bugs.
 
-use crate::Report;
+use super::Report;
 use crate::common::on_both_kernels;
 
 fn assert_passes(kernel: &str, cpu: &str) {

@@ -1,7 +1,5 @@
 //! A guest that runs in the background, as an operator's would.
 
-#![allow(dead_code, reason = "the tests and the benchmark each use a part of this")]
-
 pub mod disks;
 
 use std::fs::{self, File};

@@ -1,7 +1,10 @@
 //! Compares what the decoders read in a trace with what the host's CPU runs.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{FREESTANDING, Recording, cc, on_host};
 use crate::common::Vm;
@@ -53,21 +56,34 @@ pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
     build_and_step_with(vm, programs, &[])
 }
 
-fn build_and_step_with(vm: &Vm, programs: &[&str], options: &[&str]) -> Vec<String> {
-    let single_step = vm.dir().join("single_step");
-    on_host(&mut cc("judges/single_step.c", &single_step));
-    let step = |program: &&str| {
+fn build_and_step_with(vm: &Vm, programs: &[&str], options: &[&'static str]) -> Vec<String> {
+    let build_and_step = |program: &&str| {
         let path = vm.dir().join(program);
         let (source, flags) = match program.strip_suffix("_32") {
             Some(source) => (source, &["-m32", "-I/usr/include/x86_64-linux-gnu"][..]),
             None => (*program, &[][..]),
         };
         on_host(cc(&format!("exact/{source}.c"), &path).args(FREESTANDING).args(flags));
-        let native = on_host(Command::new(&single_step).arg(&path).args(options));
+        let native = step(&path, options);
         assert!(native.lines().count() > 1000, "{program} hardly ran");
         native
     };
-    programs.iter().map(step).collect()
+    programs.iter().map(build_and_step).collect()
+}
+
+/// Stepping takes seconds, so tests that have built the same bytes share its outcome.
+fn step(program: &Path, options: &[&'static str]) -> String {
+    type Run = (Vec<u8>, Vec<&'static str>);
+    static STEPPED: Mutex<BTreeMap<Run, Arc<OnceLock<String>>>> = Mutex::new(BTreeMap::new());
+
+    let run = (fs::read(program).unwrap(), options.to_vec());
+    let outcome = STEPPED.lock().unwrap().entry(run).or_default().clone();
+    let native = outcome.get_or_init(|| {
+        let single_step = program.with_file_name("single_step");
+        on_host(&mut cc("judges/single_step.c", &single_step));
+        on_host(Command::new(single_step).arg(program).args(options))
+    });
+    native.clone()
 }
 
 /// Records each program in the guest with `options`, and has both decoders read its trace.

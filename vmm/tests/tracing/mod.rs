@@ -1,7 +1,5 @@
 //! What the tests of the trace unit share: building `guest-tests/`, and reading what perf wrote.
 
-#![allow(dead_code, unused_imports, reason = "each test binary uses a part of this")]
-
 pub mod bare_metal;
 mod branch;
 pub mod decode;

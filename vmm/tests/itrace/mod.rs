@@ -1,8 +1,6 @@
 //! What perf-intel-pt(1) and gdb let a person do works in a guest, on both kernels.
 
 mod aux_area;
-#[path = "../common/mod.rs"]
-mod common;
 mod counters;
 mod debugger;
 mod filters;
@@ -13,5 +11,3 @@ mod profiles;
 mod samples;
 mod tasks;
 mod timing;
-#[path = "../tracing/mod.rs"]
-mod tracing;

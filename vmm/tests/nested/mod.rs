@@ -1,14 +1,10 @@
 //! A guest with `vmx=on` is an Intel host with KVM and PT.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod host_source;
 mod qemu;
-#[path = "../tracing/mod.rs"]
-mod tracing;
 
-use common::Vm;
-use tracing::bare_metal::{assert_passed, build};
+use crate::common::Vm;
+use crate::tracing::bare_metal::{assert_passed, build};
 
 #[test]
 fn the_instructions_and_the_exits_keep_the_rules() {

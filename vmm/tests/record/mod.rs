@@ -1,17 +1,14 @@
 //! The host records, samples and reports on guests that know nothing of it.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod flight;
 mod recording;
 mod reports;
 mod sampling;
-#[path = "../tracing/mod.rs"]
-mod tracing;
 
-use common::Vm;
 use serde_json::Value;
-use tracing::{Branch, build_workload, on_host, perf, ptvmm_report, report};
+
+use crate::common::Vm;
+use crate::tracing::{Branch, build_workload, on_host, perf, ptvmm_report, report};
 
 /// A guest with `workload`, these options, and `--stats`.
 fn guest(kernel: &str, options: &[&str]) -> Vm {

@@ -1,19 +1,16 @@
 //! `ptvmm test`.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod output;
 mod regressions;
 mod stock;
-#[path = "../tracing/mod.rs"]
-mod tracing;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use common::{Output, PTVMM};
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::common::{Output, PTVMM};
 
 /// Runs `ptvmm test` in `directory`.
 fn test(directory: &Path, arguments: &[&str]) -> Output {

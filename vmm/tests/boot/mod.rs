@@ -2,8 +2,4 @@
 
 mod bad_input;
 mod bare;
-#[path = "../common/mod.rs"]
-mod common;
 mod linux;
-#[path = "../tracing/mod.rs"]
-mod tracing;

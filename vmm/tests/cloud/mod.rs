@@ -2,20 +2,14 @@
 
 mod api;
 mod attach;
-#[path = "../common/mod.rs"]
-mod common;
 mod containment;
 mod devices;
 mod endurance;
-#[path = "../tenant/mod.rs"]
-mod tenant;
-#[path = "../tracing/mod.rs"]
-mod tracing;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use tenant::http;
-use tracing::report;
+use crate::tenant::http;
+use crate::tracing::report;
 
 /// Keeps the guest serving requests during `work`. None may fail.
 fn under_load<T>(port: u16, work: impl FnOnce() -> T) -> T {

@@ -1,0 +1,28 @@
+//! The tests of the whole product, most of which boot a guest.
+//!
+//! They are one program, so that what they share is built once, and no core waits for the last
+//! test of a module.
+
+mod common;
+mod tenant;
+mod tracing;
+
+mod bare_metal;
+mod boot;
+mod cloud;
+mod exact;
+mod files;
+mod host_source;
+mod image_cache;
+mod install;
+mod itrace;
+mod kvm;
+mod nested;
+mod outside;
+mod parallel;
+mod perf_host;
+mod record;
+mod session;
+mod suite;
+mod terminal;
+mod trace;
