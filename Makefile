@@ -13,6 +13,9 @@ build:
 run: build
 	$(PTVMM) run -- sh -c 'cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'
 
+# Guests sleep and packages download, so one test more than there are cores keeps them all busy.
+export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)
+
 test:
 	$(CARGO) test --locked --workspace --no-fail-fast
 
