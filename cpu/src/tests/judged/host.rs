@@ -87,6 +87,8 @@ impl Host {
             }
             child
         };
+        // To `kill`, a child of -1 would mean every process.
+        assert!(child > 0, "cannot fork the judge: {}", std::io::Error::last_os_error());
         let mut host = Self { child, memory, xsave_area: vec![0; 16384] };
         assert_eq!(host.wait(), libc::SIGSTOP);
         host.transfer_xsave_area(libc::PTRACE_GETREGSET);
