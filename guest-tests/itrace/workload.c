@@ -151,26 +151,32 @@ static void counted(long count)
 			 : "rax");
 }
 
-static CALLED void busy(long nanoseconds)
+/* Each product waits for the last, so a round takes 96 cycles or more wherever its code lies. */
+static inline __attribute__((always_inline)) void multiply(long rounds)
 {
-	for (long end = now() + nanoseconds; now() < end;)
-		for (volatile int round = 0; round < 20000; round++)
-			;
+	for (long product = 3; rounds--;)
+		asm volatile(".rept 32; imul %0, %0; .endr" : "+r"(product));
 }
 
-static CALLED void other(long nanoseconds)
+static CALLED void busy(void)
 {
-	for (long end = now() + nanoseconds; now() < end;)
-		for (volatile int round = 0; round < 20000; round++)
-			;
+	multiply(7 * 30000);
 }
 
-/* Seven tenths of the time go to busy(). */
+static CALLED void other(void)
+{
+	multiply(3 * 30000);
+}
+
+/*
+ * Seven tenths of the work go to busy(). Shares of the clock's time would not do: it runs on while
+ * the host runs something else.
+ */
 static void shares(long count)
 {
 	while (count--) {
-		busy(7100000);
-		other(3043000);
+		busy();
+		other();
 	}
 }
 
