@@ -58,6 +58,8 @@ pub(crate) struct Rings {
     aux: Option<Mapping>,
     base: Mapping,
     page_size: usize,
+    /// How far the AUX ring has been read. The kernel's tail trails this.
+    aux_read: u64,
 }
 
 impl Rings {
@@ -67,7 +69,7 @@ impl Rings {
         let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let len = (1 + data_pages) * page_size;
         let base = Mapping::new(event, 0, len, true).map_err(|error| Error::mapping(error, len))?;
-        Ok(Self { aux: None, base, page_size })
+        Ok(Self { aux: None, base, page_size, aux_read: 0 })
     }
 
     /// Maps the largest AUX ring of `least` to `most` bytes that the host allows. The kernel
@@ -127,33 +129,40 @@ impl Rings {
         self.aux.as_ref().map_or(0, |aux| aux.len)
     }
 
-    /// The head and the tail of the AUX ring.
-    pub fn aux_positions(&self) -> (u64, u64) {
-        let head = self.base.word(offset_of!(Page, aux_head)).load(Acquire);
-        (head, self.base.word(offset_of!(Page, aux_tail)).load(Relaxed))
+    pub fn aux_head(&self) -> u64 {
+        self.base.word(offset_of!(Page, aux_head)).load(Acquire)
     }
 
-    /// Lends the AUX bytes from the tail up to `end`, in one piece or two, and then frees them.
+    /// Whether trace up to `end` leaves no room, as the kernel counts: it keeps one byte spare.
+    pub fn is_aux_full_at(&self, end: u64) -> bool {
+        let tail = self.base.word(offset_of!(Page, aux_tail)).load(Relaxed);
+        (self.aux_size() as u64).wrapping_sub(end.wrapping_sub(tail)) <= 1
+    }
+
+    /// Lends the unread AUX bytes up to `end`, in one piece or two.
     pub fn take_aux(&mut self, end: u64, read: impl FnMut(&[u8])) {
-        let (head, tail) = self.aux_positions();
-        let len = end.wrapping_sub(tail);
-        if len <= head.wrapping_sub(tail).min(self.aux_size() as u64) {
+        let len = end.wrapping_sub(self.aux_read);
+        if len <= self.aux_head().wrapping_sub(self.aux_read).min(self.aux_size() as u64) {
             // SAFETY: the bytes lie between the tail and the head of a ring that is not overwritten.
-            unsafe { self.aux_bytes(tail, len as usize) }
+            unsafe { self.aux_bytes(self.aux_read, len as usize) }
                 .filter(|it| !it.is_empty())
                 .for_each(read);
-            self.base.word(offset_of!(Page, aux_tail)).store(end, Release);
+            self.aux_read = end;
         }
+    }
+
+    /// Gives back the whole pages that have been read. With a tail inside a page, Linux's PT driver
+    /// can put its STOP behind the head, and overwrite unread trace without a word.
+    pub fn free_aux(&mut self) {
+        let tail = self.aux_read - self.aux_read % self.page_size as u64;
+        self.base.word(offset_of!(Page, aux_tail)).store(tail, Release);
     }
 
     /// A copy of the whole ring, oldest byte first, with the event disabled for the purpose.
     pub fn copy_aux(&self, event: &Event) -> Result<Vec<u8>, Error> {
         event.set_enabled(false)?;
         // SAFETY: a disabled event writes nothing.
-        Ok(unsafe { self.aux_bytes(self.aux_positions().0, self.aux_size()) }
-            .flatten()
-            .copied()
-            .collect())
+        Ok(unsafe { self.aux_bytes(self.aux_head(), self.aux_size()) }.flatten().copied().collect())
     }
 
     /// # Safety

@@ -127,10 +127,13 @@ impl Tracer {
         let mut was_stopped = false;
         while let Some(record) = self.rings.take_record() {
             let (end, losses) = match record {
-                Record::Aux { end, truncated, partial, overwrite } => (
-                    (!overwrite).then_some(end),
-                    [truncated.then_some(Loss::Truncated), partial.then_some(Loss::Partial)],
-                ),
+                Record::Aux { end, truncated, partial, overwrite } => {
+                    let end = (!overwrite).then_some(end);
+                    // A full ring disables its event, whether or not the driver has marked the record.
+                    let is_full =
+                        truncated || end.is_some_and(|end| self.rings.is_aux_full_at(end));
+                    (end, [is_full.then_some(Loss::Truncated), partial.then_some(Loss::Partial)])
+                }
                 Record::Lost(count) => (None, [Some(Loss::Records(count)), None]),
                 Record::Sample | Record::Other => continue,
             };
@@ -141,8 +144,9 @@ impl Tracer {
         }
         // The record for the last bytes may have found no room.
         if !self.enabled && self.mode != Mode::Overwrite {
-            self.rings.take_aux(self.rings.aux_positions().0, |bytes| read(Piece::Trace(bytes)));
+            self.rings.take_aux(self.rings.aux_head(), |bytes| read(Piece::Trace(bytes)));
         }
+        self.rings.free_aux();
         if was_stopped && self.enabled {
             // The kernel disables it a little after it has written the record.
             self.event.set_enabled(false)?;

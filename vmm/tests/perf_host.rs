@@ -11,6 +11,10 @@ use crate::common::{KERNELS, Vm};
 const IN_GUEST: &str = "PTVMM_TEST_IN_GUEST";
 
 fn in_guest(test: impl FnOnce()) {
+    in_guest_with("default", test);
+}
+
+fn in_guest_with(profile: &str, test: impl FnOnce()) {
     if std::env::var_os(IN_GUEST).is_some() {
         return test();
     }
@@ -23,14 +27,16 @@ fn in_guest(test: impl FnOnce()) {
             "--exact",
             thread.name().unwrap(),
         ];
-        let report = Vm::new().kernel(kernel).run(&words).success();
+        let report =
+            Vm::new().kernel(kernel).arg(&format!("--cpu={profile}")).run(&words).success();
         assert!(report.contains(" 1 passed"), "{report}");
     }
 }
 
 fn target() -> Target {
     let pmu = Pmu::find("intel_pt").unwrap();
-    assert_eq!((pmu.capability("topa_output"), pmu.capability("mtc_periods")), (1, 0xFFFF));
+    assert_eq!(pmu.capability("topa_output"), 1);
+    assert_eq!(pmu.capability("mtc_periods"), if pmu.capability("mtc") == 1 { 0xFFFF } else { 0 });
     Target::this_thread(pmu.kind(), pmu.config(&[("noretcomp", 1)]).unwrap())
 }
 
@@ -133,6 +139,36 @@ fn tracing_resumes_after_a_truncation() {
         let found: Vec<_> = stretches.iter().map(|stretch| calls(stretch)).collect();
         assert!(matches!(found[..], [[2000..6000, 0], [0, 500]]), "{found:?}");
     });
+}
+
+/// Reads a little, and then restarts the trace at one place after another of a ring that fills.
+fn overfill_with_a_restart() {
+    for before_restart in (0..3000).step_by(50) {
+        let mut tracer = tracing(Mode::Stream { watermark: 4096 }, 16 << 10);
+        tracer.disable().unwrap();
+        drain(&mut tracer, &mut vec![Vec::new()]);
+        for times in [before_restart, 10_000] {
+            tracer.enable().unwrap();
+            call(early, times);
+            tracer.disable().unwrap();
+        }
+        let mut stretches = vec![Vec::new()];
+        drain(&mut tracer, &mut stretches);
+        let sizes: Vec<_> = stretches.iter().map(Vec::len).collect();
+        let is_one_ring = (4096..=tracer.size()).contains(&sizes.iter().sum());
+        assert!(is_one_ring && sizes.last() == Some(&0), "{before_restart}: {sizes:?}");
+    }
+}
+
+#[test]
+fn unread_trace_is_not_overwritten() {
+    in_guest(overfill_with_a_restart);
+}
+
+/// The driver of such a unit marks no record when the ring is full to the last byte.
+#[test]
+fn a_unit_with_one_region_to_a_table_reports_a_full_ring() {
+    in_guest_with("broadwell", overfill_with_a_restart);
 }
 
 #[test]
