@@ -1,6 +1,7 @@
 //! Debian's kernels and perf record and decode real programs.
 
 use crate::common::{Vm, on_both_kernels};
+use crate::tracing::build_bursts;
 use crate::tracing::decode::record;
 
 fn dynamic_programs_decode(kernel: &str) {
@@ -56,13 +57,12 @@ fn the_kernel_decodes_with_its_mitigations(kernel: &str) {
 }
 
 fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
-    // perf shares the one vCPU with gzip. It preempts gzip in the first run, and cannot in the second.
+    let vm = Vm::new().kernel(kernel);
+    build_bursts(&vm);
+    // perf shares the one vCPU. It preempts the program in the first run, and cannot in the second.
     let [small, tiny] = record(
-        Vm::new().kernel(kernel),
-        [
-            "-e intel_pt//u -m,64K --realtime=1 -- gzip -c input",
-            "-e intel_pt//u -m,8K -- chrt --fifo 1 sh -c 'gzip -c input; sleep 0.1; gzip -c input'",
-        ],
+        vm,
+        ["-e intel_pt//u -m,64K --realtime=1 -- gzip -c input", "-e intel_pt//u -m,8K -- ./bursts"],
     );
     small.assert_whole();
     assert!(small.recording.trace.len() >= 10 * (64 << 10), "{}", small.recording.trace.len());

@@ -5,7 +5,7 @@ use std::process::Command;
 use super::guest::{Guest, outline};
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::exactness::build_libipt_judge;
-use crate::tracing::{Branch, Recording, cc, on_host};
+use crate::tracing::{Branch, Recording, build_bursts, cc, on_host};
 
 fn calls_of_middle(decoded: &str) -> usize {
     Branch::all(decoded).iter().filter(|branch| branch.calls("middle")).count()
@@ -46,10 +46,8 @@ fn a_snapshot_holds_the_newest_trace(kernel: &str) {
 
 fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
     let guest = Guest::on(Vm::new().kernel(kernel).arg("--stats=stats"));
-    // perf shares the vCPU, and gets it only during the sleeps.
-    let [decoded] = guest.run(["record -m,16K -e intel_pt//u chrt --fifo 1 sh -c \
-            'for n in 1 2 3; do ./workload calls 9000; sleep 0.1; done'
-        cp /tmp/data .; branches"]);
+    build_bursts(&guest.0);
+    let [decoded] = guest.run(["record -m,16K -e intel_pt//u ./bursts; cp /tmp/data .; branches"]);
     let recording = Recording::read(&guest.0.dir().join("data"));
     let (errors, branches): (Vec<_>, Vec<_>) =
         decoded.lines().partition(|it| it.contains(" error "));

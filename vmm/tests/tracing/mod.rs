@@ -46,6 +46,11 @@ pub fn build_workload(vm: &Vm) {
     on_host(build.args(["-pthread", "-llibrary", "-Wl,-rpath,$ORIGIN,-z,now", "-L"]).arg(vm.dir()));
 }
 
+/// Likewise `bursts`, whose trace overfills a small ring.
+pub fn build_bursts(vm: &Vm) {
+    on_host(cc("itrace/bursts.c", &vm.dir().join("bursts")).args(FREESTANDING));
+}
+
 /// Debian's perf, on the host.
 pub fn perf() -> Command {
     Command::new(images::Cache::for_user().unwrap().perf_directory().unwrap().join("perf"))
