@@ -1,10 +1,12 @@
 //! The trace shows what ran, with the packets that were asked for.
 
+use std::iter;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::EINVAL;
 use perf_event_open_sys::bindings as sys;
+use pt::packet::{Packet, Reader};
 
 use crate::decode::{Decoded, KCORE, Memory, is_kernel_address};
 use crate::event::{Event, Scope, attribute};
@@ -102,6 +104,17 @@ pub fn signals() -> Outcome {
     Shape::USER.trace(work)?.holds(0..50).map(drop)
 }
 
+/// The most bytes from one PSB to the next. Their number says little, as each task switch adds one.
+fn psb_distance(config: u64) -> Outcome<usize> {
+    let tracer = Shape::with_config(config).trace(|| count(0..8000))?;
+    let mut reader = Reader::new(&tracer.pieces[0]);
+    let rests: Vec<_> =
+        iter::from_fn(|| reader.any(|it| it == Packet::Psb).then(|| reader.rest().len())).collect();
+    let longest = rests.windows(2).map(|pair| pair[0] - pair[1]).max().unwrap_or(0);
+    require!(longest > 0, "config {config:#x} gives {} PSBs", rests.len());
+    Ok(longest)
+}
+
 pub fn packets() -> Outcome {
     let packets = |config| -> Outcome<Decoded> {
         let tracer = Shape::with_config(config).trace(|| count(0..2000))?;
@@ -124,11 +137,10 @@ pub fn packets() -> Outcome {
         );
     }
     if capability("psb_periods") & 1 << 2 != 0 {
-        let (often, seldom) =
-            (plain.packets("psb"), packets(2 << PSB_PERIOD_SHIFT)?.packets("psb"));
+        let (short, long) = (psb_distance(0)?, psb_distance(2 << PSB_PERIOD_SHIFT)?);
         require!(
-            seldom * 2 < often,
-            "psb_period=2 gives {seldom} PSBs, and the shortest period {often}"
+            long > 2 * short,
+            "psb_period=2 puts PSBs up to {long} bytes apart, and the shortest period {short}"
         );
     }
     // Broadwell cannot trace without branches, and is the only one with no MTC.
