@@ -156,7 +156,8 @@ fn each_level_of_loss_has_its_cause() {
             "gzip /tmp/input",
             "hardware_overflow",
         ),
-        (&[], &["env", "PTVMM_HOST_RING_KIB=32"], "16M", "gzip /tmp/input", "host_buffer_full"),
+        // The ring is no larger than its watermark, so it is full before its reader wakes.
+        (&[], &["env", "PTVMM_HOST_RING_KIB=16"], "16M", "gzip /tmp/input", "host_buffer_full"),
         (&[], &[], "1M", UNREAD, "guest_buffer_full"),
     ] {
         let vm = inner(outer, launcher);
