@@ -27,8 +27,7 @@ fn in_guest_with(profile: &str, test: impl FnOnce()) {
             "--exact",
             thread.name().unwrap(),
         ];
-        let report =
-            Vm::new().kernel(kernel).arg(&format!("--cpu={profile}")).run(&words).success();
+        let report = Vm::new().kernel(kernel).arg(format!("--cpu={profile}")).run(&words).success();
         assert!(report.contains(" 1 passed"), "{report}");
     }
 }
