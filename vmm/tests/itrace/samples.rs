@@ -49,9 +49,10 @@ fn assert_traces_end_at_samples(decoded: &str) -> [usize; 3] {
 
 fn user_traces_end_at_the_sampled_instruction(kernel: &str) {
     // One page is a single range, and more are a table. The workload wraps both many times.
+    // The ring of samples holds them all, since the guest may not run perf until the end.
     let (sizes, group) = (["4K", "16K"], EVENTS.map(|event| event.0).join(","));
     let scripts = sizes.map(|size| {
-        format!("record -m,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; cp /tmp/data {size}")
+        format!("record -m8M,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; cp /tmp/data {size}")
     });
     let guest = Guest::new(kernel);
     guest.run(scripts.each_ref().map(String::as_str));
