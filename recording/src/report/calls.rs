@@ -109,6 +109,7 @@ impl<'a> Calls<'a> {
         let callers = top.saturating_sub(1);
         let (kept, is_new) = match step.entry {
             Entry::Called => (top.min(MAX_DEPTH - 1), true),
+            Entry::ReturnedTo if step.function == UNBEGUN => (callers, false),
             Entry::ReturnedTo if top == stack.len() => found_or(callers, callers.saturating_sub(1)),
             Entry::ReturnedTo | Entry::JumpedTo => found_or(top, callers),
         };

@@ -49,7 +49,7 @@ pub enum Entry {
     JumpedTo,
 }
 
-/// Stands for a function that has been called and has not yet run an instruction.
+/// Stands for the target of a call or a return, until it runs an instruction.
 pub const UNBEGUN: u32 = u32::MAX;
 
 /// A stay in one function.
@@ -149,7 +149,7 @@ impl<'a> Worker<'a> {
             entry: None,
         };
         self.decoder.decode(&bytes, limit, stream.reference, &mut code, &mut tally);
-        tally.note_unbegun_call();
+        tally.note_unbegun_entry();
         let common = COMMON.map(Packet::name).into_iter().zip(tally.common).filter(|it| it.1 > 0);
         tally.findings.packets.extend(common);
         Ok(tally.findings)
@@ -211,17 +211,12 @@ struct Tally<'a> {
 }
 
 impl Tally<'_> {
-    /// Keeps the callee's place on the stack where something comes between a call and its target.
-    fn note_unbegun_call(&mut self) {
-        let call = self.findings.steps.last().filter(|_| self.entry == Some(Entry::Called));
-        let step = |&last| Step {
-            entry: Entry::Called,
-            function: UNBEGUN,
-            instructions: 0,
-            time: self.time,
-            ..last
-        };
-        self.findings.steps.extend(call.map(step));
+    /// Keeps the stack right where something comes between a call or a return and its target.
+    fn note_unbegun_entry(&mut self) {
+        if let (Some(&last), Some(entry)) = (self.findings.steps.last(), self.entry) {
+            let step = Step { entry, function: UNBEGUN, instructions: 0, time: self.time, ..last };
+            self.findings.steps.push(step);
+        }
     }
 
     #[inline(never)]
@@ -293,7 +288,7 @@ impl Visitor for Tally<'_> {
             }
             Happening::Time(_) => {}
             Happening::Interrupt => {
-                self.note_unbegun_call();
+                self.note_unbegun_entry();
                 self.entry = Some(Entry::Called);
             }
             Happening::Resumed => self.entry = None,

@@ -9,8 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::{account, calls, guest, number, report};
 use crate::common::{Vm, on_both_kernels};
 
-fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
-    let vm = guest(kernel, &["--flight-recorder=flight,size=256K", "--cpus=2"]);
+fn assert_shows_the_way_to_a_crash(vm: Vm) {
+    let vm = vm.arg("--flight-recorder=flight,size=256K").arg("--cpus=2");
     let stderr = vm.shell("echo c >/proc/sysrq-trigger").expect_status(123).stderr;
     let way = [
         "ksys_write",
@@ -26,15 +26,25 @@ fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
     let crasher = calls.iter().find(|call| call.calls("panic")).unwrap().tid;
     let own: Vec<_> =
         calls.iter().filter(|call| call.tid == crasher && call.kind == "call").collect();
-    let mut back = own.iter().rev();
-    assert!(own[own.len() - 1].calls("panic") && crasher < 1000);
+    // The recording ends before the first instruction of `panic`. An interrupt may come first.
+    assert!(own.iter().all(|call| call.from.symbol != "panic") && crasher < 1000);
+    let mut back = own.iter().rev().skip_while(|call| !call.calls("panic"));
     assert!(
         way.iter().rev().all(|function| back.any(|call| call.from.symbol.starts_with(function)))
     );
     assert!(number(&account(&vm, "flight_recorder")["overwritten_bytes"]) > 0);
 }
 
+fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
+    assert_shows_the_way_to_a_crash(guest(kernel, &[]));
+}
+
 on_both_kernels!(it_shows_the_way_from_a_system_call_to_the_crash);
+
+#[test]
+fn a_handler_that_has_just_returned_is_not_on_the_way() {
+    assert_shows_the_way_to_a_crash(guest("6.12", &["--inject=nmi,at=panic"]));
+}
 
 #[test]
 fn it_is_written_on_request_and_at_the_end() {
