@@ -117,6 +117,8 @@ impl Desk {
     }
 
     fn start(&self, line: &str) -> Background {
+        // The last tenant was killed with its shell, and may hold the disk a moment longer.
+        fs::File::open(self.path("root.raw")).unwrap().lock().unwrap();
         _ = fs::remove_file(self.path("vm.sock"));
         let mut tenant =
             Background(self.shell(line).process_group(0).stdout(Stdio::null()).spawn().unwrap());
