@@ -17,6 +17,7 @@ mod image_cache;
 mod install;
 mod itrace;
 mod kvm;
+mod manual;
 mod nested;
 mod outside;
 mod parallel;

@@ -24,7 +24,7 @@ fn assert_unmounted(tenant: &Tenant) {
 
 fn debian_boots_serves_and_shuts_down(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--cpus=2").time_limit(300);
-    disks::systemd(&vm.dir().join("disk.raw"));
+    disks::systemd(&vm.dir().join("disk.raw"), &[]);
     let mut tenant = Tenant::serving_from_disk(vm);
     assert_eq!(http(tenant.port, "/", None).unwrap(), b"hello\n");
     assert_eq!(tenant.shell("cat /proc/1/comm; busybox pidof @ptvmm-init exe"), "systemd\n");

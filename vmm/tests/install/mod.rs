@@ -1,7 +1,6 @@
-//! What a new user meets: the packages, the host, its kernels and the manual.
+//! What a new user meets: the packages, the host and its kernels.
 
 mod hosts;
-mod kernels;
-mod manual;
+pub mod kernels;
 mod packages;
 mod user;

@@ -1,70 +1,39 @@
-//! Runs the commands that the README and the pages of docs/ show.
+//! The examples that use the program.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use images::Cache;
 use rustix::process::{Pid, Signal, kill_process_group};
-use tempfile::TempDir;
 
-use super::kernels::build_tree;
-use crate::common::{Output, PTVMM, packaged};
+use super::home::Home;
+use super::pages::{Example, Place, distinct, examples};
+use crate::common::{Output, packaged, release_of};
+use crate::install::kernels::build_tree;
 use crate::tenant::disks;
 
-/// A line that starts with one of these is a command.
-const PROGRAMS: [&str; 4] = ["ptvmm ", "perf ", "curl ", "ssh "];
-
-/// The first lines of the examples that are left out.
-const NOT_RUN: [&str; 7] = [
-    // These build, test or install the project, or a kernel.
-    "make ",
-    "cargo ",
-    "sudo apt ",
-    "cd ~/linux",
-    "git bisect ",
-    // This changes the host.
-    "useradd ",
-    // A synopsis.
-    "ptvmm report FILE",
-];
-
-/// What stands for another machine, or for a place that is not the test's.
-const STAND_INS: [(&str, &str); 4] = [
+/// For placeholders, for other machines, and for places that are not the test's.
+const STAND_INS: [(&str, &str); 9] = [
+    ("--kernel K", "--kernel ~/linux"),
+    ("--package NAME", "--package curl"),
+    ("SOCKET", "vm.sock"),
     ("ssh host ", ""),
     ("/run/ptvmm/web/api", "vm.sock"),
     ("/var/tmp", "'\"$PWD\"'"),
+    ("ptvmm image clean", "XDG_CACHE_HOME=$PWD ptvmm image clean"),
+    ("curl --", "curl --fail --"),
     ("| less", "| wc"),
 ];
 
+/// It needs a host with PT, which `nested::host_source::the_suite_passes` gives it.
+const NEEDS_PT: &str = "ptvmm test --trace-source host";
+
 const TENANT: &str = "ptvmm run --disk path=root.raw --api-socket vm.sock &";
 
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
-
-/// The commands of each indented block.
-fn examples(page: &Path) -> Vec<Vec<String>> {
-    let text = fs::read_to_string(page).unwrap().replace("\\\n", "");
-    let blocks = text.split("\n\n").filter_map(|block| block.strip_prefix("    "));
-    let commands = |block: &str| {
-        let lines = block.lines().map(|line| line.trim_start_matches([' ', '$']));
-        let lines = lines.filter(|line| {
-            PROGRAMS.iter().any(|it| line.starts_with(it)) && !line.contains("[OPTIONS]")
-        });
-        lines
-            .map(|line| STAND_INS.iter().fold(line.to_owned(), |line, it| line.replace(it.0, it.1)))
-            .collect()
-    };
-    let is_run = |block: &&str| !NOT_RUN.iter().any(|it| block.starts_with(it));
-    blocks.filter(is_run).map(commands).collect()
-}
-
 /// A home with all that the examples mention.
-struct Desk(TempDir);
+struct Desk(Home);
 
 struct Background(Child);
 
@@ -75,97 +44,78 @@ impl Drop for Background {
     }
 }
 
+fn with_stand_ins(line: &str) -> String {
+    let line = line.replace("RELEASE", &release_of(&packaged("6.12")).replace("-cloud-amd64", ""));
+    STAND_INS.iter().fold(line, |line, it| line.replace(it.0, it.1))
+}
+
 impl Desk {
     fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        build_tree(&packaged("6.12"), &desk.path("linux"));
-        disks::busybox(&desk.path("root.raw"));
-        symlink("/bin/true", desk.path("my-program")).unwrap();
-        fs::write(desk.path("Makefile"), "all:\n\tls /\n").unwrap();
-        fs::write(
-            desk.path("ptvmm"),
-            format!("#!/bin/sh\nexec timeout --foreground 900 {PTVMM} \"$@\"\n"),
-        )
-        .unwrap();
-        fs::set_permissions(desk.path("ptvmm"), fs::Permissions::from_mode(0o755)).unwrap();
-        desk
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn shell(&self, line: &str) -> Command {
-        let (cache, mut shell) = (Cache::for_user().unwrap(), Command::new("bash"));
-        let curl = cache.packages(&["curl"]).unwrap();
-        let own =
-            [self.0.path().into(), cache.perf_directory().unwrap(), curl.root().join("usr/bin")];
-        let path = std::env::join_paths(
-            own.into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())),
-        );
-        // A reader such as `head` ends its writer with SIGPIPE, which is no failure.
-        let script = format!(
-            "{line}\nfor s in ${{PIPESTATUS[@]}}; do [ $s = 0 -o $s = 141 ] || exit $s; done; wait"
-        );
-        shell
-            .args(["-c", &script.replace("curl ", "curl --fail ")])
-            .current_dir(self.0.path())
-            .stdin(Stdio::null());
-        shell.env("HOME", self.0.path()).env("XDG_CACHE_HOME", cache.root().parent().unwrap());
-        shell.env("PATH", path.unwrap()).env("LD_LIBRARY_PATH", curl.library_path());
-        shell
+        let home = Home::new(std::env::temp_dir(), &["curl"]);
+        build_tree(&packaged("6.12"), &home.path("linux"));
+        disks::busybox(&home.path("root.raw"));
+        symlink("/bin/true", home.path("my-program")).unwrap();
+        fs::write(home.path("Makefile"), "all:\n\tls /\n").unwrap();
+        Self(home)
     }
 
     fn start(&self, line: &str) -> Background {
+        let home = &self.0;
         // The last tenant was killed with its shell, and may hold the disk a moment longer.
-        fs::File::open(self.path("root.raw")).unwrap().lock().unwrap();
-        _ = fs::remove_file(self.path("vm.sock"));
+        fs::File::open(home.path("root.raw")).unwrap().lock().unwrap();
+        _ = fs::remove_file(home.path("vm.sock"));
         let mut tenant =
-            Background(self.shell(line).process_group(0).stdout(Stdio::null()).spawn().unwrap());
-        while !self.path("vm.sock").exists() {
+            Background(home.shell(line).process_group(0).stdout(Stdio::null()).spawn().unwrap());
+        while !home.path("vm.sock").exists() {
             assert!(tenant.0.try_wait().unwrap().is_none(), "{line}");
             std::thread::sleep(Duration::from_millis(20));
         }
         tenant
     }
 
-    fn run_example(&self, lines: &[String]) {
+    fn run(&self, commands: &[String]) {
         let mut tenant = None;
-        for line in lines {
+        for line in commands.iter().map(|line| with_stand_ins(line)) {
             if line.ends_with('&') {
-                tenant = Some(self.start(line));
+                tenant = Some(self.start(&line));
                 continue;
             } else if line.contains("vm.sock") {
                 tenant.get_or_insert_with(|| self.start(TENANT));
             }
-            let (output, crashes) =
-                (Output::from(self.shell(line).output().unwrap()), line.contains("sysrq-trigger"));
-            assert_eq!(output.status, if crashes { 123 } else { 0 }, "{line}: {output:?}");
+            let output = Output::from(self.0.shell(&line).output().unwrap());
+            let status = if line.contains("sysrq-trigger") { 123 } else { 0 };
+            assert_eq!(output.status, status, "{line}: {output:?}");
         }
     }
 }
 
-/// Gives the number of commands.
-fn run_page(page: &Path) -> usize {
-    let examples = examples(page);
-    let count = examples.iter().map(Vec::len).sum();
-    if count > 0 {
+/// Runs the blocks of each page on a desk of its own, and gives the number of commands.
+fn run_blocks(is_wanted: impl Fn(&Example) -> bool) -> usize {
+    let mut blocks = examples(Place::Desk);
+    blocks.retain(|it| it.is_block && is_wanted(it));
+    for page in blocks.chunk_by(|one, next| one.page == next.page) {
         let desk = Desk::new();
-        examples.iter().for_each(|lines| desk.run_example(lines));
+        page.iter().for_each(|block| desk.run(&block.commands()));
     }
-    count
+    blocks.iter().map(|it| it.commands().len()).sum()
 }
 
 #[test]
 fn the_readmes_commands_work() {
-    assert!(run_page(&root().join("README.md")) >= 9);
+    assert!(run_blocks(|it| it.page.ends_with("README.md")) >= 9);
 }
 
 #[test]
 #[ignore = "slow: make test-all"]
 fn the_manuals_commands_work() {
-    let pages = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let count: usize =
-        pages.filter(|it| it.extension() == Some("md".as_ref())).map(|it| run_page(&it)).sum();
-    assert!(count >= 24, "{count}");
+    assert!(run_blocks(|it| !it.page.ends_with("README.md")) >= 24);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn commands_in_sentences_and_tables_work() {
+    let examples = examples(Place::Desk).into_iter();
+    let commands = distinct(examples.filter(|it| !it.is_block && it.text != NEEDS_PT));
+    assert!(commands.len() >= 12, "{commands:?}");
+    Desk::new().run(&commands);
 }

@@ -1,93 +1,116 @@
-//! The suite passes a small kernel from Debian's source, and fails it once a past fix is undone.
+//! A small kernel is built from Debian's source as the manual says. The suite passes it, fails it
+//! once a past fix is undone, and leads `git bisect` to the commit that did that.
 
-use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::process::Command;
 
-use images::{Cache, KERNEL_CONFIG, Packages};
-use tempfile::TempDir;
+use images::Cache;
 
 use super::Report;
 use crate::common::Vm;
+use crate::manual::home::Home;
+use crate::manual::pages::{Example, Place, examples};
 use crate::tracing::on_host;
 
 const SOURCE: &str = "linux-source-6.1";
 const DRIVER: &str = "arch/x86/events/intel/pt.c";
 
+/// Commit 5b590160d2cf.
+const FULL_BUFFER_FIX: &str = " || (base == old && wrapped)";
+/// Commit 1d9093457b24.
+const SINGLE_RANGE_FIX: &str = "!buf->single &&";
+
+/// The source, in `~/linux`.
 struct Tree {
-    tools: Packages,
+    home: Home,
     root: PathBuf,
-    scratch: TempDir,
 }
 
 impl Tree {
-    fn configured() -> Self {
-        let cache = Cache::for_user().unwrap();
-        let archive = cache.packages(&[SOURCE]).unwrap().path(format!("usr/src/{SOURCE}.tar.xz"));
-        let tools = cache.packages(&["bc", "bison", "flex", "libelf-dev", "m4"]).unwrap();
-        let scratch = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        on_host(Command::new("tar").arg("xf").arg(archive).current_dir(&scratch));
+    fn unpacked() -> Self {
+        let source = Cache::for_user().unwrap().packages(&[SOURCE]).unwrap();
+        let tools = ["bc", "bison", "flex", "libelf-dev", "m4"];
+        let home = Home::new(env!("CARGO_TARGET_TMPDIR"), &tools);
+        let mut tar = home.shell(r#"mkdir linux; tar -xf "$0" -C linux --strip-components=1"#);
+        on_host(tar.arg(source.path(format!("usr/src/{SOURCE}.tar.xz"))));
         // The package's own link dangles if the host has the library.
-        let libelf = tools.path("usr/lib/x86_64-linux-gnu/libelf.so.1");
-        symlink(libelf, scratch.path().join("libelf.so")).unwrap();
-
-        let tree = Self { tools, root: scratch.path().join(SOURCE), scratch };
-        fs::write(tree.root.join("kernel/configs/ptvmm.config"), KERNEL_CONFIG).unwrap();
-        ["tinyconfig", "ptvmm.config"].into_iter().for_each(|target| tree.make(target));
-        tree
+        let libelf = home.tools.path("usr/lib/x86_64-linux-gnu/libelf.so.1");
+        symlink(libelf, home.path("libelf.so")).unwrap();
+        Self { root: home.path("linux"), home }
     }
 
-    fn make(&self, target: &str) {
-        let mut path = OsString::from(self.tools.root().join("usr/bin:"));
-        path.extend(std::env::var_os("PATH"));
-        let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut make = Command::new("make");
-        make.arg(format!("-sj{jobs}")).arg(target).current_dir(&self.root).envs([
-            ("PATH", path),
-            ("M4", self.tools.path("usr/bin/m4").into()),
-            ("BISON_PKGDATADIR", self.tools.path("usr/share/bison").into()),
-            ("C_INCLUDE_PATH", self.tools.root().join("usr/include").into()),
-            ("LIBRARY_PATH", self.scratch.path().into()),
-            ("LD_LIBRARY_PATH", self.tools.library_path()),
-        ]);
-        on_host(make.env_remove("MAKEFLAGS"));
+    #[track_caller]
+    fn shell(&self, script: &str) -> String {
+        let (mut shell, tools) = (self.home.shell(&format!("set -e\n{script}")), &self.home.tools);
+        on_host(shell.current_dir(&self.root).envs([
+            ("M4", tools.path("usr/bin/m4")),
+            ("BISON_PKGDATADIR", tools.path("usr/share/bison")),
+            ("C_INCLUDE_PATH", tools.root().join("usr/include")),
+            ("LIBRARY_PATH", self.home.root().into()),
+        ]))
     }
 
     fn test(&self) -> Report {
-        self.make("bzImage");
+        self.shell(r#"make -j"$(nproc)" bzImage"#);
         Report::of(&["--kernel", self.root.to_str().unwrap()])
     }
 
-    /// The failures of a kernel whose driver lacks these words.
-    fn failures_without(&self, fix: &str) -> Vec<String> {
-        let (path, source) =
-            (self.root.join(DRIVER), fs::read_to_string(self.root.join(DRIVER)).unwrap());
+    /// Does something while the driver lacks these words.
+    fn without<T>(&self, fix: &str, task: impl FnOnce() -> T) -> T {
+        let path = self.root.join(DRIVER);
+        let source = fs::read_to_string(&path).unwrap();
         assert_eq!(source.matches(fix).count(), 1, "{fix}");
         fs::write(&path, source.replace(fix, "")).unwrap();
-        let failures = self.test().with("failed");
+        let result = task();
         fs::write(&path, source).unwrap();
-        failures
+        result
+    }
+
+    /// Only the driver is tracked.
+    fn commit(&self, subject: &str) {
+        let git = "git -c user.name=test -c user.email=";
+        self.shell(&format!("git add {DRIVER}; {git} commit --allow-empty -m {subject}"));
+    }
+
+    /// Gives the subject of the commit that the bisect blames.
+    fn bisect(&self, example: &Example) -> String {
+        self.shell("git init");
+        self.commit("first");
+        self.shell("git tag v6.12");
+        self.commit("before");
+        self.without(FULL_BUFFER_FIX, || {
+            ["culprit", "after"].into_iter().for_each(|subject| self.commit(subject));
+            self.shell(&example.text);
+        });
+        self.shell("git log -1 --format=%s bisect/bad")
     }
 }
 
 #[test]
 #[ignore = "builds a kernel; make test-all runs it"]
 fn undone_fixes_are_found() {
-    let tree = Tree::configured();
+    let [build, decode, bisect, job] = examples(Place::KernelTree).try_into().unwrap();
+    let tree = Tree::unpacked();
+    tree.shell(&build.text);
     let report = tree.test();
     report.assert_success();
     assert_eq!(report.names("skipped"), ["aux::pause_and_resume"]);
     assert_eq!(Vm::new().kernel(&tree.root).shell("echo hello").success(), "hello\n");
 
-    // Commit 5b590160d2cf.
-    let failures = tree.failures_without(" || (base == old && wrapped)");
+    for line in job.commands().iter().filter_map(|line| line.strip_prefix("- ")) {
+        tree.shell(line);
+    }
+    assert!(tree.shell("cat itrace.xml").matches("<testcase").count() > 100);
+
+    let failures = tree.without(FULL_BUFFER_FIX, || tree.test().with("failed"));
     let is_named = |it: &String| it.contains("full_buffer") && it.contains("reported as 0 bytes");
     assert!(failures.iter().any(is_named), "{failures:?}");
 
-    // Commit 1d9093457b24.
-    let failures = tree.failures_without("!buf->single &&");
+    let failures = tree.without(SINGLE_RANGE_FIX, || tree.test().with("failed"));
     let is_named = |it: &String| it.starts_with("filters::stop_in_snapshot: the kernel says");
     assert!(failures.iter().any(is_named), "{failures:?}");
+
+    assert_eq!(tree.bisect(&bisect), "culprit\n");
+    tree.shell(&decode.text.replace("DIR", "ptvmm-failures/default/faults-late_pmi_full_buffer"));
 }

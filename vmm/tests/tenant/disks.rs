@@ -34,7 +34,7 @@ echo serving
 }
 
 /// With logind, and an address from DHCP. No package's script has run, so systemd makes the users.
-pub fn systemd(image: &Path) {
+pub fn systemd(image: &Path, more_packages: &[&str]) {
     let files = [
         ("etc/machine-id", ""),
         ("etc/systemd/network/all.network", "[Match]\nType=ether\n[Network]\nDHCP=ipv4\n"),
@@ -58,7 +58,7 @@ pub fn systemd(image: &Path) {
         "udev",
         "util-linux",
     ];
-    make(image, &packages, &files, &links);
+    make(image, &[&packages, more_packages].concat(), &files, &links);
 }
 
 fn make(image: &Path, packages: &[&str], files: &[(&str, &str)], links: &[(&str, &str)]) {
