@@ -22,7 +22,7 @@ const STAND_INS: [(&str, &str); 9] = [
     ("ssh host ", ""),
     ("/run/ptvmm/web/api", "vm.sock"),
     ("/var/tmp", "'\"$PWD\"'"),
-    ("ptvmm image clean", "XDG_CACHE_HOME=$PWD ptvmm image clean"),
+    ("ptvmm image clean", "XDG_CACHE_HOME=$PWD/spare ptvmm image clean"),
     ("curl --", "curl --fail --"),
     ("| less", "| wc"),
 ];
