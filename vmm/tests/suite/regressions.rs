@@ -70,7 +70,7 @@ impl Tree {
     /// Only the driver is tracked.
     fn commit(&self, subject: &str) {
         let git = "git -c user.name=test -c user.email=";
-        self.shell(&format!("git add {DRIVER}; {git} commit --allow-empty -m {subject}"));
+        self.shell(&format!("git add --force {DRIVER}; {git} commit --allow-empty -m {subject}"));
     }
 
     /// Gives the subject of the commit that the bisect blames.
