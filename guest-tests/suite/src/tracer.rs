@@ -232,8 +232,8 @@ impl Tracer {
         );
         let bytes = self.aux.copy(0, offset, size as usize);
         self.pieces.last_mut().into_iter().for_each(|piece| piece.extend(&bytes));
-        // A ring that is full to the last byte disables its event, flag or no flag.
-        if has(sys::PERF_AUX_FLAG_TRUNCATED) || unread == self.aux.len as u64 {
+        // A full ring stops its event, flag or no flag, and the kernel keeps one byte spare.
+        if has(sys::PERF_AUX_FLAG_TRUNCATED) || unread + 1 >= self.aux.len as u64 {
             self.pieces.push(Vec::new());
             self.is_stopped = true;
         }

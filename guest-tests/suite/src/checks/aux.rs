@@ -1,5 +1,8 @@
 //! The AUX area: streams, snapshots and loss.
 
+use std::hint::black_box;
+use std::time::Duration;
+
 use perf_event_open_sys::bindings as sys;
 
 use crate::event::{Event, attribute};
@@ -166,7 +169,20 @@ pub fn slow_reader() -> Outcome {
             Ok(())
         })?;
     }
-    Ok(())
+    case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))
+}
+
+/// A task that comes back to its CPU may find any few bytes left. Each of `calls` takes some more.
+fn switch_near_the_end(calls: u32) -> Outcome {
+    let tracer = Shape { pages: 1, ..Shape::USER }.trace(|| {
+        (0..calls).for_each(|_| call_mark(black_box(0)));
+        count(0..200);
+        for number in 200..220 {
+            count(number..number + 1);
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    })?;
+    tracer.accounts_for(0..220).map(drop)
 }
 
 pub fn pause_and_resume() -> Outcome {
