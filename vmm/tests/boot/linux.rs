@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::sync::LazyLock;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::common::{KERNELS, Output, Vm, packaged};
 use crate::tracing::{cc, on_host};
@@ -78,7 +78,9 @@ fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
 
 #[test]
 fn the_guest_has_the_hosts_time_and_its_memory_with_every_kind_of_timer() {
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    // The RTC counts whole seconds, and Linux takes the middle of the one that it reads.
+    const MOST_AHEAD: Duration = Duration::from_millis(500);
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap();
     for (cmdline, megabytes) in [
         ("-- machine", 128),
         ("nox2apic lapic=notscdeadline -- machine", 4096),
@@ -87,7 +89,8 @@ fn the_guest_has_the_hosts_time_and_its_memory_with_every_kind_of_timer() {
         let before = now();
         let shown = vm(cmdline).arg(format!("--memory={megabytes}M")).boot().success();
         let (time, ram) = shown.trim().split_once(' ').unwrap();
-        assert!((before..=now()).contains(&time.parse().unwrap()), "{before}: {shown}");
+        let possible = before.as_secs()..=(now() + MOST_AHEAD).as_secs();
+        assert!(possible.contains(&time.parse().unwrap()), "{possible:?}: {shown}");
         let reserved = megabytes - ram.parse::<i64>().unwrap();
         assert!((0..64 + megabytes / 32).contains(&reserved), "{megabytes}: {shown}");
     }
