@@ -90,6 +90,15 @@ impl Code for Memory {
 pub struct Span {
     pub numbers: Range<u32>,
     pub tsc: u64,
+    follows_report: bool,
+}
+
+/// Numbers that the trace lacks.
+#[derive(Debug, PartialEq)]
+pub struct Hole {
+    pub numbers: Range<u32>,
+    /// The kernel or the trace owns up to loss at this very place.
+    pub is_reported: bool,
 }
 
 #[derive(Default)]
@@ -107,16 +116,19 @@ pub struct Decoded {
     counting: u64,
     /// The number being spelt, and how many of its bits have come.
     spelling: (u32, u32),
+    /// Loss has been reported since the last whole number.
+    follows_report: bool,
     tsc: u64,
 }
 
 impl Decoded {
-    /// `counting` is the address of the counting code.
+    /// Loss was reported between each two `pieces`. `counting` is the address of the counting code.
     pub fn new(pieces: &[impl AsRef<[u8]>], config: u64, counting: u64) -> Self {
         let (mut decoded, mut memory) = (Self::of_code_at(counting), Memory::new());
         let mut decoder = Decoder::new(unit::rates(config));
-        for piece in pieces {
+        for (index, piece) in pieces.iter().enumerate() {
             decoded.spelling = (0, 0);
+            decoded.follows_report = index > 0;
             decoder.decode(piece.as_ref(), usize::MAX, 0, &mut memory, &mut decoded);
         }
         decoded
@@ -135,15 +147,21 @@ impl Decoded {
             }
             TALLY => {
                 self.spelling = (0, 0);
-                match self.spans.last_mut() {
-                    _ if bits != BITS => {}
-                    Some(span) if span.numbers.end == number => span.numbers.end += 1,
-                    _ => self.spans.push(Span { numbers: number..number + 1, tsc: self.tsc }),
+                if bits == BITS {
+                    self.tally(number);
                 }
             }
             offset => return offset < COUNTING_SIZE,
         }
         true
+    }
+
+    fn tally(&mut self, number: u32) {
+        let (tsc, follows_report) = (self.tsc, std::mem::take(&mut self.follows_report));
+        match self.spans.last_mut() {
+            Some(span) if span.numbers.end == number => span.numbers.end += 1,
+            _ => self.spans.push(Span { numbers: number..number + 1, tsc, follows_report }),
+        }
     }
 
     /// How many there are of the packets that libipt calls `name`.
@@ -191,12 +209,16 @@ impl Decoded {
         Ok(self)
     }
 
-    /// How many stretches of `numbers` are missing. The others must be in order.
-    pub fn holes(&self, numbers: Range<u32>) -> Outcome<usize> {
-        let (mut next, mut holes) = (numbers.start, 0);
-        for span in self.numbers().into_iter().chain(std::iter::once(numbers.end..numbers.end)) {
-            require!(span.start >= next, "the trace goes back from {next} to {}", span.start);
-            (next, holes) = (span.end, holes + usize::from(span.start > next));
+    /// The stretches of `numbers` that are missing. The others must be in order.
+    pub fn holes(&self, numbers: Range<u32>) -> Outcome<Vec<Hole>> {
+        let (mut next, mut holes) = (numbers.start, Vec::new());
+        let spans = self.spans.iter().map(|span| (span.numbers.clone(), span.follows_report));
+        for (shown, is_reported) in spans.chain([(numbers.end..numbers.end, self.follows_report)]) {
+            require!(shown.start >= next, "the trace goes back from {next} to {}", shown.start);
+            if shown.start > next {
+                holes.push(Hole { numbers: next..shown.start, is_reported });
+            }
+            next = shown.end;
         }
         Ok(holes)
     }
@@ -211,7 +233,7 @@ impl Visitor for Decoded {
             Packet::Fup(ip) => self.last_fup = ip,
             Packet::TipPge(ip) => self.enables.push(ip),
             Packet::PtWrite { value, .. } => self.ptwrites.push(value),
-            Packet::Overflow => self.spelling = (0, BITS + 1),
+            Packet::Overflow => (self.spelling, self.follows_report) = ((0, BITS + 1), true),
             _ => {}
         }
         *self.packets.entry(packet.name()).or_default() += 1;
@@ -235,5 +257,26 @@ impl Visitor for Decoded {
             }
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_of_loss_covers_no_hole_but_the_one_at_its_place() {
+        let mut decoded = Decoded::default();
+        decoded.tally(0);
+        decoded.packet(&Packet::Overflow);
+        decoded.tally(1);
+        decoded.tally(4);
+        decoded.packet(&Packet::Overflow);
+        decoded.tally(7);
+        let hole = |numbers, is_reported| Hole { numbers, is_reported };
+        let expected = vec![hole(2..4, false), hole(5..7, true), hole(8..10, false)];
+        assert_eq!(decoded.holes(0..10).ok(), Some(expected));
+        decoded.packet(&Packet::Overflow);
+        assert_eq!(decoded.holes(0..10).ok().and_then(|mut it| it.pop()), Some(hole(8..10, true)));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr, perf_event_mmap_page as Page};
 
-use crate::decode::Decoded;
+use crate::decode::{Decoded, Hole};
 use crate::event::{Event, Mapping, Record, Scope, attribute};
 use crate::outcome::{Doing, Outcome, require};
 use crate::system::PAGE;
@@ -265,12 +265,12 @@ impl Tracer {
         self.decode()?.holding(numbers)
     }
 
-    /// Requires these numbers, but for as many holes as the kernel and the trace own up to.
+    /// Requires these numbers, but for holes where the kernel or the trace owns up to loss.
     pub fn accounts_for(&self, numbers: Range<u32>) -> Outcome<Decoded> {
         let decoded = self.decode()?;
-        let (holes, reported) =
-            (decoded.holes(numbers)?, self.pieces.len() - 1 + decoded.packets("ovf"));
-        require!(holes <= reported, "the trace has {holes} holes, and {reported} are reported");
+        for Hole { numbers, is_reported } in decoded.holes(numbers)? {
+            require!(is_reported, "the trace lacks {numbers:?}, and no loss is reported there");
+        }
         Ok(decoded)
     }
 }

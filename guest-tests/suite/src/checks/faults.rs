@@ -79,7 +79,7 @@ pub fn topa_errors() -> Outcome {
     let (mut tracer, step) = (Shape::USER.open()?, filling(12));
     (0..6).try_for_each(|round| tracer.count(round * step..(round + 1) * step))?;
     let decoded = tracer.decode()?;
-    require!(decoded.holes(0..6 * step)? > 0, "no error cut the trace short");
+    require!(!decoded.holes(0..6 * step)?.is_empty(), "no error cut the trace short");
     // A round's first number runs into the part of one that the error left.
     let resumed = (0..6)
         .filter(|round| decoded.numbers().iter().any(|span| span.contains(&(round * step + 1))))
