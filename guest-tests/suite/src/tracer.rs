@@ -26,6 +26,8 @@ pub struct Shape {
     pub data_pages: usize,
     pub overwrite: bool,
     pub watermark: Option<u32>,
+    /// The reader gives room back in multiples of so many bytes.
+    pub freeing_unit: u64,
     /// Sets whatever else the attribute needs.
     pub tune: fn(&mut perf_event_attr),
 }
@@ -41,6 +43,7 @@ impl Shape {
         data_pages: 16,
         overwrite: false,
         watermark: None,
+        freeing_unit: 1,
         tune: |_| {},
     };
 
@@ -50,6 +53,12 @@ impl Shape {
 
     pub const fn snapshot(pages: usize) -> Self {
         Self { pages, overwrite: true, ..Self::USER }
+    }
+
+    /// A ring that may fill at any time. Unless whole pages are freed, the driver can then put its
+    /// STOP behind the head, and overwrite what is unread.
+    pub const fn overrun(pages: usize) -> Self {
+        Self { pages, freeing_unit: PAGE as u64, ..Self::USER }
     }
 
     fn attribute(&self, pmu: u32) -> perf_event_attr {
@@ -182,7 +191,7 @@ impl Tracer {
     }
 
     pub fn collect(&mut self) -> Outcome {
-        let (mut tail, freed) = (self.header(offset_of!(Page, data_tail)), self.position);
+        let (mut tail, freed) = (self.header(offset_of!(Page, data_tail)), self.freed());
         while tail != self.header(offset_of!(Page, data_head)) {
             let header = self.base.copy(PAGE, tail, 8);
             let size = u16::from_le_bytes([header[6], header[7]]).into();
@@ -200,9 +209,13 @@ impl Tracer {
         }
         self.base.word(offset_of!(Page, data_tail)).store(tail, SeqCst);
         if !self.shape.overwrite {
-            self.base.word(offset_of!(Page, aux_tail)).store(self.position, SeqCst);
+            self.base.word(offset_of!(Page, aux_tail)).store(self.freed(), SeqCst);
         }
         Ok(())
+    }
+
+    fn freed(&self) -> u64 {
+        self.position - self.position % self.shape.freeing_unit
     }
 
     /// Everything before `freed` has been given back to the kernel.

@@ -157,7 +157,7 @@ pub fn full_buffer() -> Outcome {
 pub fn slow_reader() -> Outcome {
     for (pages, chunk) in [(2, 1100), (4, 1300), (4, 2500), (16, 7000)] {
         case(format_args!("{pages} pages, read every {chunk} numbers"), || {
-            let mut tracer = Shape { pages, ..Shape::USER }.open()?;
+            let mut tracer = Shape::overrun(pages).open()?;
             tracer.stream(0..6 * chunk, chunk)?;
             let decoded = tracer.accounts_for(0..6 * chunk)?;
             let last = decoded.numbers().last().map_or(0, |span| span.end);
@@ -169,7 +169,23 @@ pub fn slow_reader() -> Outcome {
             Ok(())
         })?;
     }
+    case("4 pages, read only once", || (50..filling(4)).step_by(50).try_for_each(read_once))?;
     case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))
+}
+
+/// The reader takes a part of the first page, and the task is switched after `numbers`.
+fn read_once(numbers: u32) -> Outcome {
+    let mut tracer = Shape::overrun(4).open()?;
+    tracer.during(|tracer| {
+        count(0..20);
+        yield_the_cpu();
+        tracer.collect()?;
+        count(20..numbers);
+        yield_the_cpu();
+        count(numbers..filling(6));
+        Ok(())
+    })?;
+    tracer.accounts_for(0..filling(6)).map(drop)
 }
 
 /// A task that comes back to its CPU may find any few bytes left. Each of `calls` takes some more.
@@ -179,10 +195,14 @@ fn switch_near_the_end(calls: u32) -> Outcome {
         count(0..200);
         for number in 200..220 {
             count(number..number + 1);
-            std::thread::sleep(Duration::from_micros(100));
+            yield_the_cpu();
         }
     })?;
     tracer.accounts_for(0..220).map(drop)
+}
+
+fn yield_the_cpu() {
+    std::thread::sleep(Duration::from_micros(100));
 }
 
 pub fn pause_and_resume() -> Outcome {

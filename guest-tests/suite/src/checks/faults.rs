@@ -19,8 +19,7 @@ const UP_TO_FIRST_NUMBER: u64 = 160;
 pub fn loss_is_reported() -> Outcome {
     for pages in [2, 4, 32] {
         case(format_args!("{pages} pages"), || {
-            let (mut tracer, step) =
-                (Shape { pages, ..Shape::USER }.open()?, filling(pages) * 2 / 3 + 1000);
+            let (mut tracer, step) = (Shape::overrun(pages).open()?, filling(pages) * 2 / 3 + 1000);
             (0..8).try_for_each(|round| {
                 tracer.stream(round * step..(round + 1) * step, 100).map(drop)
             })?;
