@@ -77,7 +77,10 @@ pub fn overflows() -> Outcome {
 pub fn topa_errors() -> Outcome {
     let (mut tracer, step) = (Shape::USER.open()?, filling(12));
     (0..6).try_for_each(|round| tracer.count(round * step..(round + 1) * step))?;
-    let decoded = tracer.decode()?;
+    let mut decoded = tracer.decode()?;
+    // Nothing marks an error. If a switch of tasks restarts the unit within a number, the parts of
+    // two may spell a third.
+    decoded.spans.retain(|span| span.numbers.len() > 1);
     require!(!decoded.holes(0..6 * step)?.is_empty(), "no error cut the trace short");
     // A round's first number runs into the part of one that the error left.
     let resumed = (0..6)
