@@ -7,7 +7,7 @@ use perf_event_open_sys::bindings as sys;
 
 use crate::event::{Event, attribute};
 use crate::outcome::{Doing, Outcome, Stop, case, require};
-use crate::system::PAGE;
+use crate::system::{PAGE, switch_away};
 use crate::tracer::Shape;
 use crate::unit::{self, NO_RETURN_COMPRESSION};
 use crate::workload::{BYTES_PER_NUMBER, call_mark, count, mark};
@@ -178,10 +178,10 @@ fn read_once(numbers: u32) -> Outcome {
     let mut tracer = Shape::overrun(4).open()?;
     tracer.during(|tracer| {
         count(0..20);
-        yield_the_cpu();
+        switch_away();
         tracer.collect()?;
         count(20..numbers);
-        yield_the_cpu();
+        switch_away();
         count(numbers..filling(6));
         Ok(())
     })?;
@@ -195,14 +195,11 @@ fn switch_near_the_end(calls: u32) -> Outcome {
         count(0..200);
         for number in 200..220 {
             count(number..number + 1);
-            yield_the_cpu();
+            // With the extra system calls of `switch_away`, most units step over the last byte.
+            std::thread::sleep(Duration::from_micros(100));
         }
     })?;
     tracer.accounts_for(0..220).map(drop)
-}
-
-fn yield_the_cpu() {
-    std::thread::sleep(Duration::from_micros(100));
 }
 
 pub fn pause_and_resume() -> Outcome {
