@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "add_program.h"
+#include "load_trace.h"
 
 int main(int argc, char **argv)
 {
@@ -14,14 +15,11 @@ int main(int argc, char **argv)
 	struct pt_config config;
 	struct pt_event event;
 	uint64_t offset = 0;
-	size_t size;
 	int status;
 
 	if (argc != 3)
 		errx(2, "usage: libipt PROGRAM TRACE");
-	pt_config_init(&config);
-	config.begin = map_file(argv[2], &size);
-	config.end = config.begin + size;
+	config = load_trace(argv[2]);
 	decoder = pt_insn_alloc_decoder(&config);
 	if (!decoder)
 		errx(1, "cannot make a decoder");

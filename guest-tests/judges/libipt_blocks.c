@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "add_program.h"
+#include "load_trace.h"
 
 int main(int argc, char **argv)
 {
@@ -11,14 +12,11 @@ int main(int argc, char **argv)
 	struct pt_config config;
 	struct pt_event event;
 	unsigned long instructions = 0;
-	size_t size;
 	int status;
 
 	if (argc != 3)
 		errx(2, "usage: libipt_blocks PROGRAM TRACE");
-	pt_config_init(&config);
-	config.begin = map_file(argv[2], &size);
-	config.end = config.begin + size;
+	config = load_trace(argv[2]);
 	decoder = pt_blk_alloc_decoder(&config);
 	if (!decoder)
 		errx(1, "cannot make a decoder");

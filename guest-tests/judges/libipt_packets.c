@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "map_file.h"
+#include "load_trace.h"
 
 int main(int argc, char **argv)
 {
@@ -13,13 +13,10 @@ int main(int argc, char **argv)
 	struct pt_config config;
 	unsigned long packets = 0;
 	clock_t start;
-	size_t size;
 
 	if (argc != 2)
 		errx(2, "usage: libipt_packets TRACE");
-	pt_config_init(&config);
-	config.begin = map_file(argv[1], &size);
-	config.end = config.begin + size;
+	config = load_trace(argv[1]);
 	decoder = pt_pkt_alloc_decoder(&config);
 	if (!decoder)
 		errx(1, "cannot make a decoder");

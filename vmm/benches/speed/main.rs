@@ -7,7 +7,6 @@ mod cloud;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod inputs;
-mod perf_data;
 mod platform;
 mod qemu;
 mod recording;
@@ -22,6 +21,7 @@ mod tenant;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/tracing/mod.rs"]
 mod tracing;
+mod whole_trace;
 mod workload;
 
 use std::path::Path;

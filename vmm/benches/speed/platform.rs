@@ -10,7 +10,7 @@ use images::{Cache, KernelChoice};
 use crate::qemu::Qemu;
 use crate::shell::Shell;
 use crate::workload::{self, Group};
-use crate::{Result, inputs, perf_data};
+use crate::{Result, inputs, whole_trace};
 
 pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
 
@@ -98,7 +98,7 @@ impl<'a> Bench<'a> {
     /// Checks that the last trace is whole, deletes it and gives its size.
     pub fn take_trace(&self) -> Result<u64> {
         let path = self.directory.join("perf.data");
-        let size = perf_data::whole_trace_size(&File::open(&path)?)?;
+        let size = whole_trace::size(&File::open(&path)?)?;
         fs::remove_file(path)?;
         Ok(size)
     }

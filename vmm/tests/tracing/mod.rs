@@ -4,7 +4,7 @@ pub mod bare_metal;
 mod branch;
 pub mod decode;
 pub mod exactness;
-mod perf_data;
+pub mod perf_data;
 pub mod weave;
 
 use std::path::Path;

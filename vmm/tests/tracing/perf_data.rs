@@ -1,6 +1,59 @@
-//! A reader of perf.data that shares nothing with ptvmm's own.
+//! A reader of perf.data that shares nothing with ptvmm's own, so that it can judge it.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+/// Where the file's header has the offset of the records, followed by their size.
+const DATA_SECTION: usize = 40;
+
+const LOST: u32 = 2;
+const AUX: u32 = 11;
+const AUXTRACE: u32 = 71;
+const AUX_TRUNCATED: usize = 1;
+
+pub enum Record {
+    Lost,
+    /// The kernel wrote this stretch of its buffer.
+    Aux {
+        offset: usize,
+        size: usize,
+        flags: usize,
+    },
+    /// perf saved trace at this place in the file.
+    Trace {
+        at: usize,
+        size: usize,
+    },
+    Other,
+}
+
+/// Leaves the trace in the file, as a benchmark's is large.
+pub fn records(file: &File) -> impl Iterator<Item = Record> {
+    let word = move |at: usize| {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, at as u64).expect("perf finished its file");
+        usize::from_le_bytes(bytes)
+    };
+    let mut next = word(DATA_SECTION);
+    let end = next + word(DATA_SECTION + 8);
+    std::iter::from_fn(move || {
+        let at = Some(next).filter(|&it| it < end)?;
+        let (header, field) = (word(at), |index: usize| word(at + 8 + 8 * index));
+        next += header >> 48;
+        assert!(next > at, "an empty record at {at}");
+        Some(match header as u32 {
+            LOST => Record::Lost,
+            AUX => Record::Aux { offset: field(0), size: field(1), flags: field(2) },
+            AUXTRACE => {
+                let (at, size) = (next, field(0));
+                next += size;
+                Record::Trace { at, size }
+            }
+            _ => Record::Other,
+        })
+    })
+}
 
 /// The trace in a perf.data file. That of several CPUs is mixed.
 #[derive(Default)]
@@ -14,37 +67,24 @@ pub struct Recording {
 
 impl Recording {
     pub fn read(path: &Path) -> Self {
-        const DATA_SECTION: usize = 40;
-        const RECORD_AUX: usize = 11;
-        const RECORD_AUXTRACE: usize = 71;
-        const AUX_TRUNCATED: usize = 1;
-
         // With --kcore, perf writes a directory.
         let path = if path.is_dir() { &path.join("data") } else { path };
-        let file = std::fs::read(path).expect("perf wrote its file");
-        let field = |at: usize, len: usize| {
-            file[at..at + len].iter().rfold(0, |value, &byte| value << 8 | usize::from(byte))
-        };
-        let mut at = field(DATA_SECTION, 8);
-        let end = at + field(DATA_SECTION + 8, 8);
+        let file = File::open(path).expect("perf wrote its file");
         let mut recording = Self::default();
-        while at < end {
-            let mut next = at + field(at + 6, 2);
-            assert!(next > at, "an empty record at {at}");
-            match field(at, 4) {
-                RECORD_AUX => {
-                    let truncated = field(at + 24, 8) & AUX_TRUNCATED != 0;
+        for record in records(&file) {
+            match record {
+                Record::Aux { offset, size, flags } => {
+                    let truncated = flags & AUX_TRUNCATED != 0;
                     recording.truncations += usize::from(truncated);
-                    recording.stretches.push((field(at + 8, 8), field(at + 16, 8), truncated));
+                    recording.stretches.push((offset, size, truncated));
                 }
-                RECORD_AUXTRACE => {
-                    let payload = &file[next..][..field(at + 8, 8)];
-                    recording.trace.extend(payload);
-                    next += payload.len();
+                Record::Trace { at, size } => {
+                    let mut piece = vec![0; size];
+                    file.read_exact_at(&mut piece, at as u64).expect("perf saved the trace");
+                    recording.trace.extend(piece);
                 }
-                _ => {}
+                Record::Lost | Record::Other => {}
             }
-            at = next;
         }
         recording
     }
