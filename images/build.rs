@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const PROFILE: &str = "init";
+const SOURCES: [&str; 7] =
+    ["init", "protocol", "../fuse", "../guest-tests/suite", "../pt/src", "../sync", "../x86/src"];
 
 fn main() {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}"));
@@ -38,7 +40,7 @@ fn main() {
 
     let programs = target_directory.join(target).join(PROFILE);
     println!("cargo::rustc-env=PTVMM_GUEST_PROGRAMS={}", programs.display());
-    for source in ["init", "protocol", "../guest-tests/suite", "../pt/src", "../x86/src"] {
+    for source in SOURCES {
         println!("cargo::rerun-if-changed={source}");
     }
 }

@@ -10,8 +10,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
+use sync::lock;
 use x86::PAGE_SIZE;
 
 /// Code is tracked in lines of this size, so that data can share a page with it.
@@ -168,8 +169,4 @@ impl CodePages {
 fn line_mask(bytes: &Range<u64>) -> u64 {
     let line = |address: u64| address % PAGE_SIZE / LINE_SIZE;
     u64::MAX << line(bytes.start) & u64::MAX >> (63 - line(bytes.end - 1))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

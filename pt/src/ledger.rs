@@ -4,7 +4,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use sync::lock;
 
 /// How many gaps an account lists. The totals count all.
 pub const LISTED_GAPS: usize = 1024;
@@ -195,10 +197,6 @@ impl Ledger {
         let accounts = lock(&self.0);
         accounts.iter().map(|(&(vcpu, sink), account)| (vcpu, sink, account.statement())).collect()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -3,13 +3,14 @@
 use std::sync::Mutex;
 
 use pt::encoder::Config;
+use sync::lock;
 
+use crate::Error;
 use crate::catalogue::Catalogue;
 use crate::output::{Directory, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::FlightPlan;
 use crate::ring::Ring;
-use crate::{Error, lock};
 
 /// The functions with which Linux begins to die, before it prints anything.
 pub const CRASH_FUNCTIONS: [&str; 4] = ["panic", "vpanic", "oops_begin", "oops_enter"];

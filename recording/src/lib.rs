@@ -24,7 +24,6 @@ mod wire;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use observatory::{Confine, Machine, Observatory, Phase, SamplerStats};
 pub use observer::{Observer, Wishes};
@@ -73,10 +72,6 @@ impl Error {
         let path = path.into();
         move |source| Self::File { action, path, source }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The little-endian number of `N` bytes at `offset`, if they are there.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use pt::encoder::{Clock, Config};
 use pt::ledger::Ledger;
 use serde::Serialize;
+use sync::lock;
 
 use crate::catalogue::Catalogue;
 use crate::flight::{CRASH_FUNCTIONS, Flight};
@@ -20,7 +21,7 @@ use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Format, OnFull, Plan, RecordPlan, SamplePlan};
 use crate::recorder::Recording;
 use crate::wire::Client;
-use crate::{Error, lock, report};
+use crate::{Error, report};
 
 /// Each PSB lets another thread decode, and costs some fifty bytes.
 const RECORDING_PSB_PERIOD: usize = 16 << 10;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use pt::encoder::Config;
 use pt::flow::{Batch, Demand, Event, Place};
+use sync::lock;
 use x86::{PAGE_SIZE, VcpuState};
 
 use crate::flight::CRASH_FUNCTIONS;
@@ -15,7 +16,7 @@ use crate::plan::Format;
 use crate::prospector::Prospector;
 use crate::recorder::Recorder;
 use crate::ring::Ring;
-use crate::{Error, Observatory, lock};
+use crate::{Error, Observatory};
 
 /// Added to the page number of its CR3, this is the pid of a process whose own is not known.
 const UNKNOWN_PIDS: u32 = 1 << 30;

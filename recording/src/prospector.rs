@@ -8,11 +8,11 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use pt::flow::{Batch, Event, Kind};
+use sync::lock;
 use x86::{PAGE_SIZE, VcpuState};
 
 use crate::catalogue::Catalogue;
 use crate::guest::{Ram, Space};
-use crate::lock;
 
 /// How far to look to each side: as far as a fault maps pages, and in a part of an address space
 /// that is new altogether, as far as direct branches go in all but the largest programs.

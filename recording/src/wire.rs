@@ -13,13 +13,14 @@ use std::time::{Duration, Instant};
 use borsh::{BorshDeserialize, BorshSerialize};
 use pt::encoder::Clock;
 use pt::ledger::Cause;
+use sync::lock;
 
 use crate::guest::Task;
 use crate::note::{Fact, Note, PAGE, Page, TAIL};
 use crate::output::{CutOff, Directory, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Settings, Timing};
-use crate::{Error, Machine, lock};
+use crate::{Error, Machine};
 
 const MAGIC: &[u8] = b"ptvmm-stream 1\n";
 const TIMINGS: [Timing; 4] = [Timing::None, Timing::Tsc, Timing::Mtc, Timing::Cyc];

@@ -21,7 +21,6 @@ mod stats;
 mod status;
 mod steward;
 mod switch;
-mod sync;
 mod test;
 mod text;
 

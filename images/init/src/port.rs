@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use protocol::{Stream, ToGuest, ToHost};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketType};
+use sync::lock;
 
 use crate::error::{Doing, Result};
 
@@ -82,8 +83,4 @@ impl Port {
     pub fn receive(&self) -> Result<ToGuest> {
         protocol::receive(&self.file).doing("read from the host")
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("a panic aborts")
 }

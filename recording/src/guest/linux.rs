@@ -8,11 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use sync::lock;
 use x86::{PAGE_SIZE, VcpuState};
 
 use super::btf::Btf;
 use super::{KERNEL_MAP, Memory, Ram, Space, kallsyms};
-use crate::{c_string, lock, number, plain_name};
+use crate::{c_string, number, plain_name};
 
 /// The image begins on such a boundary, within the first GiB of the kernel's map.
 const ALIGNMENT: u64 = 2 << 20;

@@ -6,17 +6,18 @@ mod streams;
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pt::ledger::{Account, Cause};
+use sync::{lock, unpoisoned};
 
 pub use self::directory::Directory;
 pub use self::streams::Streams;
 use crate::guest::Task;
 use crate::note::{Fact, Note, PAGE};
-use crate::{Error, Machine, lock};
+use crate::{Error, Machine};
 
 pub enum Item {
     /// Whole packets, of which the account has heard as buffered.
@@ -169,7 +170,7 @@ impl Output {
             let began = Instant::now();
             self.0.cut_off.iter().for_each(|cut_off| cut_off(Duration::ZERO));
             let room = self.0.changed.wait_while(queue, |queue| !self.has_room(queue, &item));
-            (queue, waited) = (room.unwrap_or_else(PoisonError::into_inner), began.elapsed());
+            (queue, waited) = (unpoisoned(room), began.elapsed());
         }
         if !queue.closed {
             queue.weights[Self::class(&item)] += item.weight();
@@ -228,7 +229,7 @@ impl Output {
             if let Some(rate) = rate.filter(|_| class == 0 && outcome.is_ok()) {
                 let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
                 let woken = self.0.changed.wait_timeout_while(queue, pause, |queue| !queue.hurries);
-                queue = woken.unwrap_or_else(PoisonError::into_inner).0;
+                queue = unpoisoned(woken).0;
             }
             queue.weights[class] -= item.weight();
             self.0.changed.notify_all();
@@ -239,6 +240,6 @@ impl Output {
     fn next(&self) -> Option<Item> {
         let queue =
             self.0.changed.wait_while(lock(&self.0.queue), |it| it.items.is_empty() && !it.closed);
-        queue.unwrap_or_else(PoisonError::into_inner).items.pop_front()
+        unpoisoned(queue).items.pop_front()
     }
 }

@@ -7,10 +7,10 @@ use std::sync::Mutex;
 
 use pt::decode::{Code, Decoder, Ending, Fault, Happening, Run, Visitor};
 use pt::packet::{self, Packet};
+use sync::lock;
 
 use super::input::{Input, Stream};
 use super::world::{PageKey, World};
-use crate::lock;
 use crate::perf_data::Conversion;
 use crate::perf_data::read::Origin;
 

@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use sync::lock;
+
 use super::complaint::{self, Severity};
 use super::ration::Ration;
 use crate::error::Error;
 use crate::switch::{Crash, Outcome, Switch};
-use crate::sync::lock;
 use crate::text;
 
 /// Enough for an oops and the panic that follows it.

@@ -13,10 +13,10 @@ use std::time::SystemTime;
 
 use apic::IoApic;
 use cpu::GuestRam;
+use sync::lock;
 use virtio::{CONFIG_PORTS, MsiSink, PciBus};
 
 use crate::layout::PCI_WINDOW;
-use crate::sync::lock;
 use console::Console;
 use power::Power;
 use rtc::Rtc;

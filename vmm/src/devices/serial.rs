@@ -1,12 +1,12 @@
 //! COM1, a 16550.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex};
 
+use sync::{lock, unpoisoned};
 use vm_superio::serial::{NoEvents, Serial};
 
 use super::Pin;
 use super::console::{Console, Sender};
-use crate::sync::lock;
 
 pub const FIRST_PORT: u16 = 0x3F8;
 pub const LAST_PORT: u16 = 0x3FF;
@@ -76,7 +76,7 @@ impl SerialPort {
                 bytes = &bytes[count..];
             } else {
                 inner.input_waits = true;
-                inner = self.can_receive.wait(inner).unwrap_or_else(PoisonError::into_inner);
+                inner = unpoisoned(self.can_receive.wait(inner));
             }
         }
     }

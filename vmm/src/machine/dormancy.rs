@@ -6,8 +6,7 @@
 use std::sync::Mutex;
 
 use apic::ApicBus;
-
-use crate::sync::lock;
+use sync::lock;
 
 pub struct Dormancy {
     awake: Mutex<u8>,

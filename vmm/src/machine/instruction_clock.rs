@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
+use sync::lock;
+
 use super::tsc;
-use crate::sync::lock;
 
 /// One vCPU's view of the time. Clones are for the others.
 #[derive(Clone)]

@@ -1,8 +1,9 @@
 //! Takes devices' interrupts to whichever local APICs are in use.
 
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, RwLock, RwLockWriteGuard};
 
 use apic::{ApicBus, Msi};
+use sync::unpoisoned;
 use virtio::MsiSink;
 
 use super::kvm::KvmVm;
@@ -21,7 +22,7 @@ impl Interrupts {
     }
 
     pub fn send_msi(&self, msi: Msi) {
-        match &*self.kvm.read().unwrap_or_else(PoisonError::into_inner) {
+        match &*unpoisoned(self.kvm.read()) {
             Some(kvm) => kvm.send_msi(msi),
             None => self.apics.send_msi(msi),
         }
@@ -29,7 +30,7 @@ impl Interrupts {
 
     /// Makes senders wait, so that nothing reaches an APIC whose state has been read already.
     pub fn hold(&self) -> RwLockWriteGuard<'_, Option<Arc<KvmVm>>> {
-        self.kvm.write().unwrap_or_else(PoisonError::into_inner)
+        unpoisoned(self.kvm.write())
     }
 }
 

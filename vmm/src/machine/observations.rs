@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use recording::{FlightPlan, Observatory, Phase, Plan, RecordPlan, SamplePlan, SamplerStats};
 use serde::Serialize;
+use sync::{lock, wait_until};
 
 use super::placement::Placement;
 use super::triggers::Trigger;
 use crate::error::Error;
-use crate::sync::{lock, wait_until};
 use crate::text;
 
 /// How long a vCPU may take to notice a change. It takes longer only when it is stuck in a write to the host.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cpu::Cpu;
 use pt::flow::{Batch, Branch, Demand, Event};
 use recording::{Observer, Wishes};
+use sync::lock;
 use x86::VcpuState;
 
 use super::board::Board;
@@ -12,7 +13,6 @@ use super::observations::{Observation, Observations};
 use super::trial::Lookout;
 use super::triggers::{Tracepoint, Triggers};
 use crate::error::Error;
-use crate::sync::lock;
 
 /// A vCPU's part in one observation.
 struct Post {

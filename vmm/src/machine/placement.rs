@@ -7,16 +7,16 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use bitfield_struct::bitfield;
 use rustix::process::Pid;
+use sync::{lock, unpoisoned};
 
 use super::kvm;
 use crate::switch::Switch;
-use crate::sync::lock;
 
 /// Longer than the gaps in a per-thread event, and than it takes to translate the kernel again.
 const QUIET_SPELL: Duration = Duration::from_secs(1);
@@ -206,7 +206,7 @@ impl Placement {
     }
 
     fn await_meeting<'a>(&self, meeting: MutexGuard<'a, (u8, u64)>) -> MutexGuard<'a, (u8, u64)> {
-        self.met.wait_timeout(meeting, PATIENCE).unwrap_or_else(PoisonError::into_inner).0
+        unpoisoned(self.met.wait_timeout(meeting, PATIENCE)).0
     }
 
     /// Sends the VM back to KVM whenever it has not needed the software CPU for a quiet spell.

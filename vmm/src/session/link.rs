@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use protocol::{ToGuest, ToHost};
+use sync::lock;
 
 use super::Error;
-use crate::sync::lock;
 
 pub struct Link {
     socket: UnixStream,

@@ -13,13 +13,13 @@ use std::thread;
 
 use images::{Cache, KernelChoice, Purpose};
 use suite::{TESTS, Test};
+use sync::lock;
 
 use self::runner::{Batch, Runner};
 use self::table::Table;
 use self::verdict::{Report, Tested};
 use crate::cli::{Format, TestOptions};
 use crate::error::Error;
-use crate::sync::lock;
 
 /// Gives the status to exit with.
 pub fn run(options: &TestOptions) -> Result<u8, Error> {

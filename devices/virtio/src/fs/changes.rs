@@ -3,13 +3,13 @@
 use std::ffi::CStr;
 use std::os::fd::AsFd;
 
+use fuse::{AttrOut, Changes, CreateIn, CreateOut, EntryOut, SetattrIn};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 
 use super::contents::Opening;
 use super::host::{self, Identity};
 use super::nodes::{NodeId, Place};
-use super::protocol::{AttrOut, Changes, CreateIn, CreateOut, EntryOut, SetattrIn};
 use super::share::Share;
 
 /// The guest's user on whose behalf a file is made.

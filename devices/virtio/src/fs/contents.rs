@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use fuse::{FallocateIn, LseekIn, OpenFlags, OpenOut, WriteOut};
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
@@ -11,7 +12,6 @@ use super::Access;
 use super::descriptors::{self, Descriptor, Use};
 use super::host::{self, Permit};
 use super::nodes::NodeId;
-use super::protocol::{self, FallocateIn, LseekIn, OpenOut, WriteOut};
 use super::share::Share;
 use crate::buffers::Buffers;
 
@@ -76,7 +76,7 @@ impl Share {
         }
         Ok(OpenOut {
             handle,
-            flags: if is_unchanged { protocol::KEEP_CACHE } else { 0 },
+            flags: OpenFlags::new().with_keep_cache(is_unchanged).into(),
             unused: 0,
         })
     }
@@ -139,9 +139,7 @@ impl Share {
     pub fn sync(&mut self, node: NodeId, flags: u32) -> Result<()> {
         match self.access {
             Access::ReadOnly => Ok(()),
-            _ if flags & protocol::SYNC_DATA_ONLY != 0 => {
-                fs::fdatasync(self.reader_or_writer(node)?)
-            }
+            _ if flags & fuse::SYNC_DATA_ONLY != 0 => fs::fdatasync(self.reader_or_writer(node)?),
             _ => fs::fsync(self.reader_or_writer(node)?),
         }
     }

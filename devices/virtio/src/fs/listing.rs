@@ -2,13 +2,13 @@
 
 use std::mem::MaybeUninit;
 
+use fuse::{Dirent, EntryOut};
 use rustix::fs::{self, FileType, RawDir, SeekFrom};
 use rustix::io::Result;
 use zerocopy::IntoBytes;
 
 use super::host::Name;
 use super::nodes::NodeId;
-use super::protocol::{Dirent, EntryOut};
 use super::share::Share;
 
 /// Bounds the work of one request. The guest asks again for the rest.

@@ -8,7 +8,6 @@ mod host;
 mod listing;
 mod nodes;
 mod numbering;
-pub(crate) mod protocol;
 mod server;
 mod share;
 

@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
+use fuse::Attr;
 use rustix::fs::{Gid, Statx, Uid};
 use rustix::io::{Errno, Result};
 use rustix::process::{getegid, geteuid};
-
-use super::protocol::Attr;
 
 /// An inode's number keeps this many of its bits. The rest stand for its device and upper bits.
 const KEPT_BITS: u32 = 48;

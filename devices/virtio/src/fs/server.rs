@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, CString};
 
+use fuse::opcode::*;
+use fuse::*;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
@@ -12,8 +14,6 @@ use super::changes::Maker;
 use super::host::Name;
 use super::listing::Detail;
 use super::nodes::{NodeId, Place};
-use super::protocol::opcode::*;
-use super::protocol::*;
 use super::share::Share;
 use crate::buffers::Buffers;
 

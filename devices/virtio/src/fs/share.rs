@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use fuse::{AttrOut, EntryOut, StatfsOut};
 use rustix::fs::{self, FileType, Mode, OFlags, Statx};
 use rustix::io::{Errno, Result};
 
@@ -14,7 +15,6 @@ use super::descriptors::{Descriptor, Descriptors, Use};
 use super::host::{self, Identity, KernelFiles, Name};
 use super::nodes::{NodeId, Nodes, Place};
 use super::numbering::Numbering;
-use super::protocol::{AttrOut, EntryOut, StatfsOut};
 
 /// The operations are spread by topic over this module and its siblings.
 pub struct Share {

@@ -5,6 +5,8 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use fuse::opcode::*;
+use fuse::*;
 use proptest::prelude::*;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
@@ -13,8 +15,6 @@ use zerocopy::IntoBytes;
 
 use super::fuse::{Mount, REQUESTS, ROOT, message, text};
 use super::seeded;
-use crate::fs::protocol::opcode::*;
-use crate::fs::protocol::*;
 use crate::{Access, Error, FileSystem};
 
 /// A share with links to the secret that lies beside it.

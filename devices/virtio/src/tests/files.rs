@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use fuse::opcode::*;
+use fuse::*;
 use rustix::io::Errno;
 use rustix::process::{self, Resource, Rlimit};
 use tempfile::tempdir;
@@ -11,18 +13,9 @@ use vm_memory::{GuestMemoryBackend, MmapRegion};
 use zerocopy::IntoBytes;
 
 use super::fuse::{Mount, REQUESTS, ROOT, message, text};
-use crate::fs::protocol::opcode::*;
-use crate::fs::protocol::*;
 use crate::{Access, Error, FileSystem};
 
-#[test]
-fn messages_have_the_sizes_that_linux_expects() {
-    macro_rules! check {
-        ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
-    }
-    check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
-    check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
-}
+const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 
 #[test]
 fn the_tag_is_in_the_configuration() {
@@ -94,7 +87,7 @@ fn pages_stay_cached_until_the_host_changes_the_file() {
     let node = mount.create(ROOT, "file", 0o644).unwrap().entry.node;
     std::thread::sleep(std::time::Duration::from_millis(30));
     mount.open(node, 0).unwrap();
-    assert_eq!(mount.open(node, 0).unwrap().flags, KEEP_CACHE);
+    assert_eq!(mount.open(node, 0).unwrap().flags, FOPEN_KEEP_CACHE);
     // These are of one size, and come faster than the host's clock ticks.
     for round in 0..100 {
         fs::write(directory.path().join("file"), [round]).unwrap();

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use fuse::opcode::*;
+use fuse::*;
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::driver::Driver;
-use crate::fs::protocol::opcode::*;
-use crate::fs::protocol::*;
 use crate::{Access, FileSystem};
 
 pub const ROOT: u64 = 1;

@@ -1,5 +1,6 @@
 //! Features, interrupts, and rings that are broken.
 
+use fuse::opcode::STATFS;
 use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
@@ -7,7 +8,6 @@ use super::driver::*;
 use super::fuse::{Mount, REQUESTS, ROOT, message};
 use super::seeded;
 use crate::Access;
-use crate::fs::protocol::opcode::STATFS;
 use crate::queue::REQUESTS_PER_TURN;
 
 const VECTOR: u32 = REQUESTS as u32 + 1;

@@ -7,14 +7,15 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 
-use borsh::{BorshDeserialize, BorshSerialize};
+use fuse::opcode::*;
+use fuse::*;
 use libc::{S_IFDIR, S_IFLNK, S_IFREG};
 use protocol::Stream;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, kill_process};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::fuse::{self, AttrOut, EntryOut, InHeader, InitOut, OpenOut, OutHeader, WriteOut};
 use super::socket::Socket;
 use crate::port::Port;
 
@@ -27,6 +28,11 @@ const LINK_NODE: u64 = 4;
 
 /// The most that Linux passes in one request by default.
 const MAX_WRITE: u32 = 128 * 1024;
+/// How long Linux may keep a name or attributes, in seconds.
+const FOR_EVER: u64 = u32::MAX as u64;
+/// A file with neither a cache nor a position.
+const STREAM: OpenFlags =
+    OpenFlags::new().with_direct_io(true).with_nonseekable(true).with_stream(true);
 
 pub struct Server {
     device: File,
@@ -52,34 +58,44 @@ impl Server {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 length => length?,
             };
-            let mut body = &buffer[..length];
-            let request = InHeader::deserialize(&mut body)?;
-            if matches!(request.opcode, fuse::FORGET | fuse::BATCH_FORGET | fuse::INTERRUPT) {
+            let (request, body) = InHeader::read_from_prefix(&buffer[..length])
+                .map_err(|_| ErrorKind::UnexpectedEof)?;
+            if matches!(request.opcode, FORGET | BATCH_FORGET | INTERRUPT) {
                 continue;
             }
             let (error, reply) = match self.answer(&request, body) {
                 Ok(reply) => (0, reply),
                 Err(error) => (-error.raw_os_error(), Vec::new()),
             };
-            let header = encode(OutHeader::new(request.unique, error, reply.len()));
+            let len = (size_of::<OutHeader>() + reply.len()) as u32;
+            let header = encode(OutHeader { len, error, unique: request.unique });
             // This fails if nobody waits for the reply any more.
             _ = (&self.device).write_all(&[header, reply].concat());
         }
     }
 
     fn answer(&self, request: &InHeader, body: &[u8]) -> Result<Vec<u8>, Errno> {
-        let InHeader { node, pid, .. } = *request;
+        let (node, pid) = (request.node, request.thread.cast_signed());
         Ok(match request.opcode {
-            fuse::INIT => encode(InitOut::new(MAX_WRITE)),
-            fuse::LOOKUP => find(body).map(|node| encode(EntryOut::new(node, mode_of(node))))?,
-            fuse::GETATTR | fuse::SETATTR => encode(AttrOut::new(node, mode_of(node))),
-            fuse::READLINK if self.socket.is_stdout_of(pid) => b"stdout".into(),
-            fuse::READLINK => b"/proc/self/fd/1".into(),
-            fuse::OPEN | fuse::OPENDIR => encode(OpenOut::STREAM),
-            fuse::WRITE => encode(self.write(node, pid, &body[fuse::WRITE_IN_SIZE..])?),
-            fuse::READDIR => Vec::new(),
-            fuse::STATFS => vec![0; fuse::STATFS_OUT_SIZE],
-            fuse::IOCTL => return Err(Errno::NOTTY),
+            INIT => encode(InitOut {
+                major: MAJOR,
+                minor: MINOR,
+                max_write: MAX_WRITE,
+                ..<_>::default()
+            }),
+            LOOKUP => encode(entry(find(body)?)),
+            GETATTR | SETATTR => encode(AttrOut {
+                valid_seconds: FOR_EVER,
+                attr: attributes(node),
+                ..<_>::default()
+            }),
+            READLINK if self.socket.is_stdout_of(pid) => b"stdout".into(),
+            READLINK => b"/proc/self/fd/1".into(),
+            OPEN | OPENDIR => encode(OpenOut { flags: STREAM.into(), ..<_>::default() }),
+            WRITE => encode(self.write(node, pid, &body[size_of::<Transfer>()..])?),
+            READDIR => Vec::new(),
+            STATFS => encode(StatfsOut::default()),
+            IOCTL => return Err(Errno::NOTTY),
             _ => return Err(Errno::NOSYS),
         })
     }
@@ -89,7 +105,7 @@ impl Server {
         self.socket.flush();
         let stream = if node == STDOUT_NODE { Stream::Stdout } else { Stream::Stderr };
         if self.port.send_output(stream, bytes) {
-            return Ok(WriteOut::new(bytes.len() as u32));
+            return Ok(WriteOut { size: bytes.len() as u32, unused: 0 });
         }
         _ = Pid::from_raw(writer).map(|writer| kill_process(writer, Signal::PIPE));
         Err(Errno::PIPE)
@@ -105,14 +121,25 @@ fn find(name: &[u8]) -> Result<u64, Errno> {
     }
 }
 
-fn mode_of(node: u64) -> u32 {
-    match node {
-        STDOUT_NODE | STDERR_NODE => S_IFREG | 0o222,
-        LINK_NODE => S_IFLNK | 0o777,
-        _ => S_IFDIR | 0o555,
+fn entry(node: u64) -> EntryOut {
+    EntryOut {
+        node,
+        name_valid_seconds: FOR_EVER,
+        attr_valid_seconds: FOR_EVER,
+        attr: attributes(node),
+        ..<_>::default()
     }
 }
 
-fn encode(reply: impl BorshSerialize) -> Vec<u8> {
-    borsh::to_vec(&reply).expect("a vector takes any value")
+fn attributes(node: u64) -> Attr {
+    let mode = match node {
+        STDOUT_NODE | STDERR_NODE => S_IFREG | 0o222,
+        LINK_NODE => S_IFLNK | 0o777,
+        _ => S_IFDIR | 0o555,
+    };
+    Attr { ino: node, mode, links: 1, ..<_>::default() }
+}
+
+fn encode(reply: impl IntoBytes + Immutable) -> Vec<u8> {
+    reply.as_bytes().into()
 }

@@ -9,7 +9,6 @@
 //! cannot be opened by name.
 
 mod files;
-mod fuse;
 mod socket;
 
 use std::fs::File;

@@ -12,6 +12,7 @@ use protocol::Stream;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
 use rustix::net::{RecvFlags, recv};
+use sync::lock;
 
 use crate::port::Port;
 
@@ -59,7 +60,7 @@ impl Socket {
 
     /// Sends what the socket holds now.
     pub fn flush(&self) {
-        let state = &mut *self.state.lock().expect("a panic aborts");
+        let state = &mut *lock(&self.state);
         let Ok((length @ 1.., _)) = recv(&self.ours, &mut state.buffer[..], RecvFlags::DONTWAIT)
         else {
             return;

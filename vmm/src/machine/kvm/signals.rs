@@ -10,11 +10,11 @@ use kvm_bindings::{
     KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
 };
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use sync::lock;
 use virtio::PciBus;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{KvmVm, PINS};
-use crate::sync::lock;
 
 /// The most messages that get an irqfd. The guest chooses how many different ones there are.
 const MAX_ROUTES: usize = 64;

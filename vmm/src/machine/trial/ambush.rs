@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use cpu::Cpu;
 use intel_pt::{Dice, Schedule};
 use recording::guest::Symbols;
+use sync::lock;
 use x86::{Gpr, VcpuState};
 
 use crate::error::Error;
-use crate::sync::lock;
 
 /// A sweep covers no more of a function than this.
 const MAX_SWEEP: u64 = 16 << 10;

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use intel_pt::{Notice, register_name};
 use recording::guest::Symbols;
+use sync::lock;
 use x86::VcpuState;
 
 use super::TrialPlan;
 use crate::switch::Switch;
-use crate::sync::lock;
 use crate::text;
 
 /// The guest chooses how many different ones there are.

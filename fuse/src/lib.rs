@@ -1,4 +1,8 @@
-//! The FUSE messages that the server knows, as of protocol 7.31, the first with virtio-fs.
+//! The FUSE messages that virtio-fs and the guest's init know, as of protocol 7.31, the first with
+//! virtio-fs.
+
+#![forbid(unsafe_code)]
+#![expect(missing_docs, reason = "Linux's include/uapi/linux/fuse.h describes them")]
 
 use bitfield_struct::bitfield;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -41,8 +45,6 @@ pub mod opcode {
     pub const LSEEK: u32 = 46;
 }
 
-/// In `OpenOut::flags`: what the guest has cached of the file is still good.
-pub const KEEP_CACHE: u32 = 1 << 1;
 /// In `FsyncIn::flags`.
 pub const SYNC_DATA_ONLY: u32 = 1;
 
@@ -68,6 +70,20 @@ pub struct InitFlags {
     pub max_pages: bool,
     pub cache_symlinks: bool,
     __: u8,
+}
+
+/// The flags of an [`OpenOut`].
+#[bitfield(u32)]
+pub struct OpenFlags {
+    pub direct_io: bool,
+    /// What the guest has cached of the file is still good.
+    pub keep_cache: bool,
+    pub nonseekable: bool,
+    __: bool,
+    /// The file has no position.
+    pub stream: bool,
+    #[bits(27)]
+    __: u32,
 }
 
 /// Which fields of a [`SetattrIn`] count.
@@ -150,4 +166,18 @@ messages! {
 
     /// Followed by the name, padded to eight bytes.
     Dirent { ino: u64, next_offset: u64, name_len: u32, kind: u32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_have_the_sizes_that_linux_expects() {
+        macro_rules! check {
+        ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
+    }
+        check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
+        check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
+    }
 }
