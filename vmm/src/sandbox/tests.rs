@@ -3,6 +3,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, fs, thread};
 
+use landlock::{AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+
 use super::*;
 
 const DEED: &str = "PTVMM_TEST_DEED";
@@ -22,8 +24,14 @@ fn confined<T: Send>(
     thread::scope(|scope| scope.spawn(confined).join().unwrap())
 }
 
+/// The kernel is asked, so that a sandbox that leaves Landlock out cannot excuse itself.
+fn host_has_landlock() -> bool {
+    let rules = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    rules.handle_access(AccessFs::Refer).and_then(Ruleset::create).is_ok()
+}
+
 #[test]
-fn each_role_reaches_only_its_own_files() {
+fn each_role_reaches_the_files_that_the_manual_says() {
     let top = tempfile::tempdir().unwrap();
     let directories = ["read", "write", "output", "other"].map(|name| top.path().join(name));
     for directory in &directories {
@@ -58,11 +66,9 @@ fn each_role_reaches_only_its_own_files() {
         let (found, layers) = confined(&reach, role, Some(&output), |it| {
             (directories.each_ref().map(rights), it.layers())
         });
-        if needs_landlock && !layers.contains(&"landlock") {
-            _ = io::Write::write_all(&mut io::stderr(), b"SKIPPED: this host has no Landlock\n");
-        } else {
-            assert_eq!(found, expected, "{role:?}");
-        }
+        assert_eq!(layers.contains(&"landlock"), host_has_landlock());
+        let is_confined = host_has_landlock() || !needs_landlock;
+        assert_eq!(found, if is_confined { expected } else { ["rw"; 4] }, "{role:?}");
     }
 }
 

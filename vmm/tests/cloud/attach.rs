@@ -1,6 +1,6 @@
 //! Tracing that starts and stops while the guest runs.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
@@ -96,8 +96,7 @@ fn samplers_share_a_ring_as_large_as_the_largest_sample() {
 
 #[test]
 fn a_bad_request_leaves_the_guest_running() {
-    let vm = Vm::new().arg("--trace-dir=.");
-    let (tenant, elsewhere) = (Tenant::serving(vm), tempfile::tempdir().unwrap());
+    let tenant = Tenant::serving(Vm::new().arg("--trace-dir=."));
     tenant.ctl(&["record", "start", "trace,user"]);
     for (words, status, message) in [
         (&["record", "start", "other"][..], 125, "running already"),
@@ -111,18 +110,7 @@ fn a_bad_request_leaves_the_guest_running() {
         let output = tenant.try_ctl(words).expect_status(status);
         assert!(output.stderr.contains(message), "{words:?}: {output:?}");
     }
-    let status = tenant.ctl(&["status"]);
-    if status["sandbox"] == json!(["seccomp", "landlock"]) {
-        let output = tenant.try_ctl(&[
-            "flight-recorder",
-            "start",
-            elsewhere.path().join("f").to_str().unwrap(),
-        ]);
-        assert!(output.expect_status(125).stderr.contains("Permission denied"));
-    } else {
-        _ = writeln!(std::io::stderr(), "SKIPPED a file outside --trace-dir: there is no Landlock");
-    }
-    assert_eq!(status["tracing"].as_array().unwrap().len(), 1);
+    assert_eq!(tenant.ctl(&["status"])["tracing"].as_array().unwrap().len(), 1);
     assert_eq!(tenant.shell("echo alive"), "alive\n");
 }
 

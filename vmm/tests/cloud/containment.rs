@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use serde_json::{Value, json};
+
 use super::report;
-use crate::common::Vm;
+use crate::common::{PTVMM, Vm};
 use crate::tenant::Tenant;
 use crate::tracing::bare_metal::{assert_passed, build};
 
@@ -66,6 +68,23 @@ fn every_thread_is_confined_by_default() {
         ["vcpu", "events", "storage", "recording"].iter().all(|&it| filters[it] > filters["ptvmm"]),
         "{filters:?}"
     );
+}
+
+/// The host is a guest here, so that it is sure to have Landlock.
+#[test]
+fn recordings_stay_in_the_trace_directory() {
+    const SCRIPT: &str = r#"mkdir /run/traces /run/other
+        "$0" run --accel=soft --timeout=100 --kernel=./idler --api-socket=/run/api --trace-dir=/run/traces &
+        until "$0" ctl /run/api status >status 2>&1; do sleep 0.1; done
+        "$0" ctl /run/api flight-recorder start /run/other/flight 2>refusal || echo $?
+        "$0" ctl /run/api flight-recorder start /run/traces/flight >/dev/null"#;
+    let (host, idler) = (Vm::new().arg("--memory=2G"), Vm::new().assembled("1: pause; jmp 1b"));
+    host.write("idler", fs::read(idler.dir().join("guest")).unwrap());
+
+    assert_eq!(host.run(&["sh", "-ec", SCRIPT, PTVMM]).success(), "125\n");
+    assert!(host.read("refusal").contains("Permission denied"), "{}", host.read("refusal"));
+    let status: Value = serde_json::from_str(&host.read("status")).unwrap();
+    assert_eq!(status["sandbox"], json!(["seccomp", "landlock"]));
 }
 
 #[test]
