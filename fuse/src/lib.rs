@@ -175,8 +175,8 @@ mod tests {
     #[test]
     fn messages_have_the_sizes_that_linux_expects() {
         macro_rules! check {
-        ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
-    }
+            ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
+        }
         check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
         check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
     }

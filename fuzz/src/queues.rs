@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use arbitrary::{Arbitrary, Unstructured};
+use fuse::InHeader;
 use virtio::{Access, Block, Console, FileSystem, Network};
 use zerocopy::IntoBytes;
 
@@ -103,13 +104,13 @@ pub fn run(bytes: &[u8]) -> bool {
                 );
             }
             Action::Fuse { opcode, node, room, arguments } => {
-                let header = [
-                    u64::from(opcode % 64) << 32 | (40 + arguments.len() as u64),
-                    1,
-                    (node % 8).into(),
-                    0,
-                    0,
-                ];
+                let header = InHeader {
+                    len: (size_of::<InHeader>() + arguments.len()) as u32,
+                    opcode: (opcode % 64).into(),
+                    unique: 1,
+                    node: (node % 8).into(),
+                    ..<_>::default()
+                };
                 driver.offer(queues - 1, &[header.as_bytes(), arguments].concat(), room.into());
             }
             Action::FromHost(bytes) => _ = ours.write(bytes),

@@ -43,6 +43,7 @@ fn each_role_reaches_the_files_that_the_manual_says() {
         outputs: vec![output.clone()],
         socket: None,
     };
+    let has_landlock = host_has_landlock();
     for (role, expected, needs_landlock) in [
         (Role::Vcpu, ["", "", "", ""], false),
         (Role::Events, ["", "", "", ""], false),
@@ -66,8 +67,8 @@ fn each_role_reaches_the_files_that_the_manual_says() {
         let (found, layers) = confined(&reach, role, Some(&output), |it| {
             (directories.each_ref().map(rights), it.layers())
         });
-        assert_eq!(layers.contains(&"landlock"), host_has_landlock());
-        let is_confined = host_has_landlock() || !needs_landlock;
+        assert_eq!(layers.contains(&"landlock"), has_landlock);
+        let is_confined = has_landlock || !needs_landlock;
         assert_eq!(found, if is_confined { expected } else { ["rw"; 4] }, "{role:?}");
     }
 }
