@@ -10,6 +10,9 @@ pub enum Error {
     /// Options that cannot go together.
     #[error("{0}")]
     Usage(&'static str),
+    /// An output that would spoil an input or another output.
+    #[error("{0}; give each output a place of its own")]
+    SameFile(String),
     #[error("{0:?} is not a Linux kernel, so it cannot run a command")]
     NotLinux(PathBuf),
     #[error(transparent)]

@@ -8,6 +8,7 @@ mod doctor;
 #[doc(hidden)]
 pub mod dry_run;
 mod error;
+mod file_uses;
 mod host;
 mod image_command;
 mod layout;
@@ -24,6 +25,7 @@ mod switch;
 mod test;
 mod text;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -34,6 +36,7 @@ use clap::Parser;
 pub use boot::kernel_command_line;
 use cli::{Cli, Command};
 use error::Error;
+use file_uses::FileUses;
 
 /// Does what the process's arguments say, and gives its exit status.
 pub fn main() -> ExitCode {
@@ -43,9 +46,7 @@ pub fn main() -> ExitCode {
         Command::Run(options) => run::run(&options),
         Command::Test(options) => test::run(&options),
         Command::Ctl(options) => api::client::run(&options),
-        Command::Receive { file } => {
-            recording::receive(std::io::stdin(), &file).map(|()| 0).map_err(Error::from)
-        }
+        Command::Receive { file } => receive(&file).map(|()| 0),
         Command::Report(options) => report::run(&options).map(|()| 0),
         Command::Doctor { json } => doctor::run(json).map(|()| 0),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
@@ -54,6 +55,19 @@ pub fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         text::report(&error.with_causes());
-        if matches!(error, Error::Usage(_)) { status::USAGE } else { status::FAILURE }
+        if matches!(error, Error::Usage(_) | Error::SameFile(_)) {
+            status::USAGE
+        } else {
+            status::FAILURE
+        }
     }))
+}
+
+fn receive(file: &Path) -> Result<(), Error> {
+    let mut uses = FileUses::default();
+    uses.inherited(0, false);
+    uses.standard_outputs();
+    uses.recording("FILE", file);
+    uses.check()?;
+    Ok(recording::receive(std::io::stdin(), file)?)
 }

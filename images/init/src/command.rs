@@ -2,21 +2,31 @@
 #![allow(unsafe_code, reason = "a session is entered between fork and exec")]
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
-use protocol::Job;
+use protocol::{Job, PERF_DIRECTORY};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 
+use crate::error::{self, Doing};
 use crate::stdio::CommandEnds;
 
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const KILLED_BY_SIGNAL: i32 = 128;
+
+/// Makes `perf` the name of this program, on the command's PATH.
+pub fn link_perf(perf: &[u8]) -> error::Result<()> {
+    fs::create_dir_all(PERF_DIRECTORY)
+        .and_then(|()| symlink(OsStr::from_bytes(perf), Path::new(PERF_DIRECTORY).join("perf")))
+        .doing("link to perf")
+}
 
 /// Starts the command as the leader of a session. If that fails, says why on its stderr and gives the
 /// status that a shell would.

@@ -63,7 +63,7 @@ fn serve() -> Result<()> {
             let status = child.map_or_else(|status| status, command::wait);
             port.send(&ToHost::Ended)?;
             command::end_all_processes();
-            rustix::fs::sync();
+            mounts::sync();
             relay.finish(status)
         }
         Err(error) => report_failure(port, error),
@@ -73,7 +73,8 @@ fn serve() -> Result<()> {
 fn set_up(job: &Job) -> Result<()> {
     options::require_all()?;
     set_clock(job.time_ns)?;
-    mounts::enter_host_root(job)?;
+    mounts::enter_host_root(&job.mounts)?;
+    job.perf.iter().try_for_each(|perf| command::link_perf(perf))?;
     sethostname(&job.hostname).doing("set the host name")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
     // A kernel without networking can still run the command.

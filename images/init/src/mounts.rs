@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG};
+use protocol::{BUILD_ID_TAG, CWD_TAG, Mounts, ROOT_TAG};
 use rustix::fs::{major, minor};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
@@ -25,8 +25,8 @@ pub fn mount_early() -> Result<()> {
 }
 
 /// Makes the host's files the root, and enters the working directory.
-pub fn enter_host_root(job: &Job) -> Result<()> {
-    let directory = Path::new(OsStr::from_bytes(&job.directory));
+pub fn enter_host_root(mounts: &Mounts) -> Result<()> {
+    let directory = Path::new(OsStr::from_bytes(&mounts.directory));
     // Mounted last, a working directory of `/` would hide everything else.
     let works_in_root = directory == Path::new("/");
     if works_in_root {
@@ -40,21 +40,21 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     for directory in OVERLAID {
         overlay(directory)?;
     }
-    if let Some(cache) = &job.build_id_cache {
+    if let Some(cache) = &mounts.build_id_cache {
         mount_share(BUILD_ID_TAG, Path::new(OsStr::from_bytes(cache)), MountFlags::empty())?;
     }
-    if !works_in_root && job.shares_directory() {
+    if !works_in_root && mounts.shares_directory() {
         mount_share(CWD_TAG, directory, MountFlags::empty())?;
     }
-    for (tag, path) in &job.shares {
+    for (tag, path) in &mounts.shares {
         mount_share(tag, Path::new(OsStr::from_bytes(path)), MountFlags::empty())?;
     }
-    if let Some(perf) = &job.perf {
-        fs::create_dir_all(PERF_DIRECTORY)
-            .and_then(|()| symlink(OsStr::from_bytes(perf), Path::new(PERF_DIRECTORY).join("perf")))
-            .doing("link to perf")?;
-    }
     std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
+}
+
+/// Writes what the command has left in the page cache to the host.
+pub fn sync() {
+    rustix::fs::sync();
 }
 
 pub fn switch_root() -> rustix::io::Result<()> {

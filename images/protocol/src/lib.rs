@@ -15,14 +15,12 @@
 //!                              <-    PowerOff  (so all output has arrived)
 //! ```
 
+mod mounts;
 mod wire;
-
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
+pub use mounts::*;
 pub use wire::{receive, send};
 
 /// An argument, a path or the like, which need not be UTF-8.
@@ -30,12 +28,6 @@ pub type Text = Vec<u8>;
 
 /// The name of the virtio console port.
 pub const PORT: &str = "ptvmm.session";
-/// The virtio-fs tag of the host's `/`, which is read-only.
-pub const ROOT_TAG: &str = "root";
-/// The virtio-fs tag of the working directory.
-pub const CWD_TAG: &str = "cwd";
-/// The virtio-fs tag of perf's build-id cache.
-pub const BUILD_ID_TAG: &str = "build-id";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.
 pub const MODULE_DIRECTORY: &str = "/modules";
 
@@ -69,14 +61,10 @@ pub struct Job {
     pub command: Vec<Text>,
     /// The whole environment.
     pub environment: Vec<(Text, Text)>,
-    /// The working directory, without symbolic links.
-    pub directory: Text,
+    /// The files that it sees.
+    pub mounts: Mounts,
     /// The program that is to be `perf`, whatever its name.
     pub perf: Option<Text>,
-    /// Where [`BUILD_ID_TAG`] belongs, if that share exists.
-    pub build_id_cache: Option<Text>,
-    /// The tag of each further share, and where it belongs.
-    pub shares: Vec<(String, Text)>,
     /// Whether to join the [`user_network`].
     pub has_user_network: bool,
     /// The host's name.
@@ -93,14 +81,6 @@ pub struct Job {
     pub stderr: Sink,
     /// The terminal, if any stream is one.
     pub terminal: Option<Terminal>,
-}
-
-impl Job {
-    /// Whether [`CWD_TAG`] exists. Among the kernel's own files, the guest's must stay in view.
-    pub fn shares_directory(&self) -> bool {
-        let is_under = |top| Path::new(OsStr::from_bytes(&self.directory)).starts_with(top);
-        is_under("/dev/shm") || !["/dev", "/proc", "/sys"].into_iter().any(is_under)
-    }
 }
 
 /// What the command gets as stdin. Programs tell these apart: perf reads a pipe as its data file.

@@ -135,6 +135,10 @@ pub struct RunOptions {
     #[arg(long, value_name = "FILE", conflicts_with = "initramfs")]
     pub perf: Option<PathBuf>,
 
+    /// Let the command change this directory, and discard the changes at the end; may be repeated
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["initramfs", "disk"])]
+    pub overlay: Vec<PathBuf>,
+
     /// What a reboot does in a guest without a command [default: restart with --disk, else exit]
     #[arg(long, value_name = "ACTION", conflicts_with = "command")]
     pub on_reboot: Option<OnReboot>,

@@ -60,14 +60,7 @@ impl ObservationOptions {
             self.flight_recorder.clone().map(Order::FlightRecorder),
             (!self.sample.is_empty()).then(|| Order::Sample(sample_file, self.sample.clone())),
         ];
-        let orders: Vec<_> = orders.into_iter().flatten().collect();
-        let paths: Vec<_> = orders.iter().map(Order::file).collect();
-        if (1..paths.len()).any(|index| paths[..index].contains(&paths[index])) {
-            return Err(Error::Usage(
-                "a recording, the flight recorder and the samples each need a file of their own",
-            ));
-        }
-        Ok(orders)
+        Ok(orders.into_iter().flatten().collect())
     }
 }
 

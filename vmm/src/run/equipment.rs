@@ -35,7 +35,7 @@ impl Equipment {
             )?)?;
         }
 
-        let mut shares = session.as_ref().map_or(Vec::new(), |it| it.shares().to_vec());
+        let mut shares = session.as_ref().map_or(Vec::new(), |it| it.mounts.shares().to_vec());
         for (index, volume) in options.share.iter().enumerate() {
             let tag = volume.name.clone().unwrap_or_else(|| format!("share{index}"));
             if shares.iter().any(|share| share.tag == tag) {
@@ -43,7 +43,7 @@ impl Equipment {
             }
             let path = volume.path.canonicalize().map_err(Error::file("share", &volume.path))?;
             let share = Share { tag, path, writable: !volume.is_read_only };
-            session.iter_mut().for_each(|session| session.mount(&share));
+            session.iter_mut().for_each(|session| session.mounts.add(&share));
             shares.push(share);
         }
         for share in &shares {
@@ -76,6 +76,11 @@ impl Equipment {
             machine.pci().add_entropy()?;
         }
         Ok(Self { shares, _passt })
+    }
+
+    /// Call this once the guest has ended. An error fails the run.
+    pub fn finish(self) -> Result<(), Error> {
+        Ok(())
     }
 }
 

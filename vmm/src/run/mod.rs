@@ -1,24 +1,27 @@
 //! `ptvmm run`.
 
 mod accelerator;
+mod boot;
 mod equipment;
+mod reach;
+mod uses;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use images::{Cache, Initramfs, KernelChoice};
+use images::{Cache, KernelChoice};
 use libc::{SIGINT, SIGTERM, SIGUSR1};
 
+use self::boot::boot;
 use self::equipment::Equipment;
+use self::reach::reach;
 use crate::api::Listeners;
-use crate::boot::{self, Boot, Kernel};
 use crate::cli::{CpuChoice, LogFormat, OnReboot, RunOptions, TraceSource};
 use crate::devices::console::{Console, Tail, Terminal};
 use crate::error::Error;
-use crate::machine::{Kind, Machine, Order, Remote, describe_profiles};
-use crate::sandbox::{Reach, Sandbox};
-use crate::session::{self, Requests, Session};
+use crate::machine::{Kind, Machine, Remote, describe_profiles};
+use crate::sandbox::Sandbox;
+use crate::session::{self, Mounts, Requests, Session};
 use crate::stats::StatsFile;
 use crate::steward::Steward;
 use crate::switch::{Crash, Outcome};
@@ -55,12 +58,17 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     if machine.restarts && has_command {
         return Err(Error::Usage("a shell does not survive a reboot; give --disk or --initramfs"));
     }
+    if !options.overlay.is_empty() && !has_command {
+        return Err(Error::Usage("--overlay needs a Linux guest that sees this machine's files"));
+    }
+    let perf = options.perf.clone().or_else(|| image.perf());
+    uses::check(options, &orders, &image, perf.as_deref())?;
 
     // What another run may hold comes first, so that a second start spoils none of its files.
     let mut listeners = Listeners::bind(&options.service)?;
-    let perf = options.perf.clone().or_else(|| image.perf());
-    let mut session =
-        has_command.then(|| Session::new(&options.command, perf.as_deref(), &cache)).transpose()?;
+    let mounts = has_command.then(|| Mounts::new(&image, &options.overlay)).transpose()?;
+    let session = mounts.map(|it| Session::new(&options.command, it, perf.as_deref(), &cache));
+    let mut session = session.transpose()?;
     let equipment = Equipment::install(&options.equipment, session.as_mut(), &mut machine, &cache)?;
     let stats_file = options.stats.as_deref().map(StatsFile::create).transpose()?;
     let is_service = has_disk || options.service.api_socket.is_some();
@@ -111,6 +119,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     stats.accounts.summary().inspect(|summary| text::report(summary));
     remote.ambush_summary().iter().for_each(|line| text::report(line));
     let written = stats_file.map_or(Ok(()), |file| file.write(&stats));
+    let written = equipment.finish().and(written);
     let status = conclude(outcome, &tail, options);
     if let Some(functions) =
         remote.observations().running().iter().find_map(|it| it.observatory.last_functions())
@@ -121,43 +130,6 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     }
     tracing::info!(status = status.as_ref().map_or(status::FAILURE, |&it| it), "guest ended");
     status.and_then(|status| written.map(|()| status))
-}
-
-/// What is booted, and how it talks to the user.
-fn boot(
-    options: &RunOptions,
-    image: &images::Kernel,
-    has_vmx: bool,
-) -> Result<(Boot, Terminal), Error> {
-    let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
-    let (kernel, disk) = (Kernel::open(image.path())?, options.equipment.disk.first());
-    let (terminal, initramfs) = match (kernel.is_linux(), own_initramfs) {
-        (true, Some(initramfs)) => (Terminal::Programs, initramfs),
-        (true, None) if disk.is_some() => {
-            (Terminal::Programs, Initramfs::for_disk(image)?.into_bytes())
-        }
-        (true, None) => {
-            let mut initramfs = image.initramfs()?;
-            let drivers = [("virtio_net", options.equipment.net.is_some()), ("kvm_intel", has_vmx)];
-            let drivers: Vec<_> = drivers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-            if !drivers.is_empty() {
-                initramfs.extend(image.further_drivers(&drivers)?);
-            }
-            (Terminal::Elsewhere, initramfs)
-        }
-        (false, initramfs) if options.command.is_empty() => {
-            (Terminal::Everything, initramfs.unwrap_or_default())
-        }
-        (false, _) => return Err(Error::NotLinux(image.original().into())),
-    };
-    let whole_log = options.verbose || options.console.is_some();
-    let ours = match disk {
-        Some(disk) => boot::disk_command_line(whole_log, disk.is_read_only),
-        None => boot::kernel_command_line(whole_log),
-    };
-    let command_line = options.cmdline.iter().fold(ours, |ours, theirs| ours + " " + theirs);
-    let has_power_button = terminal != Terminal::Elsewhere;
-    Ok((Boot { kernel, initramfs, command_line, cpus: options.cpus, has_power_button }, terminal))
 }
 
 fn console(
@@ -173,25 +145,6 @@ fn console(
         console.ration();
     }
     Ok(console)
-}
-
-fn reach(options: &RunOptions, orders: &[Order], equipment: &Equipment) -> Result<Reach, Error> {
-    // A recording replaces its directory, which may also be a link to one.
-    let files = orders.iter().filter_map(Order::file);
-    let mut outputs: Vec<_> =
-        files.flat_map(|file| [file.parent().map(PathBuf::from), Some(file)]).flatten().collect();
-    for directory in &options.service.trace_dir {
-        directory.read_dir().map_err(Error::file("keep traces in", directory))?;
-        outputs.push(directory.clone());
-    }
-    let socket =
-        options.service.api_socket.as_ref().and_then(|path| std::path::absolute(path).ok());
-    if socket.is_some() && options.service.trace_dir.is_empty() {
-        outputs.push("/".into());
-    }
-    let shares =
-        equipment.shares.iter().map(|share| (share.path.clone(), share.writable)).collect();
-    Ok(Reach { shares, outputs, socket })
 }
 
 /// The outcome of a guest whose command ended with `status`, or did not end.

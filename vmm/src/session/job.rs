@@ -2,24 +2,22 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use images::Cache;
-use protocol::{BUILD_ID_TAG, CWD_TAG, Job, PERF_DIRECTORY, ROOT_TAG, Sink, Source, Text};
+use protocol::{Job, PERF_DIRECTORY, Sink, Source, Text};
 use rustix::fs::{FileType, Mode, makedev};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use super::{Error, Share, host, terminal};
+use super::{Error, terminal};
 use crate::host::programs;
 
 pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Job, Error> {
     let command = if command.is_empty() { vec![shell()] } else { command.to_vec() };
-    let directory = env::current_dir().map_err(host("find the working directory"))?;
     let mut environment: Vec<_> = env::vars_os().collect();
     let perf =
         perf.map(|it| programs::program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
@@ -35,10 +33,8 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
             .into_iter()
             .map(|(name, value)| (text(name), text(value)))
             .collect(),
-        directory: text(directory),
+        mounts: protocol::Mounts::default(),
         perf: perf.map(text),
-        build_id_cache: build_id_cache().map(text),
-        shares: Vec::new(),
         has_user_network: false,
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         time_ns: time_ns(),
@@ -57,18 +53,6 @@ pub fn refresh(mut job: Job) -> Job {
         terminal.size = terminal::size();
     }
     job
-}
-
-pub fn shares(job: &Job) -> Vec<Share> {
-    let share = |tag: &str, path: &[u8], writable| Share {
-        tag: tag.into(),
-        path: OsStr::from_bytes(path).into(),
-        writable,
-    };
-    let mut shares = vec![share(ROOT_TAG, b"/", false)];
-    shares.extend(job.shares_directory().then(|| share(CWD_TAG, &job.directory, true)));
-    shares.extend(job.build_id_cache.iter().map(|path| share(BUILD_ID_TAG, path, true)));
-    shares
 }
 
 fn text(value: impl Into<OsString>) -> Text {
@@ -91,14 +75,6 @@ fn debians_perf(cache: &Cache) -> Option<PathBuf> {
             None
         }
     }
-}
-
-/// Where perf saves the vDSO and other code that it needs for decoding, if that can exist.
-fn build_id_cache() -> Option<PathBuf> {
-    let home = PathBuf::from(env::var_os("HOME")?);
-    let cache = home.is_absolute().then(|| home.join(".debug"))?;
-    _ = fs::create_dir(&cache);
-    cache.canonicalize().ok().filter(|path| path.is_dir())
 }
 
 fn time_ns() -> u64 {

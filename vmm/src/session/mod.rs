@@ -7,6 +7,7 @@ mod input;
 mod job;
 mod keys;
 mod link;
+mod mounts;
 mod output;
 mod signals;
 mod terminal;
@@ -25,6 +26,7 @@ pub use protocol::PORT;
 use recording::Phase;
 
 use self::link::Link;
+pub use self::mounts::{Mounts, Share};
 pub use self::signals::Requests;
 use self::terminal::RawMode;
 pub use self::terminal::restore as restore_terminal;
@@ -54,21 +56,11 @@ pub enum Error {
     Protocol,
 }
 
-/// A host directory that the guest expects as a virtio-fs device.
-#[derive(Clone, Debug)]
-pub struct Share {
-    /// The device's tag.
-    pub tag: String,
-    /// The directory.
-    pub path: PathBuf,
-    /// Whether the guest may change it.
-    pub writable: bool,
-}
-
 /// A command that is ready for a guest.
 pub struct Session {
     job: Job,
-    shares: Vec<Share>,
+    /// The files that the command sees.
+    pub mounts: Mounts,
     is_shell: bool,
 }
 
@@ -83,14 +75,14 @@ pub struct Running {
 impl Session {
     /// Prepares to run `command`, or the user's shell if that is empty, in this process's
     /// surroundings. Fetches perf if none is named and the host has none.
-    pub fn new(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Self, Error> {
+    pub fn new(
+        command: &[OsString],
+        mounts: Mounts,
+        perf: Option<&Path>,
+        cache: &Cache,
+    ) -> Result<Self, Error> {
         let job = job::describe(command, perf, cache)?;
-        Ok(Self { shares: job::shares(&job), job, is_shell: command.is_empty() })
-    }
-
-    /// Has the guest mount `share` where the host has it.
-    pub fn mount(&mut self, share: &Share) {
-        self.job.shares.push((share.tag.clone(), share.path.as_os_str().as_encoded_bytes().into()));
+        Ok(Self { job, mounts, is_shell: command.is_empty() })
     }
 
     /// Has the guest set up its side of `--net user`.
@@ -98,20 +90,16 @@ impl Session {
         self.job.has_user_network = true;
     }
 
-    /// The directories that it needs shared.
-    pub fn shares(&self) -> &[Share] {
-        &self.shares
-    }
-
     /// Takes over stdio, and gives the socket for the console port named [`PORT`].
     ///
     /// The guest powers off after the command. If the session ends in any other way, it calls
     /// `stop_machine` from one of its threads. The command does not start until `on_phase` has returned.
     pub fn start(
-        self,
+        mut self,
         stop_machine: impl Fn() + Send + Sync + 'static,
         on_phase: impl Fn(Phase) + Send + 'static,
     ) -> Result<(Running, UnixStream), Error> {
+        self.job.mounts = self.mounts.for_guest();
         let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
         let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
         let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);

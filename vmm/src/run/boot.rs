@@ -1,0 +1,45 @@
+//! What a guest boots.
+
+use images::Initramfs;
+
+use crate::boot::{self, Boot, Kernel};
+use crate::cli::RunOptions;
+use crate::devices::console::Terminal;
+use crate::error::Error;
+
+/// What is booted, and how it talks to the user.
+pub fn boot(
+    options: &RunOptions,
+    image: &images::Kernel,
+    has_vmx: bool,
+) -> Result<(Boot, Terminal), Error> {
+    let own_initramfs = options.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
+    let (kernel, disk) = (Kernel::open(image.path())?, options.equipment.disk.first());
+    let (terminal, initramfs) = match (kernel.is_linux(), own_initramfs) {
+        (true, Some(initramfs)) => (Terminal::Programs, initramfs),
+        (true, None) if disk.is_some() => {
+            (Terminal::Programs, Initramfs::for_disk(image)?.into_bytes())
+        }
+        (true, None) => {
+            let mut initramfs = image.initramfs()?;
+            let drivers = [("virtio_net", options.equipment.net.is_some()), ("kvm_intel", has_vmx)];
+            let drivers: Vec<_> = drivers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
+            if !drivers.is_empty() {
+                initramfs.extend(image.further_drivers(&drivers)?);
+            }
+            (Terminal::Elsewhere, initramfs)
+        }
+        (false, initramfs) if options.command.is_empty() => {
+            (Terminal::Everything, initramfs.unwrap_or_default())
+        }
+        (false, _) => return Err(Error::NotLinux(image.original().into())),
+    };
+    let whole_log = options.verbose || options.console.is_some();
+    let ours = match disk {
+        Some(disk) => boot::disk_command_line(whole_log, disk.is_read_only),
+        None => boot::kernel_command_line(whole_log),
+    };
+    let command_line = options.cmdline.iter().fold(ours, |ours, theirs| ours + " " + theirs);
+    let has_power_button = terminal != Terminal::Elsewhere;
+    Ok((Boot { kernel, initramfs, command_line, cpus: options.cpus, has_power_button }, terminal))
+}

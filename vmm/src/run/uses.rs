@@ -1,0 +1,47 @@
+//! The files that a run reads and writes, as far as its command line shows them.
+
+use std::path::Path;
+
+use crate::cli::RunOptions;
+use crate::error::Error;
+use crate::file_uses::FileUses;
+use crate::host::programs;
+use crate::machine::{Kind, Order};
+
+/// Refuses a run that would write over one of its inputs, or write one file twice.
+pub fn check(
+    options: &RunOptions,
+    orders: &[Order],
+    kernel: &images::Kernel,
+    perf: Option<&Path>,
+) -> Result<(), Error> {
+    let mut uses = FileUses::default();
+    uses.inherited(0, false);
+    uses.standard_outputs();
+
+    uses.input("the kernel", kernel.original());
+    uses.input("the kernel", kernel.path());
+    options.initramfs.iter().for_each(|path| uses.input("--initramfs", path));
+    perf.iter().for_each(|path| uses.input("perf", path));
+    let program = options.command.first().and_then(|name| {
+        let is_path = name.as_encoded_bytes().contains(&b'/');
+        if is_path { Some(name.into()) } else { programs::on_path(name.to_str()?) }
+    });
+    program.iter().for_each(|path| uses.input("the command", path));
+    for disk in &options.equipment.disk {
+        let add = if disk.is_read_only { FileUses::input } else { FileUses::output };
+        add(&mut uses, "--disk", &disk.path);
+    }
+
+    options.stats.iter().for_each(|path| uses.output("--stats", path));
+    options.console.iter().for_each(|path| uses.output("--console", path));
+    options.service.api_socket.iter().for_each(|path| uses.output("--api-socket", path));
+    for order in orders {
+        let flag = match order.kind() {
+            Kind::Sample => "--sample-file".into(),
+            kind => format!("--{}", kind.name()),
+        };
+        order.file().inspect(|path| uses.recording(&flag, path));
+    }
+    uses.check()
+}
