@@ -52,12 +52,16 @@ macro_rules! on_both_kernels {
 
 pub(crate) use on_both_kernels;
 
+const OVERLAYS: [&str; 2] = ["--overlay=/tmp", "--overlay=/run"];
+
 /// The options of `ptvmm run`, and a working directory that lasts across its runs.
 pub struct Vm {
     dir: TempDir,
     args: Vec<OsString>,
     time_limit: u64,
     host: Host,
+    /// Whether a command's scratch files stay in the guest, apart from those of other tests.
+    has_overlays: bool,
 }
 
 /// Where ptvmm runs. The words are the host's options, `--`, and whatever starts ptvmm there.
@@ -76,7 +80,7 @@ impl Vm {
     /// The default kernel on the software CPU, with a limit of two minutes for each run.
     pub fn new() -> Self {
         let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
-        Self { dir, args: Vec::new(), time_limit: 120, host: Host::This }
+        Self { dir, args: Vec::new(), time_limit: 120, host: Host::This, has_overlays: true }
     }
 
     /// A version or a file.
@@ -106,6 +110,12 @@ impl Vm {
     /// Likewise, in a guest that has VMX and these options.
     pub fn nested(self, options: &[&str], launcher: &[&str]) -> Self {
         Self { host: Host::Guest(words(options, launcher)), ..self }
+    }
+
+    /// A command's `/tmp` and `/run` are as a user gets them.
+    #[allow(dead_code, reason = "not every target that shares this module needs it")]
+    pub fn with_default_mounts(self) -> Self {
+        Self { has_overlays: false, ..self }
     }
 
     /// Adds a word to the options.
@@ -150,7 +160,7 @@ impl Vm {
                     "--timeout",
                     &(self.time_limit + 60).to_string(),
                 ]);
-                outer.args(words).arg(PTVMM);
+                outer.args(OVERLAYS).args(words).arg(PTVMM);
                 (outer, "--accel=kvm")
             }
             Host::Lab(options) => {
@@ -161,6 +171,9 @@ impl Vm {
             }
         };
         command.args(["run", accel, "--timeout", &self.time_limit.to_string()]).args(&self.args);
+        if self.has_overlays && !guest_command.is_empty() {
+            command.args(OVERLAYS);
+        }
         command.arg("--").args(guest_command).current_dir(self.dir()).stdin(Stdio::null());
         command
     }
