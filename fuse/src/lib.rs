@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "Linux's include/uapi/linux/fuse.h describes them")]
 
+pub mod agent;
+
 use bitfield_struct::bitfield;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -29,11 +31,19 @@ pub mod opcode {
     pub const STATFS: u32 = 17;
     pub const RELEASE: u32 = 18;
     pub const FSYNC: u32 = 20;
+    pub const SETXATTR: u32 = 21;
+    pub const GETXATTR: u32 = 22;
+    pub const LISTXATTR: u32 = 23;
+    pub const REMOVEXATTR: u32 = 24;
+    pub const FLUSH: u32 = 25;
     pub const INIT: u32 = 26;
     pub const OPENDIR: u32 = 27;
     pub const READDIR: u32 = 28;
     pub const RELEASEDIR: u32 = 29;
     pub const FSYNCDIR: u32 = 30;
+    pub const GETLK: u32 = 31;
+    pub const SETLK: u32 = 32;
+    pub const SETLKW: u32 = 33;
     pub const CREATE: u32 = 35;
     pub const INTERRUPT: u32 = 36;
     pub const DESTROY: u32 = 38;
@@ -43,21 +53,29 @@ pub mod opcode {
     pub const READDIRPLUS: u32 = 44;
     pub const RENAME2: u32 = 45;
     pub const LSEEK: u32 = 46;
+    pub const SYNCFS: u32 = 50;
+    pub const TMPFILE: u32 = 51;
 }
 
 /// In `FsyncIn::flags`.
 pub const SYNC_DATA_ONLY: u32 = 1;
+/// In `LockIn::flags`: the lock is flock's, not fcntl's.
+pub const LOCK_IS_FLOCK: u32 = 1;
+/// In `OpenIn::open_flags`: truncation is to clear the set-ID bits.
+pub const OPEN_CLEARS_SET_ID: u32 = 1;
 
 #[bitfield(u32)]
 pub struct InitFlags {
     pub async_read: bool,
-    #[bits(2)]
-    __: u8,
+    pub posix_locks: bool,
+    __: bool,
     pub atomic_truncate: bool,
     __: bool,
     pub big_writes: bool,
-    #[bits(6)]
+    #[bits(4)]
     __: u8,
+    pub flock_locks: bool,
+    pub directory_ioctls: bool,
     pub auto_invalidate_data: bool,
     pub readdirplus: bool,
     pub readdirplus_auto: bool,
@@ -69,7 +87,23 @@ pub struct InitFlags {
     __: u8,
     pub max_pages: bool,
     pub cache_symlinks: bool,
+    #[bits(4)]
     __: u8,
+    /// `FUSE_HANDLE_KILLPRIV_V2`.
+    pub server_clears_set_id: bool,
+    #[bits(3)]
+    __: u8,
+}
+
+/// The flags of a WRITE's [`Transfer`].
+#[bitfield(u32)]
+pub struct WriteFlags {
+    /// The data comes from the page cache, so the program's `write` has succeeded already.
+    pub is_write_back: bool,
+    __: bool,
+    pub clears_set_id: bool,
+    #[bits(29)]
+    __: u32,
 }
 
 /// The flags of an [`OpenOut`].
@@ -98,7 +132,10 @@ pub struct Changes {
     __: bool,
     pub atime_is_now: bool,
     pub mtime_is_now: bool,
-    #[bits(23)]
+    #[bits(2)]
+    __: u8,
+    pub clears_set_id: bool,
+    #[bits(20)]
     __: u32,
 }
 
@@ -152,7 +189,7 @@ messages! {
     CreateOut { entry: EntryOut, open: OpenOut }
     Rename2In { new_parent: u64, flags: u32, unused: u32 }
 
-    OpenIn { flags: u32, unused: u32 }
+    OpenIn { flags: u32, open_flags: u32 }
     OpenOut { handle: u64, flags: u32, unused: u32 }
     /// The arguments of READ, WRITE, READDIR and READDIRPLUS.
     Transfer {
@@ -163,6 +200,19 @@ messages! {
     FsyncIn { handle: u64, flags: u32, unused: u32 }
     FallocateIn { handle: u64, offset: u64, len: u64, mode: u32, unused: u32 }
     LseekIn { handle: u64, offset: u64, whence: u32, unused: u32 }
+    FlushIn { handle: u64, unused: u64, lock_owner: u64 }
+
+    /// The end is the last byte.
+    FileLock { start: u64, end: u64, kind: u32, pid: u32 }
+    LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, unused: u32 }
+
+    /// Followed by the name and the value.
+    SetxattrIn { size: u32, flags: u32 }
+    /// Begins GETXATTR and LISTXATTR, and answers them if it is 0.
+    XattrSize { size: u32, unused: u32 }
+
+    IoctlIn { handle: u64, flags: u32, command: u32, argument: u64, in_size: u32, out_size: u32 }
+    IoctlOut { result: i32, flags: u32, unused: [u32; 2] }
 
     /// Followed by the name, padded to eight bytes.
     Dirent { ino: u64, next_offset: u64, name_len: u32, kind: u32 }
@@ -179,5 +229,6 @@ mod tests {
         }
         check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
         check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
+        check!(FlushIn = 24, LockIn = 48, IoctlIn = 32, IoctlOut = 16);
     }
 }

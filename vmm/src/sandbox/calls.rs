@@ -40,11 +40,12 @@ const SHARING: Calls = &[
     SYS_getdents64, SYS_fstatfs, SYS_faccessat, SYS_faccessat2, SYS_prlimit64, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat, SYS_renameat2,
     SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchownat, SYS_utimensat, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_syncfs,
+    SYS_flock, SYS_timerfd_settime, SYS_pread64, SYS_pwrite64, SYS_getxattr, SYS_listxattr, SYS_setxattr, SYS_removexattr,
 ];
 
 #[rustfmt::skip]
 const RECORDING: Calls = &[
-    SYS_mkdir, SYS_mkdirat, SYS_pread64, SYS_pwrite64, SYS_ftruncate, SYS_copy_file_range, SYS_sendfile, SYS_splice,
+    SYS_mkdir, SYS_mkdirat, SYS_pread64, SYS_pwrite64, SYS_ftruncate, SYS_copy_file_range, SYS_sendfile, SYS_splice, SYS_recvmsg,
 ];
 
 #[rustfmt::skip]
@@ -52,7 +53,7 @@ const CONTROL: Calls = &[
     SYS_mmap, SYS_mprotect, SYS_memfd_create, SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_prctl,
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
     SYS_epoll_create1, SYS_socketpair, SYS_accept4, SYS_setsockopt, SYS_rt_sigtimedwait, SYS_wait4, SYS_getpgrp,
-    SYS_rename, SYS_unlink, SYS_rmdir, SYS_flock,
+    SYS_rename, SYS_unlink, SYS_rmdir, SYS_tee,
 ];
 
 const KVM_IOCTLS: u64 = 0xAE;

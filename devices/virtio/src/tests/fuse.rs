@@ -80,7 +80,7 @@ impl Mount {
     }
 
     pub fn open(&mut self, node: u64, flags: i32) -> Result<OpenOut> {
-        self.call(OPEN, node, &[OpenIn { flags: flags as u32, unused: 0 }.as_bytes()])
+        self.call(OPEN, node, &[OpenIn { flags: flags as u32, open_flags: 0 }.as_bytes()])
     }
 
     pub fn release(&mut self, node: u64, open: OpenOut) {
