@@ -1,5 +1,6 @@
 //! perf's own test of Intel PT, as Debian's source package has it.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -9,14 +10,33 @@ use crate::tracing::on_host;
 const PACKAGE: &str = "linux-source-6.1";
 
 /// The few files that it needs, which are slow to find in the whole source.
-static SCRIPTS: LazyLock<std::path::PathBuf> = LazyLock::new(|| {
+static SCRIPTS: LazyLock<PathBuf> = LazyLock::new(|| {
     let packages = images::Cache::for_user().unwrap().packages(&[PACKAGE]).unwrap();
-    let directory = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let members = ["tests/shell", "util/jitdump.h"].map(|it| format!("{PACKAGE}/tools/perf/{it}"));
     let archive = packages.path(format!("usr/src/{PACKAGE}.tar.xz"));
     on_host(Command::new("tar").arg("-xf").arg(archive).args(&members).current_dir(directory));
-    directory.join(&members[0])
+    let scripts = directory.join(&members[0]);
+    name_the_jitted_function(&scripts.join("test_intel_pt.sh"));
+    scripts
 });
+
+/// The jitdump format puts a function's name between a record and its code. The script leaves it out,
+/// and since 6.1.195 Debian's `perf inject` refuses such a record, on real hardware too.
+fn name_the_jitted_function(script: &Path) {
+    let mut text = std::fs::read_to_string(script).unwrap();
+    for (place, name) in [
+        ("total_size  = sizeof(rec) +", r#" sizeof("jitted") +"#),
+        (
+            "fwrite(&rec,sizeof(rec),1,f) != 1 ||",
+            r#" fwrite("jitted", sizeof("jitted"), 1, f) != 1 ||"#,
+        ),
+    ] {
+        assert_eq!(text.matches(place).count(), 1, "perf's script has changed: {place}");
+        text = text.replace(place, &format!("{place}{name}"));
+    }
+    std::fs::write(script, text).unwrap();
+}
 
 fn it_passes_and_skips_only_power_events_and_event_trace(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--cpus=2").time_limit(600);
