@@ -91,11 +91,10 @@ start_qemu() {
     share=local,security_model=none,multidevs=remap
     # The kernel's own tests of the clock and of its ciphers are slow or wrong on a software CPU.
     cmdline='console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check cryptomgr.notests'
-    # A tree lacks the dependencies that the host has, so firmware may be in either.
     LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu:$qemu/lib/x86_64-linux-gnu:$qemu/usr/lib \
         QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
         timeout --foreground --kill-after 5 "$seconds" "$qemu/usr/bin/qemu-system-x86_64" \
-        -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" -L /usr/share/qemu -L /usr/share/seabios \
+        -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
         -accel tcg -cpu max,la57=off -smp "$cpus" -m 3G \
         -nodefaults -no-user-config -no-reboot -display none -serial "file:$scratch/console" \
         -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt" \

@@ -14,12 +14,14 @@ use crate::progress::Progress;
 /// Older lists are fetched again before use.
 const LIST_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
+const LIBC: &str = "libc6";
+
 /// Which packages come with those that are named.
 #[derive(Clone, Copy)]
 pub(crate) enum Dependencies {
     None,
-    /// Those that the machine has not installed.
-    Missing,
+    /// All but the C library, for programs that the machine's own loader starts: it works with no other.
+    AllButLibc,
     All,
 }
 
@@ -101,12 +103,12 @@ impl<'a> Apt<'a> {
         let _progress = Progress::spinner(&format!("Looking for {}", self.goal));
         let mut plan = Vec::new();
         let mut command = self.command("apt-get");
-        if let Dependencies::All = dependencies {
-            command.args(["--option", "Dir::State::status=/dev/null"]);
-        }
-        command.args(["install", "--simulate", "--reinstall"]).args(names);
+        command.args(["install", "--simulate"]).args(names);
         self.run(&mut command, |line| plan.extend(planned_package(line)))?;
-        // A package that is installed, but that no source offers, is no error to apt.
+        if matches!(dependencies, Dependencies::AllButLibc) && !names.contains(&LIBC) {
+            plan.retain(|it| it.split('=').next() != Some(LIBC));
+        }
+        // apt takes a name that no package has for a pattern, or for what provides it.
         let is_planned = |name: &str| plan.iter().any(|it| it.split('=').next() == Some(name));
         match names.iter().find(|name| !is_planned(name)) {
             Some(name) => Err(self.failure(&format!("no source offers a package named {name}"))),

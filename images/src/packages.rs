@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 const LIBRARY_DIRECTORIES: [&str; 3] =
     ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib"];
 
-/// A tree that holds some packages, and those of their dependencies that the machine lacks.
+/// A tree that holds some packages, and their dependencies. It is the same whatever the machine has installed.
 #[derive(Clone, Debug)]
 pub struct Packages {
     pub(crate) root: PathBuf,
@@ -19,10 +19,10 @@ pub struct Packages {
 impl Cache {
     /// Unpacks the named packages, unless the cache has that set already.
     pub fn packages(&self, names: &[&str]) -> Result<Packages> {
-        self.unpacked(names, Dependencies::Missing, "")
+        self.unpacked(names, Dependencies::AllButLibc, "")
     }
 
-    /// Likewise, with all that they depend on, as the makings of a guest's disk.
+    /// Likewise, with the C library too, as the makings of a guest's disk.
     pub fn packages_alone(&self, names: &[&str]) -> Result<Packages> {
         self.unpacked(names, Dependencies::All, "__alone")
     }
@@ -58,13 +58,10 @@ impl Packages {
         &self.root
     }
 
-    /// Where the file is that would be installed as `/installed`: in the tree, or else on the
-    /// machine, whose own copy of a dependency is not unpacked again.
+    /// Where the file is that would be installed as `/installed`.
     pub fn path(&self, installed: impl AsRef<Path>) -> PathBuf {
         let installed = installed.as_ref();
-        let relative = installed.strip_prefix("/").unwrap_or(installed);
-        let unpacked = self.root.join(relative);
-        if unpacked.exists() { unpacked } else { Path::new("/").join(relative) }
+        self.root.join(installed.strip_prefix("/").unwrap_or(installed))
     }
 
     /// The tree's library directories, as a value for `LD_LIBRARY_PATH`.

@@ -12,7 +12,7 @@ use crate::error::{Doing, Result};
 const LAUNCHER_DIRECTORY: &str = "launcher";
 
 impl Cache {
-    /// Debian's perf with the libraries that the host lacks.
+    /// Debian's perf with its libraries.
     pub fn perf_package(&self) -> Result<Packages> {
         let mut root = self.perf_directory()?;
         root.pop();
@@ -23,7 +23,7 @@ impl Cache {
     pub fn perf_directory(&self) -> Result<PathBuf> {
         let root = self.get_or_build(Kind::Perf, "linux-perf", |builder, root| {
             let mut apt = Apt::new(builder, "perf")?;
-            apt.with_lists(|apt| apt.unpack(&["linux-perf"], Dependencies::Missing, root))?;
+            apt.with_lists(|apt| apt.unpack(&["linux-perf"], Dependencies::AllButLibc, root))?;
             let directory = root.join(LAUNCHER_DIRECTORY);
             let launcher = directory.join("perf");
             fs::create_dir(&directory)

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::common::{Output, PTVMM};
 
 /// A machine whose apt has never fetched a list, and one of whose two sources is unreachable. The
-/// other offers `tool`, which needs `library` and `base`. Only `base` is installed.
+/// other offers `tool`, which needs `library` and the C library. Another version of `library` is installed.
 struct Host(TempDir);
 
 impl Host {
@@ -29,7 +29,7 @@ impl Host {
         host.write("etc/sources.list", &sources.concat());
         host.write(
             "status",
-            &format!("{}Status: install ok installed\n", control("base", "1", "")),
+            &format!("{}Status: install ok installed\n", control("library", "9", "")),
         );
         host.publish("1");
         host
@@ -40,7 +40,9 @@ impl Host {
         _ = fs::remove_dir_all(self.path("archive"));
         fs::create_dir(self.path("archive")).unwrap();
         let mut index = String::new();
-        for (name, depends) in [("tool", "library, base"), ("library", ""), ("base", "")] {
+        for (name, depends) in
+            [("tool", "library, libc6"), ("library", ""), ("libc6", ""), ("base", "")]
+        {
             let (control, deb) =
                 (control(name, version, depends), format!("{name}_{version}_all.deb"));
             self.write(&format!("{name}/DEBIAN/control"), &control);
@@ -115,7 +117,7 @@ fn contents(printed: &str) -> Vec<String> {
 }
 
 #[test]
-fn unpacks_a_package_with_its_missing_dependencies_and_then_needs_no_apt() {
+fn unpacks_a_package_with_its_dependencies_whatever_is_installed_and_then_needs_no_apt() {
     let host = Host::new();
     let tree = succeed(&mut host.build("tool"));
     assert_eq!(contents(&tree), ["library 1", "tool 1"]);
