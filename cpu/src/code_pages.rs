@@ -15,6 +15,8 @@ use std::sync::{Arc, Mutex, Weak};
 use sync::lock;
 use x86::PAGE_SIZE;
 
+use crate::bus_lock::BusLock;
+
 /// Code is tracked in lines of this size, so that data can share a page with it.
 const LINE_SIZE: u64 = PAGE_SIZE / u64::BITS as u64;
 
@@ -75,6 +77,7 @@ impl Mailbox {
 pub struct CodePages {
     lines: Box<[AtomicU64]>,
     mailboxes: Mutex<Vec<Weak<Mailbox>>>,
+    pub bus_lock: BusLock,
 }
 
 impl std::fmt::Debug for CodePages {
@@ -87,7 +90,7 @@ impl CodePages {
     /// Covers the physical addresses below `end`.
     pub fn new(end: u64) -> Self {
         let lines = (0..end / PAGE_SIZE).map(|_| AtomicU64::new(0)).collect();
-        Self { lines, mailboxes: Mutex::default() }
+        Self { lines, mailboxes: Mutex::default(), bus_lock: BusLock::default() }
     }
 
     /// The number of pages covered.
@@ -102,6 +105,11 @@ impl CodePages {
         mailboxes.retain(|old| old.strong_count() != 0);
         mailboxes.push(Arc::downgrade(&mailbox));
         mailbox
+    }
+
+    pub fn has_running_vcpu_besides(&self, own: &Mailbox) -> bool {
+        let runs = |it: Arc<Mailbox>| !std::ptr::eq(&*it, own) && it.running.load(SeqCst);
+        lock(&self.mailboxes).iter().filter_map(Weak::upgrade).any(runs)
     }
 
     pub fn holds_code(&self, address: u64) -> bool {
@@ -133,6 +141,7 @@ impl CodePages {
                 laggards.retain(may_write);
             }
             own.set_running(true);
+            self.bus_lock.give_way(own);
         }
     }
 

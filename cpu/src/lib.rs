@@ -6,6 +6,7 @@
 
 mod allowlist;
 mod bus;
+mod bus_lock;
 mod code_cache;
 mod code_pages;
 mod debug;

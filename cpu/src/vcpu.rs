@@ -137,7 +137,7 @@ impl Cpu {
             slice,
         };
         core.mailbox.set_running(true);
-        core.collect_notices();
+        core.give_way();
         core.start_slice();
         let exit = core.run();
         core.end_slice();
@@ -182,7 +182,7 @@ impl Core<'_> {
             {
                 return exit;
             }
-            self.collect_notices();
+            self.give_way();
             if let Err(exception) = self.advance()
                 && let Err(exit) = self.raise(Cause::Exception(exception))
             {
@@ -220,6 +220,13 @@ impl Core<'_> {
         // Another signal may be waiting behind this one.
         self.slice.awaits_window = true;
         self.raise(Cause::External { vector, error_code: None })
+    }
+
+    /// Serves the other vCPUs, between two instructions.
+    #[inline]
+    fn give_way(&mut self) {
+        self.ram.code().bus_lock.give_way(self.mailbox);
+        self.collect_notices();
     }
 
     /// Acts on what has happened to pages with code. Translations may be gone afterwards.

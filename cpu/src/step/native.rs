@@ -5,8 +5,10 @@ use x86::{Exception, Vector};
 
 use super::operand::{address_size, mask, sign_extend};
 use crate::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
+use crate::bus_lock::BusGuard;
 use crate::dispatch::Operand;
 use crate::fpu::{Units, avx_enabled};
+use crate::mmu::rest_of_page;
 use crate::translate::writes;
 use crate::vcpu::{Core, Fallible};
 
@@ -49,7 +51,7 @@ impl Core<'_> {
         if units.contains(Units::X87) && !never_waits(instruction) {
             self.wait_for_x87()?;
         }
-        let mut operand = None;
+        let (mut operand, mut _bus) = (None, None);
         let mut offset = self.fpu.legacy.operand;
         if let Some(index) = memory_operand(instruction) {
             let size = instruction.memory_size().size();
@@ -64,6 +66,12 @@ impl Core<'_> {
             let address = offset.wrapping_add(self.segment_base(segment));
             if needs_alignment(instruction) && !address.is_multiple_of(size as u64) {
                 return Err(Exception::GP);
+            }
+            let is_locked =
+                instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
+            if is_locked && size > rest_of_page(address) {
+                _bus = Some(BusGuard::take(self.ram.code(), self.mailbox));
+                self.collect_notices();
             }
             let span = self.checked(segment, offset, size, writes)?;
             // An x87 store that raises an unmasked exception leaves its operand as it was.

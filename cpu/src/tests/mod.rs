@@ -5,19 +5,46 @@ mod flow;
 mod hostile;
 mod interrupts;
 mod judged;
+mod locked;
 mod machine;
 mod modes;
 mod modified_code;
 mod paging;
 
-use x86::Segment;
+use iced_x86::code_asm::ebp;
+use x86::{Gpr, Segment};
 
 use self::machine::*;
+use crate::{Cpu, Exit};
 
 /// Set `PTVMM_TEST_SEED` to try other cases.
 fn seeded() -> fastrand::Rng {
     let seed = std::env::var("PTVMM_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     fastrand::Rng::with_seed(seed)
+}
+
+/// Runs `body` with EBP counting down from `times` to 1.
+fn repeat(a: &mut Asm, times: u32, body: impl FnOnce(&mut Asm) -> Assembled) -> Assembled {
+    let mut again = a.create_label();
+    a.mov(ebp, times)?;
+    a.set_label(&mut again)?;
+    body(a)?;
+    a.dec(ebp)?;
+    a.jnz(again)
+}
+
+/// Runs the machine's vCPU beside a second one that starts at `rip`, and returns that one.
+fn run_two(machine: &mut Machine, rip: u64) -> Cpu {
+    let mut state = kernel_state();
+    (state.rip, state[Gpr::Rsp]) = (rip, INTERRUPT_STACK);
+    let mut second = Cpu::new(&machine.ram, state).unwrap();
+    let patient = || TestBus { polls_left: 20_000_000, ..TestBus::default() };
+    machine.bus = patient();
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert!(matches!(second.run(&mut patient()), Exit::Halted(_))));
+        machine.run_to_halt();
+    });
+    second
 }
 
 // The fuzzer shares `machine`, from outside the crate, so what needs its insides stands here.

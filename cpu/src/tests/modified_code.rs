@@ -4,24 +4,14 @@ use iced_x86::code_asm::*;
 use x86::{Gpr, PAGE_SIZE};
 
 use super::machine::*;
+use super::{repeat, run_two};
 use crate::host::CODE_CAPACITY;
 use crate::host::frame::BLOCK_TABLES;
-use crate::{Cpu, Exit};
 
 const FUNCTION: u64 = KERNEL_CODE + 0x1000;
 
 fn returning(value: u32) -> Vec<u8> {
     assemble(64, 0, |a| a.mov(eax, value).and_then(|()| a.ret()))
-}
-
-/// Runs `body` with EBP counting down from `times` to 1.
-fn repeat(a: &mut Asm, times: u32, body: impl FnOnce(&mut Asm) -> Assembled) -> Assembled {
-    let mut again = a.create_label();
-    a.mov(ebp, times)?;
-    a.set_label(&mut again)?;
-    body(a)?;
-    a.dec(ebp)?;
-    a.jnz(again)
 }
 
 fn call_again(machine: &mut Machine) -> u64 {
@@ -163,20 +153,6 @@ fn more_code_than_the_cache_has_space_for_still_runs_round_after_round() {
     assert_eq!(machine.register(Gpr::Rbx), u64::from(ROUNDS) * pages * (PAGE_SIZE / 8));
 }
 
-/// Runs the machine's vCPU beside a second one that starts at `rip`, and returns that one.
-fn run_two(machine: &mut Machine, rip: u64) -> Cpu {
-    let mut state = kernel_state();
-    (state.rip, state[Gpr::Rsp]) = (rip, INTERRUPT_STACK);
-    let mut second = Cpu::new(&machine.ram, state).unwrap();
-    let patient = || TestBus { polls_left: 20_000_000, ..TestBus::default() };
-    machine.bus = patient();
-    std::thread::scope(|scope| {
-        scope.spawn(|| assert!(matches!(second.run(&mut patient()), Exit::Halted(_))));
-        machine.run_to_halt();
-    });
-    second
-}
-
 #[test]
 fn one_vcpu_runs_what_another_has_just_written() {
     const ROUNDS: u32 = 300;
@@ -211,14 +187,4 @@ fn one_vcpu_runs_what_another_has_just_written() {
     });
     machine.write(FUNCTION, &returning(0));
     assert_eq!(run_two(&mut machine, RUNNER).state[Gpr::Rdi], u64::from(ROUNDS * (ROUNDS + 1) / 2));
-}
-
-#[test]
-fn locked_instructions_are_atomic_between_vcpus() {
-    let mut machine = Machine::with_kernel(|a| {
-        a.mov(rsi, KERNEL_DATA)?;
-        repeat(a, 3_000_000, |a| a.lock().inc(qword_ptr(rsi)))
-    });
-    run_two(&mut machine, KERNEL_CODE);
-    assert_eq!(machine.word(KERNEL_DATA), 6_000_000);
 }
