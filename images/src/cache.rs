@@ -24,7 +24,7 @@ pub struct Cache {
 pub enum Kind {
     /// A packaged kernel with its modules.
     Kernel,
-    /// The vmlinux inside a bzImage that the user named.
+    /// The vmlinux inside a bzImage or a compressed file that the user named.
     Vmlinux,
     /// Debian's perf.
     Perf,

@@ -1,9 +1,9 @@
 //! The formats in which distributions compress kernels and modules.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, BufRead, Read, Write};
 
 /// No kernel is larger than the 1 GiB that x86-64 Linux maps for its own image.
-const MAX_SIZE: u64 = 1 << 30;
+pub(crate) const MAX_SIZE: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Compression {
@@ -26,16 +26,35 @@ impl Compression {
     }
 
     pub fn decompress(self, data: &[u8]) -> io::Result<Vec<u8>> {
-        let decoder: Box<dyn Read> = match self {
-            Self::Gzip => Box::new(flate2::bufread::GzDecoder::new(data)),
-            Self::Xz => Box::new(liblzma::bufread::XzDecoder::new(data)),
+        let mut plain = Vec::new();
+        copy_up_to(MAX_SIZE, self.decoder(data)?, &mut plain).map(|()| plain)
+    }
+
+    pub fn decoder<'a>(self, data: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match self {
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(data)),
+            Self::Xz => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(data)),
             Self::Lz4 => Box::new(lz4_flex::frame::FrameDecoder::new(data)),
             Self::Zstd => Box::new(zstd::Decoder::with_buffer(data)?),
-        };
-        let mut plain = Vec::new();
-        if decoder.take(MAX_SIZE).read_to_end(&mut plain)? as u64 == MAX_SIZE {
-            return Err(ErrorKind::FileTooLarge.into());
-        }
-        Ok(plain)
+        })
+    }
+}
+
+/// Fails unless `from` has fewer than `limit` bytes.
+pub(crate) fn copy_up_to(limit: u64, from: impl Read, to: &mut impl Write) -> io::Result<()> {
+    if io::copy(&mut from.take(limit), to)? == limit {
+        return Err(io::Error::other(format!("it unpacks to {} MiB or more", limit >> 20)));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_stream_is_refused() {
+        let error = copy_up_to(2 << 20, io::repeat(0), &mut io::sink()).unwrap_err();
+        assert_eq!(error.to_string(), "it unpacks to 2 MiB or more");
     }
 }

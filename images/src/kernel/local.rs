@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Read;
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -11,22 +11,55 @@ use object::{Architecture, Endianness, Object, ObjectSegment, ReadCache};
 
 use super::{Kernel, Modules, bad_kernel, installed_modules};
 use crate::cache::{Cache, Kind};
+use crate::compression::{Compression, MAX_SIZE, copy_up_to};
 use crate::error::{Doing, Result};
 use crate::{bzimage, modules, release};
 
 const BZIMAGE_IN_TREE: &str = "arch/x86/boot/bzImage";
+/// With debug information, a distribution's is about a gigabyte.
+const MAX_VMLINUX: u64 = 4 << 30;
+const NO_KERNEL: &str =
+    "it is neither a bzImage nor an ELF vmlinux, plain or in gzip, xz, lz4 or zstd";
 
 pub(super) fn get(cache: &Cache, named: &Path) -> Result<Kernel> {
     let original = if named.is_dir() { kernel_of_tree(named)? } else { named.to_owned() };
-    let header = read_header(&original)?;
-    let path = if bzimage::is_bzimage(&header) {
-        unpacked(cache, &original)?
-    } else if header.starts_with(&object::elf::ELFMAG) {
-        original.clone()
-    } else {
-        return Err(bad_kernel(&original, "it is neither a bzImage nor an ELF vmlinux"));
-    };
+    let path = loadable(cache, &original)?;
     Ok(Kernel { path, original, modules: Modules::Unknown(cache.clone()) })
+}
+
+/// The file itself if it is ELF, and else what it unpacks to.
+fn loadable(cache: &Cache, path: &Path) -> Result<PathBuf> {
+    let header = read_header(path)?;
+    if header.starts_with(&object::elf::ELFMAG) {
+        Ok(path.into())
+    } else if bzimage::is_bzimage(&header) {
+        unpacked(cache, path, |to| unpack_bzimage(path, path, to))
+    } else if let Some(compression) = Compression::of(&header) {
+        unpacked(cache, path, |to| decompress(compression, path, to))
+    } else {
+        Err(bad_kernel(path, NO_KERNEL))
+    }
+}
+
+/// `named` is the file that `from` has come from.
+fn unpack_bzimage(named: &Path, from: &Path, to: &Path) -> Result<()> {
+    let image = fs::read(from).doing("read", from)?;
+    let vmlinux = bzimage::vmlinux(&image).map_err(|problem| bad_kernel(named, problem))?;
+    fs::write(to, vmlinux.unwrap_or(image)).doing("write", to)
+}
+
+fn decompress(compression: Compression, from: &Path, to: &Path) -> Result<()> {
+    let file = BufReader::new(File::open(from).doing("open the kernel", from)?);
+    let mut decoder = compression.decoder(file).doing("unpack", from)?;
+    let header = header_of(&mut decoder).doing("unpack", from)?;
+    let is_bzimage = bzimage::is_bzimage(&header);
+    if !is_bzimage && !header.starts_with(&object::elf::ELFMAG) {
+        return Err(bad_kernel(from, NO_KERNEL));
+    }
+    let mut plain = File::create(to).doing("create", to)?;
+    let limit = if is_bzimage { MAX_SIZE } else { MAX_VMLINUX };
+    copy_up_to(limit, header.chain(decoder), &mut plain).doing("unpack", from)?;
+    if is_bzimage { unpack_bzimage(from, to, to) } else { Ok(()) }
 }
 
 /// The file of the kernel that the host runs, where distributions install it.
@@ -45,7 +78,7 @@ pub(super) fn module_directory(cache: &Cache, kernel: &Path) -> Result<Option<Pa
     if let Some(tree) = tree_of(&kernel).filter(|it| modules::is_module_directory(it)) {
         return Ok(Some(tree));
     }
-    let Some(release) = read_release(&kernel)? else { return Ok(None) };
+    let Some(release) = read_release(cache, &kernel)? else { return Ok(None) };
     let cached = cache.entries_of(Kind::Kernel)?;
     let roots = kernel.ancestors().nth(2).into_iter().chain([Path::new("/")]);
     let mut roots = roots.chain(cached.iter().map(|entry| entry.path.as_path()));
@@ -71,27 +104,32 @@ fn read_header(path: &Path) -> Result<Vec<u8>> {
     if !path.metadata().doing("open the kernel", path)?.is_file() {
         return Err(bad_kernel(path, "it is not a regular file"));
     }
-    let file = File::open(path).doing("open the kernel", path)?;
-    let mut header = Vec::new();
-    file.take(bzimage::HEADER_SIZE as u64).read_to_end(&mut header).doing("read", path)?;
-    Ok(header)
+    header_of(File::open(path).doing("open the kernel", path)?).doing("read", path)
 }
 
-/// The cached vmlinux of a bzImage. Each path keeps one, so that a bisection does not fill the disk.
-fn unpacked(cache: &Cache, path: &Path) -> Result<PathBuf> {
+fn header_of(file: impl Read) -> io::Result<Vec<u8>> {
+    let mut header = Vec::new();
+    file.take(bzimage::HEADER_SIZE as u64).read_to_end(&mut header).map(|_| header)
+}
+
+/// The cached file that `unpack` writes. Each path keeps one, so that a bisection does not fill the disk.
+fn unpacked(
+    cache: &Cache,
+    path: &Path,
+    unpack: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
     let file = path.metadata().doing("open the kernel", path)?;
     let place = digest(path.canonicalize().doing("locate", path)?);
     let state = digest((file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
     let entry =
         cache.get_or_build(Kind::Vmlinux, &format!("{place}-{state}"), |builder, entry| {
-            let image = fs::read(path).doing("read", path)?;
-            let vmlinux = bzimage::vmlinux(&image).map_err(|problem| bad_kernel(path, problem))?;
+            unpack(&entry.join("vmlinux"))?;
             for stale in cache.entries_of(Kind::Vmlinux)? {
                 if stale.name.starts_with(&place) {
                     builder.discard(&stale.path)?;
                 }
             }
-            fs::write(entry.join("vmlinux"), vmlinux.unwrap_or(image)).doing("write in", entry)
+            Ok(())
         })?;
     Ok(entry.join("vmlinux"))
 }
@@ -102,9 +140,12 @@ fn digest(value: impl Hash) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-fn read_release(path: &Path) -> Result<Option<String>> {
-    if bzimage::is_bzimage(&read_header(path)?) {
+fn read_release(cache: &Cache, path: &Path) -> Result<Option<String>> {
+    let header = read_header(path)?;
+    if bzimage::is_bzimage(&header) {
         return Ok(bzimage::release(&fs::read(path).doing("read", path)?).map(str::to_owned));
+    } else if Compression::of(&header).is_some() {
+        return read_release(cache, &loadable(cache, path)?);
     }
     // Segments only: with debug information the file can be a gigabyte.
     let file = ReadCache::new(File::open(path).doing("open the kernel", path)?);

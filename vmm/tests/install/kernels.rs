@@ -105,6 +105,29 @@ fn a_kernel_may_be_compressed_in_any_of_four_ways() {
 }
 
 #[test]
+fn so_may_its_whole_file() {
+    let (kernel, vm) = (packaged("6.1"), Vm::new().kernel("vmlinux.z"));
+    let (cache, file) = (Cache::at(vm.dir().join("cache")).unwrap(), vm.dir().join("vmlinux.z"));
+    let unpack = || cache.kernel(&KernelChoice::Path(file.clone()));
+    let refusal = || unpack().unwrap_err().to_string();
+    let start = &fs::read(kernel.path()).unwrap()[..200_000];
+    for program in ["gzip", "xz", "lz4", "lz4 -l", "zstd"] {
+        compress(program, &vm.write("start", start), &file);
+        assert!(fs::read(unpack().unwrap().path()).unwrap() == start, "{program}");
+        let whole = fs::read(&file).unwrap();
+        fs::write(&file, &whole[..whole.len() / 2]).unwrap();
+        assert!(refusal().contains("cannot unpack"), "{program}: {}", refusal());
+        compress(program, &vm.write("zeros", [0; 9000]), &file);
+        assert!(refusal().contains("neither a bzImage nor"), "{program}: {}", refusal());
+    }
+    compress("gzip -1", kernel.original(), &file);
+    assert!(fs::read(unpack().unwrap().path()).unwrap() == fs::read(kernel.path()).unwrap());
+    // 6.1 runs no command unless its modules are found, by the release in the file.
+    compress("zstd -1", kernel.path(), &file);
+    assert_eq!(vm.run(&["uname", "-r"]).success().trim_end(), release_of(&kernel));
+}
+
+#[test]
 fn modules_may_be_compressed_in_any_of_four_ways() {
     let (kernel, vm) = (packaged("6.1"), Vm::new().kernel("tree"));
     let tree = build_tree(&kernel, &vm.dir().join("tree"));
