@@ -54,7 +54,7 @@ pub use block::Block;
 pub use bus::{CONFIG_PORTS, PciBus, Storage};
 pub use console::Console;
 pub use fs::{Access, FileSystem};
-pub use net::Network;
+pub use net::{Filter, Network};
 pub use pci::MsiSink;
 
 /// Why a device could not be set up.

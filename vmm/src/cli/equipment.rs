@@ -25,6 +25,7 @@ pub struct Net {
     /// Absent for the user network.
     pub tap: Option<String>,
     pub mac: Option<[u8; 6]>,
+    pub link_local: bool,
 }
 
 #[derive(Debug, Args)]
@@ -40,7 +41,9 @@ pub struct EquipmentOptions {
     pub share: Vec<Volume>,
 
     /// Add a network card: behind the host's own address, or on a tap
-    #[arg(long, value_name = "user|tap=NAME[,mac=ADDRESS]", value_parser = net)]
+    ///
+    /// user reaches link-local addresses, where clouds keep credentials, only with link-local=on
+    #[arg(long, value_name = "user|tap=NAME[,mac=ADDRESS][,link-local=on]", value_parser = net)]
     pub net: Option<Net>,
 
     /// With --net user, pass a port of the host's on to the guest; may be repeated
@@ -73,20 +76,31 @@ fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
 }
 
 fn net(text: &str) -> Result<Net, String> {
-    let (kind, mac) =
-        text.split_once(",mac=").map_or((text, None), |(kind, mac)| (kind, Some(mac)));
-    let tap = match kind.strip_prefix("tap=") {
-        Some(name) if !name.contains(',') => Some(name.into()),
-        None if kind == "user" => None,
-        _ => return Err("give user or tap=NAME, and optionally mac=ADDRESS".into()),
+    const FORMS: &str = "give user[,link-local=on] or tap=NAME, and optionally mac=ADDRESS";
+    let mut words = text.split(',');
+    let tap = match words.next().map(|kind| (kind, kind.strip_prefix("tap="))) {
+        Some((_, Some(name))) => Some(name.into()),
+        Some(("user", _)) => None,
+        _ => return Err(FORMS.into()),
     };
-    let address = |text: &str| {
-        let bytes: Option<Vec<_>> =
-            text.split([':', '-']).map(|it| u8::from_str_radix(it, 16).ok()).collect();
-        let mac = bytes.and_then(|it| <[u8; 6]>::try_from(it).ok()).filter(|mac| mac[0] & 1 == 0);
-        mac.ok_or("give a unicast address such as 02:00:00:00:00:01")
-    };
-    Ok(Net { tap, mac: mac.map(address).transpose()? })
+    let mut net = Net { tap, mac: None, link_local: false };
+    for (key, value) in words.map(key_and_value) {
+        match key {
+            "mac" => net.mac = Some(mac(value)?),
+            "link-local" if net.tap.is_none() => {
+                net.link_local = switch(value).map_err(|it| format!("\"link-local\": {it}"))?
+            }
+            _ => return Err(FORMS.into()),
+        }
+    }
+    Ok(net)
+}
+
+fn mac(text: &str) -> Result<[u8; 6], &'static str> {
+    let bytes: Option<Vec<_>> =
+        text.split([':', '-']).map(|it| u8::from_str_radix(it, 16).ok()).collect();
+    let mac = bytes.and_then(|it| <[u8; 6]>::try_from(it).ok()).filter(|mac| mac[0] & 1 == 0);
+    mac.ok_or("give a unicast address such as 02:00:00:00:00:01")
 }
 
 fn publication(text: &str) -> Result<Publication, &'static str> {
@@ -124,10 +138,14 @@ mod tests {
     fn networks_and_ports_are_checked() {
         assert_eq!(
             net("tap=t0,mac=2:0:0:0:0:aB"),
-            Ok(Net { tap: Some("t0".into()), mac: Some([2, 0, 0, 0, 0, 0xAB]) })
+            Ok(Net { tap: Some("t0".into()), mac: Some([2, 0, 0, 0, 0, 0xAB]), link_local: false })
+        );
+        assert_eq!(
+            ["user", "user,link-local=on"].map(|it| net(it).unwrap().link_local),
+            [false, true]
         );
         assert!(
-            ["tap", "users", "user,mac=1:2:3:4:5:6", "tap=a,b"]
+            ["tap", "users", "user,mac=1:2:3:4:5:6", "tap=a,b", "tap=a,link-local=on"]
                 .into_iter()
                 .all(|it| net(it).is_err())
         );

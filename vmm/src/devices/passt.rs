@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Seek, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use images::Cache;
 use protocol::user_network::*;
 use sync::wait_until;
+use virtio::Filter;
 
 use crate::error::Error;
 use crate::host::programs;
@@ -122,7 +123,31 @@ fn program(cache: &Cache) -> Result<Command, Error> {
     }
 }
 
+/// What keeps the guest's frames from the addresses that passt would reach for it.
+pub fn filter(link_local: bool) -> Filter {
+    let configuration = fs::read("/etc/resolv.conf").unwrap_or_default();
+    Filter { link_local, name_servers: name_servers(&String::from_utf8_lossy(&configuration)) }
+}
+
+fn name_servers(resolv_conf: &str) -> Vec<Ipv4Addr> {
+    let server =
+        |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    resolv_conf.lines().filter_map(server).collect()
+}
+
 fn has_default_route() -> bool {
     let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
     routes.lines().any(|route| route.split_whitespace().nth(1) == Some("00000000"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_name_servers_are_read() {
+        let text =
+            "# nameserver 192.0.2.1\nnameserver\t192.0.2.2 # ours\nnameserver ::1\nsearch a\n";
+        assert_eq!(name_servers(text), [Ipv4Addr::new(192, 0, 2, 2)]);
+    }
 }

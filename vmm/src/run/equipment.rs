@@ -4,7 +4,7 @@ use images::Cache;
 use virtio::{Access, Block, FileSystem, Network};
 
 use crate::cli::EquipmentOptions;
-use crate::devices::passt::Passt;
+use crate::devices::passt::{self, Passt};
 use crate::error::Error;
 use crate::machine::Machine;
 use crate::session::{Session, Share};
@@ -67,7 +67,7 @@ impl Equipment {
                     session.iter_mut().for_each(|session| session.join_user_network());
                     let (passt, socket) = Passt::start(&options.publish, cache)?;
                     _passt = Some(passt);
-                    Network::on_stream(socket, mac)?
+                    Network::on_stream(socket, mac)?.with_filter(passt::filter(net.link_local))
                 }
             })?;
         }

@@ -1,5 +1,6 @@
 //! virtio-net (virtio 1.2, 5.1).
 
+mod filter;
 mod stream;
 mod tap;
 
@@ -10,6 +11,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 use vm_memory::GuestMemory;
 
+pub use self::filter::Filter;
 use self::stream::Stream;
 use self::tap::Tap;
 use crate::Error;
@@ -48,11 +50,20 @@ impl Network {
         Ok(Self { wire: Wire::Tap(tap), mac })
     }
 
-    /// Sends and receives frames on `socket` as passt does, each after its length.
+    /// Sends and receives frames on `socket` as passt does, each after its length. Only those that
+    /// the default [`Filter`] passes are sent.
     pub fn on_stream(socket: UnixStream, mac: [u8; 6]) -> Result<Self, Error> {
         let action = "set up the network's socket";
         socket.set_nonblocking(true).map_err(|source| Error::Host { action, source })?;
         Ok(Self { wire: Wire::Stream(Stream::new(socket)), mac })
+    }
+
+    /// Replaces the filter of a card on a stream. A tap has none: the host's firewall sees its frames.
+    pub fn with_filter(mut self, filter: Filter) -> Self {
+        if let Wire::Stream(stream) = &mut self.wire {
+            stream.filter = filter;
+        }
+        self
     }
 
     fn transmit<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {

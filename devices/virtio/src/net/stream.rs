@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 use vm_memory::bitmap::BitmapSlice;
 
+use super::filter::{Filter, Verdict};
 use super::{MAX_FRAME, PLAIN_HEADER};
 use crate::buffers::Buffers;
 
@@ -15,6 +16,8 @@ const LENGTH_SIZE: usize = 4;
 
 pub struct Stream {
     socket: UnixStream,
+    pub filter: Filter,
+    has_warned: bool,
     /// What the socket has yet to take of one frame.
     unsent: Vec<u8>,
     /// What has been read lies in `inbox[start..end]`.
@@ -25,7 +28,15 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, unsent: Vec::new(), inbox: vec![0; 4 * MAX_FRAME].into(), start: 0, end: 0 }
+        Self {
+            socket,
+            filter: Filter::default(),
+            has_warned: false,
+            unsent: Vec::new(),
+            inbox: vec![0; 4 * MAX_FRAME].into(),
+            start: 0,
+            end: 0,
+        }
     }
 
     /// Says whether another frame can be sent. If not, the socket is full, and an event will follow.
@@ -47,6 +58,15 @@ impl Stream {
         self.unsent.extend((frame.len() as u32).to_be_bytes());
         self.unsent.resize(LENGTH_SIZE + frame.len(), 0);
         frame.read(&mut self.unsent[LENGTH_SIZE..]);
+        let verdict = self.filter.judge(&self.unsent[LENGTH_SIZE..]);
+        if verdict != Verdict::Pass {
+            self.unsent.clear();
+        }
+        if let Verdict::LinkLocal(to) = verdict
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!("the guest may not reach {to}; --net user,link-local=on would let it");
+        }
     }
 
     /// Gives the bytes written, unless no frame waits. One that does not fit is lost.
