@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/klog.h>
+#include <sys/mount.h>
 #include <sys/reboot.h>
+#include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <termios.h>
 #include <time.h>
@@ -38,6 +40,32 @@ static void show_machine(void)
 		printf("%ld %lu\n", time(NULL), info.totalram * info.mem_unit >> 20);
 }
 
+/* Prints the first line of a file that holds `word`. */
+static void show_line(const char *path, const char *word)
+{
+	char line[4096];
+	FILE *file = fopen(path, "r");
+
+	if (!file)
+		return;
+	while (fgets(line, sizeof(line), file))
+		if (strstr(line, word)) {
+			fputs(line, stdout);
+			break;
+		}
+	fclose(file);
+}
+
+static void show_addresses(void)
+{
+	mkdir("/proc", 0755);
+	mount("proc", "/proc", "proc", 0, NULL);
+	show_line("/proc/kallsyms", " _stext");
+	show_line("/proc/iomem", "Kernel code");
+	show_line("/proc/vmallocinfo", "0x");
+	show_line("/proc/cmdline", "");
+}
+
 static void count_input(void)
 {
 	char line[256];
@@ -55,6 +83,8 @@ int main(int argc, char **argv)
 			show_log();
 		else if (strcmp(argv[i], "machine") == 0)
 			show_machine();
+		else if (strcmp(argv[i], "addresses") == 0)
+			show_addresses();
 		else if (strcmp(argv[i], "count") == 0)
 			count_input();
 		else if (strcmp(argv[i], "reboot") == 0)

@@ -6,7 +6,7 @@ use std::path::Path;
 use cpu::Ram;
 use vm_memory::GuestAddress;
 
-use crate::boot::{Boot, Kernel};
+use crate::boot::{Boot, Kaslr, Kernel};
 use crate::layout::MIB;
 
 /// Whether the request on `socket` would be carried out.
@@ -18,7 +18,9 @@ pub fn accepts_request(socket: OwnedFd) -> bool {
 pub fn loads_kernel(file: &Path) -> bool {
     Kernel::open(file).is_ok_and(|kernel| {
         let ram = Ram::new(&[(GuestAddress(0), 8 * MIB as usize)]).expect("a little memory");
+        let Ok(kaslr) = Kaslr::of(&kernel, "") else { return false };
         let boot = Boot {
+            kaslr,
             kernel,
             initramfs: vec![0; 100],
             command_line: "quiet".into(),

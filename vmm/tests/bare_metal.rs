@@ -4,7 +4,9 @@ use crate::common::Vm;
 use crate::tracing::bare_metal::{assert_passed, build};
 
 fn passes(guest: &str) {
-    assert_passed(&build(Vm::new().time_limit(30), guest, &[]).boot().success());
+    assert_passed(
+        &build(Vm::new().arg("--cpu=ranges=4").time_limit(30), guest, &[]).boot().success(),
+    );
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::common::{Output, PTVMM, Vm, on_both_kernels};
+use crate::tracing::bare_metal::{assert_passed, build};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::exactness::{PROGRAMS, assert_exact};
 use crate::tracing::{cc, on_host};
@@ -85,6 +86,16 @@ fn a_processor_that_kvm_never_saw_reset_starts_in_real_mode() {
         .code16; 1: mov dx, 0x600; mov al, 0x34; out dx, al";
     let vm = Vm::new().assembled(code).arg("--cpus=2").time_limit(30).in_lab(&[], &[]);
     vm.boot().success();
+}
+
+/// QEMU has no such controls, so the KVM is a guest's.
+#[test]
+fn the_hosts_controls_of_speculation_are_passed_on_and_survive_hand_overs() {
+    let vm = Vm::new().nested(&[], &["env", "PTVMM_FORCE_HANDOVERS=1000000"]);
+    let vm = build(with_stats(vm).arg("--trace-source=emulated"), "speculation", &[]);
+    let output = vm.command(&[]).env("PTVMM_FORCE_SPEC_CTRL", "1").output().unwrap();
+    assert_passed(&Output::from(output).success());
+    assert!(handovers(&vm) >= 2, "{}", vm.stats());
 }
 
 #[test]

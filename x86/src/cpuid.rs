@@ -6,7 +6,7 @@ mod features;
 pub use clock::Clock;
 use features::{Register, Word};
 
-use crate::PHYSICAL_ADDRESS_BITS;
+use crate::{PHYSICAL_ADDRESS_BITS, Speculation};
 
 /// The four registers that CPUID writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,6 +87,18 @@ impl Table {
             *self.entry(0x14, Some(subleaf)) = value;
         }
         self.add_features(features::LEAF_7_EBX, 1 << features::PROCESSOR_TRACE);
+        self
+    }
+
+    /// Adds controls of speculation.
+    pub fn with_speculation(mut self, speculation: Speculation) -> Self {
+        let [basic, further, amd] = speculation.cpuid();
+        self.entry(7, Some(0)).edx |= basic;
+        self.entry(EXTENDED + 8, None).ebx |= amd;
+        if further != 0 {
+            self.entry(7, Some(0)).eax = 2;
+            self.entry(7, Some(2)).edx = further;
+        }
         self
     }
 

@@ -11,11 +11,13 @@ pub mod msr;
 pub mod paging;
 mod registers;
 mod segment;
+mod speculation;
 mod state;
 
 pub use exception::{Exception, GeneralProtection, Vector};
 pub use registers::{Cr0, Cr4, Efer, Rflags};
 pub use segment::{DescriptorTable, Segment, SegmentAttributes};
+pub use speculation::Speculation;
 pub use state::{CodeSize, Gpr, Msrs, VcpuState};
 
 /// The size of the smallest page.

@@ -38,16 +38,26 @@ impl Features {
     /// Those that a processor reports in EBX and ECX of subleaf 0, and in EAX and EBX of subleaf 1,
     /// as far as the unit has them.
     pub const fn from_cpuid([packets, output, ranges, periods]: [u32; 4]) -> Self {
-        let mut ranges = RangesAndPeriods::from_bits(ranges);
-        if ranges.address_ranges() > Self::ALL.ranges.address_ranges() {
-            ranges = ranges.with_address_ranges(Self::ALL.ranges.address_ranges());
-        }
+        let ranges = RangesAndPeriods::from_bits(ranges);
         Self {
             packets: PacketFeatures::from_bits(packets & Self::ALL.packets.into_bits()),
             output: OutputFeatures::from_bits(output & Self::ALL.output.into_bits()),
             ranges,
             periods: Periods::from_bits(periods),
         }
+        .with_address_ranges(ranges.address_ranges())
+    }
+
+    /// These, with `count` address ranges, or the four that there are registers for.
+    pub const fn with_address_ranges(self, count: u8) -> Self {
+        let most = Self::ALL.address_ranges();
+        let ranges = self.ranges.with_address_ranges(if count < most { count } else { most });
+        Self { ranges, ..self }
+    }
+
+    /// How many address ranges there are.
+    pub const fn address_ranges(self) -> u8 {
+        self.ranges.address_ranges()
     }
 
     /// These, less PTWRITE.

@@ -53,6 +53,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backpressure;
 mod faults;
 mod features;
 mod notice;

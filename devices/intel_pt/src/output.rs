@@ -4,6 +4,7 @@ use pt::packet;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, Permissions};
 
 use crate::Notice;
+use crate::backpressure::Ring;
 use crate::spec::{MaskPointers, TopaEntry};
 
 /// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
@@ -12,6 +13,12 @@ const HORIZON: u64 = 64 << 10;
 /// A unit with one entry to a table stops at the end of each region, so it sends its PMI this far
 /// ahead. Linux skips a rest of at most this size.
 const PMI_MARGIN: u64 = 512;
+
+/// How many entries one walk along a ring reads.
+const WALK_LIMIT: usize = 256;
+
+/// Smaller regions would lose too much to [`Output::leave_first_page`].
+const MIN_PADDED_REGION: u64 = 32 << 10;
 
 const MISALIGNED: &str = "a region is not aligned to its size";
 const NOT_IN_RAM: &str = "a region is not in RAM";
@@ -191,6 +198,41 @@ impl<M: GuestMemory> Output<M> {
             pointers.mask = pointers.mask.next_entry();
         }
         !self.multiple_entries || stops && size < HORIZON
+    }
+
+    /// Walks the tables from the open region on. A unit with one entry to a table shows no ring.
+    pub fn ring(&self) -> Ring {
+        let (mut pointers, mut ring, mut stop) = (self.pointers, Ring::default(), None);
+        let place = |it: Pointers| (it.base, it.mask.mask_or_index());
+        for index in 0..WALK_LIMIT {
+            let entry = pointers.topa_entry(&self.memory);
+            let (Ok(entry), true) = (entry, self.topa && self.multiple_entries) else {
+                return Ring::default();
+            };
+            ring.has_more = index == 0 || place(pointers) != place(self.pointers);
+            if !ring.has_more {
+                break;
+            }
+            ring.size += entry.size();
+            stop = stop.or(entry.stop().then_some((ring.size, entry.interrupt())));
+            pointers.mask = pointers.mask.next_entry();
+        }
+        let room = stop.filter(|it| it.1).map(|it| it.0.saturating_sub(self.offset()));
+        Ring { room, has_more: ring.has_more && stop.is_none(), ..ring }
+    }
+
+    /// Pads a trace that would end within a region's first page to the end of that page.
+    ///
+    /// A reader's tail is a place where a trace ended. Linux counts whole pages from the head to the
+    /// tail, so with a tail in a first page it can put the STOP behind the head, and overwrite unread trace.
+    pub fn leave_first_page(&mut self) -> Result<(), Halt> {
+        const PADDING: [u8; x86::PAGE_SIZE as usize] = [packet::PAD; _];
+        match PADDING.get(self.offset() as usize..) {
+            Some(rest) if self.offset() != 0 && self.region.size >= MIN_PADDED_REGION => {
+                self.copy(rest)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn offset(&self) -> u64 {

@@ -6,28 +6,42 @@ const PARAMETERS: &[&str] = &[
     "panic=-1 reboot=panic_warm",
 ];
 
-const SHORT_CUTS: &[&str] = &[
+/// The self-tests of the ciphers take a tenth of the boot.
+const NO_SELF_TESTS: &str = "cryptomgr.notests";
+
+const FOR_A_COMMAND: &[&str] = &[
     // The guest's defences against speculation act on predictors and buffers that a translator
     // does not give it. They would only slow it, and fill its traces with thunks.
     "mitigations=off",
-    // The self-tests of the ciphers take a tenth of the boot.
-    "cryptomgr.notests",
+    NO_SELF_TESTS,
     // Another defence. It clears each page of a trace twice more on its way to a share.
     "init_on_alloc=0",
 ];
 
-/// The kernel command line of a guest without a disk. Unless somebody wants its `whole_log`, the kernel
-/// prints only warnings and worse, which is enough to explain a crash.
+/// What a guest runs. Any but a command may have users of its own, and keeps its defences.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guest {
+    Command,
+    Initramfs,
+    Disk { is_read_only: bool },
+}
+
+impl Guest {
+    /// Unless somebody wants its `whole_log`, the kernel prints only warnings and worse, which is
+    /// enough to explain a crash.
+    pub fn command_line(self, whole_log: bool) -> String {
+        let own = match self {
+            Self::Command => FOR_A_COMMAND,
+            Self::Initramfs => &[NO_SELF_TESTS],
+            Self::Disk { is_read_only: true } => &["root=/dev/vda ro"],
+            Self::Disk { is_read_only: false } => &["root=/dev/vda rw"],
+        };
+        let level: &[_] = if whole_log { &[] } else { &["loglevel=5"] };
+        [PARAMETERS, own, level].concat().join(" ")
+    }
+}
+
+/// The kernel command line of a guest that runs a command.
 pub fn kernel_command_line(whole_log: bool) -> String {
-    join(SHORT_CUTS, whole_log)
-}
-
-/// That of a guest with one. It may have users of its own, and keeps its defences.
-pub fn disk_command_line(whole_log: bool, is_read_only: bool) -> String {
-    join(&["root=/dev/vda", if is_read_only { "ro" } else { "rw" }], whole_log)
-}
-
-fn join(own: &[&str], whole_log: bool) -> String {
-    let level: &[_] = if whole_log { &[] } else { &["loglevel=5"] };
-    [PARAMETERS, own, level].concat().join(" ")
+    Guest::Command.command_line(whole_log)
 }

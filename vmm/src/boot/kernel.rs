@@ -12,6 +12,7 @@ use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress};
 
 use super::Error;
+use super::kaslr::Relocations;
 use crate::layout::{FIRMWARE, MIB};
 
 const SETUP_HEADER_OFFSET: u64 = 0x1F1;
@@ -21,6 +22,8 @@ const SETUP_MAGIC: [u8; 4] = *b"HdrS";
 const PROTOCOL_2_12: u16 = 0x020C;
 const ENTRY_64_OFFSET: u64 = 0x200;
 const SECTOR: u64 = 512;
+/// In bytes. A distribution's kernel has about a megabyte.
+const MAX_RELOCATIONS: u64 = 64 * MIB;
 
 /// A kernel whose headers have been checked against its file.
 pub struct Kernel {
@@ -32,7 +35,8 @@ pub struct Kernel {
 
 enum Format {
     BzImage(setup_header),
-    Vmlinux,
+    /// With the size of the ELF file itself, which relocations may follow.
+    Vmlinux(u64),
     BareMetal,
 }
 
@@ -72,7 +76,7 @@ impl Kernel {
     pub(super) fn header(&self) -> setup_header {
         match self.format {
             Format::BzImage(header) => header,
-            Format::Vmlinux | Format::BareMetal => setup_header {
+            Format::Vmlinux(_) | Format::BareMetal => setup_header {
                 boot_flag: 0xAA55,
                 header: u32::from_le_bytes(SETUP_MAGIC),
                 version: PROTOCOL_2_12,
@@ -84,13 +88,32 @@ impl Kernel {
         }
     }
 
-    pub(super) fn load(&self, memory: &GuestRam) -> Result<(), Error> {
+    pub(super) fn is_vmlinux(&self) -> bool {
+        matches!(self.format, Format::Vmlinux(_))
+    }
+
+    /// Those of a vmlinux that was unpacked from a bzImage with KASLR.
+    pub(super) fn relocations(&self) -> Result<Option<Relocations>, Error> {
+        let Format::Vmlinux(elf_size) = self.format else { return Ok(None) };
+        let Some(size @ ..=MAX_RELOCATIONS) = self.source.size.checked_sub(elf_size) else {
+            return Ok(None);
+        };
+        let mut bytes = vec![0; size as usize];
+        let read = self.source.file.read_exact_at(&mut bytes, elf_size);
+        read.map_err(|source| unreadable(self.path(), source))?;
+        Ok(Relocations::parse(&bytes, FIRMWARE.end..self.end))
+    }
+
+    /// Loads an ELF file `offset` above its own addresses.
+    pub(super) fn load(&self, memory: &GuestRam, offset: u64) -> Result<(), Error> {
         let (path, mut file) = (self.source.path.clone(), &self.source.file);
         let loaded = match self.format {
             Format::BzImage(header) => {
                 BzImage::load(memory, Some(GuestAddress(header.pref_address)), &mut file, None)
             }
-            Format::Vmlinux | Format::BareMetal => Elf::load(memory, None, &mut file, None),
+            Format::Vmlinux(_) | Format::BareMetal => {
+                Elf::load(memory, Some(GuestAddress(offset)), &mut file, None)
+            }
         };
         loaded.map(drop).map_err(|source| Error::Load { path, source })
     }
@@ -139,7 +162,10 @@ impl Kernel {
             return Err(source.not_kernel("its entry point is not one of its physical addresses"));
         }
         let is_linux = of_type(elf::PT_NOTE).any(|notes| source.has_linux_note(notes));
-        let format = if is_linux { Format::Vmlinux } else { Format::BareMetal };
+        // The section headers come last.
+        let size = u64::from(header.e_shnum) * u64::from(header.e_shentsize);
+        let size = header.e_shoff.saturating_add(size);
+        let format = if is_linux { Format::Vmlinux(size) } else { Format::BareMetal };
         Ok(Self { source, format, entry: header.e_entry, end })
     }
 }

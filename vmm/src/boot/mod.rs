@@ -2,6 +2,7 @@
 
 mod acpi;
 mod command_line;
+mod kaslr;
 mod kernel;
 mod long_mode;
 
@@ -12,12 +13,13 @@ use std::path::{Path, PathBuf};
 use cpu::GuestRam;
 use linux_loader::configurator::linux::LinuxBootConfigurator;
 use linux_loader::configurator::{BootConfigurator, BootParams};
-use linux_loader::loader::bootparam::{boot_e820_entry, boot_params, setup_header};
+use linux_loader::loader::bootparam::{KASLR_FLAG, boot_e820_entry, boot_params, setup_header};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::layout::{self, MIB};
-pub use command_line::{disk_command_line, kernel_command_line};
+pub use command_line::{Guest, kernel_command_line};
+pub use kaslr::Kaslr;
 pub use kernel::Kernel;
 
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +40,8 @@ pub enum Error {
     TooLarge { what: &'static str, limit: u64 },
     #[error("the kernel's command line is {excess} bytes too long; shorten --cmdline")]
     LongCommandLine { excess: usize },
+    #[error("cannot get a random address for the kernel")]
+    Random(#[source] io::Error),
     #[error("cannot write the boot parameters")]
     Parameters(#[from] linux_loader::configurator::Error),
     #[error("cannot write to the guest's RAM")]
@@ -63,22 +67,44 @@ pub struct Boot {
     pub command_line: String,
     pub cpus: u8,
     pub has_power_button: bool,
+    pub kaslr: Kaslr,
 }
 
 impl Boot {
+    /// Loads the kernel below `limit`, and gives its entry point.
+    fn load_kernel(&self, memory: &GuestRam, limit: u64) -> Result<u64, Error> {
+        let Self { kernel, command_line, .. } = self;
+        let Kaslr::Whole(relocations) = &self.kaslr else {
+            return kernel.load(memory, 0).map(|()| kernel.entry());
+        };
+        // These take RAM away from the kernel, which then must not lie in it.
+        let hides_ram = |word: &str| word.starts_with("mem=") || word.starts_with("memmap=");
+        let limit = if command_line.split_whitespace().any(hides_ram) { 0 } else { limit };
+        let offset = kaslr::random_offset(kernel.end(), limit)?;
+        kernel.load(memory, offset)?;
+        relocations.randomize(memory, offset, kernel.end())?;
+        Ok(kernel.entry() + offset)
+    }
+
     /// Loads the guest by Linux's 64-bit boot protocol. As firmware does, it clears only the first MiB.
     pub fn load(&self, memory: &GuestRam) -> Result<VcpuState, Error> {
         const UNREGISTERED_LOADER: u8 = 0xFF;
 
-        let Self { kernel, initramfs, command_line, cpus, has_power_button } = self;
+        let Self { kernel, initramfs, command_line, cpus, has_power_button, .. } = self;
         let mut header = kernel.header();
         check_room(memory, "kernel", kernel.end(), layout::PCI_WINDOW.start)?;
         memory.write_slice(&vec![0; layout::FIRMWARE.end as usize], GuestAddress(0))?;
         load_command_line(memory, command_line, &mut header)?;
+        let mut free_end = low_ram_end(memory);
         if !initramfs.is_empty() {
             load_initramfs(memory, initramfs, kernel.end(), &mut header)?;
+            free_end = header.ramdisk_image.into();
         }
-        kernel.load(memory)?;
+        let entry = self.load_kernel(memory, free_end)?;
+        if !matches!(self.kaslr, Kaslr::Off) {
+            // The kernel then moves its map of RAM, its heap and its modules too.
+            header.loadflags |= KASLR_FLAG;
+        }
         header.type_of_loader = UNREGISTERED_LOADER;
 
         let mut params = boot_params { hdr: header, ..Default::default() };
@@ -90,7 +116,7 @@ impl Boot {
         )?;
 
         let mut state = long_mode::enter(memory)?;
-        state.rip = kernel.entry();
+        state.rip = entry;
         state[Gpr::Rsi] = layout::BOOT_PARAMS.0;
         Ok(state)
     }

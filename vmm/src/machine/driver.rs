@@ -102,10 +102,10 @@ impl Driver {
     fn reset(&mut self) -> Result<(), Error> {
         if self.vcpu.id == 0 {
             self.board.devices.reset();
-            self.board
-                .reload
-                .iter()
-                .try_for_each(|boot| boot.load(self.board.ram.memory()).map(drop))?;
+            if let Some(boot) = &self.board.reload {
+                // With KASLR, the entry point is another each time.
+                self.at_power_on.state = boot.load(self.board.ram.memory())?;
+            }
         }
         // By then no device can interrupt.
         self.board.placement.meet(|| ());
@@ -139,10 +139,12 @@ impl Driver {
             }
             kvm.set_tsc_offset(vcpu.tsc.offset())?;
             kvm.restore(soft.save(), vcpu.apic.save(vcpu.tsc.now()))?;
+            kvm.restore_msrs(vcpu.msrs.shared_with_kvm())?;
         } else if moves {
             let (mut cpu, apic) = kvm.save()?;
             cpu.state.rip = postponed.take().unwrap_or(cpu.state.rip);
             soft.restore(cpu);
+            kvm.save_msrs(vcpu.msrs.shared_with_kvm())?;
             vcpu.apic.restore(&apic, vcpu.tsc.now());
         }
         if let Some(route) = route.as_mut().filter(|_| moves) {

@@ -37,7 +37,8 @@ use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use pt::ledger::Ledger;
 use recording::Phase;
 use virtio::{PciBus, Storage};
-use x86::VcpuState;
+use x86::cpuid::Leaf;
+use x86::{Speculation, VcpuState};
 
 use crate::boot::Boot;
 use crate::devices::console::Console;
@@ -71,6 +72,10 @@ pub const MAX_CPUS: u8 = 64;
 /// The variable that asks for a number of hand-overs at random moments, in order to test them.
 const FORCE_HANDOVERS: &str = "PTVMM_FORCE_HANDOVERS";
 
+/// The variable that has the software CPU claim Intel's controls of speculation, none of which acts
+/// there, so that a KVM inside it can be tested with them.
+const FORCE_SPEC_CTRL: &str = "PTVMM_FORCE_SPEC_CTRL";
+
 type Subscriber = Box<dyn MutEventSubscriber + Send>;
 
 /// A machine that has not started yet.
@@ -100,7 +105,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(memory_size: u64, cpus: u8, processor: Processor) -> Result<Self, Error> {
+    pub fn new(memory_size: u64, cpus: u8, mut processor: Processor) -> Result<Self, Error> {
+        if std::env::var_os(FORCE_SPEC_CTRL).is_some() {
+            let all = Leaf { edx: u32::MAX, ..Leaf::default() };
+            let flaws = processor.speculation.arch_capabilities();
+            processor.speculation = Speculation::of(|_, _| all, flaws);
+        }
         let calibration = Calibration::start();
         let ram = Ram::new(&layout::ram(memory_size))?;
         let apics = ApicBus::new(cpus);
@@ -146,8 +156,11 @@ impl Machine {
 
     /// Has the guest run on KVM whenever nothing needs the software CPU.
     pub fn use_kvm(&mut self) -> Result<(), Error> {
-        self.kvm = Some(Arc::new(KvmVm::new(&host::open_kvm()?, self.ram.memory())?));
+        let kvm = host::open_kvm()?;
+        let speculation = kvm::speculation(&kvm)?;
+        self.kvm = Some(Arc::new(KvmVm::new(&kvm, self.ram.memory())?));
         self.processor = self.processor.on_kvm();
+        self.processor.speculation = speculation;
         Ok(())
     }
 

@@ -19,11 +19,6 @@ const WRITE_BACK: u64 = 6;
 const MEMORY_TYPE: u64 = 0b111;
 const PHYSICAL_PAGE: u64 = (1 << x86::PHYSICAL_ADDRESS_BITS) - x86::PAGE_SIZE;
 
-/// The flaws that the software CPU does not have, because it gives the guest none of the host's
-/// page tables, buffers or TSX: RDCL, L1TF on VM entry, MDS, page-size changes, TAA, the three of
-/// stale MMIO data, GDS and RFDS.
-const NOT_VULNERABLE: u64 = 1 | 1 << 3 | 1 << 5 | 1 << 6 | 1 << 8 | 0b111 << 13 | 1 << 26 | 1 << 27;
-
 /// What a write does.
 #[derive(Clone, Copy)]
 enum Write {
@@ -31,23 +26,26 @@ enum Write {
     Ignored,
     /// Changing any bit but these is a fault.
     Changes(u64),
+    /// The same, for a control of speculation. It acts only under KVM, which holds the value then.
+    Controls(u64),
+    /// Only bit 0 may be set, and a read is a fault. It too acts only under KVM.
+    Commands,
 }
 
 pub struct PlainMsrs(BTreeMap<u32, (u64, Write)>);
 
 impl PlainMsrs {
-    /// Under KVM the guest meets the host's own flaws, so it is promised the absence of none.
     pub fn new(board: &Board) -> Self {
-        use Write::{Changes, Faults, Ignored};
+        use Write::{Changes, Commands, Controls, Faults, Ignored};
 
-        let (clock, uses_kvm) = (board.clock, board.kvm.is_some());
+        let (clock, speculation) = (board.clock, board.processor.speculation);
         let features = FEATURES_LOCKED | board.processor.vmx.map_or(0, |_| VMX_ENABLED);
         let mut msrs = BTreeMap::from([
             (PLATFORM_ID, (0, Faults)),
             (FEATURE_CONTROL, (features, Faults)),
             (MICROCODE_REVISION, (1 << 32, Ignored)),
             (PLATFORM_INFO, (u64::from(clock.bus_ratio()) << 8, Faults)),
-            (ARCH_CAPABILITIES, (if uses_kvm { 0 } else { NOT_VULNERABLE }, Faults)),
+            (ARCH_CAPABILITIES, (speculation.arch_capabilities(), Faults)),
             (MCG_CAPABILITIES, (0, Faults)),
             (MCG_STATUS, (0, Changes(0))),
             (MISC_ENABLE, (FAST_STRINGS | NO_BTS_OR_PEBS, Changes(FAST_STRINGS))),
@@ -60,17 +58,33 @@ impl PlainMsrs {
             msrs.insert(base, (0, Changes(PHYSICAL_PAGE | MEMORY_TYPE)));
             msrs.insert(base + 1, (0, Changes(PHYSICAL_PAGE | MTRRS_ENABLED)));
         }
+        msrs.extend(speculation.controls().map(|(index, bits)| (index, (0, Controls(bits)))));
+        msrs.extend(speculation.commands().map(|index| (index, (0, Commands))));
         Self(msrs)
     }
 
+    /// Those whose values a hand-over must carry.
+    pub fn shared_with_kvm(&mut self) -> Vec<(u32, &mut u64)> {
+        let controls = self.0.iter_mut().filter(|(_, msr)| matches!(msr.1, Write::Controls(_)));
+        controls.map(|(&index, (value, _))| (index, value)).collect()
+    }
+
     pub fn read(&self, index: u32) -> Result<u64, GeneralProtection> {
-        self.0.get(&index).map(|&(value, _)| value).ok_or(GeneralProtection)
+        match self.0.get(&index) {
+            None | Some((_, Write::Commands)) => Err(GeneralProtection),
+            Some(&(value, _)) => Ok(value),
+        }
     }
 
     pub fn write(&mut self, index: u32, new: u64) -> Result<(), GeneralProtection> {
         match self.0.get_mut(&index) {
             Some((_, Write::Ignored)) => {}
-            Some((value, Write::Changes(bits))) if (*value ^ new) & !*bits == 0 => *value = new,
+            Some((_, Write::Commands)) if new <= 1 => {}
+            Some((value, Write::Changes(bits) | Write::Controls(bits)))
+                if (*value ^ new) & !*bits == 0 =>
+            {
+                *value = new
+            }
             _ => return Err(GeneralProtection),
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use cpu::VmxOffer;
 use intel_pt::Features;
+use x86::Speculation;
 use x86::cpuid::Table;
 
 /// What sets one processor apart. The instruction set is the same for all, but for PTWRITE.
@@ -20,9 +21,10 @@ pub struct Profile {
 pub const PROFILES: [Profile; 6] = [
     Profile {
         name: "default",
-        about: "everything: all periods, 4 address ranges, PTWRITE, TNT disable",
+        about: "everything: all periods, 2 address ranges, PTWRITE, TNT disable",
         model: None,
-        pt: Features::ALL,
+        // As on every real part. simple-pt keeps only two bits of the count.
+        pt: Features::ALL.with_address_ranges(2),
     },
     Profile {
         name: "broadwell",
@@ -61,6 +63,8 @@ pub const PROFILES: [Profile; 6] = [
 pub fn describe_profiles() -> String {
     let rows: String = PROFILES.iter().map(|it| format!("{:11}{}\n", it.name, it.about)).collect();
     rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n\
+            Add ,ranges=4 for more address ranges than a real part has.\n\
+            Add ,backpressure=off to lose trace when a buffer fills, as hardware does.\n\
             Add ,vmx=on to let the guest run KVM.\n"
 }
 
@@ -72,6 +76,9 @@ pub struct Processor {
     /// What the user has said, if anything.
     counters: Option<bool>,
     pub vmx: Option<VmxOffer>,
+    /// Traced code is slowed while its ring is nearly full.
+    pub has_backpressure: bool,
+    pub speculation: Speculation,
 }
 
 impl Processor {
@@ -99,7 +106,8 @@ impl Processor {
         Self { counters: self.counters.or(Some(false)), ..self }
     }
 
-    pub fn advertise(&self, mut cpuid: Table) -> Table {
+    pub fn advertise(&self, cpuid: Table) -> Table {
+        let mut cpuid = cpuid.with_speculation(self.speculation);
         if let Some((model, stepping)) = self.profile.model {
             cpuid = cpuid.with_model(model, stepping);
         }
@@ -123,11 +131,26 @@ impl FromStr for Processor {
             PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
                 format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
             })?;
-        let mut processor = Self { profile, pt: Some(profile.pt), counters: None, vmx: None };
+        let mut processor = Self {
+            profile,
+            pt: None,
+            counters: None,
+            vmx: None,
+            has_backpressure: true,
+            speculation: Speculation::SOFTWARE_CPU,
+        };
+        let (mut pt, mut has_pt) = (profile.pt, true);
         for word in words {
             match word.split_once('=') {
-                Some(("pt", state @ ("on" | "off"))) => {
-                    processor.pt = (state == "on").then_some(profile.pt);
+                Some(("pt", state @ ("on" | "off"))) => has_pt = state == "on",
+                Some(("ranges", _)) if profile.pt.address_ranges() == 0 => {
+                    return Err(format!("{} has no address ranges", profile.name));
+                }
+                Some(("ranges", count @ ("1" | "2" | "3" | "4"))) => {
+                    pt = pt.with_address_ranges(count.parse().expect("it is a digit"));
+                }
+                Some(("backpressure", state @ ("on" | "off"))) => {
+                    processor.has_backpressure = state == "on";
                 }
                 Some(("counters", state @ ("on" | "off"))) => {
                     processor.counters = Some(state == "on");
@@ -138,12 +161,13 @@ impl FromStr for Processor {
                 }
                 _ => {
                     return Err(format!(
-                        "{word:?} is none of pt=on|off, counters=on|off and vmx=on|off"
+                        "{word:?} is none of pt=on|off, counters=on|off, ranges=1..4, \
+                         backpressure=on|off and vmx=on|off"
                     ));
                 }
             }
         }
-        Ok(processor)
+        Ok(Self { pt: has_pt.then_some(pt), ..processor })
     }
 }
 
@@ -164,5 +188,18 @@ mod tests {
         for text in ["", "default,", "default,pt", "default,pt=maybe", "default,skylake"] {
             assert!(parse(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn no_profile_has_more_than_two_address_ranges_unless_asked() {
+        let ranges =
+            |text: &str| text.parse::<Processor>().map(|it| it.pt.unwrap().cpuid()[1].eax & 7);
+        for profile in PROFILES.iter().filter(|it| it.name != "broadwell") {
+            assert_eq!(ranges(profile.name), Ok(2), "{}", profile.name);
+        }
+        assert_eq!(ranges("ranges=4,pt=on"), Ok(4));
+        assert!(
+            ["ranges=0", "ranges=5", "broadwell,ranges=2"].iter().all(|it| ranges(it).is_err())
+        );
     }
 }

@@ -1,5 +1,7 @@
 //! A vCPU's trace unit and its PMU, which both take its flow and interrupt it through one line.
 
+use std::time::{Duration, Instant};
+
 use cpu::GuestRam;
 use intel_pt::IntelPt;
 use pmu::Pmu;
@@ -8,6 +10,13 @@ use x86::{GeneralProtection, VcpuState};
 
 use super::board::{Board, trace_clock};
 use super::trial::Clerk;
+
+/// A time for which traced code stands still, because its ring is nearly full.
+struct Stall {
+    until: Instant,
+    /// Less the time in which the vCPU served interrupts or ran other code.
+    waited: Duration,
+}
 
 pub struct Tracing {
     pub unit: Option<IntelPt<GuestRam>>,
@@ -18,6 +27,8 @@ pub struct Tracing {
     /// It can serve what the unit was last enabled for.
     suits_host: bool,
     pmi_due: bool,
+    /// The kernel's, and that of the user code which it has interrupted.
+    stalls: [Option<Stall>; 2],
     pub clerk: Option<Clerk>,
 }
 
@@ -29,6 +40,10 @@ impl Tracing {
             let mut unit =
                 IntelPt::new(memory.clone(), features, trace_clock(board.clock), account);
             board.trial.equip(&mut unit, id);
+            // Its early PMIs would hide a fault that was asked for.
+            if processor.has_backpressure && !board.trial.injects() {
+                unit.use_backpressure();
+            }
             if processor.vmx.is_some_and(|vmx| !vmx.traces) {
                 unit.forbid_under_vmx();
             }
@@ -42,6 +57,7 @@ impl Tracing {
             has_host_source: board.host_pt.is_some(),
             suits_host: false,
             pmi_due: false,
+            stalls: Default::default(),
         }
     }
 
@@ -145,6 +161,27 @@ impl Tracing {
             self.pmi_due |= unit.take_pmi() && self.pmu.raise_trace_pmi();
         }
         self.pass_on_notices();
+    }
+
+    /// The time until which the code that runs now must stand still, if it must.
+    #[inline]
+    pub fn stalls_until(&mut self) -> Option<Instant> {
+        let unit = self.unit.as_ref()?;
+        let pause = unit.pause()?;
+        let new = || Stall { until: Instant::now() + pause, waited: Duration::ZERO };
+        Some(self.stalls[usize::from(unit.in_user_mode())].get_or_insert_with(new).until)
+    }
+
+    /// Hears that the vCPU has `waited` for that time, or up to an interrupt.
+    pub fn note_wait(&mut self, waited: Duration) {
+        let Some(unit) = &mut self.unit else { return };
+        let stall = &mut self.stalls[usize::from(unit.in_user_mode())];
+        stall.iter_mut().for_each(|stall| stall.waited += waited);
+        if let Some(stall) = stall.take_if(|stall| stall.until <= Instant::now()) {
+            unit.resume(stall.waited);
+            self.pmi_due |= unit.take_pmi() && self.pmu.raise_trace_pmi();
+            self.pass_on_notices();
+        }
     }
 
     /// Whether a PMI has fallen due since the last call.

@@ -32,10 +32,12 @@ pub struct Vcpu {
     pub apic: LocalApic,
     pub tsc: GuestTsc,
     cpuid: cpuid::Table,
-    msrs: PlainMsrs,
+    pub msrs: PlainMsrs,
     pub tracing: Tracing,
     pub observing: Observing,
     lookout: Option<Lookout>,
+    /// Why the core was stopped, if it was for backpressure: until when, and what may interrupt.
+    stall: Option<(Instant, Accepts)>,
 }
 
 impl Vcpu {
@@ -49,6 +51,7 @@ impl Vcpu {
             observing: Observing::new(id, &board),
             msrs: PlainMsrs::new(&board),
             lookout: board.trial.ambushes.clone().map(Lookout::new),
+            stall: None,
             id,
             holds: Holds::new(),
             board,
@@ -133,7 +136,7 @@ impl Vcpu {
             self.tracing.sleep();
         }
         match exit {
-            Exit::Stopped => {}
+            Exit::Stopped => self.wait_for_reader(),
             Exit::Shutdown => self.crash(Crash::TripleFault(cpu.state().rip)),
             Exit::Halted(accepts) if accepts.interrupts => self.wait_for_signal(accepts),
             Exit::Halted(accepts) if self.has_signal(accepts) => {}
@@ -223,6 +226,20 @@ impl Vcpu {
             }
         }
         self.wake();
+    }
+
+    /// Holds traced code up. Interrupts are still served, so that the guest can schedule its reader.
+    fn wait_for_reader(&mut self) {
+        let Some((until, accepts)) = self.stall.take() else { return };
+        let began = Instant::now();
+        self.tsc.sleep(self.apic.next_timer());
+        while !self.has_signal(accepts)
+            && let Some(left) = until.checked_duration_since(Instant::now())
+        {
+            thread::park_timeout(self.time_to_timer().map_or(left, |time| time.min(left)));
+        }
+        self.tsc.wake();
+        self.tracing.note_wait(began.elapsed());
     }
 
     fn time_to_timer(&self) -> Option<Duration> {
@@ -333,7 +350,10 @@ impl Bus for Vcpu {
         } else if accepts.nmi && self.apic.take_nmi() {
             Some(Signal::Nmi)
         } else if accepts.interrupts {
-            self.apic.take_interrupt(|| self.tsc.now()).map(Signal::Interrupt)
+            self.apic.take_interrupt(|| self.tsc.now()).map(Signal::Interrupt).or_else(|| {
+                self.stall = Some((self.tracing.stalls_until()?, accepts));
+                Some(Signal::Stop)
+            })
         } else {
             None
         }

@@ -2,10 +2,11 @@
 
 use images::Initramfs;
 
-use crate::boot::{self, Boot, Kernel};
+use crate::boot::{self, Boot, Guest, Kaslr, Kernel};
 use crate::cli::RunOptions;
 use crate::devices::console::Terminal;
 use crate::error::Error;
+use crate::text;
 
 /// What is booted, and how it talks to the user.
 pub fn boot(
@@ -35,11 +36,21 @@ pub fn boot(
         (false, _) => return Err(Error::NotLinux(image.original().into())),
     };
     let whole_log = options.verbose || options.console.is_some();
-    let ours = match disk {
-        Some(disk) => boot::disk_command_line(whole_log, disk.is_read_only),
-        None => boot::kernel_command_line(whole_log),
+    let guest = match disk {
+        Some(disk) => Guest::Disk { is_read_only: disk.is_read_only },
+        None if terminal == Terminal::Elsewhere => Guest::Command,
+        None => Guest::Initramfs,
     };
+    let ours = guest.command_line(whole_log);
     let command_line = options.cmdline.iter().fold(ours, |ours, theirs| ours + " " + theirs);
-    let has_power_button = terminal != Terminal::Elsewhere;
-    Ok((Boot { kernel, initramfs, command_line, cpus: options.cpus, has_power_button }, terminal))
+    let kaslr =
+        if guest == Guest::Command { Kaslr::Off } else { Kaslr::of(&kernel, &command_line)? };
+    if let Kaslr::OnlyData = kaslr {
+        text::report(
+            "the kernel has no relocations, so its code stays at its link address; give --kernel a \
+             bzImage built with CONFIG_RANDOMIZE_BASE, or add nokaslr to --cmdline",
+        );
+    }
+    let (cpus, has_power_button) = (options.cpus, guest != Guest::Command);
+    Ok((Boot { kernel, initramfs, command_line, cpus, has_power_button, kaslr }, terminal))
 }

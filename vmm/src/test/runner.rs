@@ -244,14 +244,15 @@ impl<'a> Runner<'a> {
         let mut command =
             Command::new(std::env::current_exe().map_err(Error::host("find ptvmm's own file"))?);
         command.args(["run", "--verbose", "--strict", "--memory=768M"]).args(test.setup.options);
-        for (name, value) in self.shared_options(cpu) {
+        // The driver is to meet full rings as it does on hardware.
+        for (name, value) in self.shared_options(&format!("{cpu},backpressure=off")) {
             command.arg(name).arg(value);
         }
         let initramfs = self.initramfs.iter().filter(|it| it.0 == test.setup.cargo);
         command.arg("--initramfs").args(initramfs.map(|it| &it.1));
-        // Every process then has its code at the same addresses.
-        let words =
-            ["norandmaps", test.setup.command_line, self.options.cmdline.as_deref().unwrap_or("")];
+        // The kernel and every process then have their code at the same addresses, and without thunks.
+        let plain = "nokaslr norandmaps mitigations=off init_on_alloc=0";
+        let words = [plain, test.setup.command_line, self.options.cmdline.as_deref().unwrap_or("")];
         // The guest ends by itself even if this process is killed.
         let limit = self
             .options

@@ -1,6 +1,8 @@
 //! Debian's kernels, booted into `guest-tests/boot/init.c`.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -56,7 +58,8 @@ fn a_bzimage_that_the_host_cannot_unpack_unpacks_itself() {
 #[test]
 fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
     for kernel in KERNELS {
-        let log = vm("-- log").kernel(kernel).boot().success();
+        // It would say, rightly, that the software CPU has no IBRS to use against RETBleed.
+        let log = vm("retbleed=off -- log").kernel(kernel).boot().success();
         assert_has(&log, &format!("Linux version {kernel}."));
         for line in [
             "x2apic enabled",
@@ -73,6 +76,38 @@ fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
         {
             assert!(!log.contains(complaint), "{complaint:?} in:\n{log}");
         }
+    }
+}
+
+/// For each of `boots` in one run: where its code is, in virtual and physical addresses, where its heap
+/// is, and its command line.
+fn addresses(kernel: &str, cmdline: &str, boots: usize) -> Vec<Vec<String>> {
+    let vm = vm(&format!("no_hash_pointers {cmdline} -- addresses reboot")).kernel(kernel);
+    let vm = vm.arg("--on-reboot=restart").arg("--memory=2G").arg("--cpus=2");
+    let mut child = vm.command(&[]).stdout(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stdout.take().unwrap()).lines().take(4 * boots);
+    let lines: Vec<_> = lines.map(Result::unwrap).collect();
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert_eq!(lines.len(), 4 * boots, "{lines:?}");
+    lines.chunks(4).map(<[_]>::to_vec).collect()
+}
+
+#[test]
+fn an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot() {
+    for kernel in KERNELS {
+        // Of some 490 places, four boots all take the same once in 10^8 runs.
+        let boots = addresses(kernel, "", 4);
+        let start = |boot: &[String], line: usize| {
+            boot[line].trim().split([' ', '-']).next().unwrap().to_owned()
+        };
+        for line in 0..3 {
+            assert!(boots.iter().any(|it| start(it, line) != start(&boots[0], line)), "{boots:#?}");
+        }
+        assert!(!boots[0][3].contains("mitigations") && !boots[0][3].contains("init_on_alloc"));
+    }
+    let fixed = addresses("6.12", "nokaslr", 1).concat();
+    for (line, address) in fixed.iter().zip(["ffffffff81000000 ", "01000000-", "0xffffc9"]) {
+        assert!(line.trim().starts_with(address), "{fixed:#?}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! What perf-intel-pt(1) and gdb let a person do works in a guest, on both kernels.
 
 mod aux_area;
+mod backpressure;
 mod counters;
 mod debugger;
 mod filters;

@@ -8,7 +8,7 @@ const CAPABILITIES: &str = "topa_multiple_entries single_range_output payloads_l
     mtc_periods psb_periods cycle_thresholds ptwrite tnt_disable";
 
 const PROFILES: [(&str, &str); 6] = [
-    ("default", "1 1 1 4 ffff ffff ffff 1 1"),
+    ("default", "1 1 1 2 ffff ffff ffff 1 1"),
     ("broadwell", "0 0 0 0 0 0 0 0 0"),
     ("skylake", "1 1 0 2 249 3f 3fff 0 0"),
     ("goldmont", "1 1 1 2 249 3f ffff 0 0"),

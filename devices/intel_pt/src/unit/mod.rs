@@ -2,6 +2,8 @@
 
 mod registers;
 
+use std::time::Duration;
+
 use pt::encoder::{Clock, Encoder, Ranges};
 use pt::flow::{Batch, Demand, Detail, Event, Nesting, Place};
 use pt::ledger::{Account, Cause};
@@ -9,6 +11,7 @@ use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
 pub use self::registers::{Request, owns_msr};
+use crate::backpressure::Backpressure;
 use crate::faults::{Fault, Faults};
 use crate::features::Features;
 use crate::notice::Notice;
@@ -38,6 +41,7 @@ pub struct IntelPt<M> {
     /// Present in VMX operation.
     nesting: Option<Nesting>,
     works_under_vmx: bool,
+    backpressure: Option<Backpressure>,
 }
 
 impl<M: GuestMemory> IntelPt<M> {
@@ -58,6 +62,7 @@ impl<M: GuestMemory> IntelPt<M> {
             faults: None,
             nesting: None,
             works_under_vmx: true,
+            backpressure: None,
         }
     }
 
@@ -65,6 +70,30 @@ impl<M: GuestMemory> IntelPt<M> {
     pub fn inject(&mut self, faults: &[(Fault, Schedule)], seed: u64) {
         let make = || Box::new(Faults::new(faults, seed, self.clock.core_bus_ratio));
         self.faults = (!faults.is_empty()).then(make);
+    }
+
+    /// Has the unit ask for [pauses](Self::pause) while a ring is nearly full.
+    pub fn use_backpressure(&mut self) {
+        self.backpressure = Some(Backpressure::NONE);
+    }
+
+    /// How long the code that runs now should stand still, with interrupts being served, before [`resume`](Self::resume).
+    #[inline]
+    pub fn pause(&self) -> Option<Duration> {
+        self.encoder.as_ref().filter(|encoder| encoder.in_context() || self.in_user_mode())?;
+        self.backpressure.as_ref()?.pause(self.output.written)
+    }
+
+    /// Whether the code that runs now is a user's. Its pauses and the kernel's run side by side.
+    pub fn in_user_mode(&self) -> bool {
+        self.backpressure.as_ref().is_some_and(|it| it.in_user_mode)
+    }
+
+    /// Hears that a pause is over, and how long the processor `stalled` in it. A PMI may be due afterwards.
+    pub fn resume(&mut self, stalled: Duration) {
+        let written = self.output.written;
+        self.output.pmi_due |= self.backpressure.as_mut().is_some_and(|it| it.resume(written));
+        self.account.post(|balance| balance.stalled_ns += stalled.as_nanos() as u64);
     }
 
     /// Has the unit keep [`Notice`]s, which must then be taken after each other call.
@@ -139,7 +168,10 @@ impl<M: GuestMemory> IntelPt<M> {
             return Demand::OFF;
         }
         let before_fault = self.faults.as_ref().map_or(u64::MAX, |it| it.room(self.output.written));
-        Demand { room: self.output.room().min(before_fault), ..Demand::new(self.detail) }
+        let before_pause =
+            self.backpressure.as_ref().map_or(u64::MAX, |it| it.room(self.output.written));
+        let room = self.output.room().min(before_fault).min(before_pause);
+        Demand { room, ..Demand::new(self.detail) }
     }
 
     /// Traces a batch into guest memory.
@@ -150,6 +182,9 @@ impl<M: GuestMemory> IntelPt<M> {
         if let Some(faults) = &mut self.faults {
             batch = faults.overflow(batch, encoder.in_context(), self.output.written);
         }
+        if let (Some(backpressure), Some(to)) = (&mut self.backpressure, batch.end.destination()) {
+            backpressure.in_user_mode = to.cpl != 0;
+        }
         let packets = encoder.encode(batch);
         if packets.is_empty() {
             return;
@@ -158,6 +193,9 @@ impl<M: GuestMemory> IntelPt<M> {
             self.account.note_gap(cause, self.output.written, began..batch.tsc);
         }
         let outcome = emit(packets, &mut self.output, &mut self.faults);
+        if self.backpressure.as_ref().is_some_and(|it| it.needs_walk(self.output.written)) {
+            self.walk_ring();
+        }
         self.conclude(outcome);
     }
 
@@ -175,6 +213,11 @@ impl<M: GuestMemory> IntelPt<M> {
         is_due
     }
 
+    fn walk_ring(&mut self) {
+        let output = &self.output;
+        self.backpressure.iter_mut().for_each(|it| it.follow(output.ring(), output.written));
+    }
+
     fn note_faults(&mut self) {
         let happened = self.faults.iter_mut().flat_map(|faults| faults.happened.drain(..));
         happened.for_each(|fault| self.output.note(Notice::Injected(fault)));
@@ -186,6 +229,8 @@ impl<M: GuestMemory> IntelPt<M> {
         }
         self.account.close_gap(self.tsc);
         self.output.open(self.control.topa())?;
+        self.walk_ring();
+        self.backpressure.iter_mut().for_each(|it| it.in_user_mode = place.cpl != 0);
         let config = self.config(self.control);
         self.detail = config.detail();
         self.faults.iter_mut().for_each(|faults| faults.place = place);
@@ -193,6 +238,15 @@ impl<M: GuestMemory> IntelPt<M> {
             Encoder::new(config, place, self.tsc).with_nesting(self.nesting.unwrap_or_default()),
         );
         emit(encoder.begin(), &mut self.output, &mut self.faults)
+    }
+
+    fn disable(&mut self) -> Result<(), Halt> {
+        let Some(encoder) = &mut self.encoder else { return Ok(()) };
+        emit(encoder.end(), &mut self.output, &mut self.faults)?;
+        if self.backpressure.as_ref().is_some_and(Backpressure::has_reader) {
+            self.output.leave_first_page()?;
+        }
+        Ok(())
     }
 
     /// Puts the encoder away if the last write was its last.

@@ -5,7 +5,7 @@ use pt::flow::Place;
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
-use super::{IntelPt, emit};
+use super::IntelPt;
 use crate::notice::Notice;
 use crate::spec::{self, Control, MaskPointers, RangeUse, Status, msr};
 
@@ -141,9 +141,9 @@ impl<M: GuestMemory> IntelPt<M> {
             return Err(GeneralProtection);
         }
         (self.control, self.tsc) = (new, tsc);
-        let outcome = match (old.trace(), new.trace(), &mut self.encoder) {
-            (false, true, _) => self.enable(next),
-            (true, false, Some(encoder)) => emit(encoder.end(), &mut self.output, &mut self.faults),
+        let outcome = match (old.trace(), new.trace()) {
+            (false, true) => self.enable(next),
+            (true, false) => self.disable(),
             _ => Ok(()),
         };
         self.conclude(outcome);

@@ -16,12 +16,14 @@ use apic::Msi;
 use cpu::GuestRam;
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_CAP_X86_USER_SPACE_MSR,
-    KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_userspace_memory_region,
+    KVM_MAX_CPUID_ENTRIES, KVM_MSR_EXIT_REASON_FILTER, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
-use x86::msr;
+use x86::cpuid::Leaf;
+use x86::{Speculation, msr};
 
 pub use self::exit::Next;
 pub use self::probe::probe_host_pt;
@@ -36,18 +38,41 @@ const TSS_ADDRESS: usize = 0xFFFB_D000;
 
 /// The MSRs that KVM answers, as a first index and a count. It also keeps x2APIC's. All others come
 /// to us, so the guest sees the same ones on both accelerators.
-const KVMS_OWN_MSRS: [(u32, u32); 6] = [
+const KVMS_OWN_MSRS: [(u32, u32); 9] = [
     (msr::APIC_BASE, 1),
+    (msr::SPEC_CTRL, 2),
+    (msr::FLUSH_CMD, 1),
     (msr::SYSENTER_CS, 3),
     (msr::PAT, 1),
     (msr::TSC_DEADLINE, 1),
     (msr::EFER, 5),
     (msr::FS_BASE, 4),
+    (msr::VIRT_SPEC_CTRL, 1),
 ];
 
 /// For `map_err`: KVM refused to do `action`.
 fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     move |error| Error::Kvm { action, source: io::Error::from_raw_os_error(error.errno()) }
+}
+
+/// The host's controls of speculation, as far as KVM passes them on, and the flaws that it lacks.
+pub fn speculation(kvm: &Kvm) -> Result<Speculation, Error> {
+    let supported =
+        kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(refused("list its features"))?;
+    let cpuid = |leaf, subleaf| {
+        let entry =
+            supported.as_slice().iter().find(|it| (it.function, it.index) == (leaf, subleaf));
+        entry.map_or_else(Leaf::default, |it| Leaf {
+            eax: it.eax,
+            ebx: it.ebx,
+            ecx: it.ecx,
+            edx: it.edx,
+        })
+    };
+    // Where KVM lacks the MSR it stays zero, which promises the absence of no flaw.
+    let mut list = state::msr_list([(msr::ARCH_CAPABILITIES, 0)]);
+    kvm.get_msrs(&mut list).map_err(refused("name the processor's flaws"))?;
+    Ok(Speculation::of(cpuid, list.as_slice()[0].data))
 }
 
 pub struct KvmVm {

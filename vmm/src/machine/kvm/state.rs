@@ -29,7 +29,7 @@ fn msrs_of<'a>(msrs: &'a mut x86::Msrs, deadline: &'a mut u64) -> [(u32, &'a mut
     ]
 }
 
-fn msr_list(msrs: impl IntoIterator<Item = (u32, u64)>) -> Msrs {
+pub(super) fn msr_list(msrs: impl IntoIterator<Item = (u32, u64)>) -> Msrs {
     let entry = |(index, data)| kvm_msr_entry { index, data, reserved: 0 };
     Msrs::from_entries(&msrs.into_iter().map(entry).collect::<Vec<_>>()).expect("a short list")
 }
@@ -209,6 +209,25 @@ impl KvmVcpu {
         self.set(cpu, apic).map_err(refused("take over a vCPU"))
     }
 
+    /// Reads further MSRs into their places.
+    pub fn save_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), Error> {
+        self.get_msrs(places).map_err(refused("give up a vCPU's MSRs"))
+    }
+
+    /// Writes them back.
+    pub fn restore_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), Error> {
+        let list = msr_list(places.into_iter().map(|(index, value)| (index, *value)));
+        let done = self.fd.set_msrs(&list).and_then(|done| whole(done, &list));
+        done.map_err(refused("take over a vCPU's MSRs"))
+    }
+
+    fn get_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), kvm_ioctls::Error> {
+        let mut list = msr_list(places.iter().map(|&(index, _)| (index, 0)));
+        whole(self.fd.get_msrs(&mut list)?, &list)?;
+        places.into_iter().zip(list.as_slice()).for_each(|((_, place), entry)| *place = entry.data);
+        Ok(())
+    }
+
     fn get(&self) -> Result<(cpu::Snapshot, apic::Snapshot), kvm_ioctls::Error> {
         // This comes first because it acts on a pending INIT or start-up IPI.
         let run_state = self.fd.get_mp_state()?.mp_state;
@@ -217,10 +236,7 @@ impl KvmVcpu {
         let (xsave, xcrs, lapic) =
             (self.fd.get_xsave()?, self.fd.get_xcrs()?, self.fd.get_lapic()?);
         let (mut msrs, mut deadline) = Default::default();
-        let places = msrs_of(&mut msrs, &mut deadline);
-        let mut list = msr_list(places.iter().map(|&(index, _)| (index, 0)));
-        whole(self.fd.get_msrs(&mut list)?, &list)?;
-        places.into_iter().zip(list.as_slice()).for_each(|((_, place), entry)| *place = entry.data);
+        self.get_msrs(msrs_of(&mut msrs, &mut deadline).into())?;
         let events = self.fd.get_vcpu_events()?;
 
         let state = VcpuState {

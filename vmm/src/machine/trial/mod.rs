@@ -64,6 +64,10 @@ impl Trial {
         self.plan.injections.iter().any(needs)
     }
 
+    pub fn injects(&self) -> bool {
+        !self.plan.injections.is_empty()
+    }
+
     pub fn equip(&self, unit: &mut IntelPt<GuestRam>, vcpu: u8) {
         let faults = self.plan.injections.iter().filter_map(|injection| match *injection {
             Injection::InUnit(fault, schedule) => Some((fault, schedule)),

@@ -1,6 +1,8 @@
 //! The unit, driven through its MSRs. The rules that a guest can see for itself are checked by
 //! the bare-metal guests.
 
+mod backpressure;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use pt::flow::{Batch, Branch, Demand, Event, Kind, Outcomes, Place};
@@ -41,7 +43,11 @@ impl Rig {
     }
 
     fn with(features: Features) -> Self {
-        let ranges = [(GuestAddress(0), (RAM_PAGES * PAGE) as usize)];
+        Self::with_ram(features, RAM_PAGES * PAGE)
+    }
+
+    fn with_ram(features: Features, size: u64) -> Self {
+        let ranges = [(GuestAddress(0), size as usize)];
         let memory = GuestMemoryMmap::from_ranges(&ranges).unwrap();
         let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
         let account = Account::default();
