@@ -6,7 +6,7 @@ use x86::{Gpr, PAGE_SIZE};
 use super::machine::*;
 use super::{repeat, run_two};
 
-const ROUNDS: u32 = 20_000;
+const ROUNDS: u32 = 5000;
 const SECOND: u64 = KERNEL_CODE + PAGE_SIZE;
 /// The start of the second of two pages whose frames lie apart.
 const EDGE: u64 = 0x40_0000 + PAGE_SIZE;

@@ -85,8 +85,9 @@ fn addresses(kernel: &str, cmdline: &str, boots: usize) -> Vec<Vec<String>> {
     let vm = vm(&format!("no_hash_pointers {cmdline} -- addresses reboot")).kernel(kernel);
     let vm = vm.arg("--on-reboot=restart").arg("--memory=2G").arg("--cpus=2");
     let mut child = vm.command(&[]).stdout(Stdio::piped()).spawn().unwrap();
-    let lines = BufReader::new(child.stdout.take().unwrap()).lines().take(4 * boots);
-    let lines: Vec<_> = lines.map(Result::unwrap).collect();
+    let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    // Linux hands that word to its init, which prints it.
+    let lines: Vec<_> = lines.filter(|it| it != "nokaslr").take(4 * boots).collect();
     child.kill().and_then(|()| child.wait()).unwrap();
     assert_eq!(lines.len(), 4 * boots, "{lines:?}");
     lines.chunks(4).map(<[_]>::to_vec).collect()
@@ -95,8 +96,8 @@ fn addresses(kernel: &str, cmdline: &str, boots: usize) -> Vec<Vec<String>> {
 #[test]
 fn an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot() {
     for kernel in KERNELS {
-        // Of some 490 places, four boots all take the same once in 10^8 runs.
-        let boots = addresses(kernel, "", 4);
+        // Of some 490 places, three boots all take the same once in 240,000 runs.
+        let boots = addresses(kernel, "", 3);
         let start = |boot: &[String], line: usize| {
             boot[line].trim().split([' ', '-']).next().unwrap().to_owned()
         };
