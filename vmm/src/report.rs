@@ -1,15 +1,18 @@
 //! `ptvmm report`.
 
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use recording::report::{Options, report};
+use recording::report::{Options, Report, directory, report};
 
 use crate::cli::ReportOptions;
 use crate::error::Error;
+use crate::file_uses::FileUses;
 use crate::text;
 
 pub fn run(options: &ReportOptions) -> Result<(), Error> {
+    check_files(options)?;
     let style =
         ProgressStyle::with_template("Decoding {wide_bar} {bytes}/{total_bytes}, {eta} left");
     let bar = if options.instructions { ProgressBar::hidden() } else { ProgressBar::no_length() };
@@ -35,12 +38,7 @@ pub fn run(options: &ReportOptions) -> Result<(), Error> {
         }
         Err(error) => return Err(error.into()),
         Ok(report) if options.instructions => {
-            report
-                .partial
-                .inspect(|problem| text::report(&format!("the list is partial: {problem}")));
-            if report.decode_errors > 0 {
-                text::report(&format!("{} spans could not be decoded", report.decode_errors));
-            }
+            describe_lacks(&report);
             Ok(())
         }
         Ok(report) if options.json => serde_json::to_writer_pretty(&mut stdout, &report)
@@ -53,5 +51,29 @@ pub fn run(options: &ReportOptions) -> Result<(), Error> {
             Err(Error::host("write the report")(error))
         }
         _ => Ok(()),
+    }
+}
+
+fn check_files(options: &ReportOptions) -> Result<(), Error> {
+    let mut uses = FileUses::default();
+    let file = if options.file == Path::new("-") { Path::new("/dev/stdin") } else { &options.file };
+    uses.input("the trace", directory(file).as_deref().unwrap_or(file));
+    for (flag, path) in [("--flamegraph", &options.flamegraph), ("--perfetto", &options.perfetto)] {
+        path.iter().for_each(|path| uses.output(flag, path));
+    }
+    uses.standard_outputs();
+    uses.check()
+}
+
+/// For a list of instructions, which has no place for that.
+fn describe_lacks(report: &Report) {
+    report.partial.iter().for_each(|it| text::report(&format!("the list is partial: {it}")));
+    if report.decode_errors > 0 {
+        let (spans, bytes) = (report.decode_errors, report.undecodable_bytes);
+        text::report(&format!("{spans} spans could not be decoded, of {bytes} bytes in all"));
+    }
+    let gaps: u64 = report.loss.values().map(|loss| loss.gaps).sum();
+    if gaps > 0 {
+        text::report(&format!("the trace has {gaps} gaps"));
     }
 }

@@ -7,12 +7,12 @@ use x86::{CodeSize, PAGE_SIZE};
 
 use super::{Code, Ending, Fault};
 
-/// The cache starts afresh beyond this many pages, each of which takes 16 KiB.
-const MAX_PAGES: usize = 4096;
+/// The cache starts afresh beyond this many bytes of code, each of which takes five.
+const MAX_CODE: usize = 16 << 20;
 const MAX_BLOCKS: usize = 1 << 21;
 
 const RECENT_PAGES: usize = 256;
-const NO_PAGE: u64 = 1;
+const NO_EXTENT: (u64, usize) = (0, usize::MAX);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
@@ -26,31 +26,34 @@ pub(super) struct Block {
     pub function: u32,
 }
 
-struct Page {
+/// A page of code, or the part of one that has one source.
+struct Extent {
     id: u64,
     /// One more than the index of the block at each byte, or 0.
-    blocks: Box<[u32; PAGE_SIZE as usize]>,
+    blocks: Box<[u32]>,
     bytes: Vec<u8>,
 }
 
 pub(super) struct Blocks {
-    /// A linear page, and its place in `pages`.
+    /// The linear address of an extent, and its place in `extents`.
     recent: [(u64, usize); RECENT_PAGES],
     places: HashMap<(u64, CodeSize), usize>,
-    pages: Vec<Page>,
+    extents: Vec<Extent>,
+    /// How many bytes of code they have.
+    size: usize,
     blocks: Vec<Block>,
     lengths: Vec<u8>,
 }
 
 impl Blocks {
     pub fn new() -> Self {
-        let (places, pages, blocks, lengths) = Default::default();
-        Self { recent: [(NO_PAGE, 0); RECENT_PAGES], places, pages, blocks, lengths }
+        let (places, extents, blocks, lengths) = Default::default();
+        Self { recent: [NO_EXTENT; RECENT_PAGES], places, extents, size: 0, blocks, lengths }
     }
 
     /// Must be called when addresses may have come to mean other code, or code of another size.
     pub fn forget_addresses(&mut self) {
-        self.recent.fill((NO_PAGE, 0));
+        self.recent.fill(NO_EXTENT);
     }
 
     #[inline]
@@ -60,44 +63,39 @@ impl Blocks {
 
     #[inline(always)]
     pub fn at(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
-        let (page, offset) = (ip & !(PAGE_SIZE - 1), (ip % PAGE_SIZE) as usize);
-        let (known, place) = self.recent[slot(page)];
-        if known == page
-            && let Some(block) =
-                self.blocks.get((self.pages[place].blocks[offset] as usize).wrapping_sub(1))
+        let (start, place) = self.recent[slot(ip)];
+        if let Some(extent) = self.extents.get(place)
+            && let Some(&number) = extent.blocks.get(ip.wrapping_sub(start) as usize)
+            && let Some(block) = self.blocks.get((number as usize).wrapping_sub(1))
         {
             return Ok(*block);
         }
-        self.find(page, offset, size, code)
+        self.find(ip, size, code)
     }
 
     #[inline(never)]
-    fn find(
-        &mut self,
-        page: u64,
-        offset: usize,
-        size: CodeSize,
-        code: &mut impl Code,
-    ) -> Result<Block, Fault> {
-        if self.pages.len() == MAX_PAGES || self.blocks.len() == MAX_BLOCKS {
+    fn find(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
+        if self.size >= MAX_CODE || self.blocks.len() == MAX_BLOCKS {
             *self = Self::new();
         }
-        let id = code.locate(page).ok_or(Fault::NoCode)?;
+        let (start, len) = code.extent(ip);
+        let id = code.locate(start).ok_or(Fault::NoCode)?;
         let place = *self.places.entry((id, size)).or_insert_with(|| {
-            let blocks = Box::new([0; PAGE_SIZE as usize]);
-            self.pages.push(Page { id, blocks, bytes: code.read(id) });
-            self.pages.len() - 1
+            self.size += len + size_of::<Extent>();
+            self.extents.push(Extent { id, blocks: vec![0; len].into(), bytes: code.read(id) });
+            self.extents.len() - 1
         });
-        self.recent[slot(page)] = (page, place);
-        if self.pages[place].blocks[offset] == 0 {
+        self.recent[slot(ip)] = (start, place);
+        let offset = (ip - start) as usize;
+        if self.extents[place].blocks[offset] == 0 {
             let block = self.decode(place, offset, size, code)?;
             self.blocks.push(block);
-            self.pages[place].blocks[offset] = self.blocks.len() as u32;
+            self.extents[place].blocks[offset] = self.blocks.len() as u32;
         }
-        Ok(self.blocks[self.pages[place].blocks[offset] as usize - 1])
+        Ok(self.blocks[self.extents[place].blocks[offset] as usize - 1])
     }
 
-    /// A block also ends with its page, and before bytes that are no instruction.
+    /// A block also ends with its extent, and before bytes that are no instruction.
     fn decode(
         &mut self,
         place: usize,
@@ -105,18 +103,18 @@ impl Blocks {
         size: CodeSize,
         code: &mut impl Code,
     ) -> Result<Block, Fault> {
-        let page = &self.pages[place];
-        let bytes = page.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(Fault::NoCode)?;
+        let extent = &self.extents[place];
+        let bytes = extent.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(Fault::NoCode)?;
         let mut block = Block {
             ending: Ending::None,
             instructions: 0,
             lengths: self.lengths.len() as u32,
             size: 0,
             target: 0,
-            function: code.function(page.id, offset),
+            function: code.function(extent.id, offset),
         };
         let mut decoder = Decoder::new(size as u32, bytes, DecoderOptions::NONE);
-        while block.ending == Ending::None && offset + (block.size as usize) < PAGE_SIZE as usize {
+        while block.ending == Ending::None && offset + (block.size as usize) < extent.blocks.len() {
             let instruction = decoder.decode();
             if instruction.is_invalid() {
                 break;
@@ -133,8 +131,8 @@ impl Blocks {
 }
 
 #[inline(always)]
-fn slot(page: u64) -> usize {
-    (page / PAGE_SIZE) as usize % RECENT_PAGES
+fn slot(ip: u64) -> usize {
+    (ip / PAGE_SIZE) as usize % RECENT_PAGES
 }
 
 fn ending(instruction: &Instruction) -> Ending {

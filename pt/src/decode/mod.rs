@@ -6,6 +6,10 @@ mod blocks;
 mod pass;
 mod walk;
 
+use std::ops::Range;
+
+use x86::PAGE_SIZE;
+
 use self::blocks::Blocks;
 use self::pass::Pass;
 use self::walk::Walk;
@@ -16,10 +20,16 @@ pub trait Code {
     /// Makes later lookups those of time `tsc`, if known. Says whether their answers may have changed.
     fn seek(&mut self, tsc: Option<u64>) -> bool;
 
-    /// A number for the code in the page at a linear address. Equal numbers mean equal bytes.
-    fn locate(&mut self, page: u64) -> Option<u64>;
+    /// The start and the size of the part of its page that has the same source as the linear address `ip`.
+    fn extent(&mut self, ip: u64) -> (u64, usize) {
+        (ip & !(PAGE_SIZE - 1), PAGE_SIZE as usize)
+    }
 
-    /// The bytes of such a page and the fifteen after it, or as many as are at hand.
+    /// A number for the code in the extent just given, which has this `start`. Equal numbers mean
+    /// equal sizes and bytes.
+    fn locate(&mut self, start: u64) -> Option<u64>;
+
+    /// The bytes of such an extent and the fifteen after it, or as many as are at hand.
     fn read(&mut self, id: u64) -> Vec<u8>;
 
     /// A number for the function at `offset` in it, which [`Run`] passes on.
@@ -69,6 +79,10 @@ pub enum Fault {
     Mismatch,
     /// The bytes of the stream are no packet.
     BadPacket,
+    /// A compressed return leads to a call that an earlier fault has hidden.
+    UnknownCall,
+    /// A TIP or a TIP.PGE has no address.
+    NoAddress,
 }
 
 /// What a decoder reports besides instructions.
@@ -76,14 +90,22 @@ pub enum Fault {
 pub enum Happening {
     /// The TSC is now this.
     Time(u64),
-    /// An interrupt or exception comes before the next run.
-    Interrupt,
-    /// Tracing was off before the next run, or its way there is not known.
+    /// An interrupt or exception comes before the instruction at this address.
+    Interrupt(u64),
+    /// Tracing pauses: a TIP.PGD.
+    Paused,
+    /// It resumes: a TIP.PGE.
     Resumed,
-    /// The way is lost at this address, and at this offset in the bytes.
+    /// Trace is missing here.
+    Gap,
+    /// The way is lost at this address, and at the packet with this offset in the bytes.
     Lost(Fault, Option<u64>, usize),
-    /// It is found again at this offset, or the bytes end.
+    /// The packets up to this offset lead to this address, whose code is not at hand either.
+    StillLost(u64, usize),
+    /// The way is found again at this offset, or the bytes end, or another fault follows.
     Found(usize),
+    /// The bytes end inside the packet at this offset.
+    Cut(usize),
 }
 
 /// Hears what a [`Decoder`] finds, in order.
@@ -109,7 +131,7 @@ impl Decoder {
     }
 
     /// Decodes from the first PSB in `bytes` up to the place of the first at or after `limit`, which
-    /// is left to the next part. `reference` is a TSC near the stream's.
+    /// is left to the next part, and returns those offsets. `reference` is a TSC near the stream's.
     pub fn decode(
         &mut self,
         bytes: &[u8],
@@ -117,9 +139,9 @@ impl Decoder {
         reference: u64,
         code: &mut impl Code,
         visitor: &mut impl Visitor,
-    ) {
+    ) -> Range<usize> {
         self.blocks.forget_addresses();
-        Pass::new(Walk::new(&mut self.blocks, code, visitor), bytes, self.rates, reference)
-            .run(limit);
+        Pass::new(Walk::new(&mut self.blocks, code, visitor), self.rates, reference)
+            .run(bytes, limit)
     }
 }

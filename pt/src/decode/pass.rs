@@ -1,18 +1,25 @@
 //! One pass over some packets: it pairs them up into events, and finds the way again after a fault.
 
+use std::convert::Infallible;
+use std::ops::Range;
+
 use x86::CodeSize;
 
 use super::walk::Walk;
 use super::{Code, Fault, Happening, Visitor};
-use crate::packet::{PSB, Packet, Rates, Reader, Stopwatch, Unreadable};
+use crate::packet::{PSB, Packet, Rates, Reader, Stopwatch, Unreadable, find_psb};
 
 pub(super) struct Pass<'a, C, V> {
     walk: Walk<'a, C, V>,
     reader: Reader<'a>,
-    len: usize,
+    /// The offsets at which the reader's bytes end, and at which the packet in hand begins.
+    end: usize,
+    packet_offset: usize,
     rates: Rates,
     stopwatch: Stopwatch,
     reference: u64,
+    /// A TSC packet has come since the code was last sought.
+    is_stamped: bool,
     /// The last MODE.Exec, which holds from the next address on.
     next_size: CodeSize,
     /// A FUP that waits for the rest of its event.
@@ -25,14 +32,16 @@ pub(super) struct Pass<'a, C, V> {
 }
 
 impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
-    pub fn new(walk: Walk<'a, C, V>, bytes: &'a [u8], rates: Rates, reference: u64) -> Self {
+    pub fn new(walk: Walk<'a, C, V>, rates: Rates, reference: u64) -> Self {
         Self {
             walk,
-            reader: Reader::new(bytes),
-            len: bytes.len(),
+            reader: Reader::new(&[]),
+            end: 0,
+            packet_offset: 0,
             rates,
             stopwatch: Stopwatch::default(),
             reference,
+            is_stamped: false,
             next_size: CodeSize::Bits64,
             fup: None,
             claims_fup: false,
@@ -41,27 +50,46 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
         }
     }
 
-    pub fn run(mut self, limit: usize) {
-        while self.reader.sync() && self.offset() < limit {
-            if self.follow(limit) != Err(Unreadable::Malformed) {
+    /// The reader is given the bytes from one PSB to the next, so no damaged packet can hide a PSB.
+    pub fn run(mut self, bytes: &'a [u8], limit: usize) -> Range<usize> {
+        let Some(first) = find_psb(bytes).filter(|&it| it < limit) else { return 0..0 };
+        let mut start = first;
+        while start < bytes.len() {
+            let after = start + PSB.len();
+            self.end = find_psb(&bytes[after..]).map_or(bytes.len(), |it| after + it);
+            (self.reader, self.packet_offset) = (Reader::new(&bytes[start..self.end]), start);
+            if start >= limit {
+                _ = self.status(false);
                 break;
             }
-            self.lose(Fault::BadPacket);
-            self.reader = Reader::new(&self.reader.rest()[1..]);
+            let Err(stop) = self.follow();
+            self.packet_offset = self.offset();
+            match stop {
+                _ if self.reader.rest().is_empty() => {}
+                Unreadable::End if self.end == bytes.len() => {
+                    self.walk.visitor.happening(Happening::Cut(self.offset()));
+                }
+                _ => {
+                    self.find();
+                    self.lose(Fault::BadPacket);
+                    self.reader = Reader::new(&[]);
+                    self.find();
+                }
+            }
+            start = self.end;
         }
         self.find();
+        first..start
     }
 
     fn offset(&self) -> usize {
-        self.len - self.reader.rest().len()
+        self.end - self.reader.rest().len()
     }
 
-    fn follow(&mut self, limit: usize) -> Result<(), Unreadable> {
+    fn follow(&mut self) -> Result<Infallible, Unreadable> {
         loop {
+            self.packet_offset = self.offset();
             let packet = self.reader.read()?;
-            if packet == Packet::Psb && self.offset() - PSB.len() >= limit {
-                return self.status(false);
-            }
             self.walk.visitor.packet(&packet);
             let outcome = match packet {
                 Packet::Tnt(bits) => self.outcomes(bits.into()),
@@ -81,6 +109,9 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     /// `bits` are a 1, then a bit for each branch.
     #[inline(always)]
     fn outcomes(&mut self, bits: u64) -> Result<(), Fault> {
+        if self.is_stamped {
+            self.seek();
+        }
         let mut left = if self.walk.ip.is_some() { bits.ilog2() } else { 0 };
         while left > 0 {
             left = self.walk.take_bits(bits, left)?;
@@ -116,15 +147,24 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
                 let is_far = self.leave(None).inspect_err(|&fault| self.lose(fault));
                 self.walk.ip = Some(ip);
                 match is_far {
+                    Ok(false) if self.is_stamped => self.seek(),
                     Ok(false) => {}
                     Ok(true) => self.change_context(),
                     Err(_) => self.resume(ip),
                 }
             }
-            Packet::TipPge(ip) => self.resume(ip),
+            Packet::TipPge(ip) => {
+                self.resume(ip);
+                self.walk.visitor.happening(Happening::Resumed);
+            }
             Packet::TipPgd(target) if self.walk.ip.is_some() => {
                 self.leave(Some(target))?;
                 self.walk.ip = None;
+                self.walk.visitor.happening(Happening::Paused);
+            }
+            Packet::TipWithoutIp { .. } => {
+                self.leave(None)?;
+                return Err(Fault::NoAddress);
             }
             Packet::Fup(ip) if std::mem::take(&mut self.claims_fup) => self.walk.reach(ip)?,
             // Outside a PSB+ this follows an OVF, or the way is lost.
@@ -136,6 +176,7 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
             Packet::Overflow => {
                 (self.walk.ip, self.fup, self.claims_fup) = (None, None, false);
                 self.walk.forget_calls();
+                self.walk.visitor.happening(Happening::Gap);
             }
             Packet::Tsc(_) | Packet::Tma { .. } | Packet::Mtc(_) => self.time(packet),
             _ => {}
@@ -149,13 +190,16 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     fn leave(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
         let Some(from) = self.fup.take() else { return self.walk.take_tip(disables) };
         self.walk.reach(from)?;
-        self.walk.visitor.happening(Happening::Interrupt);
+        self.walk.visitor.happening(Happening::Interrupt(from));
         Ok(true)
     }
 
     fn time(&mut self, packet: Packet) {
         match packet {
-            Packet::Tsc(tsc) => self.stopwatch.tsc(tsc),
+            Packet::Tsc(tsc) => {
+                self.stopwatch.tsc(tsc);
+                self.is_stamped = true;
+            }
             Packet::Tma { crystal, fast_counter } => {
                 return self.stopwatch.tma(crystal, fast_counter);
             }
@@ -185,8 +229,10 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
             }
         }
         // The code up to here belongs to the time before.
-        if let Err(fault) = ip.map_or(Ok(()), |ip| self.walk.reach(ip)) {
-            self.lose(fault);
+        match ip.map(|ip| self.walk.reach(ip)) {
+            Some(Err(fault)) => self.lose(fault),
+            None if self.walk.ip.is_some() => self.walk.visitor.happening(Happening::Gap),
+            _ => {}
         }
         if own {
             timing.into_iter().for_each(|packet| self.time(packet));
@@ -209,14 +255,21 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
         self.change_context();
         if !self.is_lost || self.walk.has_code(ip) {
             self.find();
-            self.walk.visitor.happening(Happening::Resumed);
         } else {
             self.walk.ip = None;
+            self.walk.visitor.happening(Happening::StillLost(ip, self.offset()));
         }
     }
 
     fn change_context(&mut self) {
-        self.walk.change_context(self.next_size, self.stopwatch.read(0, self.reference));
+        self.walk.change_size(self.next_size);
+        self.seek();
+    }
+
+    #[inline(never)]
+    fn seek(&mut self) {
+        self.is_stamped = false;
+        self.walk.seek(self.stopwatch.read(0, self.reference));
     }
 
     #[cold]
@@ -224,9 +277,10 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
         let ip = self.walk.ip.take();
         self.walk.forget_calls();
         self.fup = None;
-        let is_consequence = self.is_shaken && fault == Fault::Mismatch;
-        if !self.is_lost && !is_consequence {
-            self.walk.visitor.happening(Happening::Lost(fault, ip, self.offset()));
+        let fault =
+            if fault == Fault::UnknownCall && !self.is_shaken { Fault::Mismatch } else { fault };
+        if !self.is_lost {
+            self.walk.visitor.happening(Happening::Lost(fault, ip, self.packet_offset));
             self.is_lost = true;
         }
         self.is_shaken = true;

@@ -39,8 +39,14 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
         self.depth = 0;
     }
 
-    pub fn change_context(&mut self, size: CodeSize, tsc: Option<u64>) {
-        if self.code.seek(tsc) | (std::mem::replace(&mut self.size, size) != size) {
+    pub fn change_size(&mut self, size: CodeSize) {
+        if std::mem::replace(&mut self.size, size) != size {
+            self.blocks.forget_addresses();
+        }
+    }
+
+    pub fn seek(&mut self, tsc: Option<u64>) {
+        if self.code.seek(tsc) {
             self.blocks.forget_addresses();
         }
     }
@@ -65,9 +71,10 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
                 Ending::Conditional => {
                     ip.wrapping_add_signed(if taken { block.target } else { block.size.into() })
                 }
-                Ending::Return => match self.pop().filter(|_| taken) {
+                Ending::Return if !taken => break Err(Fault::Mismatch),
+                Ending::Return => match self.pop() {
                     Some(address) => address,
-                    None => break Err(Fault::Mismatch),
+                    None => break Err(Fault::UnknownCall),
                 },
                 Ending::None | Ending::Jump | Ending::Call => {
                     ip = self.pass(ip, &block);

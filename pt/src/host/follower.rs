@@ -108,6 +108,7 @@ impl Follower {
                 Side::Entering => {}
             }
             match reader.read() {
+                Ok(Packet::TipWithoutIp { .. }) => return Unreadable::Malformed,
                 Ok(packet) => self.packet(packet, sink),
                 Err(unreadable) => return unreadable,
             }

@@ -40,6 +40,11 @@ pub enum Packet {
     Tip(u64),
     /// Branch tracing resumes at this address.
     TipPge(u64),
+    /// A TIP, or a TIP.PGE that `enables`, whose address is suppressed. No processor writes one.
+    TipWithoutIp {
+        /// It is a TIP.PGE.
+        enables: bool,
+    },
     /// Branch tracing pauses, at a transfer to this address if the filters let it be known.
     TipPgd(Option<u64>),
     /// The address at which the next packet, or the status around this one, applies.
@@ -110,8 +115,8 @@ impl Packet {
             Self::PsbEnd => "psbend",
             Self::Tnt(_) => "tnt.8",
             Self::LongTnt(_) => "tnt.64",
-            Self::Tip(_) => "tip",
-            Self::TipPge(_) => "tip.pge",
+            Self::Tip(_) | Self::TipWithoutIp { enables: false } => "tip",
+            Self::TipPge(_) | Self::TipWithoutIp { enables: true } => "tip.pge",
             Self::TipPgd(_) => "tip.pgd",
             Self::Fup(_) | Self::FupWithoutIp => "fup",
             Self::ModeExec(_) => "mode.exec",
@@ -161,6 +166,9 @@ pub(crate) mod opcode {
     pub const MNT: u8 = 0xC3;
     pub const VMCS: u8 = 0xC8;
     pub const OVF: u8 = 0xF3;
+
+    /// After `MNT`.
+    pub const MNT_THIRD: u8 = 0x88;
 
     // After `EXTENDED`, with `FUP_FOLLOWS` or without.
     pub const PTW_4: u8 = 0x12;

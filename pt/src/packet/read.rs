@@ -4,6 +4,9 @@ use x86::CodeSize;
 
 use super::{MAX_LEN, PAD, PSB, Packet, opcode};
 
+/// The byte between a TMA's two fields, and the bits above the second.
+const TMA_RESERVED: u64 = 0xFE_00FF_0000;
+
 /// Why there is no next packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unreadable {
@@ -106,6 +109,8 @@ impl<'a> Reader<'a> {
         let packet = match (header & 0x1F, ip) {
             (opcode::TIP, Some(ip)) => Packet::Tip(ip),
             (opcode::TIP_PGE, Some(ip)) => Packet::TipPge(ip),
+            (opcode::TIP, None) => Packet::TipWithoutIp { enables: false },
+            (opcode::TIP_PGE, None) => Packet::TipWithoutIp { enables: true },
             (opcode::TIP_PGD, ip) => Packet::TipPgd(ip),
             (opcode::FUP, ip) => ip.map_or(Packet::FupWithoutIp, Packet::Fup),
             _ => return Err(Unreadable::Malformed),
@@ -166,6 +171,7 @@ fn extended(window: u128, present: usize) -> Result<(Packet, usize), Unreadable>
             (Packet::Pip { cr3: low_bytes(payload, 6) >> 1 << 5, non_root: payload & 1 != 0 }, 8)
         }
         opcode::VMCS => (Packet::Vmcs(low_bytes(payload, 5) << 12), 7),
+        opcode::TMA if payload & TMA_RESERVED != 0 => return Err(Unreadable::Malformed),
         opcode::TMA => {
             let fast_counter = (payload >> 24) as u16 & 0x1FF;
             (Packet::Tma { crystal: payload as u16, fast_counter }, 7)
@@ -176,6 +182,7 @@ fn extended(window: u128, present: usize) -> Result<(Packet, usize), Unreadable>
         },
         opcode::CFE => (Packet::Aside { name: "cfe", fup: payload & 0x80 != 0 }, 4),
         opcode::EVD => aside("evd", 11),
+        opcode::MNT if payload as u8 != opcode::MNT_THIRD => return cut_or_malformed(3),
         opcode::MNT => aside("mnt", 11),
         opcode::MWAIT => aside("mwait", 10),
         opcode::PWRE => aside("pwre", 4),

@@ -162,11 +162,7 @@ mod tests {
 
             let mut reader = Reader::new(&bytes);
             while reader.rest.len() > skipper.rest.len() {
-                // A TIP without an address is no packet, but is as harmless to skip.
-                if reader.read().is_err() {
-                    assert!(matches!(reader.rest[0], opcode::TIP | opcode::TIP_PGE));
-                    reader.rest = &reader.rest[1..];
-                }
+                reader.read().unwrap();
             }
             assert_eq!((reader.rest, reader.last_ip), (skipper.rest, skipper.last_ip));
         }

@@ -1,68 +1,24 @@
 //! Opens whatever holds trace: a recording, a perf.data, or bare packets.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pt::ledger::{Cause, Total};
 
+use super::stream::{self, Excerpt, NO_REFERENCE, Source, Stream};
 use super::world::World;
 use crate::Error;
-use crate::perf_data::read::{Extent, Format, Origin, Parser, Record};
+use crate::perf_data::read::{Extent, Format, Origin, Parser, Record, UNFINISHED};
 use crate::perf_data::{DATA, MAGIC};
 
-/// Every TSC that a packet can hold lies within reach of this one.
-const NO_REFERENCE: u64 = 1 << 55;
-
-/// One unbroken run of packets.
-pub struct Stream {
-    file: Arc<File>,
-    /// Each with the position in the stream at which it ends.
-    extents: Vec<(u64, Extent)>,
-    /// Its CPU or its thread.
-    pub origin: Origin,
-    /// A TSC near its own.
-    pub reference: u64,
-}
-
-impl Stream {
-    fn new(file: &Arc<File>, origin: Origin, reference: u64) -> Self {
-        Self { file: file.clone(), extents: Vec::new(), origin, reference }
-    }
-
-    fn with(mut self, extent: Extent) -> Self {
-        self.extend(extent);
-        self
-    }
-
-    fn extend(&mut self, extent: Extent) {
-        self.extents.push((self.len() + extent.len, extent));
-    }
-
-    pub fn len(&self) -> u64 {
-        self.extents.last().map_or(0, |extent| extent.0)
-    }
-
-    /// Appends up to `len` bytes from `position` on.
-    pub fn read(&self, mut position: u64, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
-        let end = self.len().min(position + len);
-        while position < end {
-            let (extent_end, extent) =
-                self.extents[self.extents.partition_point(|it| it.0 <= position)];
-            let (start, count) = (bytes.len(), extent_end.min(end) - position);
-            bytes.resize(start + count as usize, 0);
-            self.file.read_exact_at(
-                &mut bytes[start..],
-                extent.offset + extent.len - (extent_end - position),
-            )?;
-            position += count;
-        }
-        Ok(())
-    }
-}
+/// The file in which a recording gives its format, and from format 2 on how it ended.
+const MARKER: &str = "ptvmm-recording";
+const NEWEST_FORMAT: u32 = 2;
+const MAX_MARKER_SIZE: u64 = 4096;
 
 #[derive(Default)]
 pub struct Input {
@@ -72,22 +28,43 @@ pub struct Input {
     pub loss: BTreeMap<Cause, Total>,
     /// How many OVF packets those gaps explain.
     pub explained_overflows: u64,
+    /// How much trace snapshots and samples have in common.
+    pub repeated_bytes: u64,
     pub samples: u64,
     pub lost_samples: u64,
     pub lost_records: u64,
     /// Why this is not the whole.
-    pub problem: Option<&'static str>,
+    pub problems: Vec<String>,
+}
+
+/// The directory that is read with `path`: itself, or the one whose `data` it is.
+pub fn directory(path: &Path) -> Option<PathBuf> {
+    if path.is_dir() {
+        return Some(path.into());
+    }
+    let file = path.canonicalize().ok()?;
+    let parent = file.parent().filter(|_| file.ends_with(DATA))?;
+    ["kcore_dir", MARKER].iter().any(|it| parent.join(it).exists()).then(|| parent.into())
 }
 
 impl Input {
     /// `-` is the standard input.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unreadable = |problem| Error::Unreadable { path: path.into(), problem };
-        let mut input = Self::default();
+        let failed = || Error::file("read", path);
+        let (mut input, directory) = (Self::default(), directory(path));
+        if let Some(marker) =
+            directory.as_ref().and_then(|it| super::search::open(&it.join(MARKER)))
+        {
+            input.read_marker(marker).map_err(failed())?;
+        }
+        if input.world.format > Some(NEWEST_FORMAT) {
+            return Err(unreadable("is a recording of a later format; read it with a newer ptvmm"));
+        }
         if path.is_dir() && !path.join(DATA).exists() {
             for cpu in 0.. {
                 let Ok(file) = File::open(path.join(format!("cpu{cpu}.pt"))) else { break };
-                input.add_raw(file, Some(cpu)).map_err(Error::file("read", path))?;
+                input.add_raw(file, Some(cpu)).map_err(failed())?;
             }
             return if input.streams.is_empty() {
                 Err(unreadable("holds neither perf's data nor cpu0.pt"))
@@ -95,43 +72,78 @@ impl Input {
                 Ok(input)
             };
         }
-        let file = open_seekable(path).map_err(Error::file("read", path))?;
+        let file = open_seekable(path).map_err(failed())?;
         let mut magic = [0; MAGIC.len()];
         if file.read_exact_at(&mut magic, 0).is_err() || magic != MAGIC {
-            return input.add_raw(file, None).map(|()| input).map_err(Error::file("read", path));
+            return input.add_raw(file, None).map(|()| input).map_err(failed());
         }
-        let mut parser = Parser::new(file.try_clone().map_err(Error::file("read", path))?)
-            .map_err(unreadable)?;
-        input.world = World::new(path.is_dir().then_some(path));
-        input.add_records(&mut parser, &Arc::new(file));
-        (input.format, input.problem) = (parser.format, parser.problem);
-        if !input.format.has_trace && input.samples == 0 {
-            return Err(unreadable(if input.problem.is_some() {
-                "is damaged before its first trace"
-            } else {
-                "holds no Intel PT trace; record with -e intel_pt//"
+        let parser = Parser::new(file.try_clone().map_err(failed())?).map_err(unreadable)?;
+        let original = if path == "-" { fs::metadata("/dev/stdin") } else { file.metadata() };
+        let finished = original.ok().filter(|it| it.is_file()).and_then(|it| it.modified().ok());
+        (input.world.search.directory, input.world.search.finished) = (directory, finished);
+        input.add_records(parser, file).map_err(failed())?;
+        // A recording of ptvmm's may be of samples without trace, or of a guest that ran nothing.
+        if input.streams.is_empty() && input.world.format.is_none()
+            || !input.format.has_trace && input.samples == 0
+        {
+            return Err(unreadable(match input.format.has_trace {
+                _ if !input.problems.is_empty() => "is cut short or damaged before its first trace",
+                true => "holds no Intel PT trace: nothing was traced, or no snapshot was taken",
+                false => "holds no Intel PT trace; record with -e intel_pt//",
             }));
         }
         input.world.complete();
         Ok(input)
     }
 
-    fn add_raw(&mut self, file: File, cpu: Option<u32>) -> io::Result<()> {
-        let extent = Extent { offset: 0, len: file.metadata()?.len() };
-        self.streams.push(
-            Stream::new(&file.into(), Origin { cpu, ..Origin::default() }, NO_REFERENCE)
-                .with(extent),
-        );
+    fn read_marker(&mut self, marker: File) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        marker.take(MAX_MARKER_SIZE).read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let mut lines = text.lines();
+        let format = lines.next().and_then(|it| it.strip_prefix("format ")?.parse().ok());
+        self.world.format = format;
+        self.problems.extend(match (format, lines.next()) {
+            (None, _) => Some(format!("its {MARKER} is damaged")),
+            (Some(1), _) | (_, Some("complete")) => None,
+            (_, None | Some("")) => Some("the recording was never finished: it is still being written, or ptvmm was killed, or the disk filled".into()),
+            (_, Some(reason)) => Some(reason.replace(char::is_control, " ")),
+        });
         Ok(())
     }
 
-    fn add_records(&mut self, parser: &mut Parser, file: &Arc<File>) {
-        let (mut pieces, mut samples) = (Vec::new(), Vec::new());
+    fn add_raw(&mut self, file: File, cpu: Option<u32>) -> io::Result<()> {
+        let extent = Extent { offset: 0, len: file.metadata()?.len(), is_unpacked: false };
+        let (source, origin) =
+            (Source { file, unpacked: None }, Origin { cpu, ..Origin::default() });
+        let mut stream = Stream::new(&source.into(), origin, NO_REFERENCE);
+        stream.extend(extent);
+        self.streams.push(stream);
+        Ok(())
+    }
+
+    fn add_records(&mut self, mut parser: Parser, file: File) -> io::Result<()> {
+        // By the buffer that they come from.
+        let (mut pieces, mut samples) =
+            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut announced = 0u64;
         parser.parse(|record, origin| match record {
-            Record::Trace { stream, extent } => pieces.push((stream, origin, extent)),
+            Record::Trace { stream, extent } => {
+                pieces.entry(stream).or_default().push(Excerpt {
+                    origin,
+                    reference: origin.time,
+                    extent,
+                });
+            }
+            Record::Announced(bytes) => announced = announced.saturating_add(bytes),
             Record::Sample(extent) => {
                 self.samples += 1;
-                samples.extend(extent.map(|extent| (origin, extent)));
+                let buffer = samples.entry(origin.cpu.ok_or(origin.tid)).or_default();
+                buffer.extend(extent.map(|extent| Excerpt {
+                    origin,
+                    reference: NO_REFERENCE,
+                    extent,
+                }));
             }
             Record::Gap { cause, bytes, has_overflow } => {
                 let total = self.loss.entry(cause).or_default();
@@ -146,20 +158,34 @@ impl Input {
             }
             record => self.world.add(record, origin),
         });
-        let mut by_index = BTreeMap::new();
-        for (number, (index, origin, extent)) in pieces.into_iter().enumerate() {
-            let key = (index, if parser.format.snapshots { number } else { 0 });
-            by_index
-                .entry(key)
-                .or_insert_with(|| Stream::new(file, origin, origin.time))
-                .extend(extent);
+        let is_unfinished = self.world.format == Some(1) && !parser.has_features();
+        self.problems
+            .extend(parser.problem.or(is_unfinished.then_some(UNFINISHED)).map(String::from));
+        self.format = parser.format;
+
+        let saved: u64 =
+            pieces.values().chain(samples.values()).flatten().map(|it| it.extent.len).sum();
+        if announced > saved && !self.format.snapshots && !pieces.is_empty() {
+            self.problems.push(format!(
+                "it lacks {} bytes of trace that the kernel wrote",
+                announced - saved
+            ));
         }
-        self.streams.extend(by_index.into_values());
-        self.streams.extend(
-            samples
-                .into_iter()
-                .map(|(origin, extent)| Stream::new(file, origin, NO_REFERENCE).with(extent)),
-        );
+        let source = Arc::new(Source { file, unpacked: parser.unpacked });
+        for pieces in pieces.into_values() {
+            if self.format.snapshots {
+                self.streams.extend(stream::join(&source, &pieces)?);
+            } else {
+                let mut stream = Stream::new(&source, pieces[0].origin, pieces[0].reference);
+                pieces.iter().for_each(|piece| stream.extend(piece.extent));
+                self.streams.push(stream);
+            }
+        }
+        for samples in samples.into_values() {
+            self.streams.extend(stream::join(&source, &samples)?);
+        }
+        self.repeated_bytes = saved - self.streams.iter().map(Stream::len).sum::<u64>();
+        Ok(())
     }
 }
 

@@ -1,118 +1,117 @@
-//! Files of code, and the functions in them.
+//! Files of code, and the code that a perf.data holds itself. Nothing is read until it is needed.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use object::{Object as _, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
+use object::{Object as _, ReadCache};
 
-use crate::guest::listing;
+use super::search::{self, Bytes, Found, Search};
+use super::symbols::{Function, Symbols};
+use crate::perf_data::read::BuildId;
 use crate::plain_name;
 
-/// Where in the file a function starts, and its size if that is known.
-struct Function {
-    offset: u64,
-    size: Option<u64>,
-    name: String,
-}
-
-/// A stretch of addresses, and the offset of its bytes.
-#[derive(Clone, Copy)]
-pub struct Segment {
-    address: u64,
-    size: u64,
-    offset: u64,
-}
-
 #[derive(Default)]
-struct Contents {
-    segments: Vec<Segment>,
-    functions: Vec<Function>,
-}
-
 pub struct Object {
-    path: PathBuf,
+    /// As the recording has it.
+    pub path: PathBuf,
+    /// What reports call it.
+    pub name: String,
+    pub build_id: Option<BuildId>,
+    /// Another file later took its path.
+    pub was_replaced: bool,
+    /// Older patches were made to other code at its addresses.
+    pub loaded: u64,
     /// A list of symbols in the form of /proc/kallsyms, for a file that has none.
     kallsyms: Option<PathBuf>,
-    pub name: String,
-    contents: OnceLock<Contents>,
-}
-
-/// Only a regular file, since a path from a recording may name anything.
-fn open(path: &Path) -> Option<File> {
-    path.is_file().then(|| File::open(path).ok())?
+    found: OnceLock<Result<Found, &'static str>>,
+    symbols: OnceLock<Symbols>,
 }
 
 impl Object {
-    pub fn new(path: PathBuf, kallsyms: Option<PathBuf>) -> Self {
-        let name = match kallsyms {
-            Some(_) => "kernel".into(),
-            None => plain_name(path.file_name().unwrap_or_default().as_encoded_bytes()),
-        };
-        Self { path, kallsyms, name, contents: OnceLock::new() }
+    pub fn new(path: PathBuf, build_id: Option<BuildId>) -> Self {
+        let name = plain_name(path.file_name().unwrap_or_default().as_encoded_bytes());
+        Self { path, name, build_id, ..Self::default() }
     }
 
-    /// Up to `len` bytes.
-    pub fn read(&self, offset: u64, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        let count = open(&self.path).and_then(|file| file.read_at(&mut bytes, offset).ok());
-        bytes.truncate(count.unwrap_or(0));
-        bytes
+    /// The kernel's image, if there is one.
+    pub fn kernel(file: Option<PathBuf>, kallsyms: Option<PathBuf>) -> Self {
+        let kernel =
+            Self { name: "kernel".into(), kallsyms, ..Self::new(search::KERNEL.into(), None) };
+        kernel.with(file.map(Bytes::File).ok_or(search::NO_KERNEL))
     }
 
-    /// Where in the file an address of its own lies.
-    pub fn offset_of(&self, address: u64) -> Option<u64> {
-        offset_of(&self.contents().segments, address)
-    }
-
-    pub fn function_at(&self, offset: u64) -> Option<&str> {
-        let functions = &self.contents().functions;
+    /// A function that the kernel generated at `time`.
+    pub fn generated(name: String, time: u64, code: Option<Vec<u8>>) -> Self {
+        let (path, symbols) = (name.clone().into(), Symbols::of_one(name).into());
         let function =
-            &functions[functions.partition_point(|it| it.offset <= offset).checked_sub(1)?];
-        function.size.is_none_or(|size| offset - function.offset < size).then_some(&function.name)
+            Self { path, name: "kernel".into(), loaded: time, symbols, ..Self::default() };
+        function.with(code.map(Bytes::Memory).ok_or(search::NOT_SAVED))
     }
 
-    fn contents(&self) -> &Contents {
-        self.contents.get_or_init(|| self.load().unwrap_or_default())
+    fn with(self, bytes: Result<Bytes, &'static str>) -> Self {
+        Self { found: bytes.map(|bytes| Found { bytes, is_doubtful: false }).into(), ..self }
     }
 
-    fn load(&self) -> Option<Contents> {
-        let cache = ReadCache::new(open(&self.path)?);
-        let file = object::File::parse(&cache).ok()?;
-        let segment = |it: object::Segment<'_, '_, _>| Segment {
-            address: it.address(),
-            size: it.file_range().1,
-            offset: it.file_range().0,
+    /// Its bytes, or why they are not at hand.
+    pub fn found(&self, search: &Search) -> Result<&Found, &'static str> {
+        let find = || {
+            let found = search.file(&self.path, self.build_id)?;
+            Ok(Found { is_doubtful: found.is_doubtful || self.was_replaced, ..found })
         };
-        let segments: Vec<_> = file.segments().map(segment).collect();
-        let function = |address, size, name: &[u8]| {
-            Some(Function { offset: offset_of(&segments, address)?, size, name: plain_name(name) })
-        };
-        let own = file.dynamic_symbols().chain(file.symbols());
-        let own = own.filter(|it| it.kind() == SymbolKind::Text && !it.is_undefined());
-        let mut functions: Vec<_> = own
-            .filter_map(|it| {
-                function(
-                    it.address(),
-                    Some(it.size()).filter(|&size| size > 0),
-                    it.name_bytes().ok()?,
-                )
-            })
-            .collect();
-        let text = self.kallsyms.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
-        let listed =
-            text.iter().flat_map(|it| listing::parse(it)).filter(|it| "TtWw".contains(it.kind));
-        functions.extend(listed.filter_map(|it| function(it.address, None, it.name.as_bytes())));
-        // Of several names for one function, the last wins: that with the fewest underscores in front.
-        functions.sort_by_key(|it| {
-            (it.offset, std::cmp::Reverse(it.name.bytes().take_while(|&it| it == b'_').count()))
-        });
-        Some(Contents { segments, functions })
+        self.found.get_or_init(find).as_ref().map_err(|&reason| reason)
     }
-}
 
-fn offset_of(segments: &[Segment], address: u64) -> Option<u64> {
-    let segment = segments.iter().find(|it| address.wrapping_sub(it.address) < it.size)?;
-    segment.offset.checked_add(address - segment.address)
+    /// Whether it is worth finding to see if it is doubtful.
+    pub fn is_doubtful(&self, search: &Search) -> bool {
+        (self.was_replaced || self.build_id.is_none() && search.is_newer(&self.path))
+            && self.found(search).is_ok_and(|found| found.is_doubtful)
+    }
+
+    /// Says that what was found is not what ran.
+    pub fn reject(&mut self) {
+        self.found = Err(search::CHANGED).into();
+    }
+
+    /// Up to `len` bytes. `file` keeps its file open from one call to the next.
+    pub fn read(
+        &self,
+        search: &Search,
+        file: &mut Option<File>,
+        offset: u64,
+        len: usize,
+    ) -> Vec<u8> {
+        match self.found(search).map(|found| &found.bytes) {
+            Ok(Bytes::File(path)) => {
+                let mut bytes = vec![0; len];
+                *file = file.take().or_else(|| search::open(path));
+                let count = file.as_ref().and_then(|file| file.read_at(&mut bytes, offset).ok());
+                bytes.truncate(count.unwrap_or(0));
+                bytes
+            }
+            Ok(Bytes::Memory(bytes)) => {
+                bytes.get(offset as usize..).unwrap_or_default().iter().take(len).copied().collect()
+            }
+            Err(_) => Vec::new(),
+        }
+    }
+
+    pub fn function_at(&self, search: &Search, offset: u64) -> Option<&Function> {
+        self.symbols.get_or_init(|| self.read_symbols(search).unwrap_or_default()).at(offset)
+    }
+
+    fn read_symbols(&self, search: &Search) -> Option<Symbols> {
+        match &self.found(search).ok()?.bytes {
+            Bytes::File(path) => self.parse_symbols(&ReadCache::new(search::open(path)?)),
+            Bytes::Memory(bytes) => self.parse_symbols(&bytes[..]),
+        }
+    }
+
+    fn parse_symbols<'a>(&self, bytes: impl object::ReadRef<'a>) -> Option<Symbols> {
+        let file = object::File::parse(bytes).ok()?;
+        let id = file.build_id().ok().flatten().map(|note| BuildId::new(note, BuildId::MAX_LEN));
+        let debug = id.filter(|_| file.symbol_table().is_none()).and_then(search::debug_file);
+        Some(Symbols::read(&file, debug, self.kallsyms.as_deref()))
+    }
 }

@@ -14,6 +14,10 @@ const SHOWN: usize = 15;
 pub struct Report {
     /// The size of its streams.
     pub trace_bytes: u64,
+    /// How much more it has that only repeats them, where snapshots or samples overlap.
+    pub repeated_bytes: u64,
+    /// How much of them comes before a stream's first PSB, where no decoder can begin.
+    pub skipped_bytes: u64,
     /// The number of each kind of packet, from each stream's first PSB on.
     pub packets: BTreeMap<&'static str, u64>,
     /// The number of instructions that were decoded.
@@ -26,6 +30,10 @@ pub struct Report {
     pub undecodable_bytes: u64,
     /// The first thousand of them.
     pub undecodable: Vec<Undecodable>,
+    /// The files whose code is not at hand, up to a thousand.
+    pub missing: Vec<Missing>,
+    /// The files that fit their trace, but may have changed since, with no build-id to tell.
+    pub unverified: Vec<String>,
     /// The gaps, by every cause.
     pub loss: BTreeMap<&'static str, Loss>,
     /// The number of samples.
@@ -35,7 +43,7 @@ pub struct Report {
     /// How many of its own records perf lost.
     pub lost_records: u64,
     /// Why the report is not of the whole file, if it is not.
-    pub partial: Option<&'static str>,
+    pub partial: Option<String>,
 }
 
 /// A function, or the nameless code of a file.
@@ -64,6 +72,19 @@ pub struct Undecodable {
     pub address: Option<String>,
 }
 
+/// Code that ran, and is not at hand.
+#[derive(Debug, Serialize)]
+pub struct Missing {
+    /// Its path in the recording, unless nothing is known to have been mapped.
+    pub file: Option<String>,
+    /// In hexadecimal.
+    pub build_id: Option<String>,
+    /// Why.
+    pub reason: &'static str,
+    /// How much of the undecodable trace is in it.
+    pub bytes: u64,
+}
+
 /// The gaps with one cause.
 #[derive(Debug, Default, Serialize)]
 pub struct Loss {
@@ -75,14 +96,23 @@ pub struct Loss {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(problem) = self.partial {
+        if let Some(problem) = &self.partial {
             writeln!(f, "This report is partial: {problem}.\n")?;
         }
         let mut packets: Vec<_> = self.packets.iter().collect();
         packets.sort_by_key(|packet| std::cmp::Reverse(packet.1));
         let packets: Vec<_> =
             packets.iter().map(|(name, count)| format!("{name} {count}")).collect();
-        writeln!(f, "trace         {} bytes", self.trace_bytes)?;
+        match self.trace_bytes {
+            0 => writeln!(f, "trace         0 bytes: it holds no Intel PT trace")?,
+            bytes => writeln!(f, "trace         {bytes} bytes")?,
+        }
+        if self.repeated_bytes > 0 {
+            writeln!(f, "repeated      {} more bytes, which count once", self.repeated_bytes)?;
+        }
+        if self.skipped_bytes > 0 {
+            writeln!(f, "skipped       {} bytes, which no PSB comes before", self.skipped_bytes)?;
+        }
         for (label, line) in
             std::iter::chain(["packets"], std::iter::repeat("")).zip(packets.chunks(5))
         {
@@ -116,6 +146,13 @@ impl fmt::Display for Report {
         {
             let address = address.as_ref().map(|it| format!(" at {it}")).unwrap_or_default();
             writeln!(f, "              stream {stream}, byte {offset}: {reason}{address}")?;
+        }
+        for Missing { file, reason, bytes, .. } in self.missing.iter().take(SHOWN) {
+            let file = file.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+            writeln!(f, "missing code  {bytes} bytes of trace{file}: {reason}")?;
+        }
+        for file in self.unverified.iter().take(SHOWN) {
+            writeln!(f, "unverified    {file} fits its trace, but may have changed since it ran")?;
         }
         for (index, Function { name, file, instructions }) in
             self.functions.iter().take(SHOWN).enumerate()

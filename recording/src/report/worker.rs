@@ -2,90 +2,88 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::io::{self, Write};
-use std::sync::Mutex;
+use std::ops::Range;
 
 use pt::decode::{Code, Decoder, Ending, Fault, Happening, Run, Visitor};
 use pt::packet::{self, Packet};
-use sync::lock;
 
-use super::input::{Input, Stream};
-use super::world::{PageKey, World};
+use super::functions::Functions;
+use super::input::Input;
+use super::stream::Stream;
+use super::world::{Stretch, World};
 use crate::perf_data::Conversion;
 use crate::perf_data::read::Origin;
 
 /// How much more is read at a time in search of the PSB+ that ends a part, and how far at most.
 const LOOK_AHEAD: u64 = 32 << 10;
 const MAX_LOOK_AHEAD: usize = 128 << 20;
-const STATUS_SIZE: usize = 256;
+pub const STATUS_SIZE: usize = 256;
 
-/// Gives each function a number that all threads share.
-#[derive(Default)]
-pub struct Functions(Mutex<(HashMap<Names, u32>, Vec<Names>)>);
+/// Beyond so many stretches of code, a worker starts afresh with the next part.
+const MAX_STRETCHES: usize = 1 << 16;
+const MAX_OPEN_FILES: usize = 8;
 
-/// Of a function, and of its file.
-type Names = (String, String);
-
-impl Functions {
-    fn number(&self, (name, file): (Option<&str>, &str)) -> u32 {
-        let key = (name.map_or_else(|| format!("[{file}]"), str::to_owned), file.to_owned());
-        let (numbers, names) = &mut *lock(&self.0);
-        *numbers.entry(key).or_insert_with_key(|key| {
-            names.push(key.clone());
-            names.len() as u32 - 1
-        })
-    }
-
-    pub fn names(&self, number: u32) -> Names {
-        lock(&self.0).1[number as usize].clone()
-    }
-}
-
-/// How a function was come to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
-    Called,
-    ReturnedTo,
-    JumpedTo,
-}
-
-/// Stands for the target of a call or a return, until it runs an instruction.
-pub const UNBEGUN: u32 = u32::MAX;
-
-/// A stay in one function.
+/// What call stacks are made from.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
-    pub entry: Entry,
-    pub function: u32,
-    pub in_kernel: bool,
-    pub task: (u32, u32),
-    pub instructions: u32,
+    pub event: Event,
     /// When it began, in nanoseconds.
     pub time: u64,
+    /// The time by which its task and its code were looked up.
+    pub sought: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// Instructions of one function, from `ip` on. `next` is the address after the last.
+    Stay {
+        ip: u64,
+        site: u32,
+        instructions: u32,
+        ending: Ending,
+        next: u64,
+    },
+    /// An interrupt or exception, before the instruction at this address.
+    Interrupt(u64),
+    Paused,
+    Resumed,
+    /// The trace goes on where it cannot be followed.
+    Lost,
+    Gap,
 }
 
 /// A stretch of a part that could not be followed.
 pub struct Span {
     pub fault: Fault,
     pub address: Option<u64>,
+    /// What was mapped there.
+    pub object: Option<u32>,
     pub offset: u64,
     pub bytes: u64,
 }
 
 /// What is wanted beyond the counts.
-#[derive(Clone, Copy, Default)]
-pub struct Detail {
-    pub steps: bool,
-    pub listing: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    None,
+    Steps,
+    Listing,
 }
 
 /// What a part holds.
 #[derive(Default)]
 pub struct Findings {
+    /// The bytes from its first PSB to the next part's.
+    pub bytes: u64,
+    pub ends_inside_a_packet: bool,
     pub packets: BTreeMap<&'static str, u64>,
-    /// By the function's number.
+    /// By the site's number.
     pub instructions: Vec<u64>,
     pub spans: Vec<Span>,
+    /// The bytes of trace in code that is not at hand, by the object that was mapped there.
+    pub missing: BTreeMap<Option<u32>, u64>,
     pub steps: Vec<Step>,
     /// The address of each instruction.
     pub listing: Vec<u8>,
@@ -96,23 +94,29 @@ pub struct Worker<'a> {
     functions: &'a Functions,
     detail: Detail,
     decoder: Decoder,
-    /// The pages that the decoder knows by their places here.
-    pages: (HashMap<PageKey, u64>, Vec<PageKey>),
+    known: Known,
+}
+
+/// The stretches that a decoder knows by their places here.
+#[derive(Default)]
+struct Known {
+    ids: HashMap<Stretch, u64>,
+    stretches: Vec<Stretch>,
+    /// By their objects.
+    files: HashMap<u32, Option<File>>,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(input: &'a Input, functions: &'a Functions, detail: Detail) -> Self {
-        Self {
-            input,
-            functions,
-            detail,
-            decoder: Decoder::new(input.format.rates),
-            pages: Default::default(),
-        }
+        let decoder = Decoder::new(input.format.rates);
+        Self { input, functions, detail, decoder, known: Known::default() }
     }
 
     /// Decodes from each PSB in `len` bytes at `start`.
     pub fn decode(&mut self, stream: &Stream, start: u64, len: u64) -> io::Result<Findings> {
+        if self.known.stretches.len() > MAX_STRETCHES {
+            *self = Self::new(self.input, self.functions, self.detail);
+        }
         let (mut bytes, limit) = (Vec::new(), len as usize);
         stream.read(start, len + LOOK_AHEAD, &mut bytes)?;
         let has_psb = packet::find_psb(&bytes).is_some_and(|at| at < limit);
@@ -125,72 +129,102 @@ impl<'a> Worker<'a> {
             searched = bytes.len() - STATUS_SIZE - packet::PSB.len();
             stream.read(start + bytes.len() as u64, LOOK_AHEAD, &mut bytes)?;
         }
-        let (task, conversion) = (Cell::default(), self.input.format.conversion);
-        let Self { input: Input { world, .. }, functions, pages, .. } = self;
+        let (context, conversion) = (&Cell::default(), self.input.format.conversion);
+        let Self { input: Input { world, .. }, functions, known, .. } = self;
         let mut code = Lookup {
             world,
             functions,
-            pages,
+            known,
             origin: stream.origin,
             conversion,
-            task: &task,
-            time: 0,
+            context,
+            steady: 0..0,
             epoch: None,
+            located: None,
         };
-        let (findings, common) = Default::default();
         let mut tally = Tally {
-            findings,
-            common,
+            findings: Findings::default(),
+            common: Default::default(),
             detail: self.detail,
             start,
             conversion,
-            task: &task,
+            world,
+            context,
             time: 0,
-            entry: None,
+            missing: None,
         };
-        self.decoder.decode(&bytes, limit, stream.reference, &mut code, &mut tally);
-        tally.note_unbegun_entry();
+        let decoded = self.decoder.decode(&bytes, limit, stream.reference, &mut code, &mut tally);
         let common = COMMON.map(Packet::name).into_iter().zip(tally.common).filter(|it| it.1 > 0);
-        tally.findings.packets.extend(common);
-        Ok(tally.findings)
+        common.for_each(|(name, count)| *tally.findings.packets.entry(name).or_default() += count);
+        Ok(Findings { bytes: decoded.len() as u64, ..tally.findings })
     }
+}
+
+/// The process and the time that code is looked up for.
+#[derive(Clone, Copy, Default)]
+struct Context {
+    pid: u32,
+    time: u64,
 }
 
 struct Lookup<'a> {
     world: &'a World,
     functions: &'a Functions,
-    pages: &'a mut (HashMap<PageKey, u64>, Vec<PageKey>),
+    known: &'a mut Known,
     origin: Origin,
     conversion: Option<Conversion>,
-    task: &'a Cell<(u32, u32)>,
-    time: u64,
-    epoch: Option<(u32, usize, usize)>,
+    context: &'a Cell<Context>,
+    /// The times that have the same process and the same code.
+    steady: Range<u64>,
+    epoch: Option<(u32, [usize; 3])>,
+    located: Option<Stretch>,
 }
 
 impl Code for Lookup<'_> {
     /// A trace without time is decoded against the world as it was left.
     fn seek(&mut self, tsc: Option<u64>) -> bool {
-        self.time = tsc.zip(self.conversion).map_or(u64::MAX, |(tsc, it)| it.nanoseconds(tsc));
-        self.task.set(self.world.task(self.origin, self.time));
-        let epoch = self.world.epoch(self.task.get().0, self.time);
+        let time = tsc.zip(self.conversion).map_or(u64::MAX - 1, |(tsc, it)| it.nanoseconds(tsc));
+        if self.steady.contains(&time) {
+            self.context.update(|it| Context { time, ..it });
+            return false;
+        }
+        self.steady = 0..u64::MAX;
+        let (pid, _) = self.world.tasks.running(self.origin, time, &mut self.steady);
+        self.context.set(Context { pid, time });
+        let epoch = self.world.epoch(pid, time, &mut self.steady);
         self.epoch.replace(epoch) != Some(epoch)
     }
 
-    fn locate(&mut self, page: u64) -> Option<u64> {
-        let (key, (ids, keys)) =
-            (self.world.locate(self.task.get().0, page, self.time)?, &mut *self.pages);
-        Some(*ids.entry(key).or_insert_with(|| {
-            keys.push(key);
-            keys.len() as u64 - 1
+    fn extent(&mut self, ip: u64) -> (u64, usize) {
+        let Context { pid, time } = self.context.get();
+        let located = self.world.locate(pid, ip, time);
+        self.located = located.map(|it| it.1);
+        located.map_or((ip, 1), |(start, stretch)| (start, stretch.len))
+    }
+
+    fn locate(&mut self, _: u64) -> Option<u64> {
+        let (stretch, Known { ids, stretches, .. }) = (self.located?, &mut *self.known);
+        self.world.objects[stretch.object as usize].found(&self.world.search).ok()?;
+        Some(*ids.entry(stretch).or_insert_with(|| {
+            stretches.push(stretch);
+            stretches.len() as u64 - 1
         }))
     }
 
     fn read(&mut self, id: u64) -> Vec<u8> {
-        self.world.read(self.pages.1[id as usize])
+        let (stretch, files) = (self.known.stretches[id as usize], &mut self.known.files);
+        if files.len() > MAX_OPEN_FILES {
+            files.clear();
+        }
+        self.world.read(stretch, files.entry(stretch.object).or_default())
     }
 
     fn function(&mut self, id: u64, offset: usize) -> u32 {
-        self.functions.number(self.world.function(self.pages.1[id as usize], offset))
+        let stretch = self.known.stretches[id as usize];
+        let object = &self.world.objects[stretch.object as usize];
+        let offset = stretch.offset.saturating_add(offset as u64);
+        let function = object.function_at(&self.world.search, offset);
+        self.functions.number(stretch.object, &object.name, function, offset)
     }
 }
 
@@ -204,56 +238,56 @@ struct Tally<'a> {
     detail: Detail,
     start: u64,
     conversion: Option<Conversion>,
-    task: &'a Cell<(u32, u32)>,
+    world: &'a World,
+    context: &'a Cell<Context>,
     time: u64,
-    /// How the next run is come to, if not from within its function.
-    entry: Option<Entry>,
+    /// The object whose code the trace is in without its being at hand, and since which offset.
+    missing: Option<(Option<u32>, usize)>,
 }
 
 impl Tally<'_> {
-    /// Keeps the stack right where something comes between a call or a return and its target.
-    fn note_unbegun_entry(&mut self) {
-        if let (Some(&last), Some(entry)) = (self.findings.steps.last(), self.entry) {
-            let step = Step { entry, function: UNBEGUN, instructions: 0, time: self.time, ..last };
-            self.findings.steps.push(step);
+    fn step(&mut self, event: Event) {
+        if self.detail == Detail::Steps {
+            self.findings.steps.push(Step {
+                event,
+                time: self.time,
+                sought: self.context.get().time,
+            });
         }
     }
 
     #[inline(never)]
     fn describe(&mut self, run: Run<'_>) {
-        if self.detail.listing {
-            let mut ip = run.ip;
-            for &len in run.lengths {
-                _ = writeln!(self.findings.listing, "{ip:x}");
-                ip = ip.wrapping_add(len.into());
+        let mut end = run.ip;
+        for &len in run.lengths {
+            if self.detail == Detail::Listing {
+                _ = writeln!(self.findings.listing, "{end:x}");
             }
+            end = end.wrapping_add(len.into());
         }
-        let (instructions, task) = (run.lengths.len() as u32, self.task.get());
-        match (self.findings.steps.last_mut(), self.entry) {
-            _ if !self.detail.steps => {}
-            (Some(last), None)
-                if (last.function, last.task) == (run.function, task)
-                    && last.instructions < 1 << 31 =>
-            {
-                last.instructions += instructions;
-            }
-            (_, entry) => {
-                let entry = entry.unwrap_or(Entry::JumpedTo);
-                self.findings.steps.push(Step {
-                    entry,
-                    function: run.function,
-                    in_kernel: crate::guest::is_kernel_address(run.ip),
-                    task,
-                    instructions,
-                    time: self.time,
-                });
-            }
+        let count = run.lengths.len() as u32;
+        if let Some(Step { event, sought, .. }) = self.findings.steps.last_mut()
+            && let Event::Stay { site, instructions, ending, next, .. } = event
+            && let Ending::None | Ending::Conditional | Ending::Jump | Ending::IndirectJump = ending
+            && (*site, *sought) == (run.function, self.context.get().time)
+            && *instructions < 1 << 31
+        {
+            (*instructions, *ending, *next) = (*instructions + count, run.ending, end);
+        } else {
+            let Run { ip, function: site, ending, .. } = run;
+            self.step(Event::Stay { ip, site, instructions: count, ending, next: end });
         }
-        self.entry = match run.ending {
-            Ending::Call | Ending::IndirectCall | Ending::FarCall => Some(Entry::Called),
-            Ending::Return | Ending::FarReturn => Some(Entry::ReturnedTo),
-            _ => None,
-        };
+    }
+
+    fn object_at(&self, address: u64) -> Option<u32> {
+        let Context { pid, time } = self.context.get();
+        Some(self.world.locate(pid, address, time)?.1.object)
+    }
+
+    fn count_missing(&mut self, until: usize) -> bool {
+        let Some((object, since)) = self.missing.take() else { return false };
+        *self.findings.missing.entry(object).or_default() += until.saturating_sub(since) as u64;
+        true
     }
 }
 
@@ -271,43 +305,45 @@ impl Visitor for Tally<'_> {
 
     #[inline(always)]
     fn run(&mut self, run: Run<'_>) {
-        let (counts, function) = (&mut self.findings.instructions, run.function as usize);
-        if function >= counts.len() {
-            counts.resize(function + 1, 0);
+        let (counts, site) = (&mut self.findings.instructions, run.function as usize);
+        if site >= counts.len() {
+            counts.resize(site + 1, 0);
         }
-        counts[function] += run.lengths.len() as u64;
-        if self.detail.steps | self.detail.listing {
+        counts[site] += run.lengths.len() as u64;
+        if self.detail != Detail::None {
             self.describe(run);
         }
     }
 
     fn happening(&mut self, happening: Happening) {
         match happening {
-            Happening::Time(tsc) if self.detail.steps => {
+            Happening::Time(tsc) if self.detail == Detail::Steps => {
                 self.time = self.time.max(self.conversion.map_or(tsc, |it| it.nanoseconds(tsc)));
             }
             Happening::Time(_) => {}
-            Happening::Interrupt => {
-                self.note_unbegun_entry();
-                self.entry = Some(Entry::Called);
-            }
-            Happening::Resumed => self.entry = None,
+            Happening::Interrupt(address) => self.step(Event::Interrupt(address)),
+            Happening::Paused => self.step(Event::Paused),
+            Happening::Resumed => self.step(Event::Resumed),
+            Happening::Gap => self.step(Event::Gap),
             Happening::Lost(fault, address, offset) => {
-                self.findings.spans.push(Span {
-                    fault,
-                    address,
-                    offset: self.start + offset as u64,
-                    bytes: 0,
-                });
+                self.step(if fault == Fault::BadPacket { Event::Gap } else { Event::Lost });
+                let object = address.and_then(|it| self.object_at(it));
+                self.missing = (fault == Fault::NoCode).then_some((object, offset));
+                let offset = self.start + offset as u64;
+                self.findings.spans.push(Span { fault, address, object, offset, bytes: 0 });
+            }
+            Happening::StillLost(address, offset) => {
+                if self.count_missing(offset) {
+                    self.missing = Some((self.object_at(address), offset));
+                }
             }
             Happening::Found(offset) => {
-                let end = self.start + offset as u64;
-                self.findings
-                    .spans
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|it| it.bytes = end.saturating_sub(it.offset));
+                self.count_missing(offset);
+                if let Some(span) = self.findings.spans.last_mut() {
+                    span.bytes = (self.start + offset as u64).saturating_sub(span.offset);
+                }
             }
+            Happening::Cut(_) => self.findings.ends_inside_a_packet = true,
         }
     }
 }

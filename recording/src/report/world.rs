@@ -2,239 +2,185 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use x86::PAGE_SIZE;
 
+use super::kernel::{self, Kernel};
 use super::objects::Object;
+use super::search::{self, Search};
+use super::space::{Backing, Mapping, Space};
+use super::tasks::{Change, Tasks, count_until};
 use crate::guest::is_kernel_address;
-use crate::note::{PAGE, TAIL};
-use crate::perf_data::read::{Origin, Record};
-use crate::perf_data::{CODE, KALLSYMS, KCORE};
+use crate::note::TAIL;
+use crate::perf_data::read::{FileId, Origin, Record};
 use crate::plain_name;
 
 /// How many generations back a process's mappings are looked for.
-const MAX_ANCESTORS: usize = 256;
+const MAX_ANCESTORS: usize = 4096;
 
-/// Things in the order of their times.
-struct Timeline<T>(Vec<(u64, T)>);
-
-impl<T> Default for Timeline<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Timeline<T> {
-    fn sort(&mut self) {
-        self.0.sort_by_key(|entry| entry.0);
-    }
-
-    fn until(&self, time: u64) -> &[(u64, T)] {
-        &self.0[..self.0.partition_point(|entry| entry.0 <= time)]
-    }
-
-    /// What holds at `time`; before the first, that one.
-    fn near(&self, time: u64) -> Option<&T> {
-        self.until(time).last().or(self.0.first()).map(|entry| &entry.1)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Mapping {
-    address: u64,
-    len: u64,
-    object: u32,
-    offset: u64,
-}
-
-#[derive(Default)]
-struct Process {
-    /// Our own recordings map each page by itself.
-    pages: HashMap<u64, Timeline<Mapping>>,
-    ranges: Timeline<Mapping>,
-    changes: Timeline<()>,
-    parents: Timeline<u32>,
-}
-
-/// One version of a page of code.
+/// One version of a page of code, or of the part of a page that one mapping gives.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PageKey {
-    object: u32,
-    offset: u64,
+pub struct Stretch {
+    pub object: u32,
+    pub offset: u64,
+    pub len: usize,
     /// For the kernel: its address, and how many patches it has had.
     patched: Option<(u64, usize)>,
 }
 
 #[derive(Default)]
 pub struct World {
-    directory: Option<PathBuf>,
-    objects: Vec<Object>,
-    by_path: HashMap<Vec<u8>, u32>,
-    kernel: Option<u32>,
-    /// By page, with their addresses.
-    patches: HashMap<u64, Timeline<(u64, Vec<u8>)>>,
-    patch_times: Timeline<()>,
-    processes: HashMap<u32, Process>,
-    pids: HashMap<u32, u32>,
-    names: HashMap<u32, Timeline<String>>,
-    /// By CPU: the pid and the tid.
-    running: HashMap<u32, Timeline<(u32, u32)>>,
+    pub search: Search,
+    pub objects: Vec<Object>,
+    pub tasks: Tasks,
+    /// That of a ptvmm recording.
+    pub format: Option<u32>,
+    /// By path: the object for each file that has had it, and when that was last mapped.
+    files: HashMap<Vec<u8>, HashMap<FileId, (u32, u64)>>,
+    processes: HashMap<u32, Space>,
+    kernel: Kernel,
+}
+
+fn path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
 }
 
 impl World {
-    pub fn new(directory: Option<&Path>) -> Self {
-        let mut world = Self { directory: directory.map(Path::to_owned), ..Self::default() };
-        if let Some(directory) = directory {
-            world.objects.push(Object::new(directory.join(KCORE), Some(directory.join(KALLSYMS))));
-            world.kernel = Some(0);
-        }
-        world
-    }
-
-    pub fn add(&mut self, record: Record<'_>, Origin { pid, tid, time, cpu }: Origin) {
-        self.pids.insert(tid, pid);
+    pub fn add(&mut self, record: Record<'_>, origin: Origin) {
+        let Origin { pid, tid, time, .. } = origin;
         match record {
-            Record::Map { address, len, offset, path } if !is_kernel_address(address) => {
-                let mapping = Mapping { address, len, object: self.object(path), offset };
-                let process = self.processes.entry(pid).or_default();
-                process.changes.0.push((time, ()));
-                let timeline = if len == PAGE_SIZE {
-                    process.pages.entry(address).or_default()
-                } else {
-                    &mut process.ranges
-                };
-                timeline.0.push((time, mapping));
+            Record::Map { address, len, offset, path: name, .. } if is_kernel_address(address) => {
+                self.kernel.maps.push(kernel::Map { address, len, offset, path: path(name) });
             }
-            Record::Fork { parent } if parent != pid => {
-                let process = self.processes.entry(pid).or_default();
-                process.changes.0.push((time, ()));
-                process.parents.0.push((time, parent));
+            Record::Map { address, len, offset, path, id } => {
+                let is_32_bit = path == search::VDSO.as_bytes() && address < 1 << 32;
+                let path = if is_32_bit { search::VDSO_32.as_bytes() } else { path };
+                if let Some(mapping) =
+                    Mapping::of_object(address, len, self.object(path, id, time), offset)
+                {
+                    self.processes.entry(pid).or_default().add(time, mapping);
+                }
             }
-            Record::Name(name) => {
-                self.names.entry(tid).or_default().0.push((time, plain_name(name)))
+            Record::BuildId { path: name, id } => _ = self.search.build_ids.insert(path(name), id),
+            Record::KernelRelease(release) => self.search.kernel_release = plain_name(release),
+            Record::Fork { parent } => {
+                self.tasks.add(origin, Change::Fork(parent.map(|it| it.1)));
+                match parent {
+                    Some((parent, _)) if parent != pid => {
+                        let copy = Mapping::of_everything(Backing::Parent(parent), time);
+                        self.processes.entry(pid).or_default().add(time, copy);
+                    }
+                    None if pid == tid => self.unmap_all(pid, time),
+                    _ => {}
+                }
             }
-            Record::Runs => cpu
-                .into_iter()
-                .for_each(|cpu| self.running.entry(cpu).or_default().0.push((time, (pid, tid)))),
-            Record::Poke { address, bytes } => {
-                self.patch_times.0.push((time, ()));
-                // A page is read with the start of the next.
-                let pages = address.saturating_sub(TAIL as u64) / PAGE_SIZE
-                    ..=address.saturating_add(bytes.len() as u64) / PAGE_SIZE;
-                pages.for_each(|page| {
-                    self.patches
-                        .entry(page * PAGE_SIZE)
-                        .or_default()
-                        .0
-                        .push((time, (address, bytes.into())))
-                });
+            // Format 1 tells of an exec only by the new name.
+            Record::Name { name, is_exec } if is_exec || self.format == Some(1) => {
+                self.tasks.add(origin, Change::Exec(plain_name(name)));
+                self.unmap_all(pid, time);
+            }
+            Record::Name { name, .. } => self.tasks.add(origin, Change::Rename(plain_name(name))),
+            Record::Runs => self.tasks.add_switch(origin),
+            Record::Poke { address, bytes } => self.kernel.add_patch(time, address, bytes),
+            Record::KernelSymbol { address, len, name, is_poked } => {
+                let name = plain_name(name);
+                self.kernel.symbols.push(kernel::Symbol { time, address, len, name, is_poked });
+            }
+            Record::BpfLoad { id } => self.kernel.bpf_loads.push((time, id)),
+            Record::BpfFunction { id, address, code } => {
+                self.kernel.bpf_functions.entry(id).or_default().push((address, code.into()));
             }
             _ => {}
         }
     }
 
-    /// A recording's own files are found wherever it has been moved to.
-    fn object(&mut self, path: &[u8]) -> u32 {
-        *self.by_path.entry(path.into()).or_insert_with(|| {
-            let path = Path::new(OsStr::from_bytes(path));
-            let inside: PathBuf = path.iter().skip_while(|&part| part != CODE).collect();
-            let moved = self.directory.as_ref().map(|it| it.join(inside)).filter(|it| it.is_file());
-            self.objects.push(Object::new(moved.unwrap_or(path.into()), None));
-            self.objects.len() as u32 - 1
-        })
+    /// perf keeps the old mappings, by which it decodes a trace without time from before an exec.
+    fn unmap_all(&mut self, pid: u32, time: u64) {
+        if self.format > Some(1) {
+            self.processes
+                .entry(pid)
+                .or_default()
+                .add(time, Mapping::of_everything(Backing::Nothing, 0));
+        }
+    }
+
+    fn object(&mut self, name: &[u8], id: FileId, time: u64) -> u32 {
+        let files = match self.files.get_mut(name) {
+            Some(files) => files,
+            None => self.files.entry(name.into()).or_default(),
+        };
+        let (object, mapped) = files.entry(id).or_insert_with(|| {
+            let build_id = if let FileId::Build(id) = id { Some(id) } else { None };
+            self.objects.push(Object::new(path(name), build_id));
+            (self.objects.len() as u32 - 1, time)
+        });
+        *mapped = time.max(*mapped);
+        *object
     }
 
     /// Must follow the last record.
     pub fn complete(&mut self) {
-        for process in self.processes.values_mut() {
-            process.pages.values_mut().chain([&mut process.ranges]).for_each(Timeline::sort);
-            process.changes.sort();
-            process.parents.sort();
+        for files in std::mem::take(&mut self.files).into_values() {
+            let newest = files.values().map(|it| it.1).max();
+            for (id, (object, mapped)) in files {
+                let object = &mut self.objects[object as usize];
+                object.build_id =
+                    object.build_id.or(self.search.build_ids.get(&object.path).copied());
+                // What perf finds in /proc has no time, and no generation in its inode.
+                object.was_replaced = matches!(id, FileId::Inode([_, (1..), _]))
+                    && Some(mapped) < newest
+                    && mapped > 0
+                    && self.format.is_none();
+            }
         }
-        self.patch_times.sort();
-        self.patches.values_mut().for_each(Timeline::sort);
-        self.names.values_mut().for_each(Timeline::sort);
-        self.running.values_mut().for_each(Timeline::sort);
+        self.processes.values_mut().for_each(Space::complete);
+        self.kernel.complete(&self.search, &mut self.objects);
+        self.tasks.complete();
     }
 
-    /// The pid and the tid that a stream from `origin` is of at `time`.
-    pub fn task(&self, origin: Origin, time: u64) -> (u32, u32) {
-        let on_cpu = origin.cpu.and_then(|cpu| self.running.get(&cpu)?.near(time)).copied();
-        on_cpu.unwrap_or_else(|| {
-            (self.pids.get(&origin.tid).copied().unwrap_or(origin.pid), origin.tid)
-        })
+    /// Equal for two times only if a process has the same code at both. Narrows `steady` to such times.
+    pub fn epoch(&self, pid: u32, time: u64, steady: &mut Range<u64>) -> (u32, [usize; 3]) {
+        let own = self.processes.get(&pid).map_or(&[][..], Space::times);
+        let changes = [own, self.kernel.space.times(), &self.kernel.patch_times];
+        (pid, changes.map(|times| count_until(times, time, steady)))
     }
 
-    pub fn name(&self, (pid, tid): (u32, u32), time: u64) -> &str {
-        [tid, pid]
-            .iter()
-            .find_map(|id| self.names.get(id)?.near(time))
-            .map_or("[unknown]", |name| name)
-    }
-
-    /// Equal for two times only if a process has the same code at both.
-    pub fn epoch(&self, pid: u32, time: u64) -> (u32, usize, usize) {
-        let changes = self.processes.get(&pid).map_or(0, |it| it.changes.until(time).len());
-        (pid, changes, self.patch_times.until(time).len())
-    }
-
-    pub fn locate(&self, mut pid: u32, page: u64, mut time: u64) -> Option<PageKey> {
-        if is_kernel_address(page) {
-            let object = self.kernel?;
-            let patched = self.patches.get(&page).map(|it| (page, it.until(time).len()));
-            return Some(PageKey {
-                object,
-                offset: self.objects[object as usize].offset_of(page)?,
-                patched,
-            });
-        }
+    /// The stretch that holds `address`, and where that starts.
+    pub fn locate(&self, pid: u32, address: u64, time: u64) -> Option<(u64, Stretch)> {
+        let in_kernel = is_kernel_address(address);
+        let mut space = if in_kernel { &self.kernel.space } else { self.processes.get(&pid)? };
+        let (mut first, mut last, mut then) =
+            (address & !(PAGE_SIZE - 1), address | (PAGE_SIZE - 1), time);
         for _ in 0..MAX_ANCESTORS {
-            let process = self.processes.get(&pid)?;
-            let single = process.pages.get(&page).and_then(|it| it.until(time).last());
-            let range = process
-                .ranges
-                .until(time)
-                .iter()
-                .rfind(|(_, it)| page.wrapping_sub(it.address) < it.len);
-            let fork = process.parents.until(time).last();
-            match single
-                .into_iter()
-                .chain(range)
-                .max_by_key(|it| it.0)
-                .filter(|it| fork.is_none_or(|fork| fork.0 <= it.0))
-            {
-                Some((_, it)) => {
-                    return Some(PageKey {
-                        object: it.object,
-                        offset: it.offset.checked_add(page - it.address)?,
-                        patched: None,
-                    });
+            let mapping = space.find(address, then)?;
+            (first, last) = (first.max(mapping.first), last.min(mapping.last));
+            match mapping.backing {
+                Backing::Nothing => break,
+                Backing::Parent(parent) => {
+                    (space, then) = (self.processes.get(&parent)?, mapping.bias)
                 }
-                None => (time, pid) = *fork?,
+                Backing::Object(object) => {
+                    let (offset, len) =
+                        (first.wrapping_add(mapping.bias), (last - first) as usize + 1);
+                    let patched = in_kernel.then(|| (first, self.kernel.patches(first, time)));
+                    return Some((first, Stretch { object, offset, len, patched }));
+                }
             }
         }
         None
     }
 
-    pub fn read(&self, key: PageKey) -> Vec<u8> {
-        let mut bytes = self.objects[key.object as usize].read(key.offset, PAGE + TAIL);
-        let Some((page, count)) = key.patched else { return bytes };
-        for (_, (address, patch)) in &self.patches[&page].0[..count] {
-            for (at, &new) in (0..).zip(patch) {
-                bytes
-                    .get_mut(address.wrapping_add(at).wrapping_sub(page) as usize)
-                    .into_iter()
-                    .for_each(|byte| *byte = new);
-            }
+    /// Its bytes and a few more. `file` is for its object to keep open.
+    pub fn read(&self, stretch: Stretch, file: &mut Option<File>) -> Vec<u8> {
+        let object = &self.objects[stretch.object as usize];
+        let mut bytes = object.read(&self.search, file, stretch.offset, stretch.len + TAIL);
+        if let Some((start, count)) = stretch.patched {
+            self.kernel.patch(start, &mut bytes, count, object.loaded);
         }
         bytes
-    }
-
-    /// The names of the function at `offset` in a page, if it has one, and of its file.
-    pub fn function(&self, key: PageKey, offset: usize) -> (Option<&str>, &str) {
-        let object = &self.objects[key.object as usize];
-        (object.function_at(key.offset.saturating_add(offset as u64)), &object.name)
     }
 }

@@ -1,0 +1,110 @@
+//! The instructions in each distinct call stack, and their picture.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+
+use super::functions::Functions;
+
+/// A deeper callee is counted as its caller, as is a new one beyond so many distinct stacks.
+pub const MAX_DEPTH: usize = 512;
+const MAX_NODES: usize = 1 << 22;
+
+/// In pixels: the picture, and the narrowest box that is drawn.
+const WIDTH: usize = 1200;
+const MIN_WIDTH: f64 = 0.1;
+
+/// One distinct stack: a function under its caller's stack, or else the name of a task.
+struct Node {
+    parent: Option<u32>,
+    /// The function's, or a place in `tasks`.
+    label: u32,
+    instructions: u64,
+}
+
+/// Marks a node that stands for a callee of its own, for which there was no room.
+const FULL: u32 = 1 << 31;
+
+#[derive(Default)]
+pub struct FlameGraph {
+    /// Each comes after its parent.
+    nodes: Vec<Node>,
+    tasks: Vec<String>,
+    roots: HashMap<String, u32>,
+    callees: HashMap<(u32, u32), u32>,
+    /// How many instructions are counted as a caller's.
+    pub cut: u64,
+}
+
+impl FlameGraph {
+    pub fn root(&mut self, task: &str) -> u32 {
+        *self.roots.entry(task.into()).or_insert_with(|| {
+            self.nodes.push(Node { parent: None, label: self.tasks.len() as u32, instructions: 0 });
+            self.tasks.push(task.into());
+            self.nodes.len() as u32 - 1
+        })
+    }
+
+    pub fn callee(&mut self, parent: u32, label: u32) -> u32 {
+        if self.nodes.len() >= MAX_NODES {
+            return self.callees.get(&(parent, label)).copied().unwrap_or(parent | FULL);
+        }
+        *self.callees.entry((parent, label)).or_insert_with(|| {
+            self.nodes.push(Node { parent: Some(parent), label, instructions: 0 });
+            self.nodes.len() as u32 - 1
+        })
+    }
+
+    /// The stack `is_cut` if it goes on beyond the node.
+    pub fn count(&mut self, node: u32, instructions: u32, is_cut: bool) {
+        self.nodes[(node & !FULL) as usize].instructions += u64::from(instructions);
+        if is_cut || node & FULL != 0 {
+            self.cut += u64::from(instructions);
+        }
+    }
+
+    pub fn write(mut self, file: File, title: &str, functions: &Functions) -> io::Result<()> {
+        self.fold_narrow_boxes();
+        let label = |node: &Node| match node.parent {
+            Some(_) => xml_text(&functions.names(node.label).0),
+            None => xml_text(&self.tasks[node.label as usize]),
+        };
+        let line = |leaf: &Node| {
+            let parent = |node: &&Node| Some(&self.nodes[node.parent? as usize]);
+            let mut labels: Vec<_> = std::iter::successors(Some(leaf), parent).map(label).collect();
+            labels.reverse();
+            format!("{} {}", labels.join(";"), leaf.instructions)
+        };
+        let lines: Vec<_> =
+            self.nodes.iter().filter(|node| node.instructions > 0).map(line).collect();
+        if lines.is_empty() {
+            return Err(io::Error::other("no instruction was decoded"));
+        }
+        let mut options = inferno::flamegraph::Options::default();
+        (options.title, options.count_name) = (xml_text(title), "instructions".into());
+        (options.deterministic, options.min_width, options.image_width) =
+            (true, MIN_WIDTH, Some(WIDTH));
+        let mut file = BufWriter::new(file);
+        inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut file)?;
+        file.flush()
+    }
+
+    /// A box that would not be drawn needs no line of its own.
+    fn fold_narrow_boxes(&mut self) {
+        let mut sums: Vec<_> = self.nodes.iter().map(|node| node.instructions).collect();
+        let least = (sums.iter().sum::<u64>() as f64 * MIN_WIDTH / WIDTH as f64) as u64;
+        for index in (0..self.nodes.len()).rev() {
+            let Some(parent) = self.nodes[index].parent.map(|it| it as usize) else { continue };
+            sums[parent] += sums[index];
+            if sums[index] < least {
+                self.nodes[parent].instructions +=
+                    std::mem::take(&mut self.nodes[index].instructions);
+            }
+        }
+    }
+}
+
+/// XML has no way to write these two. A plain name has none of the others that it forbids.
+fn xml_text(name: &str) -> String {
+    name.replace(['\u{FFFE}', '\u{FFFF}'], "\u{FFFD}")
+}
