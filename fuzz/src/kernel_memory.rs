@@ -61,7 +61,7 @@ pub fn observe(image: &[u8], directory: &Path) {
         record: Some(RecordPlan::new(directory.join("trace"))),
         samplers: vec![sampler],
         sample_file: directory.join("samples"),
-        flight: None,
+        ..Plan::default()
     };
     let (shares, ledger, known) = Default::default();
     let confine = Arc::new(|_: Option<&Path>| Ok(()));

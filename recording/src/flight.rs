@@ -1,13 +1,16 @@
 //! The flight recorder: a ring for each vCPU, which any thread can write out.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pt::encoder::Config;
+use pt::packet::{PSB, Packet, Reader, find_psb};
 use sync::lock;
 
 use crate::Error;
 use crate::catalogue::Catalogue;
-use crate::output::{Directory, Item, Sink};
+use crate::destination::{Destination, Directory, Ending};
+use crate::history::History;
+use crate::output::{self, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::FlightPlan;
 use crate::ring::Ring;
@@ -15,17 +18,22 @@ use crate::ring::Ring;
 /// The functions with which Linux begins to die, before it prints anything.
 pub const CRASH_FUNCTIONS: [&str; 4] = ["panic", "vpanic", "oops_begin", "oops_enter"];
 
+/// The notes may weigh so many times as much as the rings, and at least so much.
+const HISTORY_FACTOR: usize = 3;
+const MIN_HISTORY: usize = 2 << 20;
+
 pub struct Flight {
     pub plan: FlightPlan,
     pub config: Config,
     pub rings: Vec<Mutex<Option<Ring>>>,
+    destination: Arc<dyn Destination>,
     description: Description,
     state: Mutex<State>,
     writing: Mutex<()>,
 }
 
 struct State {
-    /// A directory that is ready, and as yet empty.
+    /// An empty recording, which keeps others from the path until the first is written.
     unused: Option<Directory>,
     /// The vCPU whose crash the recording shows. Nothing replaces that one.
     crashed: Option<u8>,
@@ -34,11 +42,21 @@ struct State {
 }
 
 impl Flight {
-    pub fn new(plan: FlightPlan, config: Config, description: Description) -> Result<Self, Error> {
-        let unused = Some(Directory::make(&plan.path)?);
+    pub fn new(
+        plan: FlightPlan,
+        config: Config,
+        destination: Arc<dyn Destination>,
+        description: Description,
+    ) -> Result<Self, Error> {
+        let unused = Some(Directory::begin(destination.clone())?);
         let state = State { unused, crashed: None, frozen: None }.into();
         let rings = (0..description.cpus).map(|_| Mutex::default()).collect();
-        Ok(Self { plan, config, rings, description, state, writing: Mutex::default() })
+        Ok(Self { plan, config, rings, destination, description, state, writing: Mutex::default() })
+    }
+
+    /// An empty one, of the size that suits the rings.
+    pub fn history(&self) -> History {
+        History::new((HISTORY_FACTOR * self.plan.size * self.rings.len()).max(MIN_HISTORY))
     }
 
     pub fn crashed(&self) -> Option<u8> {
@@ -57,35 +75,60 @@ impl Flight {
         lock(&self.state).frozen.is_some()
     }
 
+    /// The rings hold only as much as the notes that are left can explain.
     fn contents(&self, catalogue: &Mutex<Catalogue>) -> Vec<Item> {
         let take = |(cpu, ring): (u8, &Mutex<Option<Ring>>)| {
             let ring = &mut *lock(ring);
             let ring = ring.as_mut()?;
-            let bytes = ring.newest(self.plan.size, ring.tsc);
-            Some(Item::Trace { cpu, tsc: ring.tsc, bytes, account: None })
+            Some((cpu, ring.tsc, ring.newest(self.plan.size, ring.tsc)))
         };
-        let traces: Vec<_> = (0..).zip(&self.rings).filter_map(take).collect();
-        lock(catalogue).notes().into_iter().map(Item::Note).chain(traces).collect()
+        let rings: Vec<_> = (0..).zip(&self.rings).filter_map(take).collect();
+        let Some((lasting, history)) = lock(catalogue).history() else { return Vec::new() };
+        let (mut traces, mut since) = (Vec::new(), u64::MAX);
+        for (cpu, tsc, mut bytes) in rings {
+            if let Some((start, time)) = first_psb_from(&bytes, history.horizon) {
+                bytes.drain(..start);
+                since = since.min(time);
+                traces.push(Item::Trace { cpu, tsc, bytes, account: None });
+            }
+        }
+        lasting.into_iter().chain(history.into_notes(since)).map(Item::Note).chain(traces).collect()
     }
 
     /// Writes out what led up to a crash, or else what the rings hold now.
-    pub fn dump(&self, catalogue: &Mutex<Catalogue>) -> Result<(), Error> {
+    pub fn dump(&self, catalogue: &Mutex<Catalogue>, ending: Ending) -> Result<(), Error> {
         let _alone = lock(&self.writing);
         let mut state = lock(&self.state);
-        let items = match (state.frozen.take(), state.crashed) {
-            (Some(items), _) => items,
+        let (items, ending) = match (state.frozen.take(), state.crashed) {
+            (Some(items), _) => (items, Ending::Complete),
             (None, Some(_)) => return Ok(()),
-            (None, None) => self.contents(catalogue),
+            (None, None) => (self.contents(catalogue), ending),
         };
+        // That directory may have been deleted since.
         let unused = state.unused.take();
-        drop(state);
-        let directory = unused.map_or_else(|| Directory::make(&self.plan.path), Ok)?;
+        drop((state, unused));
+        let directory = Directory::begin(self.destination.clone())?;
         let path = directory.path.clone();
-        let write = || {
-            let mut sink = PerfDirectory::create(directory, self.description.clone())?;
-            items.iter().try_for_each(|item| sink.write(item))?;
-            sink.finish()
-        };
-        write().map_err(Error::file("write the flight recording", &path))
+        let mut sink = PerfDirectory::create(directory, self.description.clone())
+            .map_err(Error::file("write the recording", &path))?;
+        let written =
+            items.iter().try_for_each(|item| sink.write(item)).and_then(|()| sink.finish());
+        output::close(&mut sink, &path, written, ending)
+    }
+}
+
+/// The offset and the time of the first PSB that is no older than `tsc`.
+fn first_psb_from(bytes: &[u8], tsc: u64) -> Option<(usize, u64)> {
+    /// A packet has the low bits of the time.
+    const MASK: u64 = (1 << 56) - 1;
+    let mut start = 0;
+    loop {
+        start += find_psb(&bytes[start..])?;
+        let mut status = Reader::new(&bytes[start..]).take_while(|&it| it != Packet::PsbEnd);
+        let time = status.find_map(|it| if let Packet::Tsc(time) = it { Some(time) } else { None });
+        match time.map(|time| tsc & !MASK | time) {
+            Some(time) if time >= tsc => return Some((start, time)),
+            _ => start += PSB.len(),
+        }
     }
 }

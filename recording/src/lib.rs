@@ -7,8 +7,11 @@
 
 mod branches;
 mod catalogue;
+mod code;
+mod destination;
 mod flight;
 pub mod guest;
+mod history;
 mod landmarks;
 mod note;
 mod observatory;
@@ -16,15 +19,21 @@ mod observer;
 mod output;
 mod perf_data;
 mod plan;
+mod probes;
 mod prospector;
 mod recorder;
 pub mod report;
 mod ring;
+mod tasks;
 mod wire;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use destination::{
+    ClientDestination, Destination, Ending, LocalDestination, receive_with_descriptor,
+    send_with_descriptor, serve_destination,
+};
 pub use observatory::{Confine, Machine, Observatory, Phase, SamplerStats};
 pub use observer::{Observer, Wishes};
 pub use plan::{FlightPlan, Format, OnFull, Plan, RecordPlan, SamplePlan, Settings, Timing};
@@ -50,6 +59,20 @@ pub enum Error {
     /// A recording would replace one that is not finished.
     #[error("{0:?} is still being written, by this run or another; choose another name")]
     InUse(PathBuf),
+    /// Something else has deleted or moved it.
+    #[error(
+        "the recording {0:?} was deleted or moved while it was written; record to a place that is left alone"
+    )]
+    Gone(PathBuf),
+    /// A complete recording could not replace the earlier one.
+    #[error("the new recording stays at {0:?}")]
+    NotInPlace(PathBuf, #[source] Box<Error>),
+    /// The client that makes the files has said so.
+    #[error(transparent)]
+    Client(io::Error),
+    /// A recording has the code of one kernel.
+    #[error("the recording ends where the guest booted again; start another for its new kernel")]
+    Rebooted,
     /// The file cannot be reported on.
     #[error("{path:?} {problem}")]
     Unreadable {
@@ -59,8 +82,11 @@ pub enum Error {
         problem: &'static str,
     },
     /// A stream could not be received.
-    #[error("the stream {0}")]
-    Stream(&'static str),
+    #[error("the stream is not one from `ptvmm ctl record start -`")]
+    NoStream,
+    /// It ended early.
+    #[error("the stream broke off; the recording {0:?} has what came before")]
+    StreamBrokeOff(PathBuf),
     /// A sampler names a function that the guest's kernel lacks.
     #[error("the guest's kernel has no function {0:?}; see its /proc/kallsyms")]
     NoSymbol(String),
@@ -71,6 +97,11 @@ impl Error {
     fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
         let path = path.into();
         move |source| Self::File { action, path, source }
+    }
+
+    fn with_causes(&self) -> String {
+        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |it| it.source());
+        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
     }
 }
 

@@ -1,11 +1,11 @@
 //! What a recording holds besides the trace.
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use x86::PAGE_SIZE;
 
+use crate::code::CodeFile;
 use crate::guest::Task;
 
 pub const PAGE: usize = PAGE_SIZE as usize;
@@ -16,11 +16,20 @@ pub const TAIL: usize = 16;
 /// One version of a page of code.
 #[derive(Debug)]
 pub struct Page {
-    /// Equal for equal bytes, as a rule, and never for others.
+    /// Equal for equal bytes at one place in one file, as a rule, and never for others.
     pub id: u64,
     pub bytes: Box<[u8]>,
-    /// The file that it came from, within that file's own file system, and its offset there.
-    pub file: Option<(PathBuf, u64)>,
+    /// The file that it came from, and its offset there.
+    pub file: Option<(Arc<CodeFile>, u64)>,
+}
+
+/// New bytes for a part of a page.
+#[derive(Clone, Debug)]
+pub struct Patch {
+    /// Within the page.
+    pub range: Range<usize>,
+    /// Those of the range. User code has a tail after them.
+    pub bytes: Box<[u8]>,
 }
 
 #[derive(Clone, Debug)]
@@ -37,9 +46,23 @@ pub enum Fact {
         address: u64,
         page: Arc<Page>,
     },
+    Patch {
+        pid: Option<u32>,
+        address: u64,
+        patch: Patch,
+    },
+    /// The pages of a process are noted again before they next run.
+    Forget {
+        pid: Option<u32>,
+    },
     Runs {
         cpu: u8,
         task: Task,
+    },
+    /// A task has a new name.
+    Comm {
+        task: Task,
+        is_exec: bool,
     },
 }
 
@@ -48,4 +71,16 @@ pub enum Fact {
 pub struct Note {
     pub tsc: u64,
     pub fact: Fact,
+}
+
+impl Note {
+    /// About how much memory it holds.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>()
+            + match &self.fact {
+                Fact::Code { .. } => PAGE,
+                Fact::Patch { patch, .. } => patch.bytes.len(),
+                _ => 0,
+            }
+    }
 }

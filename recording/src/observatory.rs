@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,9 +14,11 @@ use serde::Serialize;
 use sync::lock;
 
 use crate::catalogue::Catalogue;
+use crate::code::HostFiles;
+use crate::destination::{Destination, Directory, Ending, LocalDestination};
 use crate::flight::{CRASH_FUNCTIONS, Flight};
 use crate::guest::{KnownKernel, Ram};
-use crate::output::{Directory, Output, Streams};
+use crate::output::{Buffering, Output, Streams};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Format, OnFull, Plan, RecordPlan, SamplePlan};
 use crate::recorder::Recording;
@@ -98,7 +100,12 @@ pub struct Observatory {
     pub(crate) sample_output: Option<Output>,
     /// Changes whenever observers must look at what is wanted of them.
     pub(crate) generation: AtomicU64,
+    /// How many times the guest has started another kernel.
+    pub(crate) reboots: AtomicU64,
+    /// Its recording and its samples end there.
+    pub(crate) has_outlived_kernel: AtomicBool,
     phase: AtomicU8,
+    is_discarded: AtomicBool,
     failure: Mutex<Option<Error>>,
     /// When a recording was first seen to be under way.
     seen_running: Mutex<Option<Instant>>,
@@ -107,8 +114,10 @@ pub struct Observatory {
 impl Observatory {
     /// Creates the files, so that a bad path costs no run.
     pub fn new(plan: Plan, machine: Machine, phase: Phase) -> Result<Arc<Self>, Error> {
-        let recording =
-            plan.record.clone().map(|plan| start_recording(plan, &machine)).transpose()?;
+        let start = |record: RecordPlan| {
+            start_recording(Directory::begin(destination(&plan, &record.path))?, record, &machine)
+        };
+        let recording = plan.record.clone().map(start).transpose()?;
         Self::with(recording, plan, machine, phase)
     }
 
@@ -124,7 +133,7 @@ impl Observatory {
         let plan = RecordPlan { on_full: OnFull::Drop, format: Format::Perf, ..plan };
         let client = Client::new(socket, preamble, &machine, &plan.settings);
         let client = client.map_err(Error::file("write the recording", &plan.path))?;
-        let output = Output::start(client, &plan.path, plan.buffer, plan.rate, &machine)?;
+        let output = Output::start(client, &plan.path, plan.buffering(), &machine)?;
         Self::with(Some(recording(plan, output, &machine)), Plan::default(), machine, phase)
     }
 
@@ -134,27 +143,40 @@ impl Observatory {
         machine: Machine,
         phase: Phase,
     ) -> Result<Arc<Self>, Error> {
-        let flight = plan.flight.map(|plan| {
-            let config =
-                plan.settings.config(machine.clock, (plan.size / 16).min(RECORDING_PSB_PERIOD));
-            Flight::new(plan, config, Description::new(&machine, Some(config), Vec::new()))
+        let flight = plan.flight.clone().map(|flight| {
+            let period = (flight.size / 16).min(RECORDING_PSB_PERIOD);
+            let config = flight.settings.config(machine.clock, period);
+            let (destination, description) = (
+                destination(&plan, &flight.path),
+                Description::new(&machine, Some(config), Vec::new()),
+            );
+            Flight::new(flight, config, destination, description)
         });
         let (samplers, tracers) = share_tracers(&plan.samplers, machine.clock);
         let sample_output = (!samplers.is_empty()).then(|| {
-            let directory = Directory::make(&plan.sample_file)?;
+            let directory = Directory::begin(destination(&plan, &plan.sample_file))?;
             let path = directory.path.clone();
             let description =
                 Description::new(&machine, tracers.first().map(|it| it.0), plan.samplers);
             let sink = PerfDirectory::create(directory, description)
                 .map_err(Error::file("write in", &path))?;
-            Output::start(sink, &path, SAMPLE_BUFFER, None, &machine)
+            let buffering =
+                Buffering { capacity: SAMPLE_BUFFER, rate: None, on_full: OnFull::Drop };
+            Output::start(sink, &path, buffering, &machine)
         });
         let (flight, sample_output) = (flight.transpose()?, sample_output.transpose()?);
-        let with_code =
-            recording.iter().filter(|it| it.plan.format == Format::Perf).map(|it| &it.output);
-        let outputs = with_code.chain(&sample_output).cloned().collect();
+        let with_code = recording.clone().filter(|it| it.plan.format == Format::Perf);
+        let copies_files = flight.is_some()
+            || sample_output.is_some()
+            || with_code.as_ref().is_some_and(|it| it.output.may_be_waited_for());
+        let host_files = machine.shares.first().filter(|_| copies_files).map(|share| {
+            HostFiles::start(&machine).map_err(Error::file("start a thread for", share))
+        });
+        let (host_files, history) = (host_files.transpose()?, flight.as_ref().map(Flight::history));
+        let catalogue =
+            Catalogue::new(&machine, host_files, history, with_code, sample_output.clone());
         Ok(Arc::new(Self {
-            catalogue: Catalogue::new(&machine, flight.is_some(), outputs).into(),
+            catalogue: catalogue.into(),
             machine,
             recording,
             flight,
@@ -162,7 +184,10 @@ impl Observatory {
             tracers,
             sample_output,
             generation: 1.into(),
+            reboots: 0.into(),
+            has_outlived_kernel: false.into(),
             phase: (phase as u8).into(),
+            is_discarded: false.into(),
             failure: Mutex::default(),
             seen_running: Mutex::default(),
         }))
@@ -175,12 +200,39 @@ impl Observatory {
     }
 
     pub(crate) fn covers(&self, from_boot: bool) -> bool {
-        from_boot || self.phase.load(SeqCst) == Phase::During as u8
+        (from_boot || self.phase.load(SeqCst) == Phase::During as u8)
+            && !self.has_outlived_kernel.load(SeqCst)
+    }
+
+    /// Hears that the guest has started another kernel, or the same at another address.
+    pub(crate) fn note_reboot(&self) {
+        let has_kernel = |it: &Arc<Recording>| it.plan.format == Format::Perf && it.config.kernel;
+        if self.sample_output.is_some() || self.recording.as_ref().is_some_and(has_kernel) {
+            self.has_outlived_kernel.store(true, SeqCst);
+            self.fail(Error::Rebooted);
+        }
+        self.reboots.fetch_add(1, SeqCst);
+        self.generation.fetch_add(1, SeqCst);
+    }
+
+    /// Says that the command could not be started, so that its recordings replace no earlier ones.
+    pub fn discard(&self) {
+        self.is_discarded.store(true, SeqCst);
+    }
+
+    /// That of a recording that began with the boot, or with the command.
+    fn ending(&self, from_boot: bool) -> Ending {
+        let has_begun = from_boot || self.phase.load(SeqCst) != Phase::Before as u8;
+        if has_begun && !self.is_discarded.load(SeqCst) {
+            Ending::Complete
+        } else {
+            Ending::Discarded
+        }
     }
 
     /// Writes the flight recorder's rings out, unless it has written those of a crash.
     pub fn dump(&self) -> Result<(), Error> {
-        self.flight.iter().try_for_each(|flight| flight.dump(&self.catalogue))
+        self.flight.iter().try_for_each(|flight| flight.dump(&self.catalogue, self.ending(true)))
     }
 
     /// Writes out what a crash has left. Is to be called several times a second, by no vCPU.
@@ -189,6 +241,9 @@ impl Observatory {
         if self.flight.as_ref().is_some_and(Flight::is_due) {
             self.dump().unwrap_or_else(|error| self.fail(error));
         }
+        if self.has_outlived_kernel.load(SeqCst) || self.outputs().any(Output::has_failed) {
+            return true;
+        }
         self.recording.as_ref().is_some_and(|it| {
             let is_running = it.began.load(Relaxed) != u64::MAX;
             let age = is_running
@@ -196,7 +251,7 @@ impl Observatory {
             let is_late = age
                 .zip(it.plan.duration)
                 .is_some_and(|(age, limit)| age.saturating_sub(limit) > IDLE_GRACE);
-            is_late || it.is_over.load(Relaxed) || it.output.has_failed()
+            is_late || it.is_over.load(Relaxed)
         })
     }
 
@@ -224,7 +279,13 @@ impl Observatory {
     /// Completes every file. The observers should have [finished](crate::Observer::finish).
     pub fn finish(&self) -> Result<(), Error> {
         self.dump().unwrap_or_else(|error| self.fail(error));
-        self.outputs().filter_map(|output| output.close().err()).for_each(|error| self.fail(error));
+        let recording = self.recording.iter().map(|it| (&it.output, it.plan.from_boot));
+        let samples_from_boot = self.samplers.iter().any(|it| it.plan.from_boot);
+        for (output, from_boot) in
+            recording.chain(self.sample_output.iter().zip([samples_from_boot]))
+        {
+            output.close(self.ending(from_boot)).unwrap_or_else(|error| self.fail(error));
+        }
         lock(&self.failure).take().map_or(Ok(()), Err)
     }
 
@@ -240,18 +301,27 @@ impl Observatory {
     }
 }
 
-fn start_recording(plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>, Error> {
-    let directory = Directory::make(&plan.path)?;
+fn destination(plan: &Plan, path: &Path) -> Arc<dyn Destination> {
+    match &plan.client {
+        Some(client) => client.clone(),
+        None => Arc::new(LocalDestination::new(path)),
+    }
+}
+
+fn start_recording(
+    directory: Directory,
+    plan: RecordPlan,
+    machine: &Machine,
+) -> Result<Arc<Recording>, Error> {
     let (path, config) =
         (directory.path.clone(), plan.settings.config(machine.clock, RECORDING_PSB_PERIOD));
-    let (buffer, rate, failed) = (plan.buffer, plan.rate, Error::file("write in", &path));
+    let (buffering, failed) = (plan.buffering(), Error::file("write in", &path));
     let output = match plan.format {
         Format::Perf => {
-            let sink = PerfDirectory::create(
-                directory,
-                Description::new(machine, Some(config), Vec::new()),
-            );
-            Output::start(sink.map_err(failed)?, &path, buffer, rate, machine)
+            let mut description = Description::new(machine, Some(config), Vec::new());
+            description.omits_unused_symbols |= plan.max_size.is_some();
+            let sink = PerfDirectory::create(directory, description);
+            Output::start(sink.map_err(failed)?, &path, buffering, machine)
         }
         format => {
             let sink = Streams::create(
@@ -259,7 +329,7 @@ fn start_recording(plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>
                 machine.cpus,
                 if format == Format::Raw { "pt" } else { "txt" },
             );
-            Output::start(sink.map_err(failed)?, &path, buffer, rate, machine)
+            Output::start(sink.map_err(failed)?, &path, buffering, machine)
         }
     }?;
     Ok(recording(plan, output, machine))
@@ -267,13 +337,23 @@ fn start_recording(plan: RecordPlan, machine: &Machine) -> Result<Arc<Recording>
 
 fn recording(mut plan: RecordPlan, output: Output, machine: &Machine) -> Arc<Recording> {
     let config = plan.settings.config(machine.clock, RECORDING_PSB_PERIOD);
-    plan.watermark =
-        plan.watermark.min(plan.max_size.map_or(usize::MAX, |size| size as usize / 16));
+    let reserve = plan.max_size.map(|size| size / Recording::RESERVE / u64::from(machine.cpus));
+    plan.watermark = plan.watermark.min(reserve.map_or(usize::MAX, |it| it as usize));
     let duration =
         plan.duration.map_or(u64::MAX, |it| (it.as_secs_f64() * machine.tsc_hz as f64) as u64);
-    let (size, is_over) = Default::default();
+    let (trace_size, size, is_over) = Default::default();
     let (patience, began) = (machine.tsc_hz / 10, u64::MAX.into());
-    Arc::new(Recording { plan, config, output, patience, duration, began, size, is_over })
+    Arc::new(Recording {
+        plan,
+        config,
+        output,
+        patience,
+        duration,
+        began,
+        trace_size,
+        size,
+        is_over,
+    })
 }
 
 /// Samplers with equal settings share a ring, which is as large as the largest needs.

@@ -6,20 +6,18 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use pt::encoder::Config;
 use pt::flow::{Batch, Demand, Event, Place};
 use sync::lock;
-use x86::{PAGE_SIZE, VcpuState};
+use x86::{Gpr, PAGE_SIZE, VcpuState};
 
-use crate::flight::CRASH_FUNCTIONS;
-use crate::guest::{Linux, Task};
+use crate::guest::{KERNEL_MAP, Linux, Task, is_kernel_address};
 use crate::landmarks::{Landmark, Landmarks};
 use crate::output::{Item, Sample};
 use crate::plan::Format;
+use crate::probes::{self, Probe};
 use crate::prospector::Prospector;
 use crate::recorder::Recorder;
 use crate::ring::Ring;
+use crate::tasks::CurrentTask;
 use crate::{Error, Observatory};
-
-/// Added to the page number of its CR3, this is the pid of a process whose own is not known.
-const UNKNOWN_PIDS: u32 = 1 << 30;
 
 /// What an observer needs of whatever runs its vCPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,18 +45,22 @@ pub struct Observer {
     rings: Vec<Option<Ring>>,
     /// Absent until it has been looked for.
     linux: Option<Option<Arc<Linux>>>,
-    task: Task,
-    /// The address of the task's structure, where that was read, and its last user CR3.
-    task_address: u64,
-    task_slot: Option<u64>,
-    user_cr3: u64,
+    /// How many reboots that has seen, and whether there may have been another since.
+    reboots: u64,
+    has_left_kernel: bool,
+    current: CurrentTask,
+    /// The task that the catalogue has for this vCPU, and whether another may run by now.
+    noted: Option<Task>,
+    has_switched: bool,
+    /// Those of the consumers, and whether any traces where the vCPU is.
+    configs: Vec<Config>,
+    is_traced: bool,
     /// When decoders were last made to catch up.
     synchronised: u64,
     /// Present while flow comes from the host's PT.
     prospector: Option<Prospector>,
     landmarks: Landmarks,
-    /// Each probe's address, with its sampler and the entries until its next sample, or else a crash.
-    probes: Vec<(u64, Option<(usize, u64)>)>,
+    probes: Vec<(u64, Probe)>,
 }
 
 impl Observer {
@@ -73,10 +75,13 @@ impl Observer {
             follows_tasks: false,
             recorder: None,
             linux: None,
-            task: Task::default(),
-            task_address: 0,
-            task_slot: None,
-            user_cr3: 0,
+            reboots: 0,
+            has_left_kernel: false,
+            current: CurrentTask::default(),
+            noted: None,
+            has_switched: true,
+            configs: Vec::new(),
+            is_traced: false,
             synchronised: 0,
             prospector: None,
             landmarks: Landmarks::default(),
@@ -142,39 +147,24 @@ impl Observer {
         let code =
             format == Some(Format::Perf) || configs.len() > format.iter().len() || has_functions;
         self.follows_tasks = code;
+        let software_cpu = has_functions
+            || format == Some(Format::Branches)
+            || !configs.iter().all(pt::host::can_serve);
+        self.configs = configs;
         if code {
             self.find_linux(state);
             self.follow_task(Some(&place), tsc);
         }
         self.generation = generation;
-        self.place_probes(&samplers)?;
-        let software_cpu = has_functions
-            || format == Some(Format::Branches)
-            || !configs.iter().all(pt::host::can_serve);
+        if let Some(linux) = &self.linux {
+            self.probes = probes::place(&shared, linux.as_deref(), code, &samplers, &self.probes)?;
+        }
         Ok(Wishes {
             code,
             probes: self.probes.iter().map(|probe| probe.0).collect(),
             software_cpu,
             samplers,
         })
-    }
-
-    fn place_probes(&mut self, running: &[bool]) -> Result<(), Error> {
-        let Some(linux) = &self.linux else { return Ok(()) };
-        let symbol = |name: &str| linux.as_ref()?.symbol(name);
-        let old = std::mem::take(&mut self.probes);
-        if self.shared.flight.is_some() {
-            self.probes
-                .extend(CRASH_FUNCTIONS.into_iter().filter_map(|name| Some((symbol(name)?, None))));
-        }
-        for (index, sampler) in self.shared.samplers.iter().enumerate().filter(|it| running[it.0]) {
-            if let Some(name) = &sampler.plan.function {
-                let address = symbol(name).ok_or_else(|| Error::NoSymbol(name.clone()))?;
-                let counting = old.iter().find_map(|probe| probe.1.filter(|it| it.0 == index));
-                self.probes.push((address, counting.or(Some((index, sampler.plan.period)))));
-            }
-        }
-        Ok(())
     }
 
     /// What the consumers want of the source of flow.
@@ -221,12 +211,12 @@ impl Observer {
         }
         self.each_ring(|ring| ring.flow(batch));
         if self.follows_tasks {
-            let before = self.task.pid;
+            let before = self.current.task.pid;
             self.follow_task(batch.end.destination(), batch.tsc);
             if let Some(prospector) = &mut self.prospector {
                 prospector.flow(
                     &batch,
-                    [before, self.task.pid],
+                    [before, self.current.task.pid],
                     &*self.shared.machine.ram,
                     &self.shared.catalogue,
                 );
@@ -241,12 +231,12 @@ impl Observer {
         }
         self.find_linux(state);
         self.prospector.get_or_insert_with(|| Prospector::new(tsc));
-        self.task_slot = None;
+        self.current = CurrentTask::default();
         self.follow_task(Some(&Place::of(state)), tsc);
         if let Some(prospector) = &mut self.prospector {
             prospector.resume(
                 state,
-                self.task.pid,
+                self.current.task.pid,
                 &*self.shared.machine.ram,
                 &self.shared.catalogue,
             );
@@ -268,11 +258,37 @@ impl Observer {
 
     /// Hears that code in `page` is about to run. All flow must have been delivered.
     pub fn runs_code(&mut self, state: &VcpuState, page: u64, tsc: u64) {
+        // A kernel starts in the lower half, as does each further processor.
+        if state.cpl() == 0 && !is_kernel_address(page) {
+            self.has_left_kernel = true;
+        } else if page >= KERNEL_MAP
+            && std::mem::take(&mut self.has_left_kernel)
+            && lock(&self.shared.catalogue).check_kernel(state, tsc)
+        {
+            self.shared.note_reboot();
+        }
+        if self.shared.has_outlived_kernel.load(Relaxed) {
+            return self.recorder.take().into_iter().for_each(Recorder::finish);
+        }
         self.find_linux(state);
-        let since = lock(&self.shared.catalogue).note_code(state, self.task.pid, page, tsc);
+        // The kernel's pages are not announced again in an address space that is traced.
+        let may_be_traced = |it: &Config| if state.cpl() == 0 { it.kernel } else { it.user };
+        if !self.configs.iter().any(may_be_traced) || state.cpl() != 0 && !self.is_traced {
+            return;
+        }
+        let since = self.note_code(state, page, tsc);
         if since.is_some_and(|since| since > self.synchronised || since == tsc) {
             self.synchronise(tsc);
         }
+    }
+
+    fn note_code(&self, state: &VcpuState, page: u64, tsc: u64) -> Option<u64> {
+        let mut catalogue = lock(&self.shared.catalogue);
+        let since = catalogue.note_code(state, self.current.process(), page, tsc);
+        if catalogue.take_forgotten() {
+            self.shared.generation.fetch_add(1, SeqCst);
+        }
+        since
     }
 
     /// Makes decoders catch up with what has been noted.
@@ -287,14 +303,43 @@ impl Observer {
         for index in 0..self.probes.len() {
             match &mut self.probes[index] {
                 (address, _) if *address != state.rip => {}
-                (_, None) => self.crash(),
-                (_, Some((_, left @ 2..))) => *left -= 1,
-                (_, Some((sampler, left))) => {
+                (_, Probe::Crash) => self.crash(),
+                (_, Probe::Switch) => self.switch_to(state[Gpr::Rsi], tsc),
+                (_, Probe::Comm) => self.rename(state[Gpr::Rdi], state[Gpr::Rsi] as u8 != 0, tsc),
+                (_, Probe::Exit) => self.exit(state[Gpr::Rdi], tsc),
+                (_, Probe::Sample { left: left @ 2.., .. }) => *left -= 1,
+                (_, Probe::Sample { sampler, left }) => {
                     let sampler = *sampler;
                     *left = self.shared.samplers[sampler].plan.period;
                     self.sample(sampler, 1, state, tsc);
                 }
             }
+        }
+    }
+
+    fn switch_to(&mut self, task: u64, tsc: u64) {
+        self.update_task(|current, linux| current.switch(linux, task));
+        if self.is_traced && self.note_task(tsc) {
+            self.synchronise(tsc);
+        }
+    }
+
+    fn rename(&mut self, task: u64, is_exec: bool, tsc: u64) {
+        let Some(task) = self.linux().and_then(|linux| linux.task(task)) else { return };
+        lock(&self.shared.catalogue).note_comm(task, is_exec, self.is_traced, tsc);
+        // A thread that calls exec takes the number of its process.
+        self.update_task(CurrentTask::read);
+        if self.is_traced {
+            self.note_task(tsc);
+            self.synchronise(tsc);
+        }
+    }
+
+    fn exit(&self, task: u64, tsc: u64) {
+        if let Some(task) =
+            self.linux().filter(|it| it.has_exited(task)).and_then(|it| it.task(task))
+        {
+            lock(&self.shared.catalogue).forget(Some(task.pid), tsc);
         }
     }
 
@@ -312,18 +357,15 @@ impl Observer {
         };
         self.find_linux(state);
         self.follow_task(Some(&place), tsc);
-        // With no trace, nothing else would name the file at the address.
-        lock(&shared.catalogue).note_code(
-            state,
-            self.task.pid,
-            place.ip & !(PAGE_SIZE - 1),
-            tsc.saturating_sub(8),
-        );
-        let linux = self.linux.iter().flatten().next().filter(|_| place.cpl == 0);
+        // With no trace, nothing else would name the task, or the file at the address.
+        self.has_switched = true;
+        self.note_task(tsc);
+        self.note_code(state, place.ip & !(PAGE_SIZE - 1), tsc.saturating_sub(8));
+        let linux = self.linux().filter(|_| place.cpl == 0);
         let call_chain = linux.map(|linux| linux.call_chain(state)).unwrap_or_default();
         let ring = own.tracer.and_then(|tracer| self.rings[tracer].as_mut());
         let trace = ring.map(|ring| ring.newest(own.plan.size, tsc)).unwrap_or_default();
-        let (task, Place { ip, cr3, cpl, .. }) = (self.task.clone(), place);
+        let (task, Place { ip, cr3, cpl, .. }) = (self.current.task.clone(), place);
         let sample =
             Sample { sampler, cpu, tsc, task, ip, cr3, in_kernel: cpl == 0, call_chain, trace };
         let item = Item::Sample(sample.into());
@@ -352,51 +394,65 @@ impl Observer {
         }
     }
 
+    fn linux(&self) -> Option<&Linux> {
+        self.linux.as_ref()?.as_deref()
+    }
+
     fn find_linux(&mut self, state: &VcpuState) {
+        let reboots = self.shared.reboots.load(SeqCst);
+        if std::mem::replace(&mut self.reboots, reboots) != reboots {
+            (self.linux, self.current, self.noted, self.probes) = Default::default();
+        }
         if self.linux.is_none() {
             self.linux = lock(&self.shared.catalogue).linux(state).cloned();
             self.generation = if self.linux.is_some() { 0 } else { self.generation };
-            self.landmarks =
-                self.linux.iter().flatten().next().map(|it| Landmarks::of(it)).unwrap_or_default();
+            self.landmarks = self.linux().map(Landmarks::of).unwrap_or_default();
         }
     }
 
-    /// Notes the running task if it has changed, as it may have with the vCPU at a new `place`.
+    /// Notes the running task if it has changed, as it may have with the vCPU at a new `place`. One
+    /// that runs no traced code is left out.
     #[inline]
     fn follow_task(&mut self, place: Option<&Place>, tsc: u64) {
-        let user_cr3 =
-            place.filter(|place| place.cpl != 0).map_or(self.user_cr3, |place| place.cr3);
-        let address = self.running_task().unwrap_or(0);
-        // The slot moves while Linux boots, before any user code has run.
-        let is_settled = self.task_slot.is_some() && self.user_cr3 != 0 || place.is_none();
-        if (address, user_cr3) != (self.task_address, self.user_cr3) || !is_settled {
-            self.user_cr3 = user_cr3;
-            self.identify_task(tsc);
+        let cpu = self.cpu;
+        self.update_task(|current, linux| current.poll(linux, cpu, place));
+        if let Some(place) = place {
+            self.is_traced = self.configs.iter().any(|config| config.traces(place));
+        }
+        if self.is_traced {
+            self.note_task(tsc);
         }
     }
 
+    /// `update` says whether the task has changed.
     #[inline]
-    fn running_task(&self) -> Option<u64> {
-        let mut word = [0; 8];
-        self.shared.machine.ram.read(self.task_slot?, &mut word).map(|()| u64::from_le_bytes(word))
-    }
-
-    fn identify_task(&mut self, tsc: u64) {
+    fn update_task(&mut self, update: impl FnOnce(&mut CurrentTask, Option<&Linux>) -> bool) {
         // By the time that the host's PT gives flow, another task may be running.
         let linux = self.linux.iter().flatten().next().filter(|_| self.prospector.is_none());
-        self.task_slot = linux.and_then(|linux| linux.current_task_slot(self.cpu));
-        self.task_address = self.running_task().unwrap_or(0);
-        let task = linux.and_then(|linux| linux.task(self.task_address)).unwrap_or_else(|| {
-            let pid = UNKNOWN_PIDS | (self.user_cr3 / PAGE_SIZE) as u32;
-            Task { pid, tid: pid, name: format!("cr3-{:x}", self.user_cr3).into() }
-        });
-        if task != self.task {
+        let pid = self.current.task.pid;
+        if update(&mut self.current, linux.map(|it| &**it)) {
+            self.has_switched = true;
             // The pages of a child of vfork are new to it, though no CR3 has changed.
-            if task.pid != self.task.pid && self.follows_tasks && self.prospector.is_none() {
+            if self.current.task.pid != pid && self.follows_tasks && self.prospector.is_none() {
                 self.generation = 0;
             }
-            self.task = task.clone();
-            lock(&self.shared.catalogue).note_task(self.cpu, task, tsc);
         }
+    }
+
+    /// Says whether the task was news.
+    #[inline]
+    fn note_task(&mut self, tsc: u64) -> bool {
+        if !self.has_switched {
+            return false;
+        }
+        // Another vCPU may have renamed it since the switch.
+        self.update_task(CurrentTask::read);
+        self.has_switched = false;
+        let is_news = self.noted.as_ref() != Some(&self.current.task);
+        if is_news {
+            self.noted = Some(self.current.task.clone());
+            lock(&self.shared.catalogue).note_task(self.cpu, self.current.task.clone(), tsc);
+        }
+        is_news
     }
 }

@@ -2,9 +2,13 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pt::encoder::{Clock, Config, Range, Ranges};
+
+use crate::ClientDestination;
+use crate::output::Buffering;
 
 /// Everything that the host observes of one machine.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +21,8 @@ pub struct Plan {
     pub samplers: Vec<SamplePlan>,
     /// Where.
     pub sample_file: PathBuf,
+    /// Who makes the files, for a plan with one path that is not ours to write.
+    pub client: Option<Arc<ClientDestination>>,
 }
 
 /// The finest timing packets in a trace. Each includes those before it.
@@ -147,6 +153,10 @@ impl RecordPlan {
             on_full: OnFull::Stall,
             rate: None,
         }
+    }
+
+    pub(crate) fn buffering(&self) -> Buffering {
+        Buffering { capacity: self.buffer, rate: self.rate, on_full: self.on_full }
     }
 }
 

@@ -11,7 +11,7 @@ use pt::flow::{Batch, Event, Kind};
 use sync::lock;
 use x86::{PAGE_SIZE, VcpuState};
 
-use crate::catalogue::Catalogue;
+use crate::catalogue::{Catalogue, Process};
 use crate::guest::{Ram, Space};
 
 /// How far to look to each side: as far as a fault maps pages, and in a part of an address space
@@ -106,9 +106,10 @@ impl Prospector {
             self.put_off.insert(page);
             return;
         }
+        let process = Process { pid, task: 0 };
         // A page that is not there yet is looked at again after its fault. One that is no longer there
         // is most often that of a fork, which has run another program since.
-        let Some(since) = catalogue.note_code(&self.state, pid, page, self.tsc) else {
+        let Some(since) = catalogue.note_code(&self.state, process, page, self.tsc) else {
             return catalogue.inherit(pid, page, self.tsc);
         };
         self.recent[slot] = page;
@@ -127,7 +128,8 @@ impl Prospector {
                     let page = page.wrapping_add_signed(direction * distance as i64);
                     was_news = space.is_executable(page)
                         && !catalogue.has_page_of_image(page)
-                        && catalogue.note_code(&self.state, pid, page, self.tsc) == Some(self.tsc);
+                        && catalogue.note_code(&self.state, process, page, self.tsc)
+                            == Some(self.tsc);
                 }
             }
         }

@@ -9,7 +9,9 @@ use pt::flow::{Batch, Event, Place};
 use pt::ledger::{Account, Cause};
 
 use crate::branches::Branches;
+use crate::note::Note;
 use crate::output::{Item, Output};
+use crate::perf_data::PerfDirectory;
 use crate::plan::{Format, OnFull, RecordPlan};
 
 /// What the vCPUs share of a recording.
@@ -23,9 +25,33 @@ pub struct Recording {
     pub duration: u64,
     /// The time of the first batch. Finding the kernel's symbols comes before that, and takes a while.
     pub began: AtomicU64,
+    /// That of its trace, and that of all of it.
+    pub trace_size: AtomicU64,
     pub size: AtomicU64,
     /// It has reached its size or its duration.
     pub is_over: AtomicBool,
+}
+
+impl Recording {
+    /// The part of `max-size` that is left for the trace that the vCPUs have yet to pass on.
+    pub const RESERVE: u64 = 16;
+
+    /// How much more it may grow.
+    pub fn room(&self) -> u64 {
+        let limit = self.plan.max_size.map_or(u64::MAX, |size| size - size / Self::RESERVE);
+        limit.saturating_sub(self.size.load(Relaxed))
+    }
+
+    pub fn grow(&self, bytes: u64) {
+        self.size.fetch_add(bytes, Relaxed);
+        if self.room() == 0 {
+            self.is_over.store(true, Relaxed);
+        }
+    }
+
+    pub fn grow_by_note(&self, note: &Note) {
+        self.grow(PerfDirectory::size_of(note, self.output.path().as_os_str().len()) as u64);
+    }
 }
 
 enum Writer {
@@ -142,7 +168,7 @@ impl Recorder {
     }
 
     fn pass_on(&mut self, on_full: OnFull) {
-        let Recording { plan, output, size, is_over, .. } = &*self.recording;
+        let Recording { plan, output, trace_size, is_over, .. } = &*self.recording;
         let began = std::mem::replace(&mut self.piece_began, self.tsc);
         if self.piece.is_empty() {
             return;
@@ -154,9 +180,10 @@ impl Recorder {
         if on_full == OnFull::Drop && !output.takes(&item) {
             return self.drop_piece(len, began);
         }
-        if size.fetch_add(len, Relaxed) + len > plan.max_size.unwrap_or(u64::MAX) {
+        if trace_size.fetch_add(len, Relaxed) + len > plan.max_size.unwrap_or(u64::MAX) {
             return is_over.store(true, Relaxed);
         }
+        self.recording.grow(len);
         if let Some(bytes) = self.dropped.take() {
             self.account.close_gap(began);
             output.push(Item::Gap { cpu, tsc: began, cause: Cause::SinkTooSlow, bytes });

@@ -3,10 +3,12 @@
 //! After [`MAGIC`] come frames: a 32-bit little-endian length, and then a [`Header`] or a [`Message`] in Borsh.
 
 use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Component, Path};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,9 +17,11 @@ use pt::encoder::Clock;
 use pt::ledger::Cause;
 use sync::lock;
 
+use crate::code::CodeFile;
+use crate::destination::{Directory, Ending, LocalDestination};
 use crate::guest::Task;
-use crate::note::{Fact, Note, PAGE, Page, TAIL};
-use crate::output::{CutOff, Directory, Item, Sink};
+use crate::note::{Fact, Note, PAGE, Page, Patch, TAIL};
+use crate::output::{self, CutOff, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
 use crate::plan::{Settings, Timing};
 use crate::{Error, Machine};
@@ -52,6 +56,16 @@ enum Message<'a> {
     ModuleSymbols(Cow<'a, str>),
     Code { tsc: u64, pid: Option<u32>, address: u64, id: u64, bytes: Cow<'a, [u8]> },
     Runs { tsc: u64, cpu: u8, pid: u32, tid: u32, name: Cow<'a, str> },
+    CodeInFile { tsc: u64, pid: u32, address: u64, id: u64, bytes: Cow<'a, [u8]>, file: InFile<'a> },
+    Patch { tsc: u64, pid: Option<u32>, address: u64, range: Range<u16>, bytes: Cow<'a, [u8]> },
+    Comm { tsc: u64, pid: u32, tid: u32, name: Cow<'a, str>, is_exec: bool },
+}
+
+#[derive(BorshSerialize, BorshDeserialize)]
+struct InFile<'a> {
+    key: u64,
+    path: Cow<'a, [u8]>,
+    offset: u64,
 }
 
 impl<'a> Message<'a> {
@@ -71,7 +85,23 @@ impl<'a> Message<'a> {
                 },
                 Fact::ModuleSymbols(ref listing) => Self::ModuleSymbols(Cow::Borrowed(listing)),
                 Fact::Code { pid, address, ref page } => {
-                    Self::Code { tsc, pid, address, id: page.id, bytes: Cow::Borrowed(&page.bytes) }
+                    let (id, bytes) = (page.id, Cow::Borrowed(&*page.bytes));
+                    match pid.zip(page.file.as_ref()) {
+                        Some((pid, &(ref file, offset))) => {
+                            let path = file.path.as_os_str().as_bytes().into();
+                            let file = InFile { key: file.key, path, offset };
+                            Self::CodeInFile { tsc, pid, address, id, bytes, file }
+                        }
+                        None => Self::Code { tsc, pid, address, id, bytes },
+                    }
+                }
+                Fact::Patch { pid, address, patch: Patch { ref range, ref bytes } } => {
+                    let range = range.start as u16..range.end as u16;
+                    Self::Patch { tsc, pid, address, range, bytes: Cow::Borrowed(bytes) }
+                }
+                Fact::Forget { .. } => return None,
+                Fact::Comm { task: Task { pid, tid, ref name }, is_exec } => {
+                    Self::Comm { tsc, pid, tid, name: Cow::Borrowed(name), is_exec }
                 }
                 Fact::Runs { cpu, task: Task { pid, tid, ref name } } => {
                     Self::Runs { tsc, cpu, pid, tid, name: Cow::Borrowed(name) }
@@ -85,6 +115,7 @@ impl<'a> Message<'a> {
     fn into_item(self, cpus: u8) -> Option<Item> {
         const MAX_IMAGE: u64 = 1 << 30;
         let note = |tsc, fact| Item::Note(Note { tsc, fact });
+        let is_page = |address: u64| address.is_multiple_of(PAGE as u64);
         Some(match self {
             Self::Trace { cpu, tsc, bytes } if cpu < cpus => {
                 Item::Trace { cpu, tsc, bytes: bytes.into(), account: None }
@@ -105,13 +136,38 @@ impl<'a> Message<'a> {
             }
             Self::ModuleSymbols(listing) => note(0, Fact::ModuleSymbols(listing.into())),
             Self::Code { tsc, pid, address, id, bytes }
-                if bytes.len() == PAGE + TAIL && address.is_multiple_of(PAGE as u64) =>
+                if bytes.len() == PAGE + TAIL && is_page(address) =>
             {
                 let page = Page { id, bytes: bytes.into(), file: None }.into();
                 note(tsc, Fact::Code { pid, address, page })
             }
             Self::Runs { tsc, cpu, pid, tid, name } if cpu < cpus && name.len() < 256 => {
                 note(tsc, Fact::Runs { cpu, task: Task { pid, tid, name: name.into() } })
+            }
+            Self::CodeInFile {
+                tsc,
+                pid,
+                address,
+                id,
+                bytes,
+                file: InFile { key, path, offset },
+            } if bytes.len() == PAGE + TAIL && is_page(address) => {
+                let path = Path::new(OsStr::from_bytes(&path));
+                path.components().all(|it| matches!(it, Component::Normal(_))).then_some(())?;
+                let file = CodeFile { key, path: path.into(), ..CodeFile::default() };
+                let page = Page { id, bytes: bytes.into(), file: Some((file.into(), offset)) };
+                note(tsc, Fact::Code { pid: Some(pid), address, page: page.into() })
+            }
+            Self::Patch { tsc, pid, address, range, bytes }
+                if is_page(address) && usize::from(range.end) <= PAGE && !range.is_empty() =>
+            {
+                (bytes.len() == range.len() + pid.map_or(0, |_| TAIL)).then_some(())?;
+                let patch =
+                    Patch { range: range.start.into()..range.end.into(), bytes: bytes.into() };
+                note(tsc, Fact::Patch { pid, address, patch })
+            }
+            Self::Comm { tsc, pid, tid, name, is_exec } if name.len() < 256 => {
+                note(tsc, Fact::Comm { task: Task { pid, tid, name: name.into() }, is_exec })
             }
             _ => return None,
         })
@@ -198,25 +254,24 @@ pub fn receive(stream: impl Read, path: &Path) -> Result<(), Error> {
     let (mut stream, mut magic) = (BufReader::new(stream), [0; MAGIC.len()]);
     let is_ours = stream.read_exact(&mut magic).is_ok() && magic == MAGIC;
     let description = is_ours.then(|| describe(&read_frame(&mut stream)?)).flatten();
-    let description =
-        description.ok_or(Error::Stream("is not one from `ptvmm ctl record start -`"))?;
-    let directory = Directory::make(path)?;
+    let description = description.ok_or(Error::NoStream)?;
+    let directory = Directory::begin(Arc::new(LocalDestination::new(path)))?;
     let (path, cpus) = (directory.path.clone(), description.cpus);
-    let write = || {
-        let mut sink = PerfDirectory::create(directory, description)?;
-        let is_whole = loop {
-            match read_frame(&mut stream) {
-                Some(Message::End) => break true,
-                message => match message.and_then(|it| it.into_item(cpus)) {
-                    Some(item) => sink.write(&item)?,
-                    None => break false,
-                },
-            }
-        };
-        sink.finish().map(|()| is_whole)
-    };
-    let is_whole = write().map_err(Error::file("write in", &path))?;
-    is_whole.then_some(()).ok_or(Error::Stream("broke off; the recording has what came before"))
+    let mut sink =
+        PerfDirectory::create(directory, description).map_err(Error::file("write in", &path))?;
+    let (mut written, mut is_whole) = (Ok(()), false);
+    while written.is_ok()
+        && let Some(message) = read_frame::<Message>(&mut stream)
+    {
+        is_whole = matches!(message, Message::End);
+        let Some(item) = message.into_item(cpus) else { break };
+        written = sink.write(&item);
+    }
+    let written = written.and_then(|()| sink.finish());
+    let ending =
+        if is_whole { Ending::Complete } else { Ending::Partial("its stream broke off".into()) };
+    output::close(&mut sink, &path, written, ending)?;
+    is_whole.then_some(()).ok_or(Error::StreamBrokeOff(path))
 }
 
 fn read_frame<T: BorshDeserialize>(stream: &mut impl Read) -> Option<T> {

@@ -1,11 +1,8 @@
-//! A running Linux: its symbols, and with BTF also its tasks, its modules and the files behind pages.
+//! A running Linux: its symbols, and with BTF also its tasks and its modules.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fmt::Write;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use sync::lock;
@@ -23,19 +20,31 @@ const ROOT_TABLE: &str = "init_top_pgt";
 
 const MAX_MODULES: usize = 1024;
 const MAX_MODULE_SYMBOLS: usize = 1 << 18;
-const MAX_PATH_DEPTH: usize = 64;
 const MAX_VDSO: u64 = 64 << 10;
 const ELF_SYMBOL_SIZE: u64 = 24;
 
 /// The members that are read.
-const MEMBERS: [(&str, &[&str]); 9] = [
-    ("task_struct", &["pid", "tgid", "comm"]),
+const MEMBERS: &[(&str, &[&str])] = &[
+    ("task_struct", &["pid", "tgid", "comm", "mm", "fs", "signal"]),
+    ("signal_struct", &["live"]),
     ("page", &["compound_head"]),
     ("folio", &["mapping", "index"]),
-    ("address_space", &["host"]),
-    ("inode", &["i_dentry"]),
+    ("address_space", &["host", "i_pages", "i_mmap", "i_mmap_writable"]),
+    ("xarray", &["xa_head"]),
+    ("xa_node", &["shift", "slots"]),
+    ("inode", &["i_dentry", "i_ino", "i_size", "i_sb"]),
+    ("inode", &["i_mtime", "__i_mtime", "i_mtime_sec", "i_mtime_nsec"]),
+    ("super_block", &["s_magic"]),
     ("dentry", &["d_alias", "d_parent", "d_name"]),
     ("qstr", &["name"]),
+    ("rb_node", &["rb_left", "rb_right"]),
+    ("vm_area_struct", &["shared", "vm_mm", "vm_file"]),
+    ("file", &["f_path"]),
+    ("backing_file", &["user_path"]),
+    ("fs_struct", &["root"]),
+    ("path", &["mnt", "dentry"]),
+    ("vfsmount", &["mnt_root"]),
+    ("mount", &["mnt", "mnt_parent", "mnt_mountpoint"]),
     ("module", &["list", "name", "kallsyms"]),
     ("mod_kallsyms", &["symtab", "num_symtab", "strtab"]),
 ];
@@ -59,7 +68,8 @@ pub struct Linux {
     /// The functions, as /proc/kallsyms lists them.
     pub kallsyms: Arc<str>,
     offsets: HashMap<(&'static str, &'static str), u64>,
-    page_size: Option<u64>,
+    /// That of `struct page`.
+    pub(super) page_size: Option<u64>,
     /// The table of the per-CPU areas, and the offset of the running task in each.
     current: Option<(u64, u64)>,
     banner: Option<Vec<u8>>,
@@ -169,7 +179,7 @@ impl Linux {
     fn learn_layout(&mut self) -> Option<()> {
         let bytes = self.section("__start_BTF", "__stop_BTF")?;
         let btf = Btf::parse(&bytes)?;
-        for (structure, members) in MEMBERS {
+        for &(structure, members) in MEMBERS {
             self.offsets.extend(
                 members
                     .iter()
@@ -203,16 +213,26 @@ impl Linux {
         self.read(start, &mut bytes).map(|()| bytes)
     }
 
-    fn member(&self, object: u64, structure: &'static str, member: &'static str) -> Option<u64> {
+    pub(super) fn member(
+        &self,
+        object: u64,
+        structure: &'static str,
+        member: &'static str,
+    ) -> Option<u64> {
         Some(object.wrapping_add(*self.offsets.get(&(structure, member))?))
     }
 
-    fn pointer(&self, object: u64, structure: &'static str, member: &'static str) -> Option<u64> {
+    pub(super) fn pointer(
+        &self,
+        object: u64,
+        structure: &'static str,
+        member: &'static str,
+    ) -> Option<u64> {
         self.word(self.member(object, structure, member)?)
     }
 
     /// Up to 256 bytes of text, which may end just before a page that is not mapped.
-    fn text(&self, address: u64) -> Option<Vec<u8>> {
+    pub(super) fn text(&self, address: u64) -> Option<Vec<u8>> {
         let mut bytes = [0; 256];
         let in_page = bytes.len().min((PAGE_SIZE - address % PAGE_SIZE) as usize);
         self.read(address, &mut bytes).or_else(|| self.read(address, &mut bytes[..in_page]))?;
@@ -228,43 +248,18 @@ impl Linux {
     pub fn task(&self, task: u64) -> Option<Task> {
         let id = |member| Some(self.pointer(task, "task_struct", member)? as u32 & i32::MAX as u32);
         let name = self.bytes::<16>(self.member(task, "task_struct", "comm")?)?;
-        Some(Task { pid: id("tgid")?, tid: id("pid")?, name: plain_name(&name).into() })
+        let (pid, tid) = (id("tgid")?, id("pid")?);
+        // Every CPU's idle task has the number 0, so perf gives them one name.
+        let name = String::from_utf8_lossy(if tid == 0 { b"swapper" } else { c_string(&name) });
+        Some(Task { pid, tid, name: name.replace(char::is_control, "_").into() })
     }
 
-    /// The path within its file system of the file that a physical page caches, and the page's offset.
-    pub fn file_behind(&self, physical: u64) -> Option<(PathBuf, u64)> {
-        const ANONYMOUS_OR_MOVABLE: u64 = 3;
-        let size = self.page_size.filter(|&size| size != 0)?;
-        let pages =
-            self.symbol("vmemmap_base").map_or(Some(0xFFFF_EA00_0000_0000), |it| self.word(it))?;
-        let page = pages.wrapping_add((physical / PAGE_SIZE).wrapping_mul(size));
-        let head = self.pointer(page, "page", "compound_head")?;
-        let folio = if head & 1 != 0 { head - 1 } else { page };
-        let index =
-            self.pointer(folio, "folio", "index")?.wrapping_add(page.wrapping_sub(folio) / size);
-        let mapping =
-            self.pointer(folio, "folio", "mapping").filter(|it| it & ANONYMOUS_OR_MOVABLE == 0)?;
-        let alias =
-            self.pointer(self.pointer(mapping, "address_space", "host")?, "inode", "i_dentry")?;
-
-        let mut dentry = alias.wrapping_sub(self.member(0, "dentry", "d_alias")?);
-        let mut names = Vec::new();
-        while let Some(parent) =
-            self.pointer(dentry, "dentry", "d_parent").filter(|&it| it != dentry)
-        {
-            let name = self.text(self.pointer(
-                self.member(dentry, "dentry", "d_name")?,
-                "qstr",
-                "name",
-            )?)?;
-            if names.len() == MAX_PATH_DEPTH || name.contains(&b'/') || name == b".." {
-                return None;
-            }
-            names.push(name);
-            dentry = parent;
-        }
-        let path = names.iter().rev().map(|name| OsStr::from_bytes(name)).collect();
-        (!names.is_empty()).then_some((path, index.checked_mul(PAGE_SIZE)?))
+    /// Whether every thread of a task's process has begun to exit.
+    pub fn has_exited(&self, task: u64) -> bool {
+        let signal = self.pointer(task, "task_struct", "signal");
+        signal
+            .and_then(|it| self.pointer(it, "signal_struct", "live"))
+            .is_some_and(|it| it as u32 == 0)
     }
 
     /// The shared library that the kernel maps into every 64-bit process.

@@ -1,6 +1,7 @@
 //! What can be learnt from a guest's memory. None of it is trusted, and every walk is bounded.
 
 mod btf;
+mod files;
 mod kallsyms;
 mod linux;
 pub(crate) mod listing;
@@ -8,6 +9,7 @@ mod memory;
 mod symbols;
 mod unwind;
 
+pub(crate) use files::Inode;
 pub use linux::KnownKernel;
 pub(crate) use linux::{Linux, Task};
 pub use memory::{Memory, Ram, Space};

@@ -1,11 +1,10 @@
 //! The way from the vCPUs to the disk: a bounded queue, and a thread that empties it into a sink.
 
-mod directory;
 mod streams;
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,11 +12,11 @@ use std::time::{Duration, Instant};
 use pt::ledger::{Account, Cause};
 use sync::{lock, unpoisoned};
 
-pub use self::directory::Directory;
 pub use self::streams::Streams;
+use crate::destination::Ending;
 use crate::guest::Task;
-use crate::note::{Fact, Note, PAGE};
-use crate::{Error, Machine};
+use crate::note::Note;
+use crate::{Error, Machine, OnFull};
 
 pub enum Item {
     /// Whole packets, of which the account has heard as buffered.
@@ -65,7 +64,7 @@ impl Item {
                 Self::Sample(sample) => {
                     size_of::<Sample>() + sample.trace.len() + 8 * sample.call_chain.len()
                 }
-                Self::Note(Note { fact: Fact::Code { .. }, .. }) => PAGE,
+                Self::Note(note) => note.weight(),
                 _ => 0,
             }
     }
@@ -75,6 +74,11 @@ impl Item {
 pub trait Sink: Send {
     fn write(&mut self, item: &Item) -> io::Result<()>;
     fn finish(&mut self) -> io::Result<()>;
+
+    /// Puts the files in their place. Unlike the rest, this is not called on the confined writer.
+    fn close(&mut self, _ending: Ending) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Present if nothing may wait for the sink: a way to make its writes fail, and soon.
     fn cut_off(&self) -> Option<CutOff> {
@@ -104,7 +108,21 @@ struct Shared {
     changed: Condvar,
     capacity: usize,
     cut_off: Option<CutOff>,
-    writer: Mutex<Option<JoinHandle<Result<(), Error>>>>,
+    /// The vCPUs may be held up until all is written.
+    is_prompt: bool,
+    path: PathBuf,
+    writer: Mutex<Option<JoinHandle<Written>>>,
+}
+
+type Written = (Box<dyn Sink>, io::Result<()>);
+
+/// How trace may pile up before a sink.
+#[derive(Clone, Copy)]
+pub struct Buffering {
+    pub capacity: usize,
+    /// The most bytes that are written in a second.
+    pub rate: Option<u64>,
+    pub on_full: OnFull,
 }
 
 /// Clones share it.
@@ -118,22 +136,28 @@ impl Output {
     pub fn start(
         mut sink: impl Sink + 'static,
         path: &Path,
-        capacity: usize,
-        rate: Option<u64>,
+        Buffering { capacity, rate, on_full }: Buffering,
         machine: &Machine,
     ) -> Result<Self, Error> {
         let (queue, changed, writer) = Default::default();
-        let output =
-            Self(Arc::new(Shared { queue, changed, capacity, cut_off: sink.cut_off(), writer }));
-        let (own, failed) = (output.clone(), Error::file("write the recording", path));
+        let (cut_off, is_prompt) = (sink.cut_off(), on_full == OnFull::Stall && rate.is_none());
+        let shared =
+            Shared { queue, changed, capacity, cut_off, is_prompt, path: path.into(), writer };
+        let output = Self(Arc::new(shared));
+        let own = output.clone();
         let (confine, directory) =
             (machine.confine.clone(), sink.cut_off().is_none().then(|| path.to_owned()));
         let writer = thread::Builder::new().name("recording".into()).spawn(move || {
             let confined = confine(directory.as_deref());
-            own.serve(&mut sink, rate, confined).map_err(failed)
+            let written = own.serve(&mut sink, rate, confined);
+            (Box::new(sink) as Box<dyn Sink>, written)
         });
         *lock(&output.0.writer) = Some(writer.map_err(Error::file("start a thread for", path))?);
         Ok(output)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
     }
 
     fn class(item: &Item) -> usize {
@@ -180,19 +204,26 @@ impl Output {
         waited
     }
 
+    /// Waits until the notes so far have been written, unless the guest is not to wait that long.
+    pub fn await_written(&self) {
+        let is_behind = |queue: &mut Queue| self.0.is_prompt && queue.weights[1] > 0;
+        drop(self.0.changed.wait_while(lock(&self.0.queue), is_behind));
+    }
+
     pub fn hurry(&self) {
         self.0.cut_off.iter().for_each(|cut_off| cut_off(LAST_CHANCE));
         lock(&self.0.queue).hurries = true;
         self.0.changed.notify_all();
     }
 
-    /// Writes what is left, and says whether all was written.
-    pub fn close(&self) -> Result<(), Error> {
+    /// Writes what is left, and says whether all was written. If so, the recording ends with `ending`.
+    pub fn close(&self, ending: Ending) -> Result<(), Error> {
         lock(&self.0.queue).closed = true;
         self.hurry();
-        let writer = lock(&self.0.writer).take();
-        writer
-            .map_or(Ok(()), |it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let Some(writer) = lock(&self.0.writer).take() else { return Ok(()) };
+        let (mut sink, written) =
+            writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        close(&mut *sink, &self.0.path, written, ending)
     }
 
     /// After a failure the guest runs on, and the rest of its trace is lost.
@@ -241,5 +272,18 @@ impl Output {
         let queue =
             self.0.changed.wait_while(lock(&self.0.queue), |it| it.items.is_empty() && !it.closed);
         unpoisoned(queue).items.pop_front()
+    }
+}
+
+/// Ends the recording at `path` as its writing went.
+pub fn close(
+    sink: &mut dyn Sink,
+    path: &Path,
+    written: io::Result<()>,
+    ending: Ending,
+) -> Result<(), Error> {
+    match (sink.close(written.as_ref().map_or_else(Ending::failed, |()| ending)), written) {
+        (Err(gone @ Error::Gone(_)), _) => Err(gone),
+        (closed, written) => written.map_err(Error::file("write the recording", path)).and(closed),
     }
 }

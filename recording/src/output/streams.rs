@@ -3,17 +3,19 @@
 use std::fs::File;
 use std::io::{self, Write};
 
-use super::{Directory, Item, Sink};
+use super::{Item, Sink};
+use crate::Error;
+use crate::destination::{Directory, Ending};
 
 pub struct Streams {
     files: Vec<File>,
-    _directory: Directory,
+    directory: Directory,
 }
 
 impl Streams {
     pub fn create(directory: Directory, cpus: u8, extension: &str) -> io::Result<Self> {
-        let create = |cpu| File::create(directory.path.join(format!("cpu{cpu}.{extension}")));
-        Ok(Self { files: (0..cpus).map(create).collect::<Result<_, _>>()?, _directory: directory })
+        let create = |cpu| directory.open(format!("cpu{cpu}.{extension}"));
+        Ok(Self { files: (0..cpus).map(create).collect::<Result<_, _>>()?, directory })
     }
 }
 
@@ -25,5 +27,9 @@ impl Sink for Streams {
 
     fn finish(&mut self) -> io::Result<()> {
         Ok(())
+    }
+
+    fn close(&mut self, ending: Ending) -> Result<(), Error> {
+        self.directory.end(ending)
     }
 }

@@ -1,117 +1,239 @@
-//! The code of user processes. A page that is part of one of the host's files is saved by copying
-//! that file, whose symbols decoders then have. Any other goes into a file of pages.
+//! The code of user processes. A page that is part of a file is saved in a copy of that file, whose
+//! symbols decoders then have. Any other goes into a file of pages.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::CODE;
+use super::build_id_cache::{BuildIdCache, Entry, hex};
+use super::mappings::{self, Name};
+use super::{CODE, DATA};
+use crate::code::{CodeFile, Contents, page_of};
+use crate::destination::Directory;
 use crate::note::{PAGE, Page};
 
 /// The guest chooses which files are copied, so their number and their size have bounds.
 const MAX_FILES: usize = 16 << 10;
 const MAX_COPIED: u64 = 2 << 30;
+const MAX_OFFSET: u64 = 4 << 30;
 const MAX_KNOWN_PAGES: usize = 1 << 18;
+const MAX_OPEN: usize = 32;
 const MAX_PATH: usize = 4000;
 
+/// A file of code, and an offset in it.
+pub type Location = (Arc<Name>, u64);
+
+struct FileCopy {
+    name: Arc<Name>,
+    /// Within the recording.
+    path: PathBuf,
+    /// Otherwise it has only the pages that ran, and holes between them.
+    is_whole: bool,
+    original: CodeFile,
+}
+
+#[derive(Default)]
 pub struct CodeStore {
-    directory: PathBuf,
-    shares: Vec<PathBuf>,
-    pages: Option<File>,
+    pages: Option<(Arc<Name>, BufWriter<File>)>,
     pages_size: u64,
-    vdso: Option<(Arc<Path>, Arc<[u8]>)>,
-    /// By the host's file.
-    copies: HashMap<PathBuf, Arc<Path>>,
+    vdso: Option<(Arc<Name>, Arc<[u8]>)>,
+    /// By the file's key.
+    copies: HashMap<u64, Option<FileCopy>>,
+    open: HashMap<u64, File>,
+    /// How many copies would have had each path.
+    twins: HashMap<PathBuf, usize>,
     copied: u64,
     /// By the page's id.
-    places: HashMap<u64, (Arc<Path>, u64)>,
+    locations: HashMap<u64, Location>,
+}
+
+fn create(directory: &Directory, name: &str) -> io::Result<(Arc<Name>, File)> {
+    let path = Path::new(CODE).join(name);
+    Ok((Name { path: directory.path.join(&path), build_id: None }.into(), directory.open(path)?))
 }
 
 impl CodeStore {
-    pub fn new(recording: &Path, shares: Vec<PathBuf>) -> Self {
-        let (pages, vdso, copies, places) = Default::default();
-        Self {
-            directory: recording.join(CODE),
-            shares,
-            pages,
-            pages_size: 0,
-            vdso,
-            copies,
-            copied: 0,
-            places,
+    pub fn add_vdso(&mut self, directory: &Directory, bytes: Arc<[u8]>) -> io::Result<()> {
+        if self.vdso.is_none() {
+            let (name, mut file) = create(directory, "vdso.so")?;
+            file.write_all(&bytes)?;
+            self.vdso = Some((name, bytes));
         }
-    }
-
-    pub fn add_vdso(&mut self, bytes: Arc<[u8]>) -> io::Result<()> {
-        let path = self.directory.join("vdso.so");
-        fs::create_dir_all(&self.directory).and_then(|()| fs::write(&path, &bytes))?;
-        self.vdso = Some((path.into(), bytes));
         Ok(())
     }
 
-    /// The file that holds a page, and its offset there.
-    pub fn place(&mut self, page: &Page) -> io::Result<(Arc<Path>, u64)> {
-        if let Some(place) = self.places.get(&page.id) {
-            return Ok(place.clone());
+    /// Saves a page, unless it has been.
+    pub fn add_page(&mut self, directory: &Directory, page: &Page) -> io::Result<Location> {
+        if let Some(location) = self.locations.get(&page.id) {
+            return Ok(location.clone());
         }
-        let in_vdso = self.vdso.as_ref().and_then(|(path, bytes)| {
-            let index = bytes.chunks(PAGE).position(|it| *it == page.bytes[..PAGE])?;
-            Some((path.clone(), (index * PAGE) as u64))
-        });
-        let place =
-            in_vdso.or_else(|| self.place_in_copy(page)).map_or_else(|| self.append(page), Ok)?;
-        if self.places.len() == MAX_KNOWN_PAGES {
-            self.places.clear();
+        let in_file = match (&page.file, &self.vdso) {
+            (Some((file, offset)), _) => self.add_to_copy(directory, file, *offset, page)?,
+            (None, Some((name, bytes))) => {
+                let index = bytes.chunks(PAGE).position(|it| *it == page.bytes[..PAGE]);
+                index.map(|index| (name.clone(), (index * PAGE) as u64))
+            }
+            (None, None) => None,
+        };
+        let location = in_file.map_or_else(|| self.append(directory, &page.bytes), Ok)?;
+        if self.locations.len() == MAX_KNOWN_PAGES {
+            self.locations.clear();
         }
-        self.places.insert(page.id, place.clone());
-        Ok(place)
+        self.locations.insert(page.id, location.clone());
+        Ok(location)
     }
 
-    fn place_in_copy(&mut self, page: &Page) -> Option<(Arc<Path>, u64)> {
-        let (name, offset) = page.file.as_ref()?;
-        let mut files = self.shares.iter().map(|share| share.join(name));
-        let file = files.find(|file| {
-            holds(self.copies.get(file).map_or(file, |copy| &**copy), *offset, page)
-        })?;
-        if let Some(copy) = self.copies.get(&file) {
-            return Some((copy.clone(), *offset));
+    fn add_to_copy(
+        &mut self,
+        directory: &Directory,
+        original: &CodeFile,
+        offset: u64,
+        page: &Page,
+    ) -> io::Result<Option<Location>> {
+        if !self.copies.contains_key(&original.key) && self.copies.len() < MAX_FILES {
+            let copy = self.copy(directory, original)?;
+            self.copies.insert(original.key, copy);
         }
-        let copy = self.directory.join("files").join(file.strip_prefix("/").ok()?);
-        let copied = self.copied + file.metadata().ok()?.len();
-        if copied > MAX_COPIED
-            || self.copies.len() == MAX_FILES
-            || copy.as_os_str().len() > MAX_PATH
-        {
-            return None;
+        let Some(Some(copy)) = self.copies.get(&original.key).filter(|_| offset < MAX_OFFSET)
+        else {
+            return Ok(None);
+        };
+        if !self.open.contains_key(&original.key) {
+            if self.open.len() == MAX_OPEN {
+                self.open.clear();
+            }
+            self.open.insert(original.key, directory.open(&copy.path)?);
         }
-        self.copied = copied;
-        fs::create_dir_all(copy.parent()?).ok()?;
-        // Not `fs::copy`, which would also copy a set-user-ID bit.
-        io::copy(&mut File::open(&file).ok()?, &mut File::create(&copy).ok()?).ok()?;
-        let copy = self.copies.entry(file).or_insert(copy.into());
-        holds(copy, *offset, page).then(|| (copy.clone(), *offset))
+        let (file, bytes) = (&self.open[&original.key], &page.bytes[..PAGE]);
+        let saved = page_of(file, offset).unwrap_or([0; PAGE]);
+        if !copy.is_whole && saved == [0; PAGE] {
+            file.write_all_at(bytes, offset)?;
+        } else if saved != bytes {
+            return Ok(None);
+        }
+        Ok(Some((copy.name.clone(), offset)))
     }
 
-    fn append(&mut self, page: &Page) -> io::Result<(Arc<Path>, u64)> {
-        let path = self.directory.join("pages");
-        let file = match &mut self.pages {
-            Some(file) => file,
+    /// `None` if its path will not do.
+    fn copy(&mut self, directory: &Directory, original: &CodeFile) -> io::Result<Option<FileCopy>> {
+        let reopened = match original.contents {
+            Contents::None => original.on_host.as_ref().and_then(|it| it.open()),
+            _ => None,
+        };
+        let (bytes, source) = match &original.contents {
+            Contents::Bytes(bytes) => (Some(bytes), None),
+            Contents::Open(file) => (None, Some(file)),
+            Contents::None => (None, reopened.as_ref()),
+        };
+        let is_unchanged = |file: &File| original.on_host.as_ref().is_some_and(|it| it.is(file));
+        let mut is_whole = original.is_copied
+            && original.size <= MAX_COPIED - self.copied
+            && (bytes.is_some() || source.is_some_and(is_unchanged));
+        let build_id = original.build_id.clone().filter(|_| is_whole);
+        let path = self.unused_path(&original.path, build_id.as_deref());
+        let mut name = Name { path: directory.path.join(&path), build_id };
+        if name.path.as_os_str().len() > MAX_PATH {
+            return Ok(None);
+        }
+        let mut file = match directory.open(&path) {
+            Err(error) if is_about_the_name(&error) => return Ok(None),
+            file => file?,
+        };
+        if is_whole {
+            self.copied += original.size;
+            bytes.map_or(Ok(()), |bytes| file.write_all(bytes))?;
+        }
+        if let Some(mut source) = source.filter(|_| is_whole) {
+            source.rewind().and_then(|()| io::copy(&mut source.take(original.size), &mut file))?;
+            if !is_unchanged(source) {
+                (is_whole, name.build_id) = (false, None);
+                file.set_len(0)?;
+            }
+        }
+        let original = original.without_contents();
+        Ok(Some(FileCopy { name: name.into(), path, is_whole, original }))
+    }
+
+    /// A file's own path, below a directory that is named for its build-id.
+    fn unused_path(&mut self, own: &Path, build_id: Option<&[u8]>) -> PathBuf {
+        // perf prints it as it is.
+        let printable = |&byte: &u8| if byte.is_ascii_control() { b'_' } else { byte };
+        let own: Vec<_> = own.as_os_str().as_bytes().iter().map(printable).collect();
+        let below = |top: &str| Path::new(CODE).join(top).join(OsStr::from_bytes(&own));
+        let top = build_id.map_or("files".into(), hex);
+        let count = self.twins.entry(below(&top)).or_default();
+        *count += 1;
+        if *count == 1 { below(&top) } else { below(&format!("{top}-{count}")) }
+    }
+
+    /// Saves bytes that are no file's.
+    pub fn append(&mut self, directory: &Directory, bytes: &[u8]) -> io::Result<Location> {
+        let (name, file) = match &mut self.pages {
+            Some(pages) => pages,
             none => {
-                none.insert(fs::create_dir_all(&self.directory).and_then(|()| File::create(&path))?)
+                let (name, file) = create(directory, "pages")?;
+                none.insert((name, BufWriter::with_capacity(64 << 10, file)))
             }
         };
-        file.write_all(&page.bytes)?;
-        self.pages_size += page.bytes.len() as u64;
-        Ok((path.into(), self.pages_size - page.bytes.len() as u64))
+        file.write_all(bytes)?;
+        self.pages_size += bytes.len() as u64;
+        Ok((name.clone(), self.pages_size - bytes.len() as u64))
+    }
+
+    /// Must come before records that name the code are written.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.pages.iter_mut().try_for_each(|it| it.1.flush())
+    }
+
+    /// Has the records name each file by its real path that is still there, and that perf will find in its
+    /// build-id cache once it is not.
+    pub fn use_real_paths(&self, directory: &Directory, cache: &BuildIdCache) -> io::Result<()> {
+        let mut names = HashMap::new();
+        for copy in self.copies.values().flatten() {
+            let Some(id) = &copy.original.build_id else { continue };
+            let real = Path::new("/").join(&copy.original.path);
+            let on_host = copy.original.on_host.as_ref().filter(|it| it.path == real);
+            let name = match on_host.and_then(|it| it.open()) {
+                Some(file) if cache.add(id, &real, &file).is_ok_and(|it| it == Entry::Same) => {
+                    Name { path: real, build_id: Some(id.clone()) }
+                }
+                _ => continue,
+            };
+            names.insert(&copy.name.path, name);
+        }
+        // perf prefers its cache to any path, and a file that was stripped or patched keeps its build-id.
+        for copy in self.copies.values().flatten() {
+            if let Some(id) =
+                copy.name.build_id.as_ref().filter(|_| !names.contains_key(&copy.name.path))
+                && let file = directory.open(&copy.path)?
+                && cache.compare(id, &file).is_ok_and(|it| it == Entry::Other)
+            {
+                hide_build_id(&file, id)?;
+                names
+                    .insert(&copy.name.path, Name { path: copy.name.path.clone(), build_id: None });
+            }
+        }
+        mappings::rename(&directory.open(DATA)?, |name| names.get(&name.path).cloned())
     }
 }
 
-/// Beyond a file's end, its last page is zero.
-fn holds(file: &Path, offset: u64, page: &Page) -> bool {
-    let mut bytes = [0; PAGE];
-    let read = file.is_file().then(|| File::open(file)?.read_at(&mut bytes, offset));
-    matches!(read, Some(Ok(1..))) && bytes == page.bytes[..PAGE]
+fn is_about_the_name(error: &io::Error) -> bool {
+    use ErrorKind::{AlreadyExists, InvalidFilename, InvalidInput, IsADirectory, NotADirectory};
+    matches!(
+        error.kind(),
+        AlreadyExists | InvalidFilename | InvalidInput | IsADirectory | NotADirectory
+    )
+}
+
+/// Clears the type of the note, which comes just before its name and the build-id.
+fn hide_build_id(file: &File, id: &[u8]) -> io::Result<()> {
+    let mut start = vec![0; 64 << 10];
+    file.read_at(&mut start, 0)?;
+    let note = [&object::elf::NT_GNU_BUILD_ID.0.to_le_bytes(), &b"GNU\0"[..], id].concat();
+    memchr::memmem::find(&start, &note).map_or(Ok(()), |at| file.write_all_at(&[0], at as u64))
 }

@@ -3,17 +3,16 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use perf_event_open_sys::bindings::*;
 use pt::encoder::Config;
 
 use super::record::Fields;
-use super::{Description, HEADER_SIZE, MAGIC, tool};
+use super::{DATA_OFFSET, Description, HEADER_SIZE, MAGIC, tool};
 
 /// The largest attribute that perf 6.1 takes.
 const ATTR_SIZE: u64 = 128;
-const DATA_SIZE_OFFSET: u64 = 48;
+const DATA_SIZE_OFFSET: u64 = DATA_OFFSET + 8;
 const FEATURES_OFFSET: u64 = 72;
 
 /// Any number above the kernel's fixed ones will do for the PMU.
@@ -53,16 +52,9 @@ pub struct DataFile {
 }
 
 impl DataFile {
-    pub fn create(path: &Path, description: Description) -> io::Result<Self> {
+    pub fn create(file: File, description: Description) -> io::Result<Self> {
         let events = events(&description);
-        let mut new = Self {
-            file: File::create(path)?,
-            description,
-            events,
-            start: 0,
-            size: 0,
-            pending: Vec::new(),
-        };
+        let mut new = Self { file, description, events, start: 0, size: 0, pending: Vec::new() };
         let (count, ids_size) = (new.events.len() as u64, 8 * u64::from(new.description.cpus));
         let attrs = HEADER_SIZE + count * ids_size;
         new.start = attrs + count * (ATTR_SIZE + 16);
@@ -132,9 +124,13 @@ impl DataFile {
         self.pending.extend(info.sealed());
     }
 
-    pub fn add(&mut self, record: Fields) -> io::Result<()> {
+    pub fn add(&mut self, record: Fields) {
         self.pending.extend(record.sealed());
-        if self.pending.len() < BATCH { Ok(()) } else { self.flush() }
+    }
+
+    /// Whether it is time to [`flush`](Self::flush).
+    pub fn is_due(&self) -> bool {
+        self.pending.len() >= BATCH
     }
 
     /// `position` is how much of the CPU's trace came before, and `tsc` a time near this part's.
@@ -146,7 +142,7 @@ impl DataFile {
         self.flush()
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    pub fn flush(&mut self) -> io::Result<()> {
         self.file.write_all_at(&self.pending, self.start + self.size)?;
         self.size += self.pending.len() as u64;
         self.pending.clear();

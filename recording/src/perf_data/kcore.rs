@@ -2,20 +2,19 @@
 //!
 //! The core file is sparse, and has each page as it first ran. Later versions are changes to that.
 
-use std::collections::HashMap;
-use std::fs::{self, File};
+use std::collections::HashSet;
+use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::sync::Arc;
 
 use object::elf;
 use x86::PAGE_SIZE;
 
 use super::record::Fields;
 use super::{KALLSYMS, KCORE, MODULES};
-use crate::note::{PAGE, Page};
+use crate::destination::Directory;
+use crate::guest::listing;
 
 /// Modules lie upwards of a random place not far above such a boundary.
 const MODULES_ALIGNMENT: u64 = 16 << 20;
@@ -26,18 +25,19 @@ pub struct Kcore {
     kallsyms: File,
     pub image: Range<u64>,
     modules: Range<u64>,
-    pages: HashMap<u64, Arc<Page>>,
+    pages: HashSet<u64>,
+    /// The symbols that are listed once their pages run, by address.
+    unlisted: Vec<(u64, String)>,
 }
 
 impl Kcore {
-    pub fn create(directory: &Path, image: Range<u64>, kallsyms: &str) -> io::Result<Self> {
-        let core = directory.join(KCORE);
-        core.parent().map_or(Ok(()), fs::create_dir)?;
-        fs::write(directory.join(MODULES), "")?;
-        let (core, listing) = (File::create(core)?, File::create(directory.join(KALLSYMS))?);
-        let mut new = Self { core, kallsyms: listing, image, modules: 0..0, pages: HashMap::new() };
+    pub fn create(directory: &Directory, image: Range<u64>) -> io::Result<Self> {
+        directory.open(MODULES)?;
+        let (core, kallsyms) = (directory.open(KCORE)?, directory.open(KALLSYMS)?);
+        let (pages, unlisted) = Default::default();
+        let mut new = Self { core, kallsyms, image, modules: 0..0, pages, unlisted };
         // perf finds the kernel's start by this name, and takes the first that has it.
-        new.add_symbols(&format!("{:016x} T _text\n{kallsyms}", new.image.start))?;
+        new.add_symbols(&format!("{:016x} T _text\n", new.image.start))?;
         new.write_header().map(|()| new)
     }
 
@@ -45,17 +45,29 @@ impl Kcore {
         self.kallsyms.write_all(listing.as_bytes())
     }
 
-    /// Saves a page. If it had an earlier version, gives the part that has changed instead.
-    pub fn add_page(&mut self, address: u64, page: &Arc<Page>) -> io::Result<Option<Range<usize>>> {
-        let Some(offset) = self.make_room(address)? else { return Ok(None) };
-        let Some(old) = self.pages.insert(address, page.clone()) else {
-            return self.core.write_all_at(&page.bytes[..PAGE], offset).map(|()| None);
-        };
-        let differs = |&at: &usize| old.bytes[at] != page.bytes[at];
-        Ok((0..PAGE)
-            .find(differs)
-            .zip((0..PAGE).rfind(differs))
-            .map(|(first, last)| first..last + 1))
+    /// Takes symbols to add with their pages.
+    pub fn defer_symbols(&mut self, symbols: &str) {
+        let with_address = |line| Some((listing::parse(line).next()?.address, line.into()));
+        self.unlisted.extend(symbols.split_inclusive('\n').filter_map(with_address));
+        self.unlisted.sort_by_key(|it| it.0);
+    }
+
+    pub fn has_page(&self, address: u64) -> bool {
+        self.pages.contains(&address)
+    }
+
+    /// Saves the first version of a page.
+    pub fn add_page(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let Some(offset) = self.make_room(address)? else { return Ok(()) };
+        self.pages.insert(address);
+        self.core.write_all_at(bytes, offset)?;
+        // The function in which the page starts may have several names.
+        let before = |end| self.unlisted.partition_point(|it| it.0 < end);
+        let first = self.unlisted[..before(address + 1)].last().map_or(0, |it| before(it.0));
+        let symbols = first..before(address.saturating_add(PAGE_SIZE));
+        let listing: String =
+            self.unlisted[symbols].iter_mut().map(|it| std::mem::take(&mut it.1)).collect();
+        self.add_symbols(&listing)
     }
 
     /// The page's offset in the file, if it lies where there can be code.

@@ -1,27 +1,30 @@
 //! perf's file format, as perf 6.1 reads it.
 
+mod build_id_cache;
 mod code;
 mod directory;
 mod file;
 mod kcore;
+pub mod mappings;
 pub mod read;
 mod record;
-
-use std::path::PathBuf;
 
 pub use directory::PerfDirectory;
 use pt::encoder::Config;
 
+use self::build_id_cache::BuildIdCache;
 use crate::{Machine, SamplePlan};
 
 pub const MAGIC: [u8; 8] = *b"PERFILE2";
 const HEADER_SIZE: u64 = 104;
+/// Where the header has the offset of the records, and then their size.
+const DATA_OFFSET: u64 = 40;
 
 /// The names of a recording's files. perf chose the first four.
 pub const DATA: &str = "data";
 pub const KCORE: &str = "kcore_dir/kcore";
 pub const KALLSYMS: &str = "kcore_dir/kallsyms";
-const MODULES: &str = "kcore_dir/modules";
+pub const MODULES: &str = "kcore_dir/modules";
 /// The directory with the code of user processes.
 pub const CODE: &str = "ptvmm-code";
 
@@ -64,13 +67,23 @@ pub struct Description {
     /// That of the trace, if there is any.
     config: Option<Config>,
     samplers: Vec<SamplePlan>,
-    shares: Vec<PathBuf>,
+    /// Present for a guest that is trusted with all the host's files.
+    build_id_cache: Option<BuildIdCache>,
+    /// To save space, the kernel's symbols are listed only for pages that ran.
+    pub omits_unused_symbols: bool,
 }
 
 impl Description {
     pub fn new(machine: &Machine, config: Option<Config>, samplers: Vec<SamplePlan>) -> Self {
-        let shares = machine.shares.clone();
-        Self { samplers, shares, ..Self::of_trace(machine.cpus, machine.tsc_hz, config) }
+        let sees_host = machine.shares.iter().any(|share| share.parent().is_none());
+        let build_id_cache = BuildIdCache::of_user().filter(|_| sees_host);
+        let omits_unused_symbols = samplers.is_empty() && config.is_some_and(|it| !it.kernel);
+        Self {
+            samplers,
+            build_id_cache,
+            omits_unused_symbols,
+            ..Self::of_trace(machine.cpus, machine.tsc_hz, config)
+        }
     }
 
     /// With no samples, and none of the guest's files at hand.
@@ -79,6 +92,13 @@ impl Description {
         const SHIFT: u32 = 30;
         let multiplier = (1_000_000_000 << SHIFT) / tsc_hz.max(1);
         let conversion = Conversion { shift: SHIFT, multiplier, zero: 0 };
-        Self { cpus, conversion, config, samplers: Vec::new(), shares: Vec::new() }
+        Self {
+            cpus,
+            conversion,
+            config,
+            samplers: Vec::new(),
+            build_id_cache: None,
+            omits_unused_symbols: false,
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! As much of HTTP/1.1 as the API needs: one bounded request on each connection.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -26,23 +26,27 @@ pub struct Request {
 pub struct Refusal {
     status: u16,
     why: String,
+    /// The client may ask again, with a socket through which it makes the files itself.
+    pub client_may_write: bool,
 }
 
 impl Refusal {
     pub fn new(status: u16, why: impl Into<String>) -> Self {
-        Self { status, why: why.into() }
+        Self { status, why: why.into(), client_may_write: false }
     }
 }
 
 pub struct Connection {
     /// It may be a TCP socket, which takes the same calls.
     pub socket: UnixStream,
+    /// What came with the request.
+    pub descriptor: Option<OwnedFd>,
     deadline: Instant,
 }
 
 impl Connection {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket: socket.into(), deadline: Instant::now() + TIME_LIMIT }
+        Self { socket: socket.into(), descriptor: None, deadline: Instant::now() + TIME_LIMIT }
     }
 
     pub fn read_request(&mut self) -> Result<Request, Refusal> {
@@ -75,6 +79,10 @@ impl Connection {
         }
     }
 
+    pub fn has_time_left(&self) -> bool {
+        self.time_left().is_ok()
+    }
+
     fn time_left(&self) -> io::Result<Option<Duration>> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left.is_zero() { Err(ErrorKind::WouldBlock.into()) } else { Ok(Some(left)) }
@@ -83,8 +91,11 @@ impl Connection {
     fn read_more(&mut self, bytes: &mut Vec<u8>) -> Result<(), Refusal> {
         let mut piece = [0; 4096];
         let timed = self.time_left().and_then(|left| self.socket.set_read_timeout(left));
-        match timed.and_then(|()| self.socket.read(&mut piece)) {
-            Ok(count @ 1..) => bytes.extend(&piece[..count]),
+        match timed.and_then(|()| recording::receive_with_descriptor(&self.socket, &mut piece)) {
+            Ok((count @ 1.., descriptor)) => {
+                bytes.extend(&piece[..count]);
+                self.descriptor = self.descriptor.take().or(descriptor);
+            }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 return Err(Refusal::new(408, "a request must arrive whole within 2 seconds"));
@@ -126,7 +137,11 @@ impl Connection {
     }
 
     pub fn refuse(&mut self, refusal: &Refusal) {
-        self.respond(refusal.status, JSON, &format!("{}\n", json!({ "error": refusal.why })));
+        let mut body = json!({ "error": refusal.why });
+        if refusal.client_may_write {
+            body["client_may_write"] = true.into();
+        }
+        self.respond(refusal.status, JSON, &format!("{body}\n"));
     }
 
     /// To close on unread bytes would reset the connection, and the client might never see its answer.

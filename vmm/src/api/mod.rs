@@ -7,7 +7,9 @@ mod http;
 mod metrics;
 mod orders;
 mod routes;
+mod trace_dirs;
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,12 +21,12 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rustix::fs::Mode;
-
-pub use self::routes::check_request;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use self::http::{Connection, Refusal};
 use self::routes::Audience;
+pub use self::routes::check_request;
+pub use self::trace_dirs::TraceDirs;
 use crate::cli::ServiceOptions;
 use crate::error::Error;
 use crate::machine;
@@ -37,12 +39,14 @@ const MAX_CONNECTIONS: usize = 64;
 pub struct Listeners {
     waiting: Vec<(OwnedFd, Audience)>,
     path: Option<PathBuf>,
+    trace_dirs: Arc<TraceDirs>,
 }
 
 impl Listeners {
     /// Clients can connect from now on, and get their answers once the guest has started.
     pub fn bind(options: &ServiceOptions) -> Result<Self, Error> {
-        let mut listeners = Self { waiting: Vec::new(), path: None };
+        let trace_dirs = TraceDirs::new(options)?.into();
+        let mut listeners = Self { waiting: Vec::new(), path: None, trace_dirs };
         if let Some(path) = &options.api_socket {
             listeners.waiting.push((
                 bind_private(path).map_err(Error::file("listen on", path))?,
@@ -64,9 +68,9 @@ impl Listeners {
 
     pub fn serve(&mut self, steward: &Arc<Steward>) -> Result<(), Error> {
         self.waiting.drain(..).try_for_each(|(listener, audience)| {
-            let own = steward.clone();
+            let (own, trace_dirs) = (steward.clone(), self.trace_dirs.clone());
             machine::spawn("api", steward.remote.switch(), move || {
-                accept(&listener, audience, &own)
+                accept(&listener, audience, &own, &trace_dirs)
             })
         })
     }
@@ -104,8 +108,13 @@ fn bind_private(path: &Path) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn accept(listener: impl AsFd, audience: Audience, steward: &Arc<Steward>) -> Result<(), Error> {
-    let tickets = Arc::new(());
+fn accept(
+    listener: impl AsFd,
+    audience: Audience,
+    steward: &Arc<Steward>,
+    trace_dirs: &Arc<TraceDirs>,
+) -> Result<(), Error> {
+    let (tickets, mut refused) = (Arc::new(()), VecDeque::new());
     loop {
         let Ok(socket) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
             // We are out of descriptors, as a rule.
@@ -115,11 +124,17 @@ fn accept(listener: impl AsFd, audience: Audience, steward: &Arc<Steward>) -> Re
         let (mut connection, ticket, steward) =
             (Connection::new(socket), tickets.clone(), steward.clone());
         if Arc::strong_count(&tickets) > MAX_CONNECTIONS + 1 {
-            connection.refuse(&Refusal::new(503, "too many requests are under way; try again"));
+            connection
+                .refuse(&Refusal::new(503, "ptvmm is busy with too many requests; try again"));
+            // A client that has yet to send its request would get an error, and not read the answer.
+            refused.truncate(MAX_CONNECTIONS);
+            refused.push_front(connection);
             continue;
         }
+        refused.retain(Connection::has_time_left);
+        let trace_dirs = trace_dirs.clone();
         _ = thread::Builder::new().name("request".into()).spawn(move || {
-            routes::answer(connection, audience, &steward);
+            routes::answer(connection, audience, &steward, &trace_dirs);
             drop(ticket);
         });
     }

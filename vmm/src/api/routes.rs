@@ -1,12 +1,14 @@
 //! What each request does.
 
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 
+use recording::ClientDestination;
 use serde_json::{Value, json};
 
 use self::Handler::{Does, Starts};
 use super::http::{Connection, JSON, Refusal, Request};
-use super::{metrics, orders};
+use super::{TraceDirs, metrics, orders};
 use crate::error::Error;
 use crate::machine::{Kind, Observation, Order};
 use crate::steward::Steward;
@@ -53,10 +55,20 @@ const ROUTES: [(&str, &str, Handler); 15] = [
     ("POST", "/flight-recorder/stop", Does(|steward| stop(steward, Kind::FlightRecorder))),
 ];
 
-pub fn answer(mut connection: Connection, audience: Audience, steward: &Steward) {
+pub fn answer(
+    mut connection: Connection,
+    audience: Audience,
+    steward: &Steward,
+    trace_dirs: &TraceDirs,
+) {
     let answer = connection.read_request().and_then(|request| match handler(&request, audience)? {
         Does(work) => work(steward),
-        Starts(read) => start(read(&request.body, &connection)?, steward),
+        Starts(read) => start(
+            read(&request.body, &connection)?,
+            connection.descriptor.take(),
+            steward,
+            trace_dirs,
+        ),
     });
     match answer {
         Ok(Answer::Streamed) => return,
@@ -96,10 +108,41 @@ impl From<Error> for Refusal {
     }
 }
 
-fn start(order: Order, steward: &Steward) -> Result<Answer, Refusal> {
-    let is_stream = matches!(order, Order::Stream(..));
-    steward.remote.observations().start(order)?;
-    if is_stream { Ok(Answer::Streamed) } else { status(steward) }
+/// With a `client`'s socket, that makes the files.
+fn start(
+    order: Order,
+    client: Option<OwnedFd>,
+    steward: &Steward,
+    trace_dirs: &TraceDirs,
+) -> Result<Answer, Refusal> {
+    let (observations, file) = (steward.remote.observations(), order.file());
+    let Some(file) = file else {
+        return Ok(observations.start(order, None).map(|()| Answer::Streamed)?);
+    };
+    if let Some(socket) = client.filter(|_| trace_dirs.lets_clients_write) {
+        let client =
+            ClientDestination::new(socket).map_err(Error::host("use the client's socket"))?;
+        observations.start(order, Some(client))?;
+    } else if let Err(error) =
+        trace_dirs.check(&file).and_then(|()| observations.start(order, None))
+    {
+        let client_may_write = trace_dirs.lets_clients_write && is_not_ours_to_write(&error);
+        let mut refusal = Refusal::from(error);
+        refusal.client_may_write = client_may_write;
+        return Err(refusal);
+    }
+    status(steward)
+}
+
+/// The client may have other rights than ours, and other mounts.
+fn is_not_ours_to_write(error: &Error) -> bool {
+    use ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem};
+    let (Error::File { source, .. } | Error::Recording(recording::Error::File { source, .. })) =
+        error
+    else {
+        return false;
+    };
+    matches!(source.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
 }
 
 fn describe(observation: &Observation) -> Value {

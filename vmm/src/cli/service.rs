@@ -24,7 +24,7 @@ pub struct ServiceOptions {
     #[arg(long, value_name = "PATH")]
     pub api_socket: Option<PathBuf>,
 
-    /// Let those requests write only below this directory; may be repeated
+    /// Let those requests write only below this directory; may be repeated [default: the working directory, or wherever `ptvmm ctl` can]
     #[arg(long, value_name = "DIR", requires = "api_socket")]
     pub trace_dir: Vec<PathBuf>,
 
@@ -79,6 +79,9 @@ pub enum CtlRequest {
     /// Start or stop the flight recorder
     #[command(subcommand)]
     FlightRecorder(FileAction),
+    /// Make a recording's files for the ptvmm at the other end of stdin, which may not itself
+    #[command(hide = true)]
+    MakeFiles { recording: PathBuf },
 }
 
 #[derive(Debug, Subcommand)]

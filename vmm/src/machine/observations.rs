@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use recording::{FlightPlan, Observatory, Phase, Plan, RecordPlan, SamplePlan, SamplerStats};
+use recording::{
+    ClientDestination, FlightPlan, Observatory, Phase, Plan, RecordPlan, SamplePlan, SamplerStats,
+};
 use serde::Serialize;
 use sync::{lock, wait_until};
 
@@ -122,14 +124,14 @@ impl Observations {
 
     /// Adds one from the command line, before any vCPU runs.
     pub(super) fn add_vital(&self, order: Order, phase: Phase) -> Result<(), Error> {
-        let observation = self.prepare(order, phase, true)?;
+        let observation = self.prepare(order, None, phase, true)?;
         lock(&self.running).push(observation);
         self.generation.fetch_add(1, SeqCst);
         Ok(())
     }
 
-    /// Once this returns, no vCPU runs an instruction that the observation misses.
-    pub fn start(&self, order: Order) -> Result<(), Error> {
+    /// Once this returns, no vCPU runs an instruction that the observation misses. A `client` makes its files.
+    pub fn start(&self, order: Order, client: Option<ClientDestination>) -> Result<(), Error> {
         let _alone = lock(&self.changing);
         for other in self.running() {
             if other.kind == order.kind() && other.kind != Kind::Sample {
@@ -140,7 +142,7 @@ impl Observations {
                 ));
             }
         }
-        let observation = self.prepare(order, Phase::During, false)?;
+        let observation = self.prepare(order, client, Phase::During, false)?;
         lock(&self.running).push(observation.clone());
         self.announce();
         if lock(&observation.failure).is_some() {
@@ -180,11 +182,13 @@ impl Observations {
     fn prepare(
         &self,
         order: Order,
+        client: Option<ClientDestination>,
         phase: Phase,
         is_vital: bool,
     ) -> Result<Arc<Observation>, Error> {
         let (kind, file, machine) = (order.kind(), order.file(), self.machine.clone());
-        let (mut plan, mut triggers) = (Plan::default(), Vec::new());
+        let mut plan = Plan { client: client.map(Arc::new), ..Plan::default() };
+        let mut triggers = Vec::new();
         let observatory = match order {
             Order::Stream(plan, socket, preamble) => {
                 Observatory::streaming(plan, socket, preamble, machine, phase)
@@ -251,6 +255,12 @@ impl Observations {
             .filter(|it| it.is_vital)
             .for_each(|it| it.observatory.set_phase(phase));
         self.placement.kick();
+    }
+
+    /// Says that the command could not be started, so that the recordings of it replace no earlier ones.
+    #[allow(dead_code)]
+    pub fn discard(&self) {
+        self.running().iter().filter(|it| it.is_vital).for_each(|it| it.observatory.discard());
     }
 
     /// Writes the flight recorder out, and gives its file.

@@ -108,7 +108,7 @@ impl Observing {
 
     /// Passes on the last of the trace, at the end of the run.
     pub fn finish(&mut self) {
-        self.observers().for_each(Observer::finish);
+        self.posts.iter_mut().for_each(|post| post.observer.finish());
     }
 
     /// Tells the software CPU what is wanted. A `lookout` has probes of its own.
@@ -130,8 +130,9 @@ impl Observing {
         self.posts.iter().any(|post| post.wishes.software_cpu)
     }
 
+    /// None while a nested guest runs, whose addresses may be those of probes.
     pub fn observers(&mut self) -> impl Iterator<Item = &mut Observer> {
-        self.posts.iter_mut().map(|post| &mut post.observer)
+        self.posts.iter_mut().filter(|_| !self.is_nested).map(|post| &mut post.observer)
     }
 
     pub fn crash(&self) {

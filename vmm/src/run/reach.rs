@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::equipment::Equipment;
+use crate::api::TraceDirs;
 use crate::cli::RunOptions;
 use crate::error::Error;
 use crate::machine::Order;
@@ -13,19 +14,13 @@ pub fn reach(
     orders: &[Order],
     equipment: &Equipment,
 ) -> Result<Reach, Error> {
-    // A recording replaces its directory, which may also be a link to one.
+    // A recording needs directories beside its own, which may also be a link to one.
     let files = orders.iter().filter_map(Order::file);
     let mut outputs: Vec<_> =
         files.flat_map(|file| [file.parent().map(PathBuf::from), Some(file)]).flatten().collect();
-    for directory in &options.service.trace_dir {
-        directory.read_dir().map_err(Error::file("keep traces in", directory))?;
-        outputs.push(directory.clone());
-    }
+    outputs.extend(TraceDirs::new(&options.service)?.directories);
     let socket =
         options.service.api_socket.as_ref().and_then(|path| std::path::absolute(path).ok());
-    if socket.is_some() && options.service.trace_dir.is_empty() {
-        outputs.push("/".into());
-    }
     let shares =
         equipment.shares.iter().map(|share| (share.path.clone(), share.writable)).collect();
     Ok(Reach { shares, outputs, socket })

@@ -197,10 +197,10 @@ fn malformed_oversized_and_slow_requests_are_refused() {
         assert!(status == *expected && body.contains(words), "{status} {body}");
     }
 
-    let crowd: Vec<_> = (0..100).map(|_| send(&tenant, b"")).collect();
+    let crowd: Vec<_> = (0..225).map(|_| send(&tenant, b"")).collect();
+    assert_eq!(tenant.ctl(&["status"])["state"], "running");
     let statuses: BTreeSet<_> = crowd.into_iter().map(|socket| answer(socket).0).collect();
     assert_eq!(statuses, [408, 503].into());
-    assert_eq!(tenant.ctl(&["status"])["state"], "running");
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
 
@@ -85,6 +87,46 @@ fn recordings_stay_in_the_trace_directory() {
     assert!(host.read("refusal").contains("Permission denied"), "{}", host.read("refusal"));
     let status: Value = serde_json::from_str(&host.read("status")).unwrap();
     assert_eq!(status["sandbox"], json!(["seccomp", "landlock"]));
+}
+
+#[test]
+fn without_a_trace_directory_only_ctl_records_outside_the_working_directory() {
+    let (vm, elsewhere) = (Vm::new().assembled("1: call 2f; jmp 1b; 2: ret"), Vm::new());
+    let mut tenant = Tenant::start(vm, &[]);
+    let path = |name| elsewhere.dir().join(name).to_str().unwrap().to_owned();
+    std::os::unix::fs::symlink(elsewhere.dir(), tenant.vm.dir().join("link")).unwrap();
+    for file in [path("trace"), format!("{}/link/trace", tenant.vm.dir().display())] {
+        let (mut socket, mut answer) =
+            (UnixStream::connect(tenant.vm.dir().join("api")).unwrap(), String::new());
+        let body = json!({ "file": file }).to_string();
+        write!(
+            socket,
+            "POST /record/start HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.1 422") && answer.contains("--trace-dir"), "{answer}");
+    }
+    assert_eq!(elsewhere.dir().read_dir().unwrap().count(), 0);
+
+    // It goes on after `ctl` has returned, and ends by itself.
+    tenant.ctl(&["record", "start", &path("trace,max-size=1M")]);
+    tenant.until("the recording is over", |it| it.ctl(&["status"])["tracing"] == json!([]));
+    tenant.ctl(&["sample", "start", "event=cpu-clock", "--sample-file", &path("samples")]);
+    tenant.ctl(&["flight-recorder", "start", &path("flight,size=64K")]);
+    tenant.until("there is a sample", |it| it.ctl(&["stats"])["samplers"][0]["samples"] != 0);
+    for words in
+        [&["dump"][..], &["flight-recorder", "stop"], &["sample", "stop"], &["record", "stop"]]
+    {
+        tenant.ctl(words);
+    }
+    for file in ["trace", "samples", "flight", "flight.old"] {
+        let report = report(&elsewhere, file);
+        assert!(report["instructions"] != 0 && report["partial"].is_null(), "{file}: {report}");
+    }
+    let refused = tenant.try_ctl(&["record", "start", &path("missing/trace")]).expect_status(125);
+    assert!(refused.stderr.contains("missing/trace") && refused.stderr.contains("No such file"));
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! The host records, samples and reports on guests that know nothing of it.
 
+mod attribution;
 mod flight;
+mod growth;
 mod recording;
+mod replacing;
 mod reports;
 mod sampling;
 

@@ -79,7 +79,7 @@ on_both_kernels!(
 
 #[test]
 fn three_decoders_agree_on_ten_million_instructions_of_the_kernel() {
-    let vm = guest("6.12", &["--record=trace,kernel,max-size=1M"]);
+    let vm = guest("6.12", &["--record=trace,kernel,max-size=4M"]);
     vm.shell("for n in $(seq 40); do ls -l /usr/bin >/dev/null; done").success();
     let ours = instructions(&vm, "trace");
     assert!(ours.lines().count() >= 10_000_000, "{}", ours.lines().count());
@@ -145,7 +145,7 @@ fn each_version_of_generated_code_is_kept() {
 }
 
 #[test]
-fn a_guest_without_the_hosts_files_is_decoded_from_its_pages() {
+fn a_guest_without_the_hosts_files_is_decoded_from_its_memory() {
     let vm = Vm::new().arg("--record=trace,user").arg("--initramfs=initramfs");
     let native = build_and_step(&vm, &["recursion"]).remove(0);
     vm.write(
@@ -155,7 +155,7 @@ fn a_guest_without_the_hosts_files_is_decoded_from_its_pages() {
     // Linux panics when its init ends.
     vm.boot().expect_status(123);
     assert_same("ptvmm", "recursion", &instructions(&vm, "trace"), &native);
-    assert!(!vm.dir().join("trace/ptvmm-code/files").exists());
+    assert_eq!(report(&vm, "trace")["functions"][0]["file"], "init");
 }
 
 #[test]
@@ -281,17 +281,6 @@ fn a_full_disk_ends_the_recording_but_not_the_guest() {
 }
 
 #[test]
-fn only_an_earlier_recording_is_replaced() {
-    let vm = Vm::new().arg("--record=trace,format=raw");
-    let precious = vm.write("trace", "precious");
-    assert!(vm.run(&["true"]).expect_status(125).stderr.contains("is not a recording"));
-    assert_eq!(vm.read("trace"), "precious");
-    std::fs::remove_file(precious).unwrap();
-    (0..3).for_each(|_| _ = vm.run(&["true"]).success());
-    assert!(vm.dir().join("trace.old/cpu0.pt").exists());
-}
-
-#[test]
 fn a_second_run_leaves_a_recording_that_is_being_written_alone() {
     let name = OsStr::from_bytes(b"a b\xFF,trace/");
     let vm = Vm::new().arg("--record").arg(name);
@@ -304,6 +293,6 @@ fn a_second_run_leaves_a_recording_that_is_being_written_alone() {
 
     let report = on_host(ptvmm_report(&vm, &["--json"]).arg(name));
     assert!(report.contains(r#""decode_errors": 0"#), "{report}");
-    assert!(vm.dir().join(name).join("ptvmm-code/files/usr/bin/ls").exists());
+    assert!(report.contains(r#""partial": null"#) && !report.contains("[pages]"), "{report}");
     vm.run(&["true"]).success();
 }

@@ -1,0 +1,55 @@
+//! Where requests may have ptvmm write.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use crate::cli::ServiceOptions;
+use crate::error::Error;
+
+#[derive(Clone, Default)]
+pub struct TraceDirs {
+    pub directories: Vec<PathBuf>,
+    /// Without `--trace-dir`, a client may make the files elsewhere itself.
+    pub lets_clients_write: bool,
+}
+
+impl TraceDirs {
+    /// Those of `--trace-dir`, or else the working directory.
+    pub fn new(options: &ServiceOptions) -> Result<Self, Error> {
+        let real = |path: &PathBuf| {
+            path.read_dir()
+                .and_then(|_| path.canonicalize())
+                .map_err(Error::file("keep traces in", path))
+        };
+        let mut directories: Vec<_> =
+            options.trace_dir.iter().map(real).collect::<Result<_, _>>()?;
+        let lets_clients_write = directories.is_empty() && options.api_socket.is_some();
+        if lets_clients_write {
+            // A service starts in the root, below which is everything.
+            directories.extend(std::env::current_dir().ok().filter(|it| it.parent().is_some()));
+        }
+        Ok(Self { directories, lets_clients_write })
+    }
+
+    /// Landlock would refuse too, but some hosts lack it, and its error names no cure.
+    pub fn check(&self, recording: &Path) -> Result<(), Error> {
+        let failed = Error::file("create", recording);
+        let parent = recording.parent().filter(|_| recording.file_name().is_some());
+        let parent = match parent.unwrap_or(recording).canonicalize() {
+            Ok(parent) => parent,
+            Err(error) => return Err(failed(error)),
+        };
+        let places = [parent].into_iter().chain(recording.canonicalize());
+        if places.into_iter().all(|place| self.directories.iter().any(|it| place.starts_with(it))) {
+            return Ok(());
+        }
+        Err(failed(io::Error::new(
+            ErrorKind::PermissionDenied,
+            if self.lets_clients_write {
+                "Permission denied outside ptvmm's working directory; use `ptvmm ctl`, or run with --trace-dir"
+            } else {
+                "Permission denied outside --trace-dir"
+            },
+        )))
+    }
+}
