@@ -4,7 +4,9 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemory;
@@ -20,6 +22,8 @@ const SECTOR: u64 = 512;
 const QUEUE_SIZE: u16 = 256;
 const CLASS_OTHER_STORAGE: u32 = 0x01_80_00;
 const QCOW_MAGIC: [u8; 4] = *b"QFI\xFB";
+/// A guest can repeat a failure, so one is reported only this often.
+const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -45,7 +49,11 @@ pub struct Block {
     serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
     /// The host forgets a failed write-back once it has reported that, so a later flush would lie.
     has_lost_writes: bool,
+    report: Report,
+    last_report: Option<Instant>,
 }
+
+type Report = Box<dyn Fn(&'static str, io::Error) + Send>;
 
 impl Block {
     /// Opens and locks a raw image or a block device. The guest sees the first 20 bytes of `serial`.
@@ -53,7 +61,21 @@ impl Block {
         let (file, size) =
             open(path, access).map_err(|source| Error::Disk { path: path.into(), source })?;
         let serial = std::array::from_fn(|at| serial.as_bytes().get(at).copied().unwrap_or(0));
-        Ok(Self { file, access, size, serial, has_lost_writes: false })
+        let report = Box::new(|_, _| ());
+        Ok(Self { file, access, size, serial, has_lost_writes: false, report, last_report: None })
+    }
+
+    /// Has `report` told what the host failed to do, and why, at most once a minute. The guest learns
+    /// only of an I/O error.
+    pub fn on_failure(self, report: impl Fn(&'static str, io::Error) + Send + 'static) -> Self {
+        Self { report: Box::new(report), ..self }
+    }
+
+    fn fail(&mut self, action: &'static str, error: io::Error) {
+        if self.last_report.is_none_or(|last| last.elapsed() >= REPORT_INTERVAL) {
+            self.last_report = Some(Instant::now());
+            (self.report)(action, error);
+        }
     }
 
     /// Carries a request out, and gives its status.
@@ -64,18 +86,22 @@ impl Block {
         output: &mut Buffers<B>,
     ) -> u32 {
         let is_done = match header.kind {
-            VIRTIO_BLK_T_IN => {
-                self.transfer(header.sector, output, |it, at| it.fill_from(&self.file, Some(at)))
-            }
+            VIRTIO_BLK_T_IN => self.transfer("read", header.sector, output, |it, file, at| {
+                it.fill_from(file, Some(at))
+            }),
             VIRTIO_BLK_T_OUT => {
                 self.access == Access::ReadWrite
-                    && self.transfer(header.sector, input, |it, at| {
-                        it.empty_into(&self.file, Some(at))
+                    && self.transfer("write to", header.sector, input, |it, file, at| {
+                        it.empty_into(file, Some(at))
                     })
             }
             VIRTIO_BLK_T_FLUSH => {
-                self.has_lost_writes |=
-                    self.access == Access::ReadWrite && self.file.sync_data().is_err();
+                if self.access == Access::ReadWrite
+                    && let Err(error) = self.file.sync_data()
+                {
+                    self.has_lost_writes = true;
+                    self.fail("flush", error);
+                }
                 !self.has_lost_writes
             }
             VIRTIO_BLK_T_GET_ID => output.write(&self.serial) == self.serial.len(),
@@ -86,10 +112,11 @@ impl Block {
 
     /// Moves all of `data`, if that is whole sectors within the disk.
     fn transfer<'m, B: BitmapSlice>(
-        &self,
+        &mut self,
+        action: &'static str,
         sector: u64,
         data: &mut Buffers<'m, B>,
-        step: impl Fn(&mut Buffers<'m, B>, u64) -> rustix::io::Result<usize>,
+        step: impl Fn(&mut Buffers<'m, B>, &File, u64) -> Result<usize, Errno>,
     ) -> bool {
         let len = data.len() as u64;
         let end = sector.checked_mul(SECTOR).and_then(|start| start.checked_add(len));
@@ -97,9 +124,13 @@ impl Block {
             return false;
         };
         while data.len() > 0 {
-            if !matches!(step(data, end - data.len() as u64), Ok(1..)) {
-                return false;
-            }
+            let error = match step(data, &self.file, end - data.len() as u64) {
+                Ok(1..) => continue,
+                Ok(0) => io::ErrorKind::UnexpectedEof.into(),
+                Err(error) => error.into(),
+            };
+            self.fail(action, error);
+            return false;
         }
         true
     }

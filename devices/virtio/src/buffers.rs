@@ -69,10 +69,18 @@ impl<'m, B: BitmapSlice> Buffers<'m, B> {
 
     /// Writes once to `file`, likewise.
     pub fn empty_into(&mut self, file: impl AsFd, offset: Option<u64>) -> Result<usize, Errno> {
-        let offset = offset.map_or(Ok(-1), file_offset)?;
+        self.write_to(file, offset.map_or(Ok(-1), file_offset)?, 0)
+    }
+
+    /// Writes once to the end of `file`, wherever other writers have moved that.
+    pub fn append_to(&mut self, file: impl AsFd) -> Result<usize, Errno> {
+        self.write_to(file, 0, libc::RWF_APPEND)
+    }
+
+    fn write_to(&mut self, file: impl AsFd, offset: i64, flags: i32) -> Result<usize, Errno> {
         let count = self.with_iovecs(|iovecs, count| {
             // SAFETY: The iovecs describe guest memory, which is mapped, and is only read.
-            unsafe { libc::pwritev2(file.as_fd().as_raw_fd(), iovecs, count, offset, 0) }
+            unsafe { libc::pwritev2(file.as_fd().as_raw_fd(), iovecs, count, offset, flags) }
         })?;
         Ok(self.consume(count, |_, _| ()))
     }

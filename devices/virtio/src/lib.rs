@@ -53,7 +53,7 @@ use std::path::PathBuf;
 pub use block::Block;
 pub use bus::{CONFIG_PORTS, PciBus, Storage};
 pub use console::Console;
-pub use fs::{Access, FileSystem};
+pub use fs::{Access, FileSystem, Writes};
 pub use net::{Filter, Network};
 pub use pci::MsiSink;
 

@@ -2,7 +2,7 @@
 
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 use vm_memory::bitmap::BS;
-use vm_memory::{GuestMemory, GuestMemoryError, Permissions};
+use vm_memory::{GuestAddress, GuestMemory, GuestMemoryError, Permissions};
 
 use crate::buffers::{Buffers, MAX_SEGMENTS};
 
@@ -27,16 +27,24 @@ pub struct Request<'m, M: GuestMemory> {
     pub writable: Buffers<'m, BS<'m, M::Bitmap>>,
 }
 
+/// A request that is answered after others have been.
+pub struct Deferred {
+    head: u16,
+    room: Vec<(GuestAddress, usize)>,
+}
+
 pub struct Queue {
     pub ring: virtio_queue::Queue,
     allowance: usize,
     has_completions: bool,
+    /// Where the answer to the request last popped goes.
+    room: Vec<(GuestAddress, usize)>,
 }
 
 impl Queue {
     pub fn new(max_size: u16) -> Self {
         let ring = virtio_queue::Queue::new(max_size).expect("queue sizes are powers of two");
-        Self { ring, allowance: 0, has_completions: false }
+        Self { ring, allowance: 0, has_completions: false, room: Vec::new() }
     }
 
     /// Lets [`Self::pop`] hand out this many more requests.
@@ -63,12 +71,33 @@ impl Queue {
         }
         let Some(chain) = chain else { return Ok(None) };
         self.allowance -= 1;
-        gather(memory, chain).map(Some)
+        gather(memory, chain, &mut self.room).map(Some)
     }
 
     /// Returns the request last popped to the ring, unused.
     pub fn put_back(&mut self) {
         self.ring.go_to_previous_position();
+    }
+
+    /// Keeps the request last popped, whose head this is.
+    pub fn defer(&mut self, head: u16) -> Deferred {
+        Deferred { head, room: std::mem::take(&mut self.room) }
+    }
+
+    /// Completes a deferred request with as much of `answer` as it has room for.
+    pub fn answer<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        request: Deferred,
+        answer: &[u8],
+    ) -> Result<(), Fault> {
+        let mut room = Buffers::new();
+        for (address, len) in request.room {
+            for slice in memory.get_slices(address, len, Permissions::Write)? {
+                room.push(slice?);
+            }
+        }
+        self.complete(memory, request.head, room.write(answer))
     }
 
     pub fn complete<M: GuestMemory>(
@@ -93,11 +122,14 @@ impl Queue {
 fn gather<'m, M: GuestMemory>(
     memory: &'m M,
     chain: DescriptorChain<&M>,
+    room: &mut Vec<(GuestAddress, usize)>,
 ) -> Result<Request<'m, M>, Fault> {
+    room.clear();
     let head = chain.head_index();
     let mut request = Request { head, readable: Buffers::new(), writable: Buffers::new() };
     for descriptor in chain.take(MAX_SEGMENTS) {
         let (buffers, access) = if descriptor.is_write_only() {
+            room.push((descriptor.addr(), descriptor.len() as usize));
             (&mut request.writable, Permissions::Write)
         } else {
             (&mut request.readable, Permissions::Read)

@@ -8,7 +8,7 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timesp
 use rustix::io::{Errno, Result};
 
 use super::contents::Opening;
-use super::host::{self, Identity};
+use super::host::{self, Identity, Name};
 use super::nodes::{NodeId, Place};
 use super::share::Share;
 
@@ -25,7 +25,8 @@ impl Share {
         let mode = permissions(args.mode, FileType::RegularFile);
         // With O_EXCL, this opens nothing that is there already, be it a link or a FIFO.
         let flags = opening.flags | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let made = fs::openat(self.directory(place.parent)?, place.name.as_c_str(), flags, mode);
+        let made =
+            fs::openat(self.directory_to_change(&place)?, place.name.as_c_str(), flags, mode);
         let (entry, open) = match made {
             Ok(file) => {
                 let entry = self.adopt(place, &file, Some(mode), maker)?;
@@ -40,8 +41,27 @@ impl Share {
         Ok(CreateOut { entry, open: open.inspect_err(|_| self.forget(entry.node, 1))? })
     }
 
+    /// Makes a file that has no name, for `O_TMPFILE`.
+    pub fn create_unnamed(
+        &mut self,
+        parent: NodeId,
+        args: CreateIn,
+        maker: Maker,
+    ) -> Result<CreateOut> {
+        let opening = Opening::new(args.flags)?;
+        let mode = permissions(args.mode, FileType::RegularFile);
+        let stays_unnamed = OFlags::from_bits_retain(args.flags) & OFlags::EXCL;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC | stays_unnamed;
+        let file = fs::openat(self.directory(parent)?, c".", flags, mode)?;
+        // Like a deleted file, it is reached only through its descriptor.
+        let place = Place { parent, name: Name::new(c"(unnamed)")? };
+        let entry = self.adopt(place, &file, Some(mode), maker)?;
+        let open = self.hold(entry.node, file, opening);
+        Ok(CreateOut { entry, open: open.inspect_err(|_| self.forget(entry.node, 1))? })
+    }
+
     pub fn make_directory(&mut self, place: Place, mode: u32, maker: Maker) -> Result<EntryOut> {
-        let directory = self.directory(place.parent)?;
+        let directory = self.directory_to_change(&place)?;
         let mode = permissions(mode, FileType::Directory);
         fs::mkdirat(&directory, place.name.as_c_str(), mode)?;
         let file = host::open_path(directory, &place.name)?;
@@ -53,7 +73,7 @@ impl Share {
         if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
             return Err(Errno::PERM);
         }
-        let directory = self.directory(place.parent)?;
+        let directory = self.directory_to_change(&place)?;
         let mode = permissions(mode, kind);
         fs::mknodat(&directory, place.name.as_c_str(), kind, mode, 0)?;
         let file = host::open_path(directory, &place.name)?;
@@ -61,14 +81,15 @@ impl Share {
     }
 
     pub fn make_symlink(&mut self, place: Place, target: &CStr, maker: Maker) -> Result<EntryOut> {
-        let directory = self.directory(place.parent)?;
+        let directory = self.directory_to_change(&place)?;
         fs::symlinkat(target, &directory, place.name.as_c_str())?;
         let file = host::open_path(directory, &place.name)?;
         self.adopt(place, file, None, maker)
     }
 
     pub fn link(&mut self, node: NodeId, place: Place) -> Result<EntryOut> {
-        let (file, directory) = (self.file(node)?, self.directory(place.parent)?);
+        self.require_writable(node)?;
+        let (file, directory) = (self.file(node)?, self.directory_to_change(&place)?);
         let name = place.name.as_c_str();
         fs::linkat(CWD, host::path_of(&file), directory, name, AtFlags::SYMLINK_FOLLOW)?;
         self.lookup(place.parent, place.name)
@@ -76,7 +97,7 @@ impl Share {
 
     pub fn remove(&mut self, place: Place, flags: AtFlags) -> Result<()> {
         self.keep_in_reach(&place);
-        fs::unlinkat(self.directory(place.parent)?, place.name.as_c_str(), flags)
+        fs::unlinkat(self.directory_to_change(&place)?, place.name.as_c_str(), flags)
     }
 
     pub fn rename(&mut self, from: Place, to: Place, flags: u32) -> Result<()> {
@@ -85,7 +106,7 @@ impl Share {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(Errno::INVAL);
         }
-        let (source, target) = (self.directory(from.parent)?, self.directory(to.parent)?);
+        let (source, target) = (self.directory_to_change(&from)?, self.directory_to_change(&to)?);
         self.keep_in_reach(&to);
         fs::renameat_with(&source, from.name.as_c_str(), &target, to.name.as_c_str(), flags)?;
         for place in [to, from] {
@@ -112,6 +133,9 @@ impl Share {
         }
         if changes.size() {
             self.truncate(node, new.size)?;
+            if changes.clears_set_id() {
+                self.clear_set_id(node)?;
+            }
         }
         if changes.mode() {
             match self.kind(node)? {
@@ -130,9 +154,20 @@ impl Share {
         Ok(())
     }
 
+    /// For a guest's user who may not keep these bits. The host does it by itself, unless we are root.
+    pub fn clear_set_id(&mut self, node: NodeId) -> Result<()> {
+        let file = self.file(node)?;
+        let mode = Mode::from_raw_mode(host::status(&file)?.stx_mode.into());
+        let group = if mode.contains(Mode::XGRP) { Mode::SGID } else { Mode::empty() };
+        if mode.intersects(Mode::SUID | group) {
+            _ = fs::chmod(host::path_of(&file), mode - Mode::SUID - group);
+        }
+        Ok(())
+    }
+
     fn node_at(&mut self, place: &Place) -> Option<NodeId> {
         let status = host::status_at(self.directory(place.parent).ok()?, &place.name).ok()?;
-        self.nodes.find(Identity::of(&status))
+        self.nodes.find(Identity::of(&status), true)
     }
 
     /// Caches a descriptor for a file that is about to lose its name. The guest will write back
@@ -164,8 +199,8 @@ impl Share {
             _ = fs::chmod(host::path_of(&file), actual | mode);
             status = host::status(&file)?;
         }
-        self.nodes.supersede(Identity::of(&status));
-        self.enter(place, &status, false)
+        self.nodes.supersede(Identity::of(&status), true);
+        self.enter(place, &status, false, true)
     }
 }
 

@@ -3,56 +3,70 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use fuse::{FallocateIn, LseekIn, OpenFlags, OpenOut, WriteOut};
+use fuse::{FallocateIn, LseekIn, OpenFlags, OpenIn, OpenOut};
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
 
-use super::Access;
-use super::descriptors::{self, Descriptor, Use};
+use super::descriptors::{self, Descriptor, Handle, Use};
 use super::host::{self, Permit};
 use super::nodes::NodeId;
-use super::share::Share;
+use super::share::{Caching, Share};
 use crate::buffers::Buffers;
 
 /// The part of a guest's open flags that the host acts on.
 pub struct Opening {
     pub flags: OFlags,
     is_write_only: bool,
-    permits: Vec<(Use, Permit)>,
+    handle: Handle,
+    permits: Vec<Permit>,
 }
 
 impl Opening {
     pub fn new(guest_flags: u32) -> Result<Self> {
         let guest_flags = OFlags::from_bits_retain(guest_flags);
+        let writes = guest_flags & OFlags::ACCMODE != OFlags::RDONLY;
         // To write part of a page, the guest reads the rest.
-        let (mode, uses): (_, &[_]) = match guest_flags & OFlags::ACCMODE {
-            OFlags::RDONLY => (OFlags::RDONLY, &[Use::Read]),
-            _ => (OFlags::RDWR, &[Use::Read, Use::Write]),
-        };
+        let mode = if writes { OFlags::RDWR } else { OFlags::RDONLY };
+        let appends = writes && guest_flags.contains(OFlags::APPEND);
+        let handle = Handle::new().with_reads(true).with_writes(writes).with_appends(appends);
         Ok(Self {
             flags: mode | guest_flags & OFlags::TRUNC,
             is_write_only: guest_flags & OFlags::ACCMODE == OFlags::WRONLY,
-            permits: descriptors::reserve(uses)?,
+            handle,
+            permits: descriptors::reserve(handle)?,
         })
     }
 }
 
 impl Share {
-    pub fn open(&mut self, node: NodeId, guest_flags: u32, thread: u32) -> Result<OpenOut> {
+    pub fn open(&mut self, node: NodeId, args: OpenIn, thread: u32) -> Result<OpenOut> {
         self.require_opens()?;
         self.require_current(node, thread)?;
-        self.open_existing(node, Opening::new(guest_flags)?)
+        let opening = Opening::new(args.flags)?;
+        if args.open_flags & fuse::OPEN_CLEARS_SET_ID != 0 {
+            self.require_writable(node)?;
+            self.clear_set_id(node)?;
+        }
+        self.open_existing(node, opening)
     }
 
     pub fn open_existing(&mut self, node: NodeId, mut opening: Opening) -> Result<OpenOut> {
-        let file = self.modify(node, |share| match share.reopen(node, opening.flags) {
+        if opening.flags != OFlags::RDONLY {
+            self.require_writable(node)?;
+        }
+        let truncates = opening.flags.contains(OFlags::TRUNC);
+        let mut open = |share: &mut Self| match share.reopen(node, opening.flags) {
             Err(Errno::ACCESS) if opening.is_write_only => {
-                opening.permits.retain(|(offered, _)| *offered == Use::Write);
+                opening.handle.set_reads(false);
                 share.reopen(node, (opening.flags - OFlags::RDWR) | OFlags::WRONLY)
             }
             file => file,
-        })?;
+        };
+        let file = if truncates { self.modify(node, open) } else { open(self) }?;
+        if truncates {
+            self.note_truncation(node, 0)?;
+        }
         self.hold(node, file, opening)
     }
 
@@ -65,27 +79,28 @@ impl Share {
         Ok(OpenOut::default())
     }
 
-    /// Keeps `file` until the guest releases the handle, which is just the set of its uses.
+    /// Keeps `file` until the guest releases the handle.
     pub fn hold(&mut self, node: NodeId, file: OwnedFd, opening: Opening) -> Result<OpenOut> {
         let is_unchanged = self.nodes.get_mut(node)?.view.keeps_pages(&host::status(&file)?);
-        let file = Arc::new(file);
-        let mut handle = 0;
-        for (offered, permit) in opening.permits {
-            self.descriptors.hold(node, offered, &file, permit);
-            handle |= offered as u64;
+        if opening.handle.writes() && !self.descriptors.has_writer(node) {
+            self.writes.note_open(node, host::name_of(&file));
         }
+        let handle = self.descriptors.hold(node, opening.handle, Arc::new(file), opening.permits);
         Ok(OpenOut {
-            handle,
+            handle: handle.into(),
             flags: OpenFlags::new().with_keep_cache(is_unchanged).into(),
             unused: 0,
         })
     }
 
-    pub fn release(&mut self, node: NodeId, handle: u64) {
-        for offered in [Use::Read, Use::Write] {
-            if handle & offered as u64 != 0 {
-                self.descriptors.release(node, offered);
-            }
+    pub fn release(&mut self, node: NodeId, handle: Handle) {
+        if handle.writes() {
+            // Nobody hears the answer to a RELEASE. The failure is noted.
+            _ = self.flush(node);
+        }
+        self.descriptors.release(node, handle);
+        if handle.writes() && !self.descriptors.has_writer(node) {
+            self.writes.note_closed(node);
         }
     }
 
@@ -97,6 +112,17 @@ impl Share {
         mut pages: Buffers<'_, impl BitmapSlice>,
     ) -> Result<usize> {
         let file = self.reader(node)?;
+        if self.shared_pages.has_any(node) {
+            let mut bytes = vec![0; pages.len()];
+            let mut done = 0;
+            while let count @ 1.. =
+                rustix::io::pread(&file, &mut bytes[done..], offset.saturating_add(done as u64))?
+            {
+                done += count;
+            }
+            self.shared_pages.note(node, offset, &bytes[..done]);
+            return Ok(pages.write(&bytes[..done]));
+        }
         let mut done = 0;
         while pages.len() != 0 {
             match pages.fill_from(&file, Some(offset.saturating_add(done as u64)))? {
@@ -107,25 +133,21 @@ impl Share {
         Ok(done)
     }
 
-    pub fn write(
-        &mut self,
-        node: NodeId,
-        offset: u64,
-        mut data: Buffers<'_, impl BitmapSlice>,
-    ) -> Result<WriteOut> {
-        let size = self.modify(node, |share| data.empty_into(share.writer(node)?, Some(offset)))?;
-        Ok(WriteOut { size: size as u32, unused: 0 })
-    }
-
     pub fn allocate(&mut self, node: NodeId, range: FallocateIn) -> Result<()> {
         let mode = FallocateFlags::from_bits_retain(range.mode);
-        self.modify(node, |share| fs::fallocate(share.writer(node)?, mode, range.offset, range.len))
+        let file = self.writer(node)?;
+        self.shared_pages.forget_contents(node);
+        self.modify(node, |_| fs::fallocate(file, mode, range.offset, range.len))?;
+        if !mode.contains(FallocateFlags::KEEP_SIZE) {
+            self.nodes.get_mut(node)?.view.extend_to(range.offset.saturating_add(range.len));
+        }
+        Ok(())
     }
 
-    /// On a writable share the host would take the guest's dirty pages for holes. After ENOSYS,
+    /// With a write-back cache, the host would take the guest's dirty pages for holes. After ENOSYS,
     /// Linux says that all of a file is data, which is always safe.
     pub fn seek(&mut self, node: NodeId, seek: LseekIn) -> Result<u64> {
-        if self.access == Access::ReadWrite {
+        if self.caching == Caching::CloseToOpen {
             return Err(Errno::NOSYS);
         }
         let target = match seek.whence as i32 {
@@ -137,8 +159,8 @@ impl Share {
     }
 
     pub fn sync(&mut self, node: NodeId, flags: u32) -> Result<()> {
-        match self.access {
-            Access::ReadOnly => Ok(()),
+        match self.nodes.get(node)?.is_writable {
+            false => Ok(()),
             _ if flags & fuse::SYNC_DATA_ONLY != 0 => fs::fdatasync(self.reader_or_writer(node)?),
             _ => fs::fsync(self.reader_or_writer(node)?),
         }
@@ -148,7 +170,13 @@ impl Share {
         match self.writer(node) {
             Ok(file) => fs::ftruncate(file, size),
             Err(_) => fs::ftruncate(self.reopen(node, OFlags::WRONLY)?, size),
-        }
+        }?;
+        self.note_truncation(node, size)
+    }
+
+    fn note_truncation(&mut self, node: NodeId, size: u64) -> Result<()> {
+        self.shared_pages.forget_contents(node);
+        self.nodes.get_mut(node).map(|node| node.view.set_size(size))
     }
 
     /// A descriptor to read a file or a directory with, whether or not the guest has opened it.
@@ -163,16 +191,16 @@ impl Share {
         Ok(self.descriptors.cache(node, Use::Read, file))
     }
 
-    fn writer(&mut self, node: NodeId) -> Result<Descriptor> {
+    pub fn writer(&mut self, node: NodeId) -> Result<Descriptor> {
         self.descriptors.find(node, Use::Write).ok_or(Errno::BADF)
     }
 
-    fn reader_or_writer(&mut self, node: NodeId) -> Result<Descriptor> {
+    pub fn reader_or_writer(&mut self, node: NodeId) -> Result<Descriptor> {
         self.writer(node).or_else(|_| self.reader(node))
     }
 
     /// Opens regular files only. The guest's kernel runs FIFOs, sockets and devices by itself.
-    fn reopen(&mut self, node: NodeId, flags: OFlags) -> Result<OwnedFd> {
+    pub fn reopen(&mut self, node: NodeId, flags: OFlags) -> Result<OwnedFd> {
         match self.kind(node)? {
             FileType::RegularFile => host::reopen(self.file(node)?, flags),
             FileType::Directory => Err(Errno::ISDIR),
@@ -181,8 +209,8 @@ impl Share {
     }
 
     /// After ENOSYS, Linux opens and closes without asking, and keeps its caches. Running a program
-    /// again from a read-only share then takes no request at all.
+    /// again then takes no request at all.
     fn require_opens(&self) -> Result<()> {
-        if self.access == Access::ReadOnly { Err(Errno::NOSYS) } else { Ok(()) }
+        if self.caching == Caching::Lasting { Err(Errno::NOSYS) } else { Ok(()) }
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
@@ -87,6 +88,11 @@ pub fn open_path(directory: impl AsFd, name: &Name) -> Result<OwnedFd> {
 /// If that is a symbolic link, the path ends at the link.
 pub fn path_of(file: impl AsFd) -> String {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
+
+/// Where the host has `file` now, for a message.
+pub fn name_of(file: impl AsFd) -> PathBuf {
+    std::fs::read_link(path_of(file)).unwrap_or_else(|_| "a file on a share".into())
 }
 
 /// Opens a file whose type has been checked. It does not wait for a lease to be given up.

@@ -30,6 +30,8 @@ pub struct Node {
     pub place: Option<Place>,
     /// Set on the mount point of a file system that the guest must not see into.
     pub is_sealed: bool,
+    /// Whether the guest may change it. A file that has names of both kinds is two nodes.
+    pub is_writable: bool,
     pub view: View,
     lookups: u64,
     children: usize,
@@ -37,21 +39,29 @@ pub struct Node {
 
 pub struct Nodes {
     nodes: HashMap<NodeId, Node>,
-    by_identity: HashMap<Identity, NodeId>,
+    by_identity: HashMap<(Identity, bool), NodeId>,
     last_id: NodeId,
 }
 
 impl Node {
-    fn new(identity: Identity, place: Option<Place>, is_sealed: bool) -> Self {
-        Self { identity, place, is_sealed, view: View::default(), lookups: 1, children: 0 }
+    pub fn new(identity: Identity, is_sealed: bool, is_writable: bool) -> Self {
+        Self {
+            identity,
+            place: None,
+            is_sealed,
+            is_writable,
+            view: View::default(),
+            lookups: 1,
+            children: 0,
+        }
     }
 }
 
 impl Nodes {
-    pub fn new(root: Identity) -> Self {
+    pub fn new(root: Identity, is_writable: bool) -> Self {
         Self {
-            nodes: [(ROOT, Node::new(root, None, false))].into(),
-            by_identity: [(root, ROOT)].into(),
+            nodes: [(ROOT, Node::new(root, false, is_writable))].into(),
+            by_identity: [((root, is_writable), ROOT)].into(),
             last_id: ROOT,
         }
     }
@@ -64,18 +74,13 @@ impl Nodes {
         self.nodes.get_mut(&id).ok_or(Errno::STALE)
     }
 
-    pub fn find(&self, identity: Identity) -> Option<NodeId> {
-        self.by_identity.get(&identity).copied()
+    pub fn find(&self, identity: Identity, is_writable: bool) -> Option<NodeId> {
+        self.by_identity.get(&(identity, is_writable)).copied()
     }
 
     /// Counts one lookup of the file that was found at `place`.
-    pub fn remember(
-        &mut self,
-        identity: Identity,
-        place: Place,
-        is_sealed: bool,
-    ) -> Result<NodeId> {
-        if let Some(id) = self.find(identity) {
+    pub fn remember(&mut self, found: Node, place: Place) -> Result<NodeId> {
+        if let Some(id) = self.find(found.identity, found.is_writable) {
             self.relocate(id, place)?;
             self.get_mut(id)?.lookups += 1;
             return Ok(id);
@@ -85,14 +90,14 @@ impl Nodes {
         }
         self.get_mut(place.parent)?.children += 1;
         self.last_id += 1;
-        self.nodes.insert(self.last_id, Node::new(identity, Some(place), is_sealed));
-        self.by_identity.insert(identity, self.last_id);
+        self.by_identity.insert((found.identity, found.is_writable), self.last_id);
+        self.nodes.insert(self.last_id, Node { place: Some(place), ..found });
         Ok(self.last_id)
     }
 
     /// Has the next lookup of this identity make a new node. The old one lasts until forgotten.
-    pub fn supersede(&mut self, identity: Identity) {
-        self.by_identity.remove(&identity);
+    pub fn supersede(&mut self, identity: Identity, is_writable: bool) {
+        self.by_identity.remove(&(identity, is_writable));
     }
 
     /// Fails if that would put a directory beneath itself, as moves on the host can make it seem.
@@ -124,12 +129,13 @@ impl Nodes {
 
     /// Removes the node if nothing needs it, and then the ancestors that only it needed.
     fn prune(&mut self, mut id: NodeId) {
-        while let Some(&Node { lookups: 0, children: 0, identity, .. }) = self.nodes.get(&id)
+        while let Some(&Node { lookups: 0, children: 0, identity, is_writable, .. }) =
+            self.nodes.get(&id)
             && let Some(parent) = self.parent(id)
         {
             self.nodes.remove(&id);
-            if self.find(identity) == Some(id) {
-                self.by_identity.remove(&identity);
+            if self.find(identity, is_writable) == Some(id) {
+                self.supersede(identity, is_writable);
             }
             self.nodes.entry(parent).and_modify(|parent| parent.children -= 1);
             id = parent;

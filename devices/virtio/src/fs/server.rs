@@ -9,12 +9,15 @@ use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Access;
+use super::agent::Agent;
 use super::changes::Maker;
 use super::host::Name;
 use super::listing::Detail;
+use super::locks::Request;
 use super::nodes::{NodeId, Place};
-use super::share::Share;
+use super::share::{Caching, Share};
+use super::waiting::{Job, Later, Waiting};
+use super::xattr;
 use crate::buffers::Buffers;
 
 /// The most that Linux will put in one request.
@@ -24,19 +27,31 @@ const MAX_TRANSFER: u32 = MAX_PAGES as u32 * 4096;
 /// Arguments other than data are at most a name and a path.
 const MAX_ARGUMENTS: usize = 8192;
 
-/// Serves one request, and returns the length of the reply.
+pub enum Served {
+    /// With a reply of this length.
+    Now(usize),
+    Later(Later),
+}
+
 pub fn serve<B: BitmapSlice>(
     share: &mut Share,
+    waiting: &mut Waiting,
     mut request: Buffers<'_, B>,
     mut reply: Buffers<'_, B>,
-) -> usize {
-    let Some(header) = request.read_value::<InHeader>() else { return 0 };
+) -> Served {
+    let Some(header) = request.read_value::<InHeader>() else { return Served::Now(0) };
     let mut reply_header = reply.split_off_front(size_of::<OutHeader>());
-    let outcome = match (header.len as usize).checked_sub(size_of::<InHeader>()) {
+    let served = match (header.len as usize).checked_sub(size_of::<InHeader>()) {
         Some(len) if len <= request.len() => {
-            Call { header, input: request.split_off_front(len), output: reply }.run(share)
+            Call { header, input: request.split_off_front(len), output: reply }
+                .start(share, waiting)
         }
         _ => Err(Errno::INVAL),
+    };
+    let outcome = match served {
+        Ok(Served::Now(len)) => Ok(len),
+        Ok(later) => return later,
+        Err(error) => Err(error),
     };
     let len = outcome.unwrap_or(0);
     let out = OutHeader {
@@ -45,7 +60,7 @@ pub fn serve<B: BitmapSlice>(
         unique: header.unique,
     };
     // Requests that take no reply, such as FORGET, come with no room for one.
-    reply_header.write(out.as_bytes()) + len
+    Served::Now(reply_header.write(out.as_bytes()) + len)
 }
 
 struct Call<'i, 'o, B> {
@@ -55,13 +70,65 @@ struct Call<'i, 'o, B> {
 }
 
 impl<B: BitmapSlice> Call<'_, '_, B> {
+    /// Takes the requests that may have to wait.
+    fn start(mut self, share: &mut Share, waiting: &mut Waiting) -> Result<Served> {
+        let InHeader { node, opcode, unique, thread, .. } = self.header;
+        let job = match opcode {
+            SETLK | SETLKW => Job::Lock {
+                request: Request::new(node, self.argument()?)?,
+                may_block: opcode == SETLKW,
+            },
+            FLUSH if share.caching == Caching::CloseToOpen => {
+                Job::Flush { node, owner: self.argument::<FlushIn>()?.lock_owner }
+            }
+            RELEASE => Job::Release { node, handle: self.argument::<u64>()?.into() },
+            IOCTL if waiting.agent.is_some() => {
+                if self.argument::<IoctlIn>()?.command != agent::NEXT_TASK {
+                    return Err(Errno::NOTTY);
+                }
+                let message: agent::Message = self.argument()?;
+                if message.kind != agent::answer::FINISHED {
+                    return waiting.hear_agent(message, unique, thread).map(Served::Later);
+                }
+                share.writes.note_all_written();
+                return self.reply(&IoctlOut::default()).map(Served::Now);
+            }
+            _ => return self.run_with_agent(share, waiting.agent.as_mut()).map(Served::Now),
+        };
+        Ok(waiting.start(share, job, unique, thread)?.map_or(Served::Now(0), Served::Later))
+    }
+
+    /// Takes the requests that come from the agent, or give it work.
+    fn run_with_agent(mut self, share: &mut Share, agent: Option<&mut Agent>) -> Result<usize> {
+        let InHeader { node, opcode, thread, .. } = self.header;
+        let Some(agent) = agent else { return self.run(share) };
+        match (opcode, agent.is_updating(node, thread)) {
+            // Without `keep_cache`, Linux drops the file's pages.
+            (OPEN, true) => self.reply(&OpenOut::default()),
+            (SETATTR, true) => {
+                let new = self.argument()?;
+                self.reply(&share.update_view(node, new)?)
+            }
+            // A reader, such as `tail -f`, asks once a second.
+            (GETATTR, false) => {
+                let is_read =
+                    share.descriptors.is_open(node) && !share.descriptors.has_writer(node);
+                if is_read && share.has_changed(node) {
+                    agent.want_update(node);
+                }
+                self.run(share)
+            }
+            _ => self.run(share),
+        }
+    }
+
     /// Returns the length of the output.
     fn run(mut self, share: &mut Share) -> Result<usize> {
-        let InHeader { node, opcode, .. } = self.header;
+        let InHeader { node, opcode, thread, .. } = self.header;
         match opcode {
             INIT => {
                 share.unmount();
-                let terms = negotiate(self.argument()?, share.access)?;
+                let terms = negotiate(self.argument()?, share.caching)?;
                 self.reply(&terms)
             }
             DESTROY => {
@@ -70,7 +137,11 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
             }
             LOOKUP => {
                 let Place { parent, name } = self.place()?;
-                self.reply(&share.lookup_or_absence(parent, name)?)
+                let entry = share.lookup_or_absence(parent, name);
+                if !entry.is_ok_and(|entry| entry.node != 0) {
+                    share.retries.end(thread);
+                }
+                self.reply(&entry?)
             }
             FORGET => {
                 share.forget(node, self.argument()?);
@@ -87,13 +158,21 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
             READLINK => self.reply(&share.read_link(node)?[..]),
             STATFS => self.reply(&share.statistics(node)?),
             OPEN => {
-                let OpenIn { flags, .. } = self.argument()?;
-                self.reply(&share.open(node, flags, self.header.thread)?)
+                let args = self.argument()?;
+                self.reply(&share.open(node, args, thread)?)
             }
             OPENDIR => self.reply(&share.open_directory(node)?),
-            RELEASE => {
-                share.release(node, self.argument()?);
-                Ok(0)
+            GETLK => {
+                let request = Request::new(node, self.argument()?)?;
+                self.reply(&share.find_lock(request)?)
+            }
+            GETXATTR => {
+                let (XattrSize { size, .. }, [name]) = (self.argument()?, self.strings()?);
+                self.reply_or_size(size, &share.attribute(node, &name)?)
+            }
+            LISTXATTR => {
+                let XattrSize { size, .. } = self.argument()?;
+                self.reply_or_size(size, &share.attribute_names(node)?)
             }
             READ => {
                 let Transfer { offset, size, .. } = self.transfer()?;
@@ -110,14 +189,16 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
                 self.reply(&share.seek(node, seek)?)
             }
             FSYNC | FSYNCDIR => share.sync(node, self.argument::<FsyncIn>()?.flags).map(|()| 0),
-            // Directories have no handles, and no request is ever left to interrupt.
+            // After ENOSYS, Linux's `sync` would no longer wait for the writes that it has begun.
+            SYNCFS => Ok(0),
+            // Directories have no handles, and Linux sends no interrupts over virtio.
             RELEASEDIR | INTERRUPT => Ok(0),
             IOCTL => Err(Errno::NOTTY),
             SETATTR | CREATE | MKDIR | MKNOD | SYMLINK | LINK | UNLINK | RMDIR | RENAME
-            | RENAME2 | WRITE | FALLOCATE => match share.access {
-                Access::ReadOnly => Err(Errno::ROFS),
-                Access::ReadWrite => self.change(share),
-            },
+            | RENAME2 | WRITE | FALLOCATE | TMPFILE | SETXATTR | REMOVEXATTR => {
+                share.require_writable(node)?;
+                self.change(share)
+            }
             // Linux does without these, and does not ask again.
             _ => Err(Errno::NOSYS),
         }
@@ -134,6 +215,24 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
             CREATE => {
                 let (args, place) = (self.argument()?, self.place()?);
                 self.reply(&share.create(place, args, maker)?)
+            }
+            TMPFILE => {
+                let args = self.argument()?;
+                self.reply(&share.create_unnamed(node, args, maker)?)
+            }
+            SETXATTR => {
+                let SetxattrIn { size, flags } = self.argument()?;
+                let (size, len) = (size as usize, self.input.len());
+                let name_len = len.checked_sub(size).filter(|_| size <= xattr::MAX_SIZE);
+                let name = self.input.split_off_front(name_len.ok_or(Errno::INVAL)?);
+                let mut value = vec![0; size];
+                std::mem::replace(&mut self.input, name).read(&mut value);
+                let [name] = self.strings()?;
+                share.set_attribute(node, &name, &value, flags).map(|()| 0)
+            }
+            REMOVEXATTR => {
+                let [name] = self.strings()?;
+                share.remove_attribute(node, &name).map(|()| 0)
             }
             MKDIR => {
                 let (MkdirIn { mode, .. }, place) = (self.argument()?, self.place()?);
@@ -162,9 +261,9 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
                 share.rename(place(node, &from)?, place(new_parent, &to)?, flags).map(|()| 0)
             }
             WRITE => {
-                let Transfer { offset, size, .. } = self.transfer()?;
-                let data = self.input.split_off_front(size as usize);
-                self.reply(&share.write(node, offset, data)?)
+                let args = self.transfer()?;
+                let data = self.input.split_off_front(args.size as usize);
+                self.reply(&share.write(node, args, data)?)
             }
             FALLOCATE => share.allocate(node, self.argument()?).map(|()| 0),
             _ => Err(Errno::NOSYS),
@@ -197,6 +296,15 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
         place(self.header.node, &name)
     }
 
+    /// A guest that offers no room wants to know how much it takes.
+    fn reply_or_size(&mut self, room: u32, bytes: &[u8]) -> Result<usize> {
+        match room {
+            0 => self.reply(&XattrSize { size: bytes.len() as u32, unused: 0 }),
+            _ if bytes.len() > room as usize => Err(Errno::RANGE),
+            _ => self.reply(bytes),
+        }
+    }
+
     fn reply<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Result<usize> {
         if size_of_val(value) > self.output.len() {
             return Err(Errno::RANGE);
@@ -211,10 +319,11 @@ fn place(parent: NodeId, name: &CStr) -> Result<Place> {
 
 /// Without the write-back cache, every `write` would sleep. `perf record` would then never end: it
 /// records its own context switches, and goes on until it finds nothing more to write.
-fn negotiate(guest: InitIn, access: Access) -> Result<InitOut> {
+fn negotiate(guest: InitIn, caching: Caching) -> Result<InitOut> {
     if guest.major != MAJOR || guest.minor < MINOR {
         return Err(Errno::PROTO);
     }
+    let has_opens = caching == Caching::CloseToOpen;
     let wanted = InitFlags::new()
         .with_async_read(true)
         .with_big_writes(true)
@@ -223,9 +332,14 @@ fn negotiate(guest: InitIn, access: Access) -> Result<InitOut> {
         .with_readdirplus(true)
         .with_readdirplus_auto(true)
         .with_parallel_directory_operations(true)
-        .with_writeback_cache(access == Access::ReadWrite)
-        .with_atomic_truncate(access == Access::ReadWrite)
-        .with_cache_symlinks(access == Access::ReadOnly);
+        .with_directory_ioctls(true)
+        // Otherwise Linux would ask for `security.capability` at each write.
+        .with_server_clears_set_id(true)
+        .with_writeback_cache(has_opens)
+        .with_atomic_truncate(has_opens)
+        .with_posix_locks(has_opens)
+        .with_flock_locks(has_opens)
+        .with_cache_symlinks(!has_opens);
     Ok(InitOut {
         major: MAJOR,
         minor: MINOR,

@@ -73,3 +73,17 @@ fn only_readers_share_a_disk() {
     let error = Block::open(file.path(), Access::ReadWrite, "").err().unwrap();
     assert!(format!("{error:?}").contains("another guest is using it"));
 }
+
+#[test]
+fn the_hosts_failure_is_reported_once_and_the_guests_mistake_never() {
+    let (file, (sender, reports)) = (NamedTempFile::new().unwrap(), std::sync::mpsc::channel());
+    file.as_file().set_len(1024).unwrap();
+    let disk = Block::open(file.path(), Access::ReadWrite, "").unwrap();
+    let disk = disk.on_failure(move |action, error| sender.send((action, error.kind())).unwrap());
+    let mut driver = Driver::new(|bus| bus.add_disk(disk));
+    driver.start();
+    assert_eq!(ask(&mut driver, WRITE, 2, &[0; 512], 0).1, 1);
+    file.as_file().set_len(0).unwrap();
+    (0..3).for_each(|_| assert_eq!(ask(&mut driver, READ, 0, &[], 512).1, 1));
+    assert!(reports.try_iter().eq([("read", std::io::ErrorKind::UnexpectedEof)]));
+}

@@ -148,6 +148,43 @@ fn fifos_and_sockets_are_not_opened_nor_devices_and_setuid_programs_made() {
 }
 
 #[test]
+fn a_writable_part_gives_no_hold_on_the_rest() {
+    let scene = Scene::new(Access::ReadOnly);
+    let path = |name| scene.top.path().join(name);
+    fs::hard_link(path("share/file"), path("twin")).unwrap();
+    let mut file_system = FileSystem::with_agent("share", scene.top.path()).unwrap();
+    file_system.allow_writes(&path("share")).unwrap();
+    file_system.graft_text(&path("share/to-file"), "grafted").unwrap();
+    let (before, mut mount) = (scene.survey("outside"), Mount::of(file_system));
+    let [share, outside, secret, twin, file, graft] =
+        ["share", "outside", "outside/secret", "twin", "share/file", "share/to-file"]
+            .map(|it| mount.walk(it));
+    let attribute = SetxattrIn { size: 1, flags: 0 };
+    let refusals = [
+        mount.create(outside, "new", 0o600).err(),
+        mount.open(secret, libc::O_RDONLY | libc::O_TRUNC).err(),
+        mount.open(secret, libc::O_WRONLY).err(),
+        mount.open(twin, libc::O_WRONLY).err(),
+        mount.open(graft, libc::O_WRONLY).err(),
+        mount.set(secret, Changes::new().with_mode(true), SetattrIn::default()).err(),
+        mount.call::<()>(SETXATTR, secret, &[attribute.as_bytes(), &text("user.a"), b"x"]).err(),
+        mount.call::<EntryOut>(LINK, share, &[secret.as_bytes(), &text("link")]).err(),
+        mount.rename((outside, "secret"), (share, "moved"), 0).err(),
+        mount.rename((share, "file"), (outside, "secret"), libc::RENAME_EXCHANGE).err(),
+        mount.rename((ROOT, "share"), (ROOT, "moved"), 0).err(),
+    ];
+    assert_eq!(refusals, [Some(Errno::ROFS); 11]);
+    assert_eq!(scene.survey("outside"), before);
+    assert_eq!(mount.call::<()>(UNLINK, share, &[&text("to-file")]), Err(Errno::BUSY));
+    assert_eq!(mount.read(graft, 0, 99).unwrap(), b"grafted");
+    mount.open(file, libc::O_WRONLY).unwrap();
+    for name in ["security.capability", "trusted.a", "system.posix_acl_access"] {
+        let set = mount.call::<()>(SETXATTR, file, &[attribute.as_bytes(), &text(name), b"x"]);
+        assert_eq!(set, Err(Errno::OPNOTSUPP));
+    }
+}
+
+#[test]
 fn the_kernels_file_systems_are_empty() {
     let mut mount = Mount::new("/", Access::ReadOnly);
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
@@ -202,13 +239,15 @@ fn request() -> impl Strategy<Value = Vec<u8>> {
         ["file", "directory", "to-file", "to-directory", "to-nothing", "secret", "new", ".."];
     let name = move || prop::sample::select(names.to_vec()).prop_map(text);
     let word = prop_oneof![4 => Just(0), 4 => 0..10_u32, 2 => 0..0o10_000_u32, 1 => Just(u32::MAX)];
-    let opcode = (1..50_u32).prop_filter("keeps the nodes", |it| ![INIT, DESTROY].contains(it));
+    let opcode = (1..52_u32).prop_filter("keeps the nodes, and is answered", |it| {
+        ![INIT, DESTROY, SETLKW].contains(it)
+    });
     (opcode, 1..9_u64, prop::collection::vec(word, 22), name(), name()).prop_map(
         |(opcode, node, words, first, second)| {
             let count = match opcode {
                 LOOKUP | SYMLINK | UNLINK | RMDIR => 0,
                 MKDIR | RENAME | LINK => 2,
-                MKNOD | CREATE | RENAME2 => 4,
+                MKNOD | CREATE | RENAME2 | TMPFILE => 4,
                 // Keeps the sizes small enough not to fill the disk.
                 FALLOCATE => return message(opcode, node, &[&[0; 16], &[9], &[0; 15]]),
                 _ => 22,

@@ -1,6 +1,7 @@
 //! What a well-behaved guest can do to a share.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
 use fuse::opcode::*;
@@ -133,6 +134,48 @@ fn only_the_hosts_changes_make_a_file_a_new_node() {
     fs::write(&path, "the host's again").unwrap();
     assert!(mount.open(successor, 0).is_ok(), "Linux tries only twice");
     assert_eq!(mount.open(successor, 0).unwrap_err(), Errno::STALE);
+}
+
+#[test]
+fn a_file_that_the_host_has_removed_is_not_opened_by_its_name() {
+    let directory = tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    for _ in 0..2 {
+        let node = mount.create(ROOT, "journal", 0o644).unwrap().entry.node;
+        fs::remove_file(directory.path().join("journal")).unwrap();
+        assert_eq!(mount.open(node, 0).unwrap_err(), Errno::STALE);
+        assert_eq!(mount.lookup(ROOT, "journal").unwrap_err(), Errno::NOENT);
+    }
+}
+
+#[test]
+fn appended_bytes_follow_the_hosts_in_whatever_order_they_come() {
+    let directory = tempdir().unwrap();
+    let path = directory.path().join("log");
+    let mut host = fs::File::options().append(true).create(true).open(&path).unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    let node = mount.walk("log");
+    mount.open(node, libc::O_WRONLY | libc::O_APPEND).unwrap();
+    for (offset, page) in [(0, "ab"), (0, "abc"), (4, "ef"), (0, "abcd"), (4, "efg")] {
+        assert_eq!(mount.write(node, offset, page.as_bytes()), Ok(page.len() as u32));
+        host.write_all(b"-").unwrap();
+    }
+    assert_eq!(fs::read_to_string(path).unwrap(), "ab-c-def--g-");
+}
+
+#[test]
+fn a_refused_write_back_is_noted_once_by_the_files_present_name() {
+    let directory = tempdir().unwrap();
+    let file_system = FileSystem::new("share", directory.path(), Access::ReadWrite).unwrap();
+    let (writes, mut mount) = (file_system.writes(), Mount::of(file_system));
+    let CreateOut { entry, open } = mount.create(ROOT, "old", 0o644).unwrap();
+    mount.rename((ROOT, "old"), (ROOT, "new"), 0).unwrap();
+    (0..2).for_each(|_| _ = mount.write(entry.node, i64::MAX as u64, b"beyond").unwrap_err());
+    assert_eq!(writes.unfinished().len(), 1);
+    mount.release(entry.node, open);
+    let lost: Vec<_> = writes.lost().into_iter().map(|loss| loss.0).collect();
+    assert_eq!(lost, [directory.path().canonicalize().unwrap().join("new")]);
+    assert!(writes.unfinished().is_empty());
 }
 
 #[test]

@@ -30,7 +30,10 @@ pub fn text(name: &str) -> Vec<u8> {
 
 impl Mount {
     pub fn new(directory: impl AsRef<Path>, access: Access) -> Self {
-        let file_system = FileSystem::new("share", directory.as_ref(), access).unwrap();
+        Self::of(FileSystem::new("share", directory.as_ref(), access).unwrap())
+    }
+
+    pub fn of(file_system: FileSystem) -> Self {
         let mut driver = Driver::new(|bus| bus.add_file_system(file_system));
         driver.start();
         let mut mount = Self { driver, terms: InitOut::default() };
@@ -103,7 +106,8 @@ impl Mount {
     }
 
     pub fn write(&mut self, node: u64, offset: u64, data: &[u8]) -> Result<u32> {
-        let transfer = Transfer { offset, size: data.len() as u32, ..<_>::default() };
+        let flags = WriteFlags::new().with_is_write_back(true).into();
+        let transfer = Transfer { offset, size: data.len() as u32, flags, ..<_>::default() };
         self.call(WRITE, node, &[transfer.as_bytes(), data]).map(|out: WriteOut| out.size)
     }
 

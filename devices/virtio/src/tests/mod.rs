@@ -7,6 +7,7 @@ mod driver;
 mod entropy;
 mod files;
 mod fuse;
+mod locks;
 mod net;
 mod pci;
 mod transport;
