@@ -26,6 +26,8 @@ pub enum Kind {
     Kernel,
     /// The vmlinux inside a bzImage or a compressed file that the user named.
     Vmlinux,
+    /// The index of a kernel's modules, or the programs that load them.
+    Modules,
     /// Debian's perf.
     Perf,
     /// Unpacked packages.
@@ -45,13 +47,14 @@ pub struct Entry {
 }
 
 impl Kind {
-    const ALL: [Kind; 4] = [Kind::Kernel, Kind::Vmlinux, Kind::Perf, Kind::Packages];
+    const ALL: [Kind; 5] = [Kind::Kernel, Kind::Vmlinux, Kind::Modules, Kind::Perf, Kind::Packages];
 
     /// The name of the cache's subdirectory for this kind.
     pub fn name(self) -> &'static str {
         match self {
             Kind::Kernel => "kernel",
             Kind::Vmlinux => "vmlinux",
+            Kind::Modules => "modules",
             Kind::Perf => "perf",
             Kind::Packages => "packages",
         }

@@ -55,6 +55,23 @@ pub(crate) fn available(directory: &Path, names: &[&str]) -> Result<Vec<Module>>
     Ok(loader.modules)
 }
 
+/// The file of each module, which a build tree may have yet to make.
+pub(crate) fn files(directory: &Path) -> Result<Vec<PathBuf>> {
+    Ok(loader(directory)?.files.values().map(|plain| find_file(plain)).collect())
+}
+
+/// The release of the kernel that the modules are for, if anything tells.
+pub(crate) fn release(directory: &Path) -> Result<Option<String>> {
+    let mut text = fs::read_to_string(directory.join("include/config/kernel.release")).ok();
+    if text.is_none()
+        && let Some(path) = files(directory)?.into_iter().find(|path| path.exists())
+    {
+        text = Some(field(&read(&path)?, "vermagic=").map_err(|error| bad_module(&path, error))?);
+    }
+    let word = text.as_deref().and_then(|text| text.split_whitespace().next());
+    Ok(word.filter(|word| !word.contains('/')).map(str::to_owned))
+}
+
 fn loader(directory: &Path) -> Result<Loader> {
     let built_in = read_list(directory, BUILT_IN_LIST)?;
     // A kernel without CONFIG_MODULES has no such list.
@@ -77,14 +94,12 @@ impl Loader {
             return Ok(());
         }
         let path = find_file(&self.files[name]);
-        let bad = |problem: String| Error::BadModule { path: path.clone(), problem };
-        let mut elf = fs::read(&path).doing("read the module", &path)?;
-        if let Some(compression) = Compression::of(&elf) {
-            elf = compression.decompress(&elf).map_err(|error| bad(error.to_string()))?;
-        }
-        for dependency in dependencies(&elf).map_err(|error| bad(error.to_string()))? {
+        let elf = read(&path)?;
+        let names = field(&elf, "depends=").map_err(|error| bad_module(&path, error))?;
+        for dependency in names.split(',').filter(|name| !name.is_empty()).map(canonical) {
             if !self.seen.contains(&dependency) && !self.files.contains_key(&dependency) {
-                return Err(bad(format!("it needs {dependency}, which {MODULE_LIST} lacks")));
+                let problem = format!("it needs {dependency}, which {MODULE_LIST} lacks");
+                return Err(bad_module(&path, problem));
             }
             self.add(&dependency)?;
         }
@@ -110,13 +125,28 @@ fn find_file(plain: &Path) -> PathBuf {
     candidates.into_iter().find(|path| path.exists()).unwrap_or_else(|| plain.into())
 }
 
-fn dependencies(elf: &[u8]) -> object::Result<Vec<String>> {
+/// The module's ELF file, decompressed.
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::read(path).doing("read the module", path)?;
+    match Compression::of(&bytes) {
+        Some(compression) => {
+            compression.decompress(&bytes).map_err(|error| bad_module(path, error))
+        }
+        None => Ok(bytes),
+    }
+}
+
+/// What follows `prefix` in the module's description of itself, if anything.
+fn field(elf: &[u8], prefix: &str) -> object::Result<String> {
     let file = ElfFile64::<Endianness>::parse(elf)?;
     let info = file.section_by_name(".modinfo").map(|section| section.data()).transpose()?;
     let mut fields = info.unwrap_or_default().split(|&byte| byte == 0);
-    let names = fields.find_map(|field| field.strip_prefix(b"depends=")).unwrap_or_default();
-    let names = String::from_utf8_lossy(names);
-    Ok(names.split(',').filter(|name| !name.is_empty()).map(canonical).collect())
+    let value = fields.find_map(|field| field.strip_prefix(prefix.as_bytes()));
+    Ok(String::from_utf8_lossy(value.unwrap_or_default()).into())
+}
+
+fn bad_module(path: &Path, problem: impl ToString) -> Error {
+    Error::BadModule { path: path.into(), problem: problem.to_string() }
 }
 
 /// Linux does not tell `-` from `_` in a module's name.

@@ -6,6 +6,8 @@ use std::io::{self, ErrorKind, Write};
 use images::{Cache, KernelChoice};
 use indicatif::HumanBytes;
 
+use crate::text::printable;
+
 /// What to do with the cache.
 #[derive(Debug, clap::Subcommand)]
 pub enum ImageCommand {
@@ -65,6 +67,7 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
         let kernel = cache.kernel(&kernel.into())?;
         // Finds out now whether the kernel has the drivers that a run needs.
         kernel.initramfs()?;
+        cache.module_directory(&kernel)?;
         paths.push(kernel.path().to_owned());
     }
     if is_default {
@@ -91,7 +94,8 @@ fn list(cache: &Cache) -> Result<(), Error> {
     let width = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
     for entry in entries {
         let (kind, size) = (entry.kind.name(), HumanBytes(entry.size()?).to_string());
-        let (name, path) = (&entry.name, entry.path.display());
+        let name = printable(entry.name.as_bytes());
+        let path = printable(entry.path.as_os_str().as_encoded_bytes());
         writeln!(io::stdout(), "{kind:8}  {name:width$}  {size:>10}  {path}")?;
     }
     Ok(())

@@ -134,11 +134,15 @@ impl Kernel {
 
     /// Those of the modules `names` that it has, and what they need, in the order to load them.
     pub(crate) fn modules(&self, names: &[&str]) -> Result<Vec<modules::Module>> {
-        let directory = match &self.modules {
-            Modules::Archived(_) => packaged::module_directory(&self.original),
-            Modules::Unknown(cache) => local::module_directory(cache, &self.original)?,
-        };
-        directory.map_or(Ok(Vec::new()), |directory| modules::available(&directory, names))
+        self.module_directory()?.map_or(Ok(Vec::new()), |it| modules::available(&it, names))
+    }
+
+    /// Its build tree, or where its modules are installed.
+    pub(crate) fn module_directory(&self) -> Result<Option<PathBuf>> {
+        match &self.modules {
+            Modules::Archived(_) => Ok(packaged::module_directory(&self.original)),
+            Modules::Unknown(cache) => local::module_directory(cache, &self.original),
+        }
     }
 }
 

@@ -1,0 +1,121 @@
+//! A kernel's modules as modprobe wants them: in `lib/modules/RELEASE`, with depmod's indexes.
+//!
+//! An entry holds the indexes, and links to the modules where they lie. So a module that is built again
+//! needs no new entry.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+use crate::cache::{Cache, Kind};
+use crate::error::{Doing, Error, Result};
+use crate::progress::Progress;
+use crate::{Kernel, modules};
+
+const PROGRAMS: [&str; 6] = ["modprobe", "depmod", "insmod", "rmmod", "lsmod", "modinfo"];
+/// What the kernel's build writes, and depmod reads.
+const LISTS: [&str; 3] = ["modules.order", "modules.builtin", "modules.builtin.modinfo"];
+
+/// What a guest needs to load its kernel's modules.
+#[derive(Clone, Debug)]
+pub struct ModuleDirectory {
+    /// What belongs at `/lib/modules/RELEASE`. It is so named, and alone in its parent.
+    pub path: PathBuf,
+    /// The host's, or else Debian's.
+    pub modprobe: PathBuf,
+}
+
+impl Cache {
+    /// Indexes the modules of `kernel`, if it has any, unless the cache has that already.
+    pub fn module_directory(&self, kernel: &Kernel) -> Result<Option<ModuleDirectory>> {
+        let Some(source) = kernel.module_directory()? else { return Ok(None) };
+        let source = source.canonicalize().doing("locate", &source)?;
+        let programs = match self.kmod() {
+            // Then modprobe is not found in the guest either.
+            Err(Error::NoApt(_)) => return Ok(None),
+            programs => programs?,
+        };
+        let changed = |name| source.join(name).metadata().and_then(|it| it.modified()).ok();
+        let (place, state) = (
+            digest(&source),
+            digest(["modules.dep.bin", "modules.order", "Module.symvers"].map(changed)),
+        );
+        let entry =
+            self.get_or_build(Kind::Modules, &format!("{place}-{state}"), |builder, entry| {
+                for stale in self.entries_of(Kind::Modules)? {
+                    if stale.name.starts_with(&place) {
+                        builder.discard(&stale.path)?;
+                    }
+                }
+                index(&source, entry, &programs.join("depmod"))
+            })?;
+        let path = entry.join("lib/modules").read_dir().ok().and_then(|mut it| it.next()?.ok());
+        Ok(path.map(|it| ModuleDirectory { path: it.path(), modprobe: programs.join("modprobe") }))
+    }
+
+    /// A directory with modprobe and depmod.
+    fn kmod(&self) -> Result<PathBuf> {
+        let search_path = env::var_os("PATH").unwrap_or_default();
+        let mut directories =
+            env::split_paths(&search_path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+        let has_both = |it: &PathBuf| PROGRAMS[..2].iter().all(|name| it.join(name).is_file());
+        if let Some(directory) = directories.find(|it| it.is_absolute() && has_both(it)) {
+            return Ok(directory);
+        }
+        let package = self.packages(&["kmod"])?;
+        let entry = self.get_or_build(Kind::Modules, "kmod", |_, entry| {
+            write_launchers(package.root(), entry).doing("write in", entry)
+        })?;
+        Ok(entry.join("bin"))
+    }
+}
+
+fn write_launchers(package: &Path, entry: &Path) -> io::Result<()> {
+    let kmod = if package.join("usr/bin/kmod").exists() { "usr/bin/kmod" } else { "bin/kmod" };
+    symlink(package, entry.join("root"))?;
+    ["bin", "names"].iter().try_for_each(|name| fs::create_dir(entry.join(name)))?;
+    for name in PROGRAMS {
+        symlink(Path::new("../root").join(kmod), entry.join("names").join(name))?;
+        let launcher = entry.join("bin").join(name);
+        fs::write(&launcher, include_str!("kmod.sh"))?;
+        fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+/// Leaves `entry` empty for a kernel that has no modules.
+fn index(source: &Path, entry: &Path, depmod: &Path) -> Result<()> {
+    let Some(release) = modules::release(source)? else { return Ok(()) };
+    let _progress = Progress::spinner(&format!("Indexing the modules of Linux {release}"));
+    let directory = entry.join("lib/modules").join(&release);
+    let link = |target: &Path| {
+        let link = directory.join(target.strip_prefix(source).unwrap_or(target));
+        fs::create_dir_all(link.parent().unwrap_or(&directory)).doing("create", &link)?;
+        symlink(target, &link).doing("create", &link)
+    };
+    if source.join("modules.dep.bin").exists() {
+        let mut files = source.read_dir().doing("read", source)?;
+        return files.try_for_each(|file| link(&file.doing("read", source)?.path()));
+    }
+    let files = modules::files(source)?.into_iter().chain(LISTS.map(|name| source.join(name)));
+    files
+        .filter(|file| file.starts_with(source) && file.exists())
+        .try_for_each(|file| link(&file))?;
+    let output = Command::new(depmod).arg("-b").arg(entry).arg(&release).output();
+    let output = output.doing("run", depmod)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(Error::Tool {
+        action: format!("index the modules in {}", source.display()),
+        diagnostics: String::from_utf8_lossy(&output.stderr).trim_end().into(),
+    })
+}
+
+fn digest(value: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
