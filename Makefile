@@ -11,7 +11,7 @@ build:
 
 # Traces ls with the guest's own perf, and shows the first calls. perf.data stays in the guest.
 run: build
-	$(PTVMM) run -- sh -c 'cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'
+	$(PTVMM) run --overlay /tmp -- sh -c 'cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'
 
 # Guests sleep and packages download, so one test more than there are cores keeps them all busy.
 export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)

@@ -78,7 +78,7 @@ fn perf_test() {
 #[ignore = "slow: make test-all"]
 fn stress_ng_verifies_each_stressor() {
     // It exits with 3 where the guest has no such device, and refuses what may hang a machine.
-    const SCRIPT: &str = r#"cd /dev/shm
+    const SCRIPT: &str = r#"cd /tmp
         for name in $(stress-ng --stressors); do
             status=0; log=$(timeout -s KILL 120 stress-ng --$name 1 -t 1 --verify 2>&1) || status=$?
             case $status:$log in

@@ -186,36 +186,15 @@ fn arguments_and_the_environment_are_unchanged() {
 }
 
 #[test]
-fn only_the_working_directory_and_the_build_id_cache_reach_the_host() {
-    let home = tempfile::tempdir().unwrap();
-    let elsewhere = tempfile::tempdir_in("/tmp").unwrap();
-    fs::write(elsewhere.path().join("file"), "host\n").unwrap();
-    let script = r#"
-        id -u; stat -c %u:%g . "$HOME/.debug"; umask; uname -n
-        echo work > result; echo vdso > "$HOME/.debug/saved"
-        echo guest >> "$ELSEWHERE/file"; cat "$ELSEWHERE/file"
-        touch /etc/ptvmm-test /var/ptvmm-test /run/ptvmm-test /dev/shm/ptvmm-test
-        touch /usr/ptvmm-test 2>&1 | grep -o Read-only
-        stat -f -c %t /usr/bin /sys/kernel/tracing; cat /sys/class/net/lo/flags"#;
+fn the_guest_has_the_callers_umask_and_host_name_and_its_own_kernels_files() {
+    let script =
+        "umask; uname -n; stat -f -c %t /usr/bin /sys/kernel/tracing; cat /sys/class/net/lo/flags";
     let here = output_of(Command::new("sh").args(["-c", "umask; uname -n"])).success();
-    let cache = images::Cache::for_user().unwrap();
     for kernel in KERNELS {
-        let vm = Vm::new().kernel(kernel);
-        let mut command = vm.command(&["sh", "-ec", script]);
-        command
-            .env("HOME", home.path())
-            .env("XDG_CACHE_HOME", cache.root().parent().unwrap())
-            .env("LC_ALL", "C");
         assert_eq!(
-            output_of(command.env("ELSEWHERE", elsewhere.path())).success(),
-            format!(
-                "0\n0:0\n0:0\n{here}host\nguest\nRead-only\n{FUSE_MAGIC:x}\n{TRACEFS_MAGIC:x}\n0x9\n"
-            )
+            Vm::new().kernel(kernel).shell(script).success(),
+            format!("{here}{FUSE_MAGIC:x}\n{TRACEFS_MAGIC:x}\n0x9\n")
         );
-        assert_eq!(vm.read("result"), "work\n");
-        assert_eq!(fs::read(home.path().join(".debug/saved")).unwrap(), b"vdso\n");
-        assert_eq!(fs::read(elsewhere.path().join("file")).unwrap(), b"host\n");
-        assert!(!fs::exists("/etc/ptvmm-test").unwrap());
     }
 }
 

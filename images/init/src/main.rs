@@ -1,6 +1,7 @@
 //! The first process of a ptvmm guest: it shows the host's files to one command, relays the
 //! command's stdio, reports how it ended, and powers off. Or else it starts the system on a disk.
 
+mod coherence;
 mod command;
 mod disk;
 mod error;
@@ -54,7 +55,8 @@ fn serve() -> Result<()> {
     port.send(&ToHost::Ready)?;
     let ToGuest::Run(job) = port.receive()? else { return Err("the host sent no job".into()) };
 
-    match set_up(&job).and_then(|()| stdio::connect(port, &job)) {
+    let ends = set_up(&job).and_then(|()| stdio::connect(port, &job));
+    match ends.and_then(|ends| mounts::refuse_writes(&job.mounts).map(|()| ends)) {
         Ok((ours, theirs)) => {
             port.send(&ToHost::Starting)?;
             while port.receive()? != ToGuest::Start {}

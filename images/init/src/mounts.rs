@@ -1,22 +1,30 @@
-//! The guest's file systems: the host's, with the guest's own over the places where programs write.
+//! The guest's file systems: the host's, and the kernel's own.
+//!
+//! The shares are mounted in the initramfs, and parts of them are bound into the new root.
 
 use std::ffi::{CStr, CString, OsStr};
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use protocol::{BUILD_ID_TAG, CWD_TAG, Mounts, ROOT_TAG};
+use protocol::{CACHED_TAG, Contents, Mounts, ROOT_TAG};
 use rustix::fs::{major, minor};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount_move};
+use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 
 use crate::error::{Doing, Result};
+use crate::{coherence, modules};
 
 pub const NEW_ROOT: &str = "/host";
-/// The host's files show through these, and the guest's changes stay in its memory.
-const OVERLAID: [&str; 3] = ["/etc", "/var", "/tmp"];
-const OVERLAY_STORE: &str = "/run/ptvmm";
+const ROOT_SHARE: &str = "/shares/root";
+const CACHED_SHARE: &str = "/shares/cached";
+/// Holds the changes to all overlays.
+const LAYERS: &str = "/layers";
+
+/// The roots of the shares that have an agent.
+static SHARES: OnceLock<Vec<File>> = OnceLock::new();
 
 /// What it takes to find the port, in the initramfs.
 pub fn mount_early() -> Result<()> {
@@ -26,60 +34,98 @@ pub fn mount_early() -> Result<()> {
 
 /// Makes the host's files the root, and enters the working directory.
 pub fn enter_host_root(mounts: &Mounts) -> Result<()> {
-    let directory = Path::new(OsStr::from_bytes(&mounts.directory));
-    // Mounted last, a working directory of `/` would hide everything else.
-    let works_in_root = directory == Path::new("/");
-    if works_in_root {
-        mount_share(CWD_TAG, Path::new(NEW_ROOT), MountFlags::empty())?;
-    } else {
-        mount_share(ROOT_TAG, Path::new(NEW_ROOT), MountFlags::RDONLY)?;
+    if mounts.has_overlay() {
+        modules::load_overlay()?;
+        mount("tmpfs", LAYERS, c"")?;
     }
-    switch_root().doing("switch to the host's root")?;
+    let mut shares = vec![mount_share(ROOT_TAG, ROOT_SHARE.as_ref())?];
+    mount_source(CACHED_TAG, "virtiofs", CACHED_SHARE.as_ref(), MountFlags::RDONLY, c"")?;
+    let mut place = |index: usize, path: &Path, contents: &Contents| {
+        let target = beneath(NEW_ROOT, path);
+        match contents {
+            Contents::ReadOnly => {
+                bind(&beneath(ROOT_SHARE, path), &target).and_then(|()| make_read_only(&target))
+            }
+            Contents::Writable => bind(&beneath(ROOT_SHARE, path), &target),
+            Contents::Cached => bind(&beneath(CACHED_SHARE, path), &target),
+            Contents::Overlay => overlay(index, &beneath(CACHED_SHARE, path), &target),
+            Contents::Empty => mount_source("tmpfs", "tmpfs", &target, MountFlags::empty(), c""),
+            Contents::Share(tag) => {
+                // The agent keeps a mount of its own, so that the command can unmount this one.
+                let source = PathBuf::from(format!("/shares/{index}"));
+                shares.push(mount_share(tag, &source)?);
+                bind(&source, &target)
+            }
+        }
+    };
+    place(0, "/".as_ref(), &mounts.root)?;
     mount_kernel_file_systems()?;
+    for (index, (path, contents)) in (1..).zip(&mounts.list) {
+        place(index, path_of(path), contents)?;
+    }
+    enter_new_root().doing("switch to the host's root")?;
     hasten_write_back();
-    for directory in OVERLAID {
-        overlay(directory)?;
-    }
-    if let Some(cache) = &mounts.build_id_cache {
-        mount_share(BUILD_ID_TAG, Path::new(OsStr::from_bytes(cache)), MountFlags::empty())?;
-    }
-    if !works_in_root && mounts.shares_directory() {
-        mount_share(CWD_TAG, directory, MountFlags::empty())?;
-    }
-    for (tag, path) in &mounts.shares {
-        mount_share(tag, Path::new(OsStr::from_bytes(path)), MountFlags::empty())?;
-    }
+    let shares = SHARES.get_or_init(|| shares);
+    shares.iter().for_each(allow_bursts_of_writes);
+    coherence::start(shares);
+    mounts.modprobe.iter().for_each(|modprobe| modules::load_on_demand(modprobe));
+    let directory = path_of(&mounts.directory);
     std::env::set_current_dir(directory).doing(format_args!("enter {}", directory.display()))
+}
+
+/// Call this once the init has made all that it needs in the guest's own directories.
+pub fn refuse_writes(mounts: &Mounts) -> Result<()> {
+    mounts.read_only.iter().try_for_each(|path| make_read_only(path_of(path)))
 }
 
 /// Writes what the command has left in the page cache to the host.
 pub fn sync() {
     rustix::fs::sync();
+    SHARES.get().into_iter().flatten().for_each(coherence::report_finished);
 }
 
 pub fn switch_root() -> rustix::io::Result<()> {
+    move_early_mounts().and_then(|()| enter_new_root())
+}
+
+fn move_early_mounts() -> rustix::io::Result<()> {
+    ["/dev", "/sys"].into_iter().try_for_each(|it| mount_move(it, format!("{NEW_ROOT}{it}")))
+}
+
+fn enter_new_root() -> rustix::io::Result<()> {
     rustix::process::chdir(NEW_ROOT)?;
-    mount_move("/dev", "dev")?;
-    mount_move("/sys", "sys")?;
     mount_move(".", "/")?;
     rustix::process::chroot(".")
 }
 
+fn path_of(bytes: &[u8]) -> &Path {
+    OsStr::from_bytes(bytes).as_ref()
+}
+
+fn beneath(top: &str, path: &Path) -> PathBuf {
+    Path::new(top).join(path.strip_prefix("/").unwrap_or(path))
+}
+
 fn mount_kernel_file_systems() -> Result<()> {
-    mount("proc", "/proc", c"")?;
-    mount("devpts", "/dev/pts", c"ptmxmode=0666")?;
-    mount("tmpfs", "/dev/shm", c"")?;
-    mount("tmpfs", "/run", c"mode=0755")?;
+    move_early_mounts().doing("move /dev and /sys")?;
+    let in_root = |path| format!("{NEW_ROOT}{path}");
+    mount("proc", &in_root("/proc"), c"")?;
+    mount("devpts", &in_root("/dev/pts"), c"ptmxmode=0666")?;
+    mount("tmpfs", &in_root("/run"), c"mode=0755")?;
     // The directories exist only if the kernel has these.
-    for (kind, target) in [("tracefs", "/sys/kernel/tracing"), ("debugfs", "/sys/kernel/debug")] {
-        if Path::new(target).exists() {
-            mount(kind, target, c"")?;
+    for (kind, target) in [
+        ("tracefs", "/sys/kernel/tracing"),
+        ("debugfs", "/sys/kernel/debug"),
+        ("cgroup2", "/sys/fs/cgroup"),
+    ] {
+        if Path::new(&in_root(target)).exists() {
+            mount(kind, &in_root(target), c"")?;
         }
     }
     for (link, target) in
         [("/dev/fd", "/proc/self/fd"), ("/dev/stdin", "fd/0"), ("/dev/stderr", "fd/2")]
     {
-        symlink(target, link).doing(format_args!("create {link}"))?;
+        symlink(target, in_root(link)).doing(format_args!("create {link}"))?;
     }
     Ok(())
 }
@@ -92,34 +138,50 @@ fn hasten_write_back() {
     }
 }
 
-fn overlay(target: &str) -> Result<()> {
-    let Ok(lower) = fs::metadata(target) else { return Ok(()) };
-    let [upper, work] = ["upper", "work"].map(|part| format!("{OVERLAY_STORE}{target}/{part}"));
-    // The overlay's top directory takes its mode from the upper one.
-    fs::create_dir_all(&upper)
-        .and_then(|()| fs::set_permissions(&upper, lower.permissions()))
+fn overlay(index: usize, lower: &Path, target: &Path) -> Result<()> {
+    let [link, upper, work] = ["lower", "upper", "work"].map(|it| format!("{LAYERS}/{index}-{it}"));
+    // The link keeps the path's commas and colons out of the options. The overlay's top directory
+    // takes its mode from the upper one.
+    symlink(lower, &link)
         .and_then(|()| fs::create_dir(&work))
-        .doing(format_args!("prepare the overlay on {target}"))?;
-    let options = format!("lowerdir={target},upperdir={upper},workdir={work}");
-    mount("overlay", target, &CString::new(options).expect("the paths are constants"))
+        .and_then(|()| fs::create_dir(&upper))
+        .and_then(|()| fs::set_permissions(&upper, fs::metadata(lower)?.permissions()))
+        .doing(format_args!("prepare the overlay on {}", target.display()))?;
+    let options = format!("lowerdir={link},upperdir={upper},workdir={work}");
+    let options = CString::new(options).expect("the paths are ours");
+    mount_source("overlay", "overlay", target, MountFlags::empty(), &options)
+}
+
+fn bind(source: &Path, target: &Path) -> Result<()> {
+    create(target)?;
+    mount_bind(source, target).doing(format_args!("mount {}", target.display()))
+}
+
+fn make_read_only(mount: &Path) -> Result<()> {
+    mount_remount(mount, MountFlags::BIND | MountFlags::RDONLY, c"")
+        .doing(format_args!("make {} read-only", mount.display()))
+}
+
+fn create(target: &Path) -> Result<()> {
+    if target.is_dir() {
+        return Ok(());
+    }
+    fs::create_dir_all(target).doing(format_args!("create {}", target.display()))
 }
 
 pub fn mount(kind: &str, target: &str, options: &CStr) -> Result<()> {
     mount_source(kind, kind, Path::new(target), MountFlags::empty(), options)
 }
 
-fn mount_share(tag: &str, target: &Path, flags: MountFlags) -> Result<()> {
-    mount_source(tag, "virtiofs", target, flags, c"")?;
-    if !flags.contains(MountFlags::RDONLY) {
-        allow_bursts_of_writes(target);
-    }
-    Ok(())
+fn mount_share(tag: &str, target: &Path) -> Result<File> {
+    mount_source(tag, "virtiofs", target, MountFlags::empty(), c"")?;
+    File::open(target).doing(format_args!("open the share {tag}"))
 }
 
 /// Linux lets a FUSE mount have a hundredth of all dirty pages, and none at first. perf would sleep
 /// in the middle of emptying its buffer, and lose trace.
-fn allow_bursts_of_writes(share: &Path) {
-    let Ok(device) = fs::metadata(share).map(|it| it.dev()) else { return };
+fn allow_bursts_of_writes(share: &File) {
+    let Ok(device) = share.metadata().map(|it| it.dev()) else { return };
     let settings = format!("/sys/class/bdi/{}:{}", major(device), minor(device));
     for (setting, percent) in [("max_ratio", "25"), ("min_ratio", "10")] {
         // A share without them is only slower.
@@ -134,7 +196,7 @@ fn mount_source(
     flags: MountFlags,
     options: &CStr,
 ) -> Result<()> {
-    fs::create_dir_all(target).doing(format_args!("create {}", target.display()))?;
+    create(target)?;
     match rustix::mount::mount(source, target, kind, flags, options) {
         Err(Errno::NODEV) => Err(format!("this kernel lacks {kind}; see `ptvmm image config`")),
         result => result.doing(format_args!("mount {kind} on {}", target.display())),

@@ -1,9 +1,9 @@
 //! The guest's interfaces. Without loopback, programs cannot reach `localhost`.
 #![allow(unsafe_code, reason = "no safe wrapper sets up an interface")]
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
-use std::{fs, io};
 
 use libc::__c_anonymous_ifr_ifru as Setting;
 use protocol::user_network::*;
@@ -29,11 +29,8 @@ pub fn join_user_network() -> io::Result<()> {
             rt_flags: libc::RTF_UP | libc::RTF_GATEWAY,
             ..std::mem::zeroed()
         };
-        request(libc::SIOCADDRT, &route)?;
+        request(libc::SIOCADDRT, &route)
     }
-    // The host's may be a link to a file that the guest lacks, or name a server on loopback.
-    _ = fs::remove_file("/etc/resolv.conf");
-    fs::write("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n"))
 }
 
 fn address(ip: Ipv4Addr) -> libc::sockaddr {

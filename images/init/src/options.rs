@@ -5,11 +5,10 @@ use std::path::Path;
 use crate::error::Result;
 
 /// Each option, and a file that shows it.
-const DRIVERS: [(&str, &str); 4] = [
+const DRIVERS: [(&str, &str); 3] = [
     ("CONFIG_VIRTIO_PCI", "/sys/bus/pci/drivers/virtio-pci"),
     ("CONFIG_VIRTIO_CONSOLE", "/sys/class/virtio-ports"),
     ("CONFIG_VIRTIO_FS", "/sys/bus/virtio/drivers/virtiofs"),
-    ("CONFIG_OVERLAY_FS", "/sys/module/overlay"),
 ];
 
 pub fn require_port() -> Result<()> {

@@ -1,37 +1,50 @@
 //! Which of the host's files the command sees, and where.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::Text;
 
-/// The virtio-fs tag of the host's `/`, which is read-only.
+/// The virtio-fs tag of the host's `/`, of which the host lets the guest change only some parts.
 pub const ROOT_TAG: &str = "root";
-/// The virtio-fs tag of the working directory.
-pub const CWD_TAG: &str = "cwd";
-/// The virtio-fs tag of perf's build-id cache.
-pub const BUILD_ID_TAG: &str = "build-id";
+/// The virtio-fs tag of the host's `/` again, read-only and cached for long.
+pub const CACHED_TAG: &str = "cached";
 
 /// What the init mounts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Mounts {
-    /// The working directory, without symbolic links.
+    /// The working directory. Like all paths here, it has no symbolic links.
     pub directory: Text,
-    /// Where [`BUILD_ID_TAG`] belongs, if that share exists.
-    pub build_id_cache: Option<Text>,
-    /// The tag of each further share, and where it belongs.
-    pub shares: Vec<(String, Text)>,
-    /// The directories whose changes stay in the guest's memory.
-    pub overlays: Vec<Text>,
+    /// What is at `/`.
+    pub root: Contents,
+    /// What is elsewhere, each after those above it.
+    pub list: Vec<(Text, Contents)>,
+    /// Those of the guest's own directories that the command may not change.
+    pub read_only: Vec<Text>,
+    /// The program with which the kernel loads modules.
+    pub modprobe: Option<Text>,
+}
+
+/// What a directory shows, and where writes to it go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Contents {
+    /// That part of [`ROOT_TAG`].
+    #[default]
+    ReadOnly,
+    /// Likewise.
+    Writable,
+    /// That part of [`CACHED_TAG`].
+    Cached,
+    /// Likewise, under a layer in the guest's memory.
+    Overlay,
+    /// Only such a layer.
+    Empty,
+    /// All of the share with this tag.
+    Share(String),
 }
 
 impl Mounts {
-    /// Whether [`CWD_TAG`] exists. Among the kernel's own files, the guest's must stay in view.
-    pub fn shares_directory(&self) -> bool {
-        let is_under = |top| Path::new(OsStr::from_bytes(&self.directory)).starts_with(top);
-        is_under("/dev/shm") || !["/dev", "/proc", "/sys"].into_iter().any(is_under)
+    /// Whether the kernel must have overlayfs.
+    pub fn has_overlay(&self) -> bool {
+        self.root == Contents::Overlay || self.list.iter().any(|it| it.1 == Contents::Overlay)
     }
 }

@@ -1,17 +1,26 @@
 //! Gives a machine its disks, shares and network.
 
+use std::io;
+use std::path::PathBuf;
+
 use images::Cache;
-use virtio::{Access, Block, FileSystem, Network};
+use virtio::{Access, Block, FileSystem, Network, Writes};
 
 use crate::cli::EquipmentOptions;
 use crate::devices::passt::{self, Passt};
 use crate::error::Error;
 use crate::machine::Machine;
 use crate::session::{Session, Share};
+use crate::text;
+
+/// How many files that a stopped guest had open are named.
+const MAX_UNFINISHED: usize = 100;
 
 /// What must last as long as the run.
 pub struct Equipment {
     pub shares: Vec<Share>,
+    writes: Vec<Writes>,
+    has_command: bool,
     _passt: Option<Passt>,
 }
 
@@ -28,14 +37,23 @@ impl Equipment {
     ) -> Result<Self, Error> {
         for (index, disk) in options.disk.iter().enumerate() {
             let serial = disk.name.clone().unwrap_or_else(|| format!("disk{index}"));
-            machine.pci().add_disk(Block::open(
-                &disk.path,
-                access(!disk.is_read_only),
-                &serial,
-            )?)?;
+            let path = disk.path.clone();
+            let report = move |action, error| {
+                text::report(&format!(
+                    "cannot {action} the disk {path:?}: {error}; the guest gets an I/O error"
+                ));
+            };
+            let disk = Block::open(&disk.path, access(!disk.is_read_only), &serial)?;
+            machine.pci().add_disk(disk.on_failure(report))?;
         }
 
-        let mut shares = session.as_ref().map_or(Vec::new(), |it| it.mounts.shares().to_vec());
+        let (mut shares, mut file_systems) = (Vec::new(), Vec::new());
+        if let Some(session) = &session {
+            let has_user_network = options.net.as_ref().is_some_and(|net| net.tap.is_none());
+            shares = session.mounts.shares();
+            file_systems.extend(session.mounts.file_systems(has_user_network)?);
+            machine.shares.push("/".into());
+        }
         for (index, volume) in options.share.iter().enumerate() {
             let tag = volume.name.clone().unwrap_or_else(|| format!("share{index}"));
             if shares.iter().any(|share| share.tag == tag) {
@@ -43,17 +61,12 @@ impl Equipment {
             }
             let path = volume.path.canonicalize().map_err(Error::file("share", &volume.path))?;
             let share = Share { tag, path, writable: !volume.is_read_only };
-            session.iter_mut().for_each(|session| session.mounts.add(&share));
+            file_systems.push(file_system(&share, session.as_deref_mut())?);
+            machine.shares.push(share.path.clone());
             shares.push(share);
         }
-        for share in &shares {
-            machine.pci().add_file_system(FileSystem::new(
-                &share.tag,
-                &share.path,
-                access(share.writable),
-            )?)?;
-            machine.shares.push(share.path.clone());
-        }
+        let writes = file_systems.iter().map(FileSystem::writes).collect();
+        file_systems.into_iter().try_for_each(|it| machine.pci().add_file_system(it))?;
 
         let mut _passt = None;
         if let Some(net) = &options.net {
@@ -75,13 +88,48 @@ impl Equipment {
         if session.is_none() {
             machine.pci().add_entropy()?;
         }
-        Ok(Self { shares, _passt })
+        Ok(Self { shares, writes, has_command: session.is_some(), _passt })
     }
 
     /// Call this once the guest has ended. An error fails the run.
     pub fn finish(self) -> Result<(), Error> {
-        Ok(())
+        // A guest without a command does not say when it has written all.
+        if self.has_command {
+            let unfinished: Vec<_> = self.writes.iter().flat_map(Writes::unfinished).collect();
+            for path in unfinished.iter().take(MAX_UNFINISHED) {
+                text::report(&format!(
+                    "{path:?} was still open, and may lack the guest's last writes"
+                ));
+            }
+            if let Some(more @ 1..) = unfinished.len().checked_sub(MAX_UNFINISHED) {
+                text::report(&format!("so may {more} more files"));
+            }
+        }
+        let mut losses: Vec<_> =
+            self.writes.iter().flat_map(Writes::lost).map(|it| loss(it.0, it.1)).collect();
+        let last = losses.pop();
+        losses.iter().for_each(|loss| text::report(&loss.with_causes()));
+        last.map_or(Ok(()), Err)
     }
+}
+
+fn file_system(share: &Share, session: Option<&mut Session>) -> Result<FileSystem, Error> {
+    let Some(session) = session else {
+        let file_system = FileSystem::new(&share.tag, &share.path, access(share.writable))?;
+        // Its end may be months away.
+        file_system.writes().on_loss(|path, error| text::report(&loss(path, error).with_causes()));
+        return Ok(file_system);
+    };
+    session.mounts.add(share);
+    let mut file_system = FileSystem::with_agent(&share.tag, &share.path)?;
+    if share.writable {
+        file_system.allow_writes(&share.path)?;
+    }
+    Ok(file_system)
+}
+
+fn loss(path: PathBuf, source: io::Error) -> Error {
+    Error::File { action: "store what the guest wrote to", path, source }
 }
 
 /// A locally administered address that is the same in each run, and differs between taps and hosts.

@@ -66,7 +66,7 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
 
     // What another run may hold comes first, so that a second start spoils none of its files.
     let mut listeners = Listeners::bind(&options.service)?;
-    let mounts = has_command.then(|| Mounts::new(&image, &options.overlay)).transpose()?;
+    let mounts = has_command.then(|| Mounts::new(&image, &options.overlay, &cache)).transpose()?;
     let session = mounts.map(|it| Session::new(&options.command, it, perf.as_deref(), &cache));
     let mut session = session.transpose()?;
     let equipment = Equipment::install(&options.equipment, session.as_mut(), &mut machine, &cache)?;

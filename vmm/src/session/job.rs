@@ -46,6 +46,14 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
     })
 }
 
+/// Lets the command find the programs in `directory` too.
+pub fn append_to_path(job: &mut Job, directory: &Path) {
+    let index = job.environment.iter().position(|(name, _)| name == b"PATH");
+    let path =
+        index.map_or_else(|| text(programs::search_path()), |it| job.environment.remove(it).1);
+    job.environment.push((text("PATH"), [path, text(directory)].join(&b':')));
+}
+
 /// Brings up to date what has changed while the guest booted.
 pub fn refresh(mut job: Job) -> Job {
     job.time_ns = time_ns();

@@ -100,6 +100,10 @@ impl Session {
         on_phase: impl Fn(Phase) + Send + 'static,
     ) -> Result<(Running, UnixStream), Error> {
         self.job.mounts = self.mounts.for_guest();
+        self.mounts
+            .programs
+            .iter()
+            .for_each(|directory| job::append_to_path(&mut self.job, directory));
         let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
         let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
         let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);

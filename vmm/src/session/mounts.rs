@@ -1,18 +1,29 @@
-//! The host's directories that a command sees.
+//! The host's directories that a command sees. A write goes to the host or is refused, unless the user
+//! has asked for an overlay.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, io};
 
-use protocol::{BUILD_ID_TAG, CWD_TAG, ROOT_TAG, Text};
+use images::{Cache, Kernel, ModuleDirectory};
+use protocol::{CACHED_TAG, Contents, ROOT_TAG, Text, user_network};
+use virtio::{Access, FileSystem};
 
 use crate::error::Error;
+use crate::host::programs;
 
-/// A host directory that the guest expects as a virtio-fs device.
+/// The guest has its own of these.
+const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// Its own that are in its memory, where a file would be lost.
+const MEMORY_DIRECTORIES: [&str; 2] = ["/dev", "/run"];
+const SHARED_MEMORY: &str = "/dev/shm";
+/// Most opens are of files in here, which seldom change.
+const SYSTEM: &str = "/usr";
+
+/// A host directory that the guest reaches.
 #[derive(Clone, Debug)]
 pub struct Share {
-    /// The device's tag.
+    /// The tag of the device that serves it.
     pub tag: String,
     /// The directory.
     pub path: PathBuf,
@@ -22,48 +33,163 @@ pub struct Share {
 
 /// What the machine must share, and where the guest mounts it.
 pub struct Mounts {
-    guest: protocol::Mounts,
-    shares: Vec<Share>,
+    directory: PathBuf,
+    /// The working directory comes first.
+    writable: Vec<PathBuf>,
+    overlays: Vec<PathBuf>,
+    further: Vec<Share>,
+    modules: Option<ModuleDirectory>,
+    /// The directory of modprobe, if that is not on the PATH.
+    pub(super) programs: Option<PathBuf>,
 }
 
 impl Mounts {
     /// For a command that runs on `kernel`, in this process's working directory.
-    pub fn new(_kernel: &images::Kernel, overlays: &[PathBuf]) -> Result<Self, Error> {
+    pub fn new(kernel: &Kernel, overlays: &[PathBuf], cache: &Cache) -> Result<Self, Error> {
         let directory = env::current_dir().map_err(Error::host("find the working directory"))?;
-        let guest = protocol::Mounts {
-            directory: text(&directory),
-            build_id_cache: build_id_cache().as_deref().map(text),
-            shares: Vec::new(),
-            overlays: overlays.iter().map(|path| text(path)).collect(),
-        };
-        let share = |tag: &str, path: &[u8], writable| Share {
-            tag: tag.into(),
-            path: OsStr::from_bytes(path).into(),
-            writable,
-        };
-        let mut shares = vec![share(ROOT_TAG, b"/", false)];
-        shares.extend(guest.shares_directory().then(|| share(CWD_TAG, &guest.directory, true)));
-        shares.extend(guest.build_id_cache.iter().map(|path| share(BUILD_ID_TAG, path, true)));
-        Ok(Self { guest, shares })
+        let overlays: Vec<_> = overlays.iter().map(|it| overlay(it)).collect::<Result<_, _>>()?;
+        let temporary = ["/tmp", "/var/tmp", SHARED_MEMORY].map(PathBuf::from).into_iter();
+        let temporary = temporary
+            .chain(env::var_os("TMPDIR").map(PathBuf::from))
+            .filter_map(|path| path.canonicalize().ok())
+            .filter(|path| path.is_dir() && !is_under(path, &overlays));
+        let writable = [directory.clone()].into_iter().chain(build_id_cache()).chain(temporary);
+        let writable = writable.filter(|path| !is_the_guests(path)).collect();
+        let modules = cache.module_directory(kernel).unwrap_or_else(|error| {
+            let error = Error::from(error).with_causes();
+            crate::text::report(&format!("warning: the guest can load no modules: {error}"));
+            None
+        });
+        let programs = modules.as_ref().filter(|_| programs::on_path("modprobe").is_none());
+        let programs = programs.and_then(|modules| modules.modprobe.parent()).map(Path::to_owned);
+        Ok(Self { directory, writable, overlays, further: Vec::new(), modules, programs })
     }
 
     /// Has the guest mount `share` where the host has it.
     pub fn add(&mut self, share: &Share) {
-        self.guest.shares.push((share.tag.clone(), text(&share.path)));
+        self.further.push(share.clone());
     }
 
-    /// The directories that the command needs shared.
-    pub fn shares(&self) -> &[Share] {
-        &self.shares
+    /// The directories that [`Self::file_systems`] serve.
+    pub fn shares(&self) -> Vec<Share> {
+        let share = |tag: &str, path: &Path, writable| Share {
+            tag: tag.into(),
+            path: path.into(),
+            writable,
+        };
+        let roots = [ROOT_TAG, CACHED_TAG].map(|tag| share(tag, "/".as_ref(), false));
+        let writable = self.writable.iter().map(|path| share(ROOT_TAG, path, true));
+        roots.into_iter().chain(writable).collect()
+    }
+
+    /// The devices that every command needs. One serves all writable directories, since each more would
+    /// lengthen the boot.
+    pub fn file_systems(&self, has_user_network: bool) -> Result<[FileSystem; 2], Error> {
+        let mut root = FileSystem::with_agent(ROOT_TAG, "/".as_ref())?;
+        self.writable.iter().try_for_each(|path| root.allow_writes(path))?;
+        // The host's /dev is hidden.
+        if self.writable.iter().any(|path| path.starts_with(SHARED_MEMORY)) {
+            root.graft_directory(SHARED_MEMORY.as_ref(), SHARED_MEMORY.as_ref())?;
+        }
+        let mut both = [root, FileSystem::new(CACHED_TAG, "/".as_ref(), Access::ReadOnly)?];
+        for file_system in &mut both {
+            if let Some((path, directory)) = self.modules.as_ref().and_then(place_of) {
+                file_system.graft_directory(&path, directory)?;
+            }
+            // The host's may be a link to a file that the guest lacks, or name a server on loopback.
+            if has_user_network {
+                let text = format!("nameserver {}\n", user_network::NAME_SERVER);
+                file_system.graft_text("/etc/resolv.conf".as_ref(), &text)?;
+            }
+        }
+        Ok(both)
     }
 
     pub(super) fn for_guest(&self) -> protocol::Mounts {
-        self.guest.clone()
+        let system = Path::new(SYSTEM);
+        let is_cached = system.symlink_metadata().is_ok_and(|it| it.is_dir())
+            && !is_under(system, &self.writable)
+            && !is_under(system, &self.overlays)
+            && !self.further.iter().any(|share| system.starts_with(&share.path));
+        // Of two for one directory, the later wins.
+        let mut wanted: Vec<_> =
+            is_cached.then_some((system, Contents::Cached)).into_iter().collect();
+        wanted.extend(self.writable.iter().map(|path| (&**path, Contents::Writable)));
+        wanted.extend(self.further.iter().map(|it| (&*it.path, Contents::Share(it.tag.clone()))));
+        wanted.extend(self.overlays.iter().filter_map(|path| Some((&**path, layer(path)?))));
+        if is_under(SHARED_MEMORY.as_ref(), &self.overlays) {
+            wanted.push((SHARED_MEMORY.as_ref(), Contents::Empty));
+        }
+        wanted.sort_by_key(|(path, _)| *path);
+
+        let (mut root, mut list) = (Contents::ReadOnly, Vec::<(&Path, Contents)>::new());
+        for (path, contents) in wanted {
+            // A rename works only within one mount.
+            let above = list.iter().rfind(|above| path.starts_with(above.0)).map(|above| &above.1);
+            let above = above.or((!is_under(path, &MEMORY_DIRECTORIES)).then_some(&root));
+            if path.parent().is_none() {
+                root = contents;
+            } else if contents != Contents::Writable || above != Some(&Contents::Writable) {
+                list.push((path, contents));
+            }
+        }
+        let is_kept_as_it_is = |path: &&Path| {
+            is_under(path, &self.overlays) || list.iter().any(|mount| mount.0 == *path)
+        };
+        let own = MEMORY_DIRECTORIES.map(Path::new).into_iter();
+        protocol::Mounts {
+            directory: text(&self.directory),
+            read_only: own.filter(|path| !is_kept_as_it_is(path)).map(text).collect(),
+            root,
+            list: list.into_iter().map(|(path, contents)| (text(path), contents)).collect(),
+            modprobe: self.modules.as_ref().map(|modules| text(&modules.modprobe)),
+        }
     }
 }
 
 fn text(path: &Path) -> Text {
     path.as_os_str().as_bytes().into()
+}
+
+fn is_under(path: &Path, tops: &[impl AsRef<Path>]) -> bool {
+    tops.iter().any(|top| path.starts_with(top))
+}
+
+fn is_the_guests(path: &Path) -> bool {
+    is_under(path, &KERNEL_DIRECTORIES) && !path.starts_with(SHARED_MEMORY)
+}
+
+/// Checks a path of `--overlay`. One in the guest's own directories need not exist here.
+fn overlay(named: &Path) -> Result<PathBuf, Error> {
+    let is_plain = named.components().all(|part| part != std::path::Component::ParentDir);
+    let path = match named.canonicalize() {
+        Err(_) if is_plain && is_under(named, &MEMORY_DIRECTORIES) => Ok(named.into()),
+        Ok(path) if !path.is_dir() => Err(io::Error::other("name a directory")),
+        Ok(path) if is_under(&path, &["/proc", "/sys"]) => {
+            Err(io::Error::other("it belongs to the guest's kernel; name another directory"))
+        }
+        path => path,
+    };
+    path.map_err(Error::file("put an overlay on", named))
+}
+
+/// What to mount for an overlay. The guest's own directories only need to stay writable.
+fn layer(path: &Path) -> Option<Contents> {
+    match path {
+        _ if MEMORY_DIRECTORIES.iter().any(|own| path == Path::new(own)) => None,
+        _ if path == Path::new(SHARED_MEMORY) => None,
+        _ if path.starts_with("/dev") || !path.exists() => Some(Contents::Empty),
+        _ => Some(Contents::Overlay),
+    }
+}
+
+/// Where the modules belong, and what goes there. The host's own modules stay in view.
+fn place_of(modules: &ModuleDirectory) -> Option<(PathBuf, &Path)> {
+    let all = Path::new("/lib").canonicalize().ok()?.join("modules");
+    match all.is_dir() {
+        true => Some((all.join(modules.path.file_name()?), &modules.path)),
+        false => Some((all, modules.path.parent()?)),
+    }
 }
 
 /// Where perf saves the vDSO and other code that it needs for decoding, if that can exist.

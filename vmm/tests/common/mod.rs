@@ -113,7 +113,6 @@ impl Vm {
     }
 
     /// A command's `/tmp` and `/run` are as a user gets them.
-    #[allow(dead_code, reason = "not every target that shares this module needs it")]
     pub fn with_default_mounts(self) -> Self {
         Self { has_overlays: false, ..self }
     }

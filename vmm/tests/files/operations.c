@@ -11,6 +11,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define SHOW(call) show(#call, (call))
@@ -97,6 +98,38 @@ static void nameless(int file)
 	describe(file, "");
 }
 
+static void unnamed(void)
+{
+	char path[32];
+	int file = open(".", O_TMPFILE | O_RDWR, 0640);
+	show("O_TMPFILE", file < 0 ? -1 : write(file, "named later", 11));
+	if (file < 0)
+		return;
+	describe(file, "");
+	snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+	contents(path);
+	SHOW(linkat(AT_FDCWD, path, AT_FDCWD, "named", AT_SYMLINK_FOLLOW));
+	SHOW(close(file));
+	contents("named");
+}
+
+static void extended(int file)
+{
+	char text[32] = "";
+	SHOW(fgetxattr(file, "user.a", text, sizeof text));
+	SHOW(fsetxattr(file, "user.a", "value", 5, XATTR_REPLACE));
+	SHOW(fsetxattr(file, "user.a", "value", 5, XATTR_CREATE));
+	SHOW(fsetxattr(file, "user.a", "other", 5, XATTR_CREATE));
+	SHOW(fgetxattr(file, "user.a", NULL, 0));
+	SHOW(fgetxattr(file, "user.a", text, 4));
+	SHOW(fgetxattr(file, "user.a", text, sizeof text));
+	puts(text);
+	SHOW(fremovexattr(file, "user.a"));
+	SHOW(fremovexattr(file, "user.a"));
+	SHOW(setxattr(".", "user.empty", "", 0, 0));
+	SHOW(getxattr(".", "user.empty", text, sizeof text));
+}
+
 static void sparse(int file)
 {
 	SHOW(pwrite(file, "far", 3, 5L << 30));
@@ -154,6 +187,12 @@ static void bound(void)
 	if (listener < 0)
 		return;
 	SHOW(bind(listener, (struct sockaddr *)&address, sizeof address));
+	SHOW(listen(listener, 1));
+	int client = socket(AF_UNIX, SOCK_STREAM, 0);
+	if (client >= 0) {
+		SHOW(connect(client, (struct sockaddr *)&address, sizeof address));
+		close(client);
+	}
 	close(listener);
 	describe(AT_FDCWD, "socket");
 	SHOW(unlink("socket"));
@@ -185,6 +224,8 @@ int main(void)
 	names();
 	attributes();
 	with_file("nameless", 0, nameless);
+	unnamed();
+	with_file("extended", 0644, extended);
 	with_file("sparse", 0644, sparse);
 	with_file("mapped", 0644, mapped);
 	SHOW(mkfifo("fifo", 0600));

@@ -1,5 +1,10 @@
 //! The host's files through the stock virtio-fs driver. The judge is the same work done natively.
 
+mod caller;
+mod full;
+mod locks;
+mod mounts;
+
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -19,13 +24,13 @@ fn natively(directory: &Path, script: &str) -> String {
 }
 
 fn each_kernel() -> [Vm; 2] {
-    KERNELS.map(|kernel| Vm::new().kernel(kernel))
+    KERNELS.map(|kernel| Vm::new().kernel(kernel).with_default_mounts())
 }
 
 #[test]
 fn system_calls_have_the_same_results_and_effects_as_on_the_host() {
     let build = tempdir().unwrap();
-    std::fs::write(build.path().join("operations.c"), include_str!("files/operations.c")).unwrap();
+    std::fs::write(build.path().join("operations.c"), include_str!("operations.c")).unwrap();
     natively(build.path(), "cc -O2 -Wall -Wextra -Werror -fanalyzer -o operations operations.c");
     let program = build.path().join("operations");
     let native = tempdir().unwrap();
@@ -68,11 +73,12 @@ fn large_transfers_arrive_whole() {
 #[test]
 fn the_host_keeps_the_root_read_only_and_its_own_kernel_hidden() {
     for vm in each_kernel() {
-        let outside = tempdir().unwrap();
+        let vm = vm.arg("--overlay=/run");
+        let outside = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::write(outside.path().join("file"), "kept").unwrap();
         let before = natively(outside.path(), SURVEY);
         // The bind mount shows the share itself, without what the guest has mounted over it.
-        let script = r#"mount -o remount,rw /
+        let script = r#"mount -o remount,bind,rw /
             mkdir /run/share; mount --bind / /run/share
             find /run/share/proc /run/share/sys -mindepth 1
             cd "/run/share$0"; cat file
@@ -150,7 +156,7 @@ fn perf_can_record_into_the_working_directory() {
 #[test]
 fn a_share_has_room_for_a_burst_of_dirty_pages() {
     for vm in each_kernel() {
-        let script = "cd /sys/class/bdi/$(mountpoint -d .) && cat min_ratio max_ratio";
+        let script = "cd /sys/class/bdi/$(stat -c %Hd:%Ld .) && cat min_ratio max_ratio";
         assert_eq!(vm.shell(script).success(), "10\n25\n");
     }
 }
@@ -159,9 +165,9 @@ fn a_share_has_room_for_a_burst_of_dirty_pages() {
 fn what_a_lingering_process_wrote_reaches_the_host() {
     for vm in each_kernel() {
         vm.shell(
-            "mkfifo /run/written
-             (exec 3>/run/written >log 2>&1; echo unclosed; echo >&3; exec sleep 999) &
-             read -r _ </run/written",
+            "mkfifo written
+             (exec 3>written >log 2>&1; echo unclosed; echo >&3; exec sleep 999) &
+             read -r _ <written",
         )
         .success();
         assert_eq!(vm.read("log"), "unclosed\n");
