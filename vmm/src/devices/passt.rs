@@ -36,7 +36,11 @@ pub struct Passt {
 
 impl Passt {
     /// Also gives the socket for the guest's frames.
-    pub fn start(publications: &[Publication], cache: &Cache) -> Result<(Self, UnixStream), Error> {
+    pub fn start(
+        publications: &[Publication],
+        mac: [u8; 6],
+        cache: &Cache,
+    ) -> Result<(Self, UnixStream), Error> {
         let mut command = program(cache)?;
         command.args(["--foreground", "--quiet", "--stderr", "--fd=0", "--ipv4-only"]);
         // Otherwise the gateway's address would lead to the host's loopback.
@@ -69,7 +73,7 @@ impl Passt {
             Ok((Self { child, socket: ours.try_clone()? }, ours, log))
         };
         let (passt, socket, mut log) = spawn().map_err(Error::host("start passt"))?;
-        if passt.answers().is_err() {
+        if passt.answers(mac).is_err() {
             let mut said = String::new();
             _ = log.rewind().and_then(|()| log.read_to_string(&mut said));
             let lines: Vec<_> = said
@@ -86,9 +90,10 @@ impl Passt {
     }
 
     /// Asks for the gateway by ARP, which passt answers once it has bound its ports and confined itself.
-    fn answers(&self) -> std::io::Result<()> {
+    /// It sends to whoever spoke last, so the `asker` must be the guest's card, which may stay silent.
+    fn answers(&self, asker: [u8; 6]) -> std::io::Result<()> {
         const ARP_REQUEST: [u8; 10] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1];
-        let (everyone, asker) = ([0xFF; 6], [2, 0, 0, 0, 0, 1]);
+        let everyone = [0xFF; 6];
         let frame = [
             &everyone[..],
             &asker,

@@ -78,7 +78,7 @@ impl Equipment {
                 Some(name) => Network::on_tap(name, mac)?,
                 None => {
                     session.iter_mut().for_each(|session| session.join_user_network());
-                    let (passt, socket) = Passt::start(&options.publish, cache)?;
+                    let (passt, socket) = Passt::start(&options.publish, mac, cache)?;
                     _passt = Some(passt);
                     Network::on_stream(socket, mac)?.with_filter(passt::filter(net.link_local))
                 }
