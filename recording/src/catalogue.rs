@@ -21,8 +21,8 @@ const MAX_PAGES: usize = 1 << 16;
 
 const MAX_MODULE_LISTINGS: usize = 64 << 20;
 
-/// A page of a file that differs from it in more bytes than breakpoints take is other code altogether.
-const MAX_BREAKPOINT_BYTES: usize = 256;
+/// A page of a file that differs from it in more bytes than hot patches take is other code altogether.
+const MAX_PATCHED_BYTES: usize = 256;
 
 /// Whose code runs.
 #[derive(Clone, Copy)]
@@ -227,7 +227,9 @@ impl Catalogue {
         let (physical, mut bytes) = (space.translate(address)?, [0; PAGE + TAIL]);
         self.ram.read(physical, &mut bytes[..PAGE])?;
         let linux = self.linux.as_ref().and_then(Option::as_ref);
-        let cached = linux.filter(|_| pid.is_some()).and_then(|it| it.file_behind(physical));
+        let cached = linux
+            .filter(|_| pid.is_some())
+            .and_then(|it| it.file_behind(physical, &mut bytes[..PAGE]));
         let seen = self.seen(pid, address);
         let unchanged =
             seen.filter(|it| it.cached == cached && it.version.bytes()[..PAGE] == bytes[..PAGE]);
@@ -285,7 +287,7 @@ impl Catalogue {
         if seen.version.is_in_file() {
             bytes[PAGE..].copy_from_slice(&seen.version.bytes()[PAGE..]);
             let differing = seen.version.bytes().iter().zip(&bytes).filter(|it| it.0 != it.1);
-            (differing.count() <= MAX_BREAKPOINT_BYTES).then_some(())?;
+            (differing.count() <= MAX_PATCHED_BYTES).then_some(())?;
         } else if has_tail && !seen.has_tail {
             // The vDSO is known by its whole pages.
             return None;

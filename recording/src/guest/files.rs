@@ -19,6 +19,10 @@ const XA_SLOTS: u64 = 64;
 const XA_INTERNAL: u64 = 0b10;
 const MAX_XA_DEPTH: usize = 12;
 
+/// The low bits of a folio's mapping, and what they are if that is an `anon_vma`.
+const MAPPING_FLAGS: u64 = 0b11;
+const MAPPING_ANON: u64 = 0b01;
+
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 const RAMFS_MAGIC: u64 = 0x8584_58F6;
 
@@ -41,28 +45,53 @@ impl Linux {
         base.zip(self.page_size.filter(|&size| size != 0))
     }
 
-    /// The file that a physical page caches, and the page's offset there.
-    pub fn file_behind(&self, physical: u64) -> Option<(Inode, u64)> {
-        const ANONYMOUS_OR_MOVABLE: u64 = 3;
+    /// The file that a physical page caches, and the page's offset there. A process's own copy of such a page
+    /// counts too, if it differs only by breakpoints: `bytes` then lose those. An INT3 decodes over any bytes.
+    pub fn file_behind(&self, physical: u64, bytes: &mut [u8]) -> Option<(Inode, u64)> {
+        const INT3: u8 = 0xCC;
         let (pages, size) = self.vmemmap()?;
         let page = pages.wrapping_add((physical / PAGE_SIZE).wrapping_mul(size));
         let head = self.pointer(page, "page", "compound_head")?;
         let folio = if head & 1 != 0 { head - 1 } else { page };
-        let mapping = self.pointer(folio, "folio", "mapping")?;
-        if mapping == 0 || mapping & ANONYMOUS_OR_MOVABLE != 0 {
-            return None;
-        }
+        let mapping = self.pointer(folio, "folio", "mapping").filter(|&it| it != 0)?;
         let index =
             self.pointer(folio, "folio", "index")?.wrapping_add(page.wrapping_sub(folio) / size);
+        let inode = match mapping & MAPPING_FLAGS {
+            0 => self.inode(mapping)?,
+            MAPPING_ANON => {
+                let inode = self.inode(self.mapping_behind(mapping - MAPPING_ANON)?)?;
+                let original = self.cached_page(&inode, index)?;
+                bytes
+                    .iter()
+                    .zip(original)
+                    .all(|(&own, it)| own == it || own == INT3)
+                    .then_some(())?;
+                bytes.copy_from_slice(&original);
+                inode
+            }
+            _ => return None,
+        };
+        Some((inode, index.checked_mul(PAGE_SIZE)?))
+    }
+
+    /// The `address_space` of the file whose pages those of an `anon_vma` are copies of.
+    fn mapping_behind(&self, anon_vma: u64) -> Option<u64> {
+        let node = self.pointer(anon_vma, "anon_vma", "rb_root")?;
+        let chain = node.wrapping_sub(self.member(0, "anon_vma_chain", "rb")?);
+        let vma = self.pointer(chain, "anon_vma_chain", "vma")?;
+        let file = self.pointer(vma, "vm_area_struct", "vm_file").filter(|&it| it != 0)?;
+        self.pointer(file, "file", "f_mapping")
+    }
+
+    fn inode(&self, mapping: u64) -> Option<Inode> {
         let address = self.pointer(mapping, "address_space", "host")?;
-        let inode = Inode {
+        Some(Inode {
             address,
             mapping,
             number: self.pointer(address, "inode", "i_ino")?,
             size: self.pointer(address, "inode", "i_size")?,
             modified: self.modified(address).unwrap_or_default(),
-        };
-        Some((inode, index.checked_mul(PAGE_SIZE)?))
+        })
     }
 
     /// Seconds and nanoseconds, which were one `timespec64` until Linux 6.11.

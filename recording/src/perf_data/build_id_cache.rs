@@ -10,7 +10,6 @@ use tempfile::NamedTempFile;
 /// What the cache has under a file's build-id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
-    Missing,
     Same,
     Other,
 }
@@ -34,21 +33,16 @@ impl BuildIdCache {
         self.0.join(".build-id").join(hex(&id[..1])).join(hex(&id[1..]))
     }
 
-    pub fn compare(&self, id: &[u8], file: &File) -> io::Result<Entry> {
-        match File::open(self.link(id).join("elf")) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Entry::Missing),
-            cached => Ok(if are_equal(&cached?, file)? { Entry::Same } else { Entry::Other }),
-        }
-    }
-
     /// Adds the file at `path`, as `perf record` does, unless another has its build-id.
     pub fn add(&self, id: &[u8], path: &Path, mut file: &File) -> io::Result<Entry> {
-        let (link, found) = (self.link(id), self.compare(id, file)?);
-        // perf itself adds a hard link, which changes when the file is written over.
-        if found == Entry::Other
-            || found == Entry::Same && link.join("elf").metadata()?.nlink() == 1
-        {
-            return Ok(found);
+        let link = self.link(id);
+        match File::open(link.join("elf")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+            Ok(cached) if !are_equal(&cached, file)? => return Ok(Entry::Other),
+            Ok(cached) if cached.metadata()?.nlink() == 1 => return Ok(Entry::Same),
+            // perf itself adds a hard link, which changes when the file is written over.
+            Ok(_) => {}
         }
         if !link.exists() {
             let directory = path.strip_prefix("/").map_err(io::Error::other)?.join(hex(id));

@@ -193,29 +193,25 @@ impl CodeStore {
     /// Has the records name each file by its real path that is still there, and that perf will find in its
     /// build-id cache once it is not.
     pub fn use_real_paths(&self, directory: &Directory, cache: &BuildIdCache) -> io::Result<()> {
+        let mut copies: Vec<_> = self.copies.values().flatten().collect();
+        copies.sort_by_key(|it| &it.path);
         let mut names = HashMap::new();
-        for copy in self.copies.values().flatten() {
-            let Some(id) = &copy.original.build_id else { continue };
-            let real = Path::new("/").join(&copy.original.path);
-            let on_host = copy.original.on_host.as_ref().filter(|it| it.path == real);
-            let name = match on_host.and_then(|it| it.open()) {
-                Some(file) if cache.add(id, &real, &file).is_ok_and(|it| it == Entry::Same) => {
-                    Name { path: real, build_id: Some(id.clone()) }
+        for FileCopy { name, path, original, .. } in copies {
+            let Some(id) = &original.build_id else { continue };
+            let real = Path::new("/").join(&original.path);
+            let on_host = original.on_host.as_ref().filter(|it| it.path == real);
+            let entry = on_host.and_then(|it| it.open()).map(|file| cache.add(id, &real, &file));
+            match entry {
+                Some(Ok(Entry::Same)) => {
+                    names.insert(&name.path, Name { path: real, build_id: Some(id.clone()) });
                 }
-                _ => continue,
-            };
-            names.insert(&copy.name.path, name);
-        }
-        // perf prefers its cache to any path, and a file that was stripped or patched keeps its build-id.
-        for copy in self.copies.values().flatten() {
-            if let Some(id) =
-                copy.name.build_id.as_ref().filter(|_| !names.contains_key(&copy.name.path))
-                && let file = directory.open(&copy.path)?
-                && cache.compare(id, &file).is_ok_and(|it| it == Entry::Other)
-            {
-                hide_build_id(&file, id)?;
-                names
-                    .insert(&copy.name.path, Name { path: copy.name.path.clone(), build_id: None });
+                // perf prefers its cache to any path, and may have another file there, now or later: builds that
+                // differ only in their symbols have one build-id.
+                Some(Ok(Entry::Other)) | None => {
+                    hide_build_id(&directory.open(path)?, id)?;
+                    names.insert(&name.path, Name { path: name.path.clone(), build_id: None });
+                }
+                Some(Err(_)) => {}
             }
         }
         mappings::rename(&directory.open(DATA)?, |name| names.get(&name.path).cloned())

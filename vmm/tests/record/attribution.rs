@@ -37,7 +37,7 @@ const RUN_TWINS: &str = "./twin_a; ./twin_b; ./twin_c ./twin_d; ./load ./twin_e 
     cp twin_g replaced; ./replaced; rm replaced; cp twin_h replaced; ./replaced
     for twin in twin_i twin_j; do cp $twin overwritten; ./overwritten; done
     mount -t tmpfs none memory; for twin in twin_k twin_l; do cp $twin memory/in_memory; memory/in_memory; done
-    ./twin_m; ./twin_n; ./rename";
+    ./twin_m; ./twin_n; ./rename; ./breakpoint || [ $? = 5 ]";
 
 /// The task's name, the function and the file of each return, as perf with this home has them.
 fn returns(vm: &Vm, file: &str, home: &str) -> Vec<[String; 3]> {
@@ -65,6 +65,7 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
             cc("record/twin.c", &vm.dir().join(name)).arg(format!("-DNAME={name}")).args(flags),
         );
     }
+    on_host(cc("record/breakpoint.c", &vm.dir().join("breakpoint")).arg("-fno-toplevel-reorder"));
     on_host(&mut cc("record/load.c", &vm.dir().join("load")));
     on_host(cc("record/rename.c", &vm.dir().join("rename")).arg("-pthread"));
     ["memory", "home", "other_home"]
@@ -95,7 +96,8 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
                 ("rename", "as_first"),
                 ("worker", "as_worker"),
                 ("by another", "as_named"),
-                ("rename", "as_first")
+                ("rename", "as_first"),
+                ("breakpoint", "as_debugged")
             ]
         );
     };

@@ -1,0 +1,20 @@
+// Sets a breakpoint in its own code, as a debugger or a uprobe would, and runs the code before it.
+
+#include <signal.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+// Both are in a page that has not run before.
+__attribute__((noipa, aligned(4096), section(".text.own"))) void as_debugged(void) {}
+__attribute__((noipa, section(".text.own"))) void trapped(void) {}
+
+int main(void) {
+    void *page = (void *)((uintptr_t)trapped & -4096);
+    if (mprotect(page, 4096, PROT_READ | PROT_WRITE | PROT_EXEC)) return 1;
+    *(volatile unsigned char *)trapped = 0xCC;
+    signal(SIGTRAP, _exit);
+    as_debugged();
+    trapped();
+    return 1;
+}
