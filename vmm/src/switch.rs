@@ -17,6 +17,11 @@ pub enum Outcome {
     /// The guest has said this, and `--fail-on` names it.
     Complaint(String),
     Timeout,
+    /// It was switched off for the [`Stopper`](crate::shutdown::Stopper), who knows why.
+    Stopped {
+        /// Whether the host has all that it wrote.
+        is_synced: bool,
+    },
     /// The guest has not obeyed its power button in time.
     ForcedOff,
     Failed(Error),
@@ -42,6 +47,7 @@ pub enum Crash {
 #[derive(Clone)]
 pub struct Switch {
     off: Arc<AtomicBool>,
+    is_ending: Arc<AtomicBool>,
     has_complained: Arc<AtomicBool>,
     outcomes: Sender<Outcome>,
 }
@@ -49,7 +55,8 @@ pub struct Switch {
 impl Switch {
     pub fn new() -> (Self, Receiver<Outcome>) {
         let (outcomes, receiver) = mpsc::channel();
-        (Self { off: Arc::default(), has_complained: Arc::default(), outcomes }, receiver)
+        let (off, is_ending, has_complained) = Default::default();
+        (Self { off, is_ending, has_complained, outcomes }, receiver)
     }
 
     pub fn end(&self, outcome: Outcome) {
@@ -63,6 +70,15 @@ impl Switch {
         if !self.has_complained.swap(true, Ordering::SeqCst) {
             _ = self.outcomes.send(Outcome::Complaint(complaint));
         }
+    }
+
+    /// Says that the guest has been asked to stop.
+    pub fn announce_end(&self) {
+        self.is_ending.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.is_ending.load(Ordering::SeqCst)
     }
 
     #[inline]

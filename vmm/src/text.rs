@@ -17,6 +17,10 @@ pub fn printable(bytes: &[u8]) -> String {
     line
 }
 
+pub fn signal_name(signal: libc::c_int) -> String {
+    signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), String::from)
+}
+
 /// Makes every line on stderr a JSON object, and adds the events of the run.
 pub fn log_as_json() {
     let lines = tracing_subscriber::fmt().json().flatten_event(true).with_target(false);

@@ -10,6 +10,8 @@ mod tracing;
 mod bare_metal;
 mod boot;
 mod cloud;
+mod descriptors;
+mod ending;
 mod exact;
 mod files;
 mod host_source;

@@ -80,7 +80,7 @@ fn output_to_one_file_keeps_its_order() {
 #[test]
 fn only_a_piped_stdin_is_a_pipe_and_every_stream_opens_by_name() {
     let script = "for fd in 0 1 2; do test ! -p /proc/$$/fd/$fd || echo $fd is a pipe; done
-                  cat /dev/stdin > /dev/stdout; echo plain; echo appended >> /dev/stdout
+                  cat /dev/stdin > /dev/stdout; echo plain; echo appended >> /dev/fd/1
                   sh -c 'echo redirected > /dev/stdout' | tr a-z A-Z
                   sh -c 'echo error > /dev/stdout' >&2";
     for kernel in KERNELS {
@@ -140,13 +140,33 @@ fn statuses_are_those_of_a_shell() {
     vm.write("data", "not a program");
     for (command, status, stderr) in [
         (&["sh", "-c", "exit 42"][..], 42, ""),
-        (&["sh", "-c", "kill -TERM $$"], 128 + 15, ""),
-        (&["no-such-command"], 127, "ptvmm: no-such-command: command not found\n"),
+        (&["sh", "-c", "ulimit -c 0; kill -SEGV $$"], 128 + 11, "ptvmm: sh: killed by SIGSEGV\n"),
+        (&["no\x1b[2J\nsuch"], 127, "ptvmm: no\\u{1b}[2J\\nsuch: command not found\n"),
         (&["./data"], 126, "ptvmm: ./data: cannot execute: Permission denied (os error 13)\n"),
     ] {
         let output = vm.run(command).expect_status(status);
         assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("", stderr));
     }
+}
+
+#[test]
+fn a_victim_of_the_oom_killer_is_named_with_the_cure() {
+    let output = Vm::new().arg("--memory=160M").run(&["tail", "/dev/zero"]).expect_status(128 + 9);
+    assert_eq!(
+        output.stderr,
+        "ptvmm: tail: killed by the OOM killer, as the guest's 160.00 MiB ran out; raise --memory\n"
+    );
+}
+
+#[test]
+fn every_resource_limit_is_the_callers() {
+    let script = "ulimit -S -c 77 -s 5000 -n 333 -t 900 -m 5555 -l 32 -x 99 -i 444 -q 8888 -R 7000000
+                  ulimit -S -d 30000000 -v 40000000 -f 4000000 -u $(($(ulimit -u | sed s/unlimited/99999/) - 1))
+                  ulimit -H -n 777; cat /proc/self/limits > native; \"$@\"";
+    let vm = Vm::new();
+    let guest = output_of(&mut vm.under_bash(script, &["cat", "/proc/self/limits"])).success();
+    assert!(guest.contains(" 333 ") && guest.contains(" 777 "), "{guest}");
+    assert_eq!(guest, vm.read("native"));
 }
 
 #[test]

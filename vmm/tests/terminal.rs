@@ -132,7 +132,7 @@ fn ctrl_a_x_leaves_and_ctrl_a_twice_types_it() {
 #[test]
 fn a_signal_restores_the_terminal() {
     let vm = Vm::new();
-    for signal in [Signal::TERM, Signal::HUP, Signal::INT, Signal::USR1, Signal::ABORT] {
+    for signal in [Signal::TERM, Signal::HUP, Signal::INT, Signal::ABORT] {
         let mut terminal = Terminal::run(vm.command(&[]));
         terminal.expect("guest> ");
         assert!(terminal.is_raw());

@@ -1,25 +1,29 @@
-//! Starts the command and waits for it.
-#![allow(unsafe_code, reason = "a session is entered between fork and exec")]
+//! Starts the command.
+#![allow(unsafe_code, reason = "its session, descriptors and limits are set between fork and exec")]
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::{fs, io};
 
-use protocol::{Job, PERF_DIRECTORY};
-use rustix::io::Errno;
-use rustix::process::{self, Pid, WaitOptions};
+use protocol::{Job, Limit, PERF_DIRECTORY};
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{self, Pid};
 
 use crate::error::{self, Doing};
-use crate::stdio::CommandEnds;
 
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-const KILLED_BY_SIGNAL: i32 = 128;
+/// What the command starts with.
+pub struct Ends {
+    /// By the number that each is to have.
+    pub descriptors: BTreeMap<RawFd, OwnedFd>,
+    /// The controlling terminal.
+    pub terminal: Option<OwnedFd>,
+}
 
 /// Makes `perf` the name of this program, on the command's PATH.
 pub fn link_perf(perf: &[u8]) -> error::Result<()> {
@@ -28,57 +32,55 @@ pub fn link_perf(perf: &[u8]) -> error::Result<()> {
         .doing("link to perf")
 }
 
-/// Starts the command as the leader of a session. If that fails, says why on its stderr and gives the
-/// status that a shell would.
-pub fn spawn(job: &Job, ends: CommandEnds) -> Result<Pid, u8> {
-    let stderr = ends.stderr.try_clone().map(File::from);
-    let program = OsStr::from_bytes(job.command.first().map_or(&[], Vec::as_slice));
-    try_spawn(program, job, ends).map_err(|error| {
-        let (status, reason) = match error.kind() {
-            ErrorKind::NotFound => (NOT_FOUND, "command not found".into()),
-            _ => (CANNOT_EXECUTE, format!("cannot execute: {error}")),
-        };
-        // Nothing reads the terminal yet, so the name must not fill it.
-        let message = format!("ptvmm: {:.1024}: {reason}\n", program.to_string_lossy());
-        let _ = stderr.and_then(|mut stderr| stderr.write_all(message.as_bytes()));
-        status
-    })
+/// Lets the init, and so the command, have as many descriptors as the host allows.
+pub fn make_room_for_descriptors(job: &Job) {
+    const DEFAULT_NR_OPEN: u64 = 1 << 20;
+    let files = job.limits.iter().find(|it| it.resource == libc::RLIMIT_NOFILE);
+    let most = files.map_or(0, |it| it.hard);
+    // Where these fail, the command's own limit will fail too.
+    if most > DEFAULT_NR_OPEN {
+        _ = fs::write("/proc/sys/fs/nr_open", most.to_string());
+    }
+    _ = set_limit(&Limit {
+        resource: libc::RLIMIT_NOFILE,
+        soft: DEFAULT_NR_OPEN,
+        hard: DEFAULT_NR_OPEN.max(most),
+    });
 }
 
-fn try_spawn(program: &OsStr, job: &Job, ends: CommandEnds) -> io::Result<Pid> {
+/// Starts the command as the leader of a session.
+pub fn spawn(job: &Job, ends: Ends) -> io::Result<Pid> {
     let text = OsStr::from_bytes;
-    let mut command = Command::new(program);
+    let mut command = Command::new(text(job.command.first().map_or(&[], Vec::as_slice)));
     command.args(job.command.iter().skip(1).map(|argument| text(argument)));
     command.env_clear().envs(job.environment.iter().map(|(name, value)| (text(name), text(value))));
-    command.stdin(ends.stdin).stdout(ends.stdout).stderr(ends.stderr);
-    let enter_session = move || {
+
+    // With every wanted number in use, neither the copies nor the pipe of `spawn` can get one.
+    let Ends { descriptors, terminal } = ends;
+    let occupy = |(&number, fd): (&RawFd, &OwnedFd)| fcntl_dupfd_cloexec(fd, number);
+    let _occupied = descriptors.iter().map(occupy).collect::<Result<Vec<_>, _>>()?;
+    let copy = |(&number, fd): (&RawFd, &OwnedFd)| Ok((number, fd.try_clone()?));
+    let copies = descriptors.iter().map(copy).collect::<io::Result<Vec<_>>>()?;
+    let limits = job.limits.clone();
+    let set_up = move || {
         process::setsid()?;
-        Ok(ends.terminal.as_ref().map_or(Ok(()), process::ioctl_tiocsctty)?)
+        terminal.as_ref().map_or(Ok(()), process::ioctl_tiocsctty)?;
+        for (number, copy) in &copies {
+            // SAFETY: this process does nothing but exec afterwards, so it misses no descriptor.
+            if unsafe { libc::dup2(copy.as_raw_fd(), *number) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        limits.iter().try_for_each(set_limit)
     };
     // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
-    unsafe { command.pre_exec(enter_session) };
+    unsafe { command.pre_exec(set_up) };
     Ok(Pid::from_child(&command.spawn()?))
 }
 
-/// Reaps orphans until the command ends, and gives its status as a shell would.
-pub fn wait(command: Pid) -> u8 {
-    loop {
-        match process::wait(WaitOptions::empty()) {
-            Ok(Some((pid, status))) if pid == command => {
-                let signal = status.terminating_signal().map(|signal| KILLED_BY_SIGNAL + signal);
-                if let Some(status) = status.exit_status().or(signal) {
-                    return status as u8;
-                }
-            }
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(error) => unreachable!("the command is our child: {error}"),
-        }
-    }
-}
-
-/// Kills what the command left behind, and waits until its files and its terminal are closed.
-pub fn end_all_processes() {
-    // SAFETY: `kill` touches no memory. Pid -1 is every process of the guest but this one.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
-    while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
+fn set_limit(limit: &Limit) -> io::Result<()> {
+    let values = libc::rlimit { rlim_cur: limit.soft, rlim_max: limit.hard };
+    // SAFETY: the call only reads `values`.
+    let result = unsafe { libc::setrlimit(limit.resource, &values) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

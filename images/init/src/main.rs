@@ -3,26 +3,33 @@
 
 mod coherence;
 mod command;
+mod descriptors;
 mod disk;
 mod error;
+mod input;
+mod jobserver;
 mod modules;
 mod mounts;
 mod network;
+mod oom;
 mod options;
 mod output;
 mod port;
+mod processes;
 mod relay;
 mod stdio;
 
 use std::process::ExitCode;
+use std::thread;
 use std::time::Duration;
 
-use protocol::{Job, ToGuest, ToHost};
+use protocol::{Exit, Job, ToGuest, ToHost};
 use rustix::system::{RebootCommand, reboot, sethostname};
 use rustix::time::{ClockId, clock_settime};
 
 use crate::error::{Doing, Result};
-use crate::port::{Port, PortWatcher};
+use crate::oom::OomWatcher;
+use crate::port::{Port, PortWatcher, Topic};
 use crate::relay::Relay;
 
 fn main() -> ExitCode {
@@ -55,21 +62,43 @@ fn serve() -> Result<()> {
     port.send(&ToHost::Ready)?;
     let ToGuest::Run(job) = port.receive()? else { return Err("the host sent no job".into()) };
 
-    let ends = set_up(&job).and_then(|()| stdio::connect(port, &job));
+    let orders = port.subscribe(Topic::Run);
+    thread::spawn(|| port.dispatch());
+    let await_order = |order| orders.iter().find(|it| *it == order).ok_or("the host has gone");
+
+    let ends = set_up(&job).and_then(|()| Relay::connect(port, &job));
     match ends.and_then(|ends| mounts::refuse_writes(&job.mounts).map(|()| ends)) {
-        Ok((ours, theirs)) => {
+        Ok((relay, theirs)) => {
             port.send(&ToHost::Starting)?;
-            while port.receive()? != ToGuest::Start {}
-            let child = command::spawn(&job, theirs);
-            let relay = Relay::start(port, ours, child.ok());
-            let status = child.map_or_else(|status| status, command::wait);
-            port.send(&ToHost::Ended)?;
-            command::end_all_processes();
-            mounts::sync();
-            relay.finish(status)
+            await_order(ToGuest::Start)?;
+            run(port, &job, relay, theirs)?;
         }
-        Err(error) => report_failure(port, error),
+        Err(reason) => port.send(&ToHost::Failed(reason))?,
     }
+    await_order(ToGuest::PowerOff)?;
+    Ok(())
+}
+
+fn run(port: &'static Port, job: &Job, relay: Relay, theirs: command::Ends) -> Result<()> {
+    let oom = OomWatcher::new();
+    let child = command::spawn(job, theirs);
+    let wait_status = match child {
+        Ok(child) => {
+            relay.start(child);
+            Some(processes::wait_for(child))
+        }
+        Err(error) => {
+            port.send(&ToHost::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL)))?;
+            None
+        }
+    };
+    port.send(&ToHost::Ended)?;
+    processes::end_all();
+    mounts::sync();
+    port.send(&ToHost::Synced)?;
+    relay.finish();
+    let exit = wait_status.map(|wait_status| Exit { wait_status, oom_victim: oom.last_victim() });
+    port.send(&ToHost::Exited(exit))
 }
 
 fn set_up(job: &Job) -> Result<()> {
@@ -77,6 +106,7 @@ fn set_up(job: &Job) -> Result<()> {
     set_clock(job.time_ns)?;
     mounts::enter_host_root(&job.mounts)?;
     job.perf.iter().try_for_each(|perf| command::link_perf(perf))?;
+    command::make_room_for_descriptors(job);
     sethostname(&job.hostname).doing("set the host name")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
     // A kernel without networking can still run the command.
@@ -91,10 +121,4 @@ fn set_up(job: &Job) -> Result<()> {
 fn set_clock(time_ns: u64) -> Result<()> {
     let time = Duration::from_nanos(time_ns).try_into().doing("read the host's time")?;
     clock_settime(ClockId::Realtime, time).doing("set the clock")
-}
-
-fn report_failure(port: &Port, reason: String) -> Result<()> {
-    port.send(&ToHost::Failed(reason))?;
-    while port.receive()? != ToGuest::PowerOff {}
-    Ok(())
 }

@@ -1,9 +1,11 @@
 //! The virtio console port that leads to ptvmm.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use protocol::{Stream, ToGuest, ToHost};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
@@ -44,8 +46,8 @@ impl PortWatcher {
             let _ = rustix::io::read(&self.events, &mut [0]);
         };
         let file = File::options().read(true).write(true).open(&device);
-        let (sending, closed_outputs) = Default::default();
-        Ok(Port { file: file.doing("open the port")?, sending, closed_outputs })
+        let (sending, closed_outputs, subscribers) = Default::default();
+        Ok(Port { file: file.doing("open the port")?, sending, closed_outputs, subscribers })
     }
 }
 
@@ -57,10 +59,24 @@ fn find_device() -> Option<PathBuf> {
     Some(Path::new("/dev").join(port.file_name()))
 }
 
+/// Who a message is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    /// The start, and powering off.
+    Run,
+    /// Signals, and the window's size.
+    Command,
+    Input(RawFd),
+    Output(RawFd),
+    Files,
+    Tokens,
+}
+
 pub struct Port {
     file: File,
     sending: Mutex<()>,
     closed_outputs: Mutex<Vec<Stream>>,
+    subscribers: Mutex<BTreeMap<Topic, Sender<ToGuest>>>,
 }
 
 impl Port {
@@ -75,8 +91,31 @@ impl Port {
         !is_closed && self.send(&ToHost::Output(stream, bytes.into())).is_ok()
     }
 
-    pub fn close_output(&self, stream: Stream) {
-        lock(&self.closed_outputs).push(stream);
+    pub fn subscribe(&self, topic: Topic) -> Receiver<ToGuest> {
+        let (sender, receiver) = mpsc::channel();
+        lock(&self.subscribers).insert(topic, sender);
+        receiver
+    }
+
+    /// Hands each message to its subscriber, and waits for none. They all hear when the port fails.
+    pub fn dispatch(&self) {
+        while let Ok(message) = self.receive() {
+            use ToGuest::*;
+            let topic = match message {
+                Run(_) | Start | PowerOff => Topic::Run,
+                Resize(_) | Interrupt | Signal(_) | Terminate | Kill => Topic::Command,
+                Input(fd, _) | InputEnded(fd) => Topic::Input(fd),
+                OutputTaken(fd) | OutputClosed(Stream::Descriptor(fd)) => Topic::Output(fd),
+                FileReply(_) => Topic::Files,
+                Token(_) => Topic::Tokens,
+                OutputClosed(stream) => {
+                    lock(&self.closed_outputs).push(stream);
+                    continue;
+                }
+            };
+            _ = lock(&self.subscribers).get(&topic).map(|it| it.send(message));
+        }
+        lock(&self.subscribers).clear();
     }
 
     /// For one thread at a time.

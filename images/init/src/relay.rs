@@ -1,73 +1,89 @@
-//! Moves stdin and the terminal's output, with a thread for each thing that can block.
+//! Joins the command to the host, with a thread for each thing that can block.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
-use protocol::{CHUNK, Stream, ToGuest, ToHost};
-use rustix::process::{Pid, Signal, kill_process_group};
-use rustix::termios::{SpecialCodeIndex, tcgetattr};
+use protocol::{CHUNK, Job, Stream, ToGuest};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::error::Result;
+use crate::command::Ends;
+use crate::descriptors::Inherited;
+use crate::error::{Doing, Result};
 use crate::output::Output;
-use crate::port::Port;
-use crate::stdio::{self, InitEnds, Input};
-
-/// Bytes for stdin, or `None` for its end.
-type Chunk = Option<Vec<u8>>;
+use crate::port::{Port, Topic};
+use crate::stdio::{self, Stdio};
+use crate::{mounts, processes};
 
 pub struct Relay {
-    port: &'static Port,
     output: Output,
-    listener: JoinHandle<Result<()>>,
+    inherited: Inherited,
     /// The terminal's slave, and the thread that reads the master until the slave is closed.
     terminal: Option<(OwnedFd, JoinHandle<()>)>,
+    started: Sender<Pid>,
 }
 
 impl Relay {
-    pub fn start(port: &'static Port, ends: InitEnds, command: Option<Pid>) -> Self {
-        let (input, queued) = mpsc::channel();
-        if let Some(stdin) = ends.input {
-            thread::spawn(move || feed_input(port, stdin, queued));
-        }
-        let master = ends.pty.as_ref().map(|pty| pty.master);
-        let terminal =
-            ends.pty.map(|pty| (pty.slave, thread::spawn(|| forward_terminal(port, pty.master))));
-        let listener = thread::spawn(move || listen(port, &input, master, command));
-        Self { port, output: ends.output, listener, terminal }
+    /// Also gives the command's ends.
+    pub fn connect(port: &'static Port, job: &Job) -> Result<(Self, Ends)> {
+        Self::try_connect(port, job).doing("create the command's descriptors")
     }
 
-    /// Sends the rest of the output and then the status, and waits until the host has both.
-    pub fn finish(self, status: u8) -> Result<()> {
+    fn try_connect(port: &'static Port, job: &Job) -> io::Result<(Self, Ends)> {
+        let output = Output::start(port)?;
+        let (Stdio { input, pty }, mut ends) = stdio::connect(port, output, job)?;
+        let mut inherited = Inherited::open(port, output, job, &mut ends)?;
+        inherited.inputs.extend(input);
+
+        let master = pty.as_ref().map(|pty| pty.master);
+        let terminal =
+            pty.map(|pty| (pty.slave, thread::spawn(|| forward_terminal(port, pty.master))));
+        let (orders, is_shell) = (port.subscribe(Topic::Command), job.is_shell);
+        let (started, command) = mpsc::channel();
+        thread::spawn(move || command.recv().map(|it| obey(&orders, it, is_shell, master)));
+        Ok((Self { output, inherited, terminal, started }, ends))
+    }
+
+    /// From now on, the host's signals reach the command.
+    pub fn start(&self, command: Pid) {
+        _ = self.started.send(command);
+    }
+
+    /// Call this when no process is left. Sends the rest of the output.
+    pub fn finish(self) {
         if let Some((slave, reader)) = self.terminal {
             drop(slave);
             reader.join().expect("a panic aborts");
         }
         self.output.flush();
-        self.port.send(&ToHost::Exited(status))?;
-        self.listener.join().expect("a panic aborts")
+        self.inherited.finish();
     }
 }
 
-/// Returns when it is time to power off.
-fn listen(
-    port: &Port,
-    input: &Sender<Chunk>,
-    master: Option<&File>,
-    command: Option<Pid>,
-) -> Result<()> {
-    loop {
+fn obey(orders: &Receiver<ToGuest>, command: Pid, is_shell: bool, master: Option<&File>) {
+    for order in orders {
         // These fail once the command is gone, and then nobody misses them.
-        match port.receive()? {
-            ToGuest::Input(bytes) => _ = input.send(Some(bytes)),
-            ToGuest::InputEnded => _ = input.send(None),
-            ToGuest::OutputClosed(stream) => port.close_output(stream),
+        match order {
             ToGuest::Resize(size) => _ = master.map(|master| stdio::resize(master, size)),
-            ToGuest::Interrupt => _ = command.map(|group| kill_process_group(group, Signal::INT)),
-            ToGuest::PowerOff => return Ok(()),
-            ToGuest::Run(_) | ToGuest::Start => return Err("the host sent a second job".into()),
+            ToGuest::Interrupt => _ = kill_process_group(command, Signal::INT),
+            ToGuest::Signal(signal) => {
+                _ = Signal::from_named_raw(signal).map(|signal| kill_process(command, signal));
+            }
+            ToGuest::Terminate => {
+                processes::terminate_all();
+                if is_shell {
+                    _ = thread::Builder::new()
+                        .spawn(move || processes::hang_up_when_alone(command));
+                }
+            }
+            ToGuest::Kill => {
+                processes::kill_all();
+                // The main thread may never get that far, if nobody on the host reads the output.
+                mounts::sync();
+            }
+            _ => {}
         }
     }
 }
@@ -76,22 +92,5 @@ fn forward_terminal(port: &Port, mut master: &File) {
     let mut buffer = vec![0; CHUNK];
     while let Ok(length @ 1..) = master.read(&mut buffer) {
         port.send_output(Stream::Terminal, &buffer[..length]);
-    }
-}
-
-/// Once the command closes its stdin, the host hears no more and so stops reading.
-fn feed_input(port: &Port, input: Input, queued: Receiver<Chunk>) {
-    let mut file = match input {
-        Input::Stream(ref file) => file,
-        Input::Terminal(master) => master,
-    };
-    for bytes in queued.iter().map_while(|chunk| chunk) {
-        if file.write_all(&bytes).is_err() || port.send(&ToHost::InputTaken).is_err() {
-            return;
-        }
-    }
-    // A stream ends as it is dropped. A terminal has a key for that.
-    if let Ok(modes) = tcgetattr(file) {
-        _ = file.write_all(&[modes.special_codes[SpecialCodeIndex::VEOF]]);
     }
 }

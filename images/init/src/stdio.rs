@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use protocol::{Job, Sink, Source, Terminal, WindowSize};
 use rustix::pty::{self, OpenptFlags};
@@ -11,28 +12,15 @@ use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Winsize,
 };
 
-use crate::error::{Doing, Result};
+use crate::command::Ends;
+use crate::input::{self, Input};
 use crate::output::Output;
 use crate::port::Port;
 
-/// The command's ends.
-pub struct CommandEnds {
-    pub stdin: OwnedFd,
-    pub stdout: OwnedFd,
-    pub stderr: OwnedFd,
-    pub terminal: Option<OwnedFd>,
-}
-
 /// The init's ends.
-pub struct InitEnds {
-    pub input: Option<Input>,
-    pub output: Output,
+pub struct Stdio {
+    pub input: Option<Arc<Input>>,
     pub pty: Option<Pty>,
-}
-
-pub enum Input {
-    Stream(File),
-    Terminal(&'static File),
 }
 
 pub struct Pty {
@@ -41,25 +29,25 @@ pub struct Pty {
     pub slave: OwnedFd,
 }
 
-pub fn connect(port: &'static Port, job: &Job) -> Result<(InitEnds, CommandEnds)> {
-    try_connect(port, job).doing("create the command's stdio")
-}
-
-fn try_connect(port: &'static Port, job: &Job) -> io::Result<(InitEnds, CommandEnds)> {
+pub fn connect(port: &'static Port, output: Output, job: &Job) -> io::Result<(Stdio, Ends)> {
     let pty = job.terminal.as_ref().map(Pty::open).transpose()?;
     let slave = || pty.as_ref().ok_or(io::ErrorKind::NotFound)?.slave.try_clone();
     let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
-    let stream = |theirs, ours: OwnedFd| (theirs, Some(Input::Stream(ours.into())));
+    let stream = |theirs: OwnedFd, ours| {
+        Input::start(port, 0, ours, &theirs).map(|input| (theirs, Some(input)))
+    };
 
     let (stdin, input) = match job.stdin {
         Source::Null => (null()?, None),
-        Source::Terminal => (slave()?, pty.as_ref().map(|pty| Input::Terminal(pty.master))),
-        Source::Pipe => io::pipe().map(|(theirs, ours)| stream(theirs.into(), ours.into()))?,
+        Source::Terminal => {
+            pty.iter().try_for_each(|pty| input::type_on(port, pty.master))?;
+            (slave()?, None)
+        }
+        Source::Pipe => io::pipe().and_then(|(theirs, ours)| stream(theirs.into(), ours.into()))?,
         Source::Socket => {
-            UnixStream::pair().map(|(theirs, ours)| stream(theirs.into(), ours.into()))?
+            UnixStream::pair().and_then(|(theirs, ours)| stream(theirs.into(), ours.into()))?
         }
     };
-    let output = Output::start(port)?;
     let open = |sink, relayed: fn(Output) -> io::Result<OwnedFd>| match sink {
         Sink::Null => null(),
         Sink::Terminal => slave(),
@@ -67,7 +55,8 @@ fn try_connect(port: &'static Port, job: &Job) -> io::Result<(InitEnds, CommandE
     };
     let (stdout, stderr) = (open(job.stdout, Output::stdout)?, open(job.stderr, Output::stderr)?);
     let terminal = pty.is_some().then(slave).transpose()?;
-    Ok((InitEnds { input, output, pty }, CommandEnds { stdin, stdout, stderr, terminal }))
+    let descriptors = [(0, stdin), (1, stdout), (2, stderr)].into();
+    Ok((Stdio { input, pty }, Ends { descriptors, terminal }))
 }
 
 impl Pty {

@@ -9,17 +9,24 @@
 //!                              <-    Run
 //! Starting                     ->
 //!                              <-    Start     (so the host is recording)
-//! Output, InputTaken           <->   Input, InputEnded, OutputClosed, Resize, Interrupt
+//! Output, InputTaken, File...  <->   Input, OutputTaken, FileReply, Signal, Terminate, Kill...
+//! NotStarted                   ->            (only if exec has failed)
 //! Ended                        ->
+//! Synced                       ->
 //! Exited or Failed             ->
 //!                              <-    PowerOff  (so all output has arrived)
 //! ```
 
+mod descriptors;
 mod mounts;
 mod wire;
 
+use std::os::fd::RawFd;
+use std::time::Duration;
+
 use borsh::{BorshDeserialize, BorshSerialize};
 
+pub use descriptors::*;
 pub use mounts::*;
 pub use wire::{receive, send};
 
@@ -48,17 +55,22 @@ pub mod user_network {
 /// Holds only a link to [`Job::perf`].
 pub const PERF_DIRECTORY: &str = "/run/ptvmm/bin";
 
-/// The most bytes in one `Input`.
-pub const CHUNK: usize = 32 * 1024;
-/// How many `Input`s may await their `InputTaken`. The init can therefore always read on, and a
-/// command that ignores its stdin does not hold up other messages.
-pub const INPUT_WINDOW: usize = 4;
+/// The most bytes in one `Input` or `Output`. A datagram of the largest usual size fits.
+pub const CHUNK: usize = 256 * 1024;
+
+/// How long the guest's processes get between SIGTERM and SIGKILL.
+pub const GRACE: Duration = Duration::from_secs(5);
+
+/// How long a token of make's jobserver waits in the guest for a taker.
+pub const TOKEN_OFFER: Duration = Duration::from_millis(10);
 
 /// The command and its surroundings.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Job {
     /// The program and its arguments.
     pub command: Vec<Text>,
+    /// Whether that is the user's shell, which ignores SIGTERM.
+    pub is_shell: bool,
     /// The whole environment.
     pub environment: Vec<(Text, Text)>,
     /// The files that it sees.
@@ -73,6 +85,8 @@ pub struct Job {
     pub time_ns: u64,
     /// The file mode creation mask.
     pub umask: u32,
+    /// The resource limits.
+    pub limits: Vec<Limit>,
     /// What stdin is.
     pub stdin: Source,
     /// What stdout is.
@@ -81,6 +95,30 @@ pub struct Job {
     pub stderr: Sink,
     /// The terminal, if any stream is one.
     pub terminal: Option<Terminal>,
+    /// The descriptors from 3 on, in order.
+    pub descriptors: Vec<Descriptor>,
+    /// The FIFO of make's jobserver, if that has a name.
+    pub jobserver_fifo: Option<Text>,
+}
+
+/// The arguments of `setrlimit`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Limit {
+    /// An `RLIMIT_` constant.
+    pub resource: u32,
+    /// The limit in force.
+    pub soft: u64,
+    /// How far that may be raised.
+    pub hard: u64,
+}
+
+/// How the command has ended.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Exit {
+    /// As `wait` gives it.
+    pub wait_status: i32,
+    /// The name of the last process that the OOM killer has ended, if any.
+    pub oom_victim: Option<String>,
 }
 
 /// What the command gets as stdin. Programs tell these apart: perf reads a pipe as its data file.
@@ -136,25 +174,39 @@ pub enum Stream {
     Stderr,
     /// The terminal.
     Terminal,
+    /// An inherited pipe or socket. Each `Output` awaits its `OutputTaken`.
+    Descriptor(RawFd),
 }
 
 /// A message from ptvmm.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum ToGuest {
     /// Set up the guest for the command.
-    Run(Job),
+    Run(Box<Job>),
     /// Start it.
     Start,
-    /// Bytes for the command's stdin.
-    Input(Vec<u8>),
-    /// End of file on stdin.
-    InputEnded,
+    /// A copy of the bytes that are next on this descriptor. No more come before `InputTaken`.
+    Input(RawFd, Vec<u8>),
+    /// End of file on this descriptor.
+    InputEnded(RawFd),
+    /// The last `Output` for this descriptor has been written.
+    OutputTaken(RawFd),
+    /// The answer to `File`, or an errno.
+    FileReply(Result<FileReply, i32>),
+    /// A token of make's jobserver, on loan.
+    Token(u8),
     /// Nobody reads this stream any more.
     OutputClosed(Stream),
     /// The terminal has a new size.
     Resize(WindowSize),
     /// Send SIGINT to the command's process group.
     Interrupt,
+    /// Send this signal to the command alone.
+    Signal(i32),
+    /// Send SIGTERM to every process.
+    Terminate,
+    /// Send SIGKILL to every process, and sync.
+    Kill,
     /// The last message has arrived.
     PowerOff,
 }
@@ -166,14 +218,24 @@ pub enum ToHost {
     Ready,
     /// The guest is set up.
     Starting,
+    /// The command cannot be executed, with this errno.
+    NotStarted(i32),
     /// The command has ended. Its output and its status are yet to come.
     Ended,
+    /// No process is left, and the files are synced.
+    Synced,
     /// Bytes that the command wrote.
     Output(Stream, Vec<u8>),
-    /// One `Input` has been passed to the command.
-    InputTaken,
-    /// The command has ended with this status, as a shell gives it, and files are synced.
-    Exited(u8),
+    /// The command has closed this descriptor, or shut it down for writing.
+    OutputEnded(RawFd),
+    /// The command has read this much of the last `Input`: all of it, unless it has ended.
+    InputTaken(RawFd, u32),
+    /// Do this to an inherited file.
+    File(RawFd, FileRequest),
+    /// Tokens of make's jobserver that nobody in the guest wants.
+    Tokens(Vec<u8>),
+    /// The last message. It has no content after `NotStarted`.
+    Exited(Option<Exit>),
     /// The guest could not be set up, for this reason.
     Failed(String),
 }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, LineWriter, Write};
+use std::io::{self, IsTerminal, LineWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -24,6 +24,9 @@ const TAIL_LINES: usize = 100;
 const LINE_LIMIT: usize = 4096;
 /// The last words of a kernel that has panicked and will not reboot.
 const END_OF_PANIC: &str = "---[ end Kernel panic";
+
+/// What fails if the file takes no more.
+pub const WRITE: &str = "write the console to";
 
 /// How a byte was sent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +50,7 @@ pub enum Terminal {
 
 pub struct Console {
     terminal: Terminal,
+    was_on_terminal: bool,
     verbose: bool,
     pub fail_on: Option<Severity>,
     file: Option<(PathBuf, LineWriter<File>)>,
@@ -64,7 +68,20 @@ impl Console {
     /// A console that shows its log on stderr if `verbose`.
     pub fn new(terminal: Terminal, verbose: bool, switch: Switch) -> Self {
         let (fail_on, file, line, tail, ration, column, withheld) = Default::default();
-        Self { terminal, verbose, fail_on, file, line, tail, switch, ration, column, withheld }
+        let was_on_terminal = io::stdout().is_terminal();
+        Self {
+            terminal,
+            was_on_terminal,
+            verbose,
+            fail_on,
+            file,
+            line,
+            tail,
+            switch,
+            ration,
+            column,
+            withheld,
+        }
     }
 
     /// Bounds what goes to the file and to stderr.
@@ -72,14 +89,9 @@ impl Console {
         self.ration = Some(Ration::new());
     }
 
-    /// Copies both the log and the terminal to a file.
-    pub fn copy_to(&mut self, path: &Path) -> Result<(), Error> {
-        let failed = |source| write_error(path, source);
-        // It is appended to, so that logrotate can empty it.
-        let file = File::create(path).map_err(failed)?;
-        _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND);
+    /// Copies both the log and the terminal to `file`, which is called `path`.
+    pub fn copy_to(&mut self, path: &Path, file: File) {
         self.file = Some((path.into(), LineWriter::new(file)));
-        Ok(())
     }
 
     pub fn tail(&self) -> Tail {
@@ -160,20 +172,23 @@ impl Console {
         if let Some((path, file)) = &mut self.file
             && let Err(source) = write(file)
         {
-            self.switch.end(Outcome::Failed(write_error(path, source)));
+            self.switch.end(Outcome::Failed(Error::file(WRITE, path)(source)));
             self.file = None;
         }
     }
 
     fn check_stdout(&self, result: io::Result<()>) {
-        if let Err(error) = result {
+        // The signal that stops the guest may have ended the reader too, or come from a closed terminal.
+        let is_moot = |error: &io::Error| match error.raw_os_error() {
+            Some(libc::EPIPE) => self.switch.is_ending(),
+            code => code == Some(libc::EIO) && self.was_on_terminal,
+        };
+        if let Err(error) = result
+            && !is_moot(&error)
+        {
             self.switch.end(Outcome::Failed(Error::host("write to stdout")(error)));
         }
     }
-}
-
-fn write_error(path: &Path, source: io::Error) -> Error {
-    Error::file("write the console to", path)(source)
 }
 
 /// The newest lines of the log that the user has not seen. Clones share them.

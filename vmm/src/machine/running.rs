@@ -85,9 +85,9 @@ pub struct Running {
 
 impl Running {
     /// Waits for the end of the run, stops the vCPUs, and completes the recordings.
-    pub fn wait(self, timeout: Option<Duration>) -> (Outcome, Stats) {
+    pub fn wait(self) -> (Outcome, Stats) {
         let Board { switch, placement, observations, .. } = &self.remote.board;
-        let outcome = self.outcome.recv_timeout(timeout.unwrap_or(Duration::MAX));
+        let outcome = self.outcome.recv();
         let last_words = matches!(outcome, Ok(Outcome::Complaint(_)));
         let later = last_words.then(|| self.outcome.recv_timeout(GRACE).ok()).flatten();
         switch.end(Outcome::Timeout);

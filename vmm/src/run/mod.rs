@@ -2,33 +2,34 @@
 
 mod accelerator;
 mod boot;
+mod ending;
 mod equipment;
 mod reach;
+mod signals;
 mod uses;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use images::{Cache, KernelChoice};
-use libc::{SIGINT, SIGTERM, SIGUSR1};
+use recording::Phase;
 
 use self::boot::boot;
+use self::ending::{Ended, Status};
 use self::equipment::Equipment;
 use self::reach::reach;
 use crate::api::Listeners;
 use crate::cli::{CpuChoice, LogFormat, OnReboot, RunOptions, TraceSource};
-use crate::devices::console::{Console, Tail, Terminal};
+use crate::devices::console::{self, Console, Terminal};
 use crate::error::Error;
-use crate::machine::{Kind, Machine, Remote, describe_profiles};
+use crate::machine::{Kind, Machine, Processor, Remote, describe_profiles};
+use crate::output_file::OutputFile;
 use crate::sandbox::Sandbox;
-use crate::session::{self, Mounts, Requests, Session};
-use crate::stats::StatsFile;
+use crate::session::{self, Inherited, Mounts, Progress, Requests, Session};
+use crate::shutdown::{Guest, Shutdown, Stopper};
 use crate::steward::Steward;
-use crate::switch::{Crash, Outcome};
-use crate::{status, text};
-
-/// How many functions the message about a crash names.
-const LAST_FUNCTIONS: usize = 16;
+use crate::text;
 
 /// Runs a guest, and gives the status to exit with.
 pub fn run(options: &RunOptions) -> Result<u8, Error> {
@@ -39,6 +40,14 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
     if options.service.log_format == LogFormat::Json {
         text::log_as_json();
     }
+    match run_guest(options, processor)? {
+        Status::Code(status) => Ok(status),
+        Status::Signal(signal) => session::die_of(signal),
+    }
+}
+
+fn run_guest(options: &RunOptions, processor: Processor) -> Result<Status, Error> {
+    let inherited = Inherited::take().map_err(Error::host("list the inherited descriptors"))?;
     let orders = options.observation.orders()?;
     let processor = if options.trace_source == TraceSource::Host {
         processor.for_host_source()
@@ -62,84 +71,95 @@ pub fn run(options: &RunOptions) -> Result<u8, Error> {
         return Err(Error::Usage("--overlay needs a Linux guest that sees this machine's files"));
     }
     let perf = options.perf.clone().or_else(|| image.perf());
-    uses::check(options, &orders, &image, perf.as_deref())?;
+    uses::check(options, &orders, &image, perf.as_deref(), has_command.then_some(&inherited))?;
 
     // What another run may hold comes first, so that a second start spoils none of its files.
     let mut listeners = Listeners::bind(&options.service)?;
     let mounts = has_command.then(|| Mounts::new(&image, &options.overlay, &cache)).transpose()?;
-    let session = mounts.map(|it| Session::new(&options.command, it, perf.as_deref(), &cache));
+    // Without a command they stay open too, since a lock may depend on one.
+    let mut inherited = Some(inherited);
+    let both = mounts.and_then(|mounts| Some((mounts, inherited.take()?)));
+    let session =
+        both.map(|it| Session::new(&options.command, it.0, it.1, perf.as_deref(), &cache));
     let mut session = session.transpose()?;
     let equipment = Equipment::install(&options.equipment, session.as_mut(), &mut machine, &cache)?;
-    let stats_file = options.stats.as_deref().map(StatsFile::create).transpose()?;
+    let open =
+        |action, path: &Option<PathBuf>| path.as_deref().map(|it| OutputFile::open(action, it));
+    let stats_file = open("write the statistics to", &options.stats).transpose()?;
+    let mut console_file = open(console::WRITE, &options.console).transpose()?;
     let is_service = has_disk || options.service.api_socket.is_some();
-    let console = console(options, terminal, is_service, &machine)?;
-    let tail = console.tail();
 
     // No thread has started yet, so all inherit the signal mask and the sandbox.
-    let has_flight_recorder = orders.iter().any(|it| it.kind() == Kind::FlightRecorder);
-    let signals =
-        [(SIGUSR1, is_service || has_flight_recorder), (SIGTERM, is_service), (SIGINT, has_disk)];
-    let signals: Vec<_> = signals.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-    let requests = Requests::intercept(&signals).map_err(Error::host("watch for signals"))?;
+    let requests = Requests::intercept().map_err(Error::host("watch for signals"))?;
     if options.service.sandbox {
         machine.sandbox = Sandbox::enter(&reach(options, &orders, &equipment)?)?;
     }
+    let console = console(options, terminal, console_file.as_mut(), is_service, &machine)?;
+    let tail = console.tail();
+    let may_dump = is_service || orders.iter().any(|it| it.kind() == Kind::FlightRecorder);
     let (needs_steward, layers) =
         (!orders.is_empty() || is_service || listeners.has_any(), machine.sandbox.layers());
     (machine.orders, machine.has_command) = (orders, has_command);
 
     // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
     let remote = Arc::new(OnceLock::<Remote>::new());
+    let (stopper, stops) = Stopper::new(machine.switch());
+    let program = session.as_ref().map(Session::program);
     let session =
-        session.map(|session| attach(session, &mut machine, remote.clone())).transpose()?;
+        session.map(|it| attach(it, &mut machine, &stopper, remote.clone())).transpose()?;
     let raw_mode = (!has_command).then(|| {
-        let (remote, switch) = (remote.clone(), machine.switch());
-        let quit = move |status| switch.end(Outcome::Exit(status));
-        session::relay_stdin(move |bytes| remote.wait().devices().serial.receive(bytes), quit)
+        let remote = remote.clone();
+        session::relay_stdin(move |bytes| remote.wait().devices().serial.receive(bytes), &stopper)
     });
     let raw_mode = raw_mode.transpose()?;
     let running = machine.start(boot, console)?;
     let remote = remote.get_or_init(|| running.remote.clone());
+    let command = session.as_ref().map(|it| it.control.clone());
+    let guest = command.clone().map_or_else(|| system(options, is_service), Guest::Command);
+    Shutdown::start((stopper.clone(), stops), remote.clone(), guest, options.timeout)?;
+    let handler = signals::handler(stopper.clone(), command, may_dump.then(|| remote.clone()));
+    requests.serve(handler).map_err(Error::host("watch for signals"))?;
     if needs_steward {
-        let grace = (!has_command).then_some(options.service.shutdown_timeout);
-        let steward = Steward::start(remote.clone(), grace, layers)?;
-        listeners.serve(&steward)?;
-        requests
-            .serve(move |signal| steward.on_signal(signal))
-            .map_err(Error::host("watch for signals"))?;
+        listeners.serve(&Steward::start(remote.clone(), stopper.clone(), layers)?)?;
     }
     tracing::info!(cpus = options.cpus, memory_bytes = options.memory, "guest started");
 
-    let (outcome, stats) = running.wait(options.timeout);
+    let (outcome, stats) = running.wait();
     drop(raw_mode);
-    let outcome = match session {
-        Some(session) => session.finish().map(|status| with_command(outcome, status))?,
-        None => outcome,
-    };
+    let command = session.map(session::Running::finish);
+    let finished = [
+        stats_file.map_or(Ok(()), |file| file.replace(stats.to_json().as_bytes())),
+        // The log of a service is its operator's to delete.
+        console_file.filter(|_| has_command).map_or(Ok(()), OutputFile::restore_log),
+        equipment.finish(),
+    ];
+    drop(listeners);
+    stopper.set_outputs_complete();
+
     stats.accounts.summary().inspect(|summary| text::report(summary));
     remote.ambush_summary().iter().for_each(|line| text::report(line));
-    let written = stats_file.map_or(Ok(()), |file| file.write(&stats));
-    let written = equipment.finish().and(written);
-    let status = conclude(outcome, &tail, options);
-    if let Some(functions) =
-        remote.observations().running().iter().find_map(|it| it.observatory.last_functions())
-    {
-        let last = &functions[functions.len().saturating_sub(LAST_FUNCTIONS)..];
-        let path = if last.is_empty() { "an unknown place".into() } else { last.join(" > ") };
-        text::report(&format!("the flight recording ends in {path}"));
-    }
-    tracing::info!(status = status.as_ref().map_or(status::FAILURE, |&it| it), "guest ended");
-    status.and_then(|status| written.map(|()| status))
+    let ended =
+        Ended { outcome, cause: stopper.cause(), command: program.zip(command), is_service };
+    ended.conclude(options, remote, &tail, finished)
+}
+
+fn system(options: &RunOptions, is_service: bool) -> Guest {
+    let mut volumes = options.equipment.disk.iter().chain(&options.equipment.share);
+    let has_storage = volumes.any(|it| !it.is_read_only);
+    Guest::System { limit: options.service.shutdown_timeout, is_service, has_storage }
 }
 
 fn console(
     options: &RunOptions,
     terminal: Terminal,
+    file: Option<&mut OutputFile>,
     is_service: bool,
     machine: &Machine,
 ) -> Result<Console, Error> {
     let mut console = Console::new(terminal, options.verbose, machine.switch());
-    options.console.iter().try_for_each(|path| console.copy_to(path))?;
+    if let Some((path, file)) = options.console.as_ref().zip(file) {
+        console.copy_to(path, file.start_log()?);
+    }
     console.fail_on = options.trial.fail_on();
     if is_service {
         console.ration();
@@ -147,60 +167,23 @@ fn console(
     Ok(console)
 }
 
-/// The outcome of a guest whose command ended with `status`, or did not end.
-fn with_command(outcome: Outcome, status: Option<u8>) -> Outcome {
-    match (outcome, status) {
-        (outcome @ (Outcome::Crash(_) | Outcome::Complaint(_) | Outcome::Failed(_)), _) => outcome,
-        (_, Some(status)) => Outcome::Exit(status),
-        (Outcome::PowerOff, None) => Outcome::Crash(Crash::EarlyPowerOff),
-        (Outcome::Reset, None) => Outcome::Crash(Crash::EarlyReset),
-        (outcome, None) => outcome,
-    }
-}
-
 /// Gives the machine the port that `session` needs, and hands stdio over to it.
 fn attach(
     session: Session,
     machine: &mut Machine,
+    stopper: &Stopper,
     remote: Arc<OnceLock<Remote>>,
 ) -> Result<session::Running, Error> {
-    let switch = machine.switch();
-    // The session knows why it gives up, and its word counts for more than this outcome.
-    let give_up = move || switch.end(Outcome::Exit(status::FAILURE));
-    let (running, socket) =
-        session.start(give_up, move |phase| remote.wait().observations().set_phase(phase))?;
+    let (running, socket) = session.start(stopper, move |progress| {
+        let observations = remote.wait().observations();
+        match progress {
+            Progress::Starting => observations.set_phase(Phase::During),
+            Progress::NotStarted => {}
+            Progress::Ended => observations.set_phase(Phase::After),
+        }
+    })?;
     let mut console = virtio::Console::new();
     console.add_port(session::PORT, socket)?;
     machine.pci().add_console(console)?;
     Ok(running)
-}
-
-fn conclude(outcome: Outcome, tail: &Tail, options: &RunOptions) -> Result<u8, Error> {
-    match outcome {
-        Outcome::PowerOff | Outcome::Reset => Ok(0),
-        Outcome::Exit(status) => Ok(status),
-        Outcome::Crash(crash) => {
-            tail.show();
-            text::report(&format!("the guest crashed: {crash}"));
-            Ok(status::CRASH)
-        }
-        Outcome::Complaint(complaint) => {
-            tail.show();
-            text::report(&format!("--fail-on fired: {complaint}"));
-            Ok(status::CRASH)
-        }
-        Outcome::Timeout => {
-            let limit = humantime::format_duration(options.timeout.unwrap_or_default());
-            text::report(&format!("the guest timed out after {limit}"));
-            Ok(status::TIMEOUT)
-        }
-        Outcome::ForcedOff => {
-            let limit = humantime::format_duration(options.service.shutdown_timeout);
-            text::report(&format!(
-                "the guest did not obey its power button in {limit}, and was switched off"
-            ));
-            Ok(status::TIMEOUT)
-        }
-        Outcome::Failed(error) => Err(error),
-    }
 }

@@ -7,6 +7,8 @@ use crate::error::Error;
 use crate::file_uses::FileUses;
 use crate::host::programs;
 use crate::machine::{Kind, Order};
+use crate::output_file::descriptor_named;
+use crate::session::Inherited;
 
 /// Refuses a run that would write over one of its inputs, or write one file twice.
 pub fn check(
@@ -14,10 +16,14 @@ pub fn check(
     orders: &[Order],
     kernel: &images::Kernel,
     perf: Option<&Path>,
+    inherited: Option<&Inherited>,
 ) -> Result<(), Error> {
     let mut uses = FileUses::default();
     uses.inherited(0, false);
     uses.standard_outputs();
+    for (number, is_written) in inherited.iter().flat_map(|it| it.uses()) {
+        uses.inherited(number, is_written);
+    }
 
     uses.input("the kernel", kernel.original());
     uses.input("the kernel", kernel.path());
@@ -33,8 +39,13 @@ pub fn check(
         add(&mut uses, "--disk", &disk.path);
     }
 
-    options.stats.iter().for_each(|path| uses.output("--stats", path));
-    options.console.iter().for_each(|path| uses.output("--console", path));
+    for (flag, path) in [("--stats", &options.stats), ("--console", &options.console)] {
+        match path.as_deref().map(|path| (path, descriptor_named(path))) {
+            Some((_, Some(number))) => uses.inherited(number, true),
+            Some((path, None)) => uses.output(flag, path),
+            None => {}
+        }
+    }
     options.service.api_socket.iter().for_each(|path| uses.output("--api-socket", path));
     for order in orders {
         let flag = match order.kind() {

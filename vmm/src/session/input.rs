@@ -1,55 +1,83 @@
-//! Sends stdin to the guest, no faster than the command takes it.
+//! Sends the command its input, no faster than it reads.
+//!
+//! The guest gets a copy of what is next on a pipe, a socket or a file. Only what the command has
+//! read is then taken from it, so the rest is there for whoever reads next.
 
 use std::io::{self, IsTerminal};
+use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 
-use protocol::{CHUNK, INPUT_WINDOW, ToGuest};
+use protocol::{CHUNK, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
 
 use super::keys::{CTRL_C, Keys};
 use super::link::Link;
+use super::source::Source;
 use super::{spawn, terminal};
-
-/// The status after Ctrl-A x: that of a command ended by Ctrl-C.
-const QUIT_STATUS: u8 = 130;
+use crate::shutdown::{Cause, Stopper};
 
 pub type Chunks = Box<dyn Iterator<Item = Vec<u8>> + Send>;
 
-/// Permits to send one `Input` each. However many a guest grants, only a window's worth are kept.
-pub struct Window(SyncSender<()>);
-
-impl Window {
-    pub fn open(&self) {
-        (0..INPUT_WINDOW).for_each(|_| self.release());
-    }
-
-    pub fn release(&self) {
-        _ = self.0.try_send(());
-    }
+/// The input of one descriptor.
+pub struct Reader {
+    /// Absent where bytes cannot be put back.
+    source: Option<Arc<Source>>,
+    /// How many bytes the guest has yet to answer for.
+    offered: Arc<AtomicUsize>,
+    may_send: SyncSender<()>,
 }
 
-/// Nothing is sent until the window opens.
-pub fn start(link: Arc<Link>, is_raw: bool) -> io::Result<Window> {
-    let (window, permits) = mpsc::sync_channel(INPUT_WINDOW);
-    let (booting, quitting) = (link.clone(), link.clone());
-    let mut chunks = if is_raw {
+impl Reader {
+    /// For a stdin that is no [`Source`], such as a terminal.
+    pub fn start_on_stdin(link: &Arc<Link>, is_raw: bool) -> io::Result<Self> {
         // While the guest boots, Ctrl-C has no command to interrupt.
-        keys(move || !booting.has_started(), move |status| quitting.abort(Ok(status)))?
-    } else {
-        bytes()
-    };
-    spawn("stdin", move || {
-        for () in permits {
-            match chunks.next() {
-                Some(chunk) => link.send(&ToGuest::Input(chunk)),
-                None => return link.send(&ToGuest::InputEnded),
-            }
+        let (booting, stopper) = (link.clone(), link.stopper().clone());
+        let chunks = if is_raw { keys(move || !booting.has_started(), stopper)? } else { bytes() };
+        Self::sending(link, 0, chunks, None)
+    }
+
+    pub fn start(link: &Arc<Link>, number: RawFd, source: Source) -> io::Result<Self> {
+        let source = Arc::new(source);
+        let (own, mut buffer) = (source.clone(), vec![0; CHUNK]);
+        let chunks =
+            std::iter::from_fn(move || own.peek(&mut buffer).map(|it| buffer[..it].into()));
+        Self::sending(link, number, Box::new(chunks), Some(source))
+    }
+
+    /// The command has read `count` bytes of what it was offered.
+    pub fn take(&self, count: usize) {
+        let offered = self.offered.swap(0, Ordering::SeqCst);
+        // Taking nothing would drop a datagram, which is right only for an empty one.
+        if count > 0 || offered == 0 {
+            self.source.iter().for_each(|source| source.consume(count.min(offered)));
         }
-    })?;
-    Ok(Window(window))
+        _ = self.may_send.try_send(());
+    }
+
+    fn sending(
+        link: &Arc<Link>,
+        number: RawFd,
+        mut chunks: Chunks,
+        source: Option<Arc<Source>>,
+    ) -> io::Result<Self> {
+        let ((may_send, permits), offered) = (mpsc::sync_channel(1), Arc::<AtomicUsize>::default());
+        let (link, own) = (link.clone(), offered.clone());
+        spawn("input", move || {
+            link.await_start();
+            for () in std::iter::once(()).chain(permits) {
+                let Some(chunk) = chunks.next() else {
+                    return link.send(&ToGuest::InputEnded(number));
+                };
+                own.store(chunk.len(), Ordering::SeqCst);
+                link.send(&ToGuest::Input(number, chunk));
+            }
+        })?;
+        Ok(Self { source, offered, may_send })
+    }
 }
 
 /// Stdin as it is, read only when asked for.
@@ -59,29 +87,30 @@ pub fn bytes() -> Chunks {
     Box::new(std::iter::from_fn(move || may_read().then(read_chunk).flatten()))
 }
 
-/// What is typed on a raw terminal. It has a reader of its own, so that Ctrl-A x leads to `quit`
-/// even when the guest takes nothing.
+/// What is typed on a raw terminal. It has a reader of its own, so that Ctrl-A x stops the
+/// guest even when that takes nothing.
 pub fn keys(
     ctrl_c_quits: impl Fn() -> bool + Send + 'static,
-    quit: impl FnOnce(u8) + Send + 'static,
+    stopper: Stopper,
 ) -> io::Result<Chunks> {
     let (typed, queued) = mpsc::channel();
     spawn("keys", move || {
         let mut keys = Keys::default();
-        // A raw terminal has no end of file, unless it is gone.
-        while let Some(Ok(chunk)) = read_chunk().map(|chunk| keys.filter(&chunk))
-            && !(chunk.contains(&CTRL_C) && ctrl_c_quits())
-        {
-            _ = typed.send(chunk);
+        while let Some(chunk) = read_chunk() {
+            match keys.filter(&chunk) {
+                Ok(chunk) if !(chunk.contains(&CTRL_C) && ctrl_c_quits()) => _ = typed.send(chunk),
+                _ => stopper.request(Cause::Keys),
+            }
         }
-        quit(QUIT_STATUS);
+        // A raw terminal has no end of file, unless it is gone.
+        stopper.request(Cause::Signal(libc::SIGHUP));
     })?;
     Ok(Box::new(queued.into_iter()))
 }
 
 /// `None` at the end of stdin, or if it cannot be read.
 fn read_chunk() -> Option<Vec<u8>> {
-    let mut bytes = vec![0; CHUNK];
+    let mut bytes = [0; 32 * 1024];
     loop {
         match rustix::io::read(stdin(), &mut bytes) {
             Ok(count @ 1..) => return Some(bytes[..count].to_vec()),

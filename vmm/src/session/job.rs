@@ -9,15 +9,22 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use images::Cache;
-use protocol::{Job, PERF_DIRECTORY, Sink, Source, Text};
+use protocol::{Job, Limit, PERF_DIRECTORY, Sink, Source, Text};
 use rustix::fs::{FileType, Mode, makedev};
+use rustix::process::{Resource, getrlimit};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use super::{Error, terminal};
+use super::{Error, Inherited, jobserver, terminal};
 use crate::host::programs;
 
-pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Result<Job, Error> {
-    let command = if command.is_empty() { vec![shell()] } else { command.to_vec() };
+pub fn describe(
+    command: &[OsString],
+    inherited: &Inherited,
+    perf: Option<&Path>,
+    cache: &Cache,
+) -> Result<Job, Error> {
+    let is_shell = command.is_empty();
+    let command = if is_shell { vec![shell()] } else { command.to_vec() };
     let mut environment: Vec<_> = env::vars_os().collect();
     let perf =
         perf.map(|it| programs::program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
@@ -29,6 +36,7 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
     }
     Ok(Job {
         command: command.into_iter().map(text).collect(),
+        is_shell,
         environment: environment
             .into_iter()
             .map(|(name, value)| (text(name), text(value)))
@@ -39,10 +47,13 @@ pub fn describe(command: &[OsString], perf: Option<&Path>, cache: &Cache) -> Res
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         time_ns: time_ns(),
         umask: umask(),
+        limits: limits(),
         stdin: source(stdin()),
         stdout: sink(stdout()),
         stderr: sink(stderr()),
         terminal: terminal::describe(),
+        descriptors: inherited.descriptors().cloned().collect(),
+        jobserver_fifo: jobserver::fifo().map(text),
     })
 }
 
@@ -93,6 +104,22 @@ fn umask() -> u32 {
     let mask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
     rustix::process::umask(mask);
     mask.bits()
+}
+
+/// Read before a share raises the limit on descriptors.
+fn limits() -> Vec<Limit> {
+    use Resource::*;
+    let resources = [
+        Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending,
+        Msgqueue, Nice, Rtprio, Rttime,
+    ];
+    let limit = |resource| {
+        let limit = getrlimit(resource);
+        let [soft, hard] =
+            [limit.current, limit.maximum].map(|it| it.unwrap_or(libc::RLIM_INFINITY));
+        Limit { resource: resource as u32, soft, hard }
+    };
+    resources.map(limit).into()
 }
 
 fn source(fd: BorrowedFd) -> Source {

@@ -1,28 +1,30 @@
-//! What the session's threads share: the socket to the init, and how the session ended.
+//! What the session's threads share: the socket to the init, and how far the command has come.
 
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use protocol::{ToGuest, ToHost};
 use sync::lock;
 
-use super::Error;
+use super::{Ending, Error};
+use crate::shutdown::{Cause, Stopper};
 
 pub struct Link {
     socket: UnixStream,
     sending: Mutex<()>,
-    has_started: AtomicBool,
-    result: Mutex<Option<Result<u8, Error>>>,
-    stop_machine: Box<dyn Fn() + Send + Sync>,
+    started: OnceLock<()>,
+    pub ended: OnceLock<()>,
+    pub synced: OnceLock<()>,
+    result: Mutex<Option<Result<Ending, Error>>>,
+    stopper: Stopper,
 }
 
 impl Link {
-    pub fn new(socket: UnixStream, stop_machine: Box<dyn Fn() + Send + Sync>) -> Self {
-        let (sending, has_started, result) = Default::default();
-        Self { socket, sending, has_started, result, stop_machine }
+    pub fn new(socket: UnixStream, stopper: Stopper) -> Self {
+        let (sending, started, ended, synced, result) = Default::default();
+        Self { socket, sending, started, ended, synced, result, stopper }
     }
 
     pub fn send(&self, message: &ToGuest) {
@@ -36,27 +38,36 @@ impl Link {
         protocol::receive(&self.socket)
     }
 
-    /// Whether the init has been told to start the command, before which it takes no other message.
-    pub fn has_started(&self) -> bool {
-        self.has_started.load(Ordering::Acquire)
+    pub fn stopper(&self) -> &Stopper {
+        &self.stopper
     }
 
-    pub fn set_started(&self) {
-        self.has_started.store(true, Ordering::Release);
+    /// Whether the init has been told to start the command, before which it takes no other message.
+    pub fn has_started(&self) -> bool {
+        self.started.get().is_some()
+    }
+
+    pub fn await_start(&self) {
+        self.started.wait();
+    }
+
+    pub fn start(&self) {
+        _ = self.started.set(());
+        self.send(&ToGuest::Start);
     }
 
     /// Records how the session ended, unless that is known already.
-    pub fn conclude(&self, result: Result<u8, Error>) {
+    pub fn conclude(&self, result: Result<Ending, Error>) {
         lock(&self.result).get_or_insert(result);
     }
 
-    /// Concludes without waiting for the guest.
-    pub fn abort(&self, result: Result<u8, Error>) {
-        self.conclude(result);
-        (self.stop_machine)();
+    /// Fails the run, but lets the command finish its files.
+    pub fn fail(&self, error: Error) {
+        self.conclude(Err(error));
+        self.stopper.request(Cause::Failure);
     }
 
-    pub fn take_result(&self) -> Option<Result<u8, Error>> {
+    pub fn take_result(&self) -> Option<Result<Ending, Error>> {
         lock(&self.result).take()
     }
 

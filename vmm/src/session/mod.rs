@@ -3,16 +3,24 @@
 //! A [`Session`] says which directories the machine must share and gives it the socket behind one
 //! console port. The other end of that port is the init in `images/init`.
 
+mod control;
+mod descriptors;
+mod ending;
+mod file;
 mod input;
 mod job;
+mod jobserver;
 mod keys;
 mod link;
 mod mounts;
 mod output;
 mod signals;
+mod source;
 mod terminal;
+mod writer;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,13 +31,17 @@ use std::{io, thread};
 use images::Cache;
 use protocol::Job;
 pub use protocol::PORT;
-use recording::Phase;
 
+pub use self::control::Control;
+pub use self::descriptors::Inherited;
+pub use self::ending::Ending;
+use self::jobserver::Jobserver;
 use self::link::Link;
 pub use self::mounts::{Mounts, Share};
-pub use self::signals::Requests;
+pub use self::signals::{Requests, die_of, ending_signals};
 use self::terminal::RawMode;
 pub use self::terminal::restore as restore_terminal;
+use crate::shutdown::Stopper;
 
 /// How long output that a stopped guest left behind may wait for its reader.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
@@ -56,19 +68,32 @@ pub enum Error {
     Protocol,
 }
 
+/// How far the command has come.
+#[derive(Clone, Copy)]
+pub enum Progress {
+    /// It starts as soon as this has been heard.
+    Starting,
+    /// It could not be started.
+    NotStarted,
+    /// It is over, one way or the other.
+    Ended,
+}
+
 /// A command that is ready for a guest.
 pub struct Session {
     job: Job,
     /// The files that the command sees.
     pub mounts: Mounts,
-    is_shell: bool,
+    inherited: Inherited,
 }
 
 /// A session that relays stdio. Dropping it restores the terminal.
 pub struct Running {
-    link: Arc<Link>,
+    /// For other threads.
+    pub control: Control,
     /// Disconnects when all output is written.
     output_done: Receiver<()>,
+    jobserver: Option<Arc<Jobserver>>,
     _raw_mode: Option<RawMode>,
 }
 
@@ -78,11 +103,11 @@ impl Session {
     pub fn new(
         command: &[OsString],
         mounts: Mounts,
+        inherited: Inherited,
         perf: Option<&Path>,
         cache: &Cache,
     ) -> Result<Self, Error> {
-        let job = job::describe(command, perf, cache)?;
-        Ok(Self { job, mounts, is_shell: command.is_empty() })
+        Ok(Self { job: job::describe(command, &inherited, perf, cache)?, mounts, inherited })
     }
 
     /// Has the guest set up its side of `--net user`.
@@ -90,14 +115,18 @@ impl Session {
         self.job.has_user_network = true;
     }
 
+    /// What the command is called.
+    pub fn program(&self) -> OsString {
+        OsStr::from_bytes(&self.job.command[0]).into()
+    }
+
     /// Takes over stdio, and gives the socket for the console port named [`PORT`].
     ///
-    /// The guest powers off after the command. If the session ends in any other way, it calls
-    /// `stop_machine` from one of its threads. The command does not start until `on_phase` has returned.
+    /// The guest powers off after the command. If the session ends in any other way, it tells `stopper`.
     pub fn start(
         mut self,
-        stop_machine: impl Fn() + Send + Sync + 'static,
-        on_phase: impl Fn(Phase) + Send + 'static,
+        stopper: &Stopper,
+        on_progress: impl Fn(Progress) + Send + 'static,
     ) -> Result<(Running, UnixStream), Error> {
         self.job.mounts = self.mounts.for_guest();
         self.mounts
@@ -105,45 +134,46 @@ impl Session {
             .iter()
             .for_each(|directory| job::append_to_path(&mut self.job, directory));
         let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
-        let link = Arc::new(Link::new(ours, Box::new(stop_machine)));
+        let link = Arc::new(Link::new(ours, stopper.clone()));
         let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);
-        if is_raw && self.is_shell {
+        if is_raw && self.job.is_shell {
             crate::text::report("this shell runs in the guest; leave with `exit` or Ctrl-A x");
         }
         let raw_mode = raw_mode_if(is_raw)?;
-        signals::forward(link.clone(), is_raw).map_err(host("watch for signals"))?;
-        let window = input::start(link.clone(), is_raw).map_err(host("relay stdin"))?;
+        let relays =
+            self.inherited.serve(&link, is_raw).map_err(host("relay the command's descriptors"))?;
+        let jobserver = relays.jobserver.clone();
+        let control = Control::start(link.clone(), is_raw).map_err(host("relay signals"))?;
 
         let (done, output_done) = mpsc::channel();
-        let output_link = link.clone();
         spawn("stdout", move || {
-            output::serve(&output_link, self.job, &window, on_phase);
+            output::serve(&link, self.job, relays, on_progress);
             drop(done);
         })
         .map_err(host("relay stdout"))?;
-        Ok((Running { link, output_done, _raw_mode: raw_mode }, theirs))
+        Ok((Running { control, output_done, jobserver, _raw_mode: raw_mode }, theirs))
     }
 }
 
 impl Running {
-    /// Call this once the machine has stopped. Gives the status to exit with, or `None` if the
-    /// machine stopped before the command did.
-    pub fn finish(self) -> Result<Option<u8>, Error> {
-        self.link.hang_up();
+    /// Call this once the machine has stopped. Gives `None` if that was before the command did.
+    pub fn finish(self) -> Result<Option<Ending>, Error> {
+        self.jobserver.iter().for_each(|it| it.close());
+        self.control.link.hang_up();
         _ = self.output_done.recv_timeout(DRAIN_LIMIT);
-        self.link.take_result().transpose()
+        self.control.link.take_result().transpose()
     }
 }
 
 /// For a guest without our init: hands stdin to `to_guest`, which may block. A terminal is raw for as
-/// long as the result lives, and Ctrl-A x calls `quit` with the status to exit with.
+/// long as the result lives, and Ctrl-A x goes to `stopper`.
 pub fn relay_stdin(
     mut to_guest: impl FnMut(&[u8]) + Send + 'static,
-    quit: impl FnOnce(u8) + Send + 'static,
+    stopper: &Stopper,
 ) -> Result<Option<RawMode>, Error> {
     let is_raw = terminal::describe().is_some_and(|terminal| terminal.raw);
     let raw_mode = raw_mode_if(is_raw)?;
-    let chunks = if is_raw { input::keys(|| false, quit) } else { Ok(input::bytes()) };
+    let chunks = if is_raw { input::keys(|| false, stopper.clone()) } else { Ok(input::bytes()) };
     chunks
         .and_then(|chunks| spawn("stdin", move || chunks.for_each(|chunk| to_guest(&chunk))))
         .map_err(host("relay stdin"))?;

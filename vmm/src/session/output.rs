@@ -4,67 +4,86 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 
 use protocol::{Job, Stream, ToGuest, ToHost};
-use recording::Phase;
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio;
 
-use super::input::Window;
+use super::descriptors::Relays;
 use super::link::Link;
-use super::{Error, host, job, terminal};
+use super::{Ending, Error, Progress, job, terminal, writer};
 
-pub fn serve(link: &Link, job: Job, window: &Window, on_phase: impl Fn(Phase)) {
-    if let Err(error) = try_serve(link, job, window, on_phase) {
-        link.abort(Err(error));
+pub fn serve(link: &Link, job: Job, relays: Relays, on_progress: impl Fn(Progress)) {
+    if let Err(error) = try_serve(link, job, relays, on_progress) {
+        link.conclude(Err(error));
+        link.stopper().switch_off();
     }
 }
 
 fn try_serve(
     link: &Link,
     job: Job,
-    window: &Window,
-    on_phase: impl Fn(Phase),
+    mut relays: Relays,
+    on_progress: impl Fn(Progress),
 ) -> Result<(), Error> {
     let mut job = Some(job);
-    let mut closed = Vec::new();
+    let (mut closed, mut exec_error) = (Vec::new(), None);
     loop {
         let message = match link.receive() {
             Ok(message) => message,
             Err(error) if error.kind() == ErrorKind::InvalidData => return Err(Error::Protocol),
             Err(_) => return Ok(()),
         };
+        let writer = |number| relays.writers.get(&number).ok_or(Error::Protocol);
         match message {
             ToHost::Ready => {
-                link.send(&ToGuest::Run(job::refresh(job.take().ok_or(Error::Protocol)?)));
+                let job = job::refresh(job.take().ok_or(Error::Protocol)?);
+                link.send(&ToGuest::Run(job.into()));
             }
             ToHost::Starting if job.is_none() && !link.has_started() => {
-                on_phase(Phase::During);
-                link.send(&ToGuest::Start);
-                link.set_started();
-                window.open();
+                on_progress(Progress::Starting);
+                link.start();
             }
             ToHost::Starting => return Err(Error::Protocol),
-            ToHost::Ended => on_phase(Phase::After),
-            ToHost::Output(stream, _) if closed.contains(&stream) => {}
-            ToHost::Output(stream, bytes) => match write_all(destination(stream), &bytes) {
-                Ok(()) => {}
-                // The reader has gone, or the terminal has hung up.
-                Err(error) if error == Errno::PIPE || stream == Stream::Terminal => {
+            ToHost::NotStarted(errno) => {
+                exec_error = Some(io::Error::from_raw_os_error(errno));
+                on_progress(Progress::NotStarted);
+            }
+            ToHost::Ended => {
+                _ = link.ended.set(());
+                on_progress(Progress::Ended);
+            }
+            ToHost::Synced => _ = link.synced.set(()),
+            ToHost::Output(Stream::Descriptor(number), bytes) => {
+                writer(number)?.write(Some(bytes))?
+            }
+            ToHost::OutputEnded(number) => writer(number)?.write(None)?,
+            ToHost::Output(stream, bytes) => {
+                if !closed.contains(&stream)
+                    && !writer::pass_on(link, stream, destination(stream), &bytes)
+                {
                     closed.push(stream);
-                    link.send(&ToGuest::OutputClosed(stream));
                 }
-                // The command's own write has succeeded, so only we can report this.
-                Err(error) => {
-                    return Err(host("write the command's output")(io::Error::from(error)));
-                }
-            },
-            ToHost::InputTaken => window.release(),
-            ToHost::Exited(status) => {
-                link.conclude(Ok(status));
+            }
+            ToHost::InputTaken(number, count) => {
+                relays.readers.get(&number).ok_or(Error::Protocol)?.take(count as usize);
+            }
+            ToHost::File(number, request) => {
+                let file = relays.files.get_mut(&number).ok_or(Errno::NOENT);
+                let reply = file.and_then(|file| file.serve(request));
+                link.send(&ToGuest::FileReply(reply.map_err(Errno::raw_os_error)));
+            }
+            ToHost::Tokens(tokens) => relays.jobserver.iter().for_each(|it| it.take_back(&tokens)),
+            ToHost::Exited(exit) => {
+                let ending = exit.map(Ending::Ran).or(exec_error.map(Ending::NotStarted));
+                link.conclude(Ok(ending.ok_or(Error::Protocol)?));
                 link.send(&ToGuest::PowerOff);
                 return Ok(());
             }
-            ToHost::Failed(reason) => return Err(Error::Guest(reason)),
+            ToHost::Failed(reason) => {
+                if !link.has_started() {
+                    on_progress(Progress::NotStarted);
+                }
+                return Err(Error::Guest(reason));
+            }
         }
     }
 }
@@ -72,20 +91,7 @@ fn try_serve(
 fn destination(stream: Stream) -> BorrowedFd<'static> {
     match stream {
         Stream::Stdout => stdio::stdout(),
-        Stream::Stderr => stdio::stderr(),
         Stream::Terminal => terminal::descriptor().unwrap_or(stdio::stderr()),
+        Stream::Stderr | Stream::Descriptor(_) => stdio::stderr(),
     }
-}
-
-/// Waits even if whoever shares the descriptor has made it non-blocking.
-fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
-    while !bytes.is_empty() {
-        match rustix::io::write(fd, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None),
-            Err(Errno::INTR) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

@@ -1,69 +1,62 @@
-//! Signals to ptvmm: those that are news for the command, and those that kill us.
+//! Signals to ptvmm: those that ask for something, and those that kill us.
 #![allow(unsafe_code, reason = "no crate lets a handler run before a fatal fault")]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::{io, mem, ptr};
 
 use libc::c_int;
-use protocol::ToGuest;
-use signal_hook::iterator::Signals;
-use signal_hook::low_level::emulate_default_handler;
-
 use vmm_sys_util::signal::{Error as SignalError, block_signal, create_sigset};
 
-use super::link::Link;
 use super::{spawn, terminal};
 
-/// The standard signals that can be caught and whose default action ends the process. SIGSYS is the sandbox's.
-const FATAL: [c_int; 18] = {
+/// The standard signals that others send to end a process, and that can be caught.
+const ENDING: [c_int; 13] = {
     use libc::*;
     [
-        SIGHUP, SIGINT, SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGUSR1, SIGSEGV,
-        SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGVTALRM, SIGPROF, SIGPWR,
+        SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGVTALRM,
+        SIGPROF, SIGIO, SIGPWR,
     ]
+};
+
+/// Those that mean a fault in ptvmm. SIGSYS is the sandbox's.
+const FATAL: [c_int; 6] = {
+    use libc::*;
+    [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV]
 };
 
 /// What each of [`FATAL`] did before. Rust's runtime has handlers that report a stack overflow.
 static EARLIER_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
 
-/// Passes on the window's size. Unless the terminal is raw, when Ctrl-C reaches the guest as a key,
-/// the first SIGINT goes to the command too, so that perf can finish its file. The second kills us.
-pub fn forward(link: Arc<Link>, is_raw: bool) -> io::Result<()> {
-    let mut signals = Signals::new([libc::SIGWINCH])?;
-    if !is_raw && !is_ignored(&action_of(libc::SIGINT)) {
-        signals.add_signal(libc::SIGINT)?;
+/// Those of [`ENDING`] that the caller has not told us to ignore.
+pub fn ending_signals() -> impl Iterator<Item = c_int> {
+    ENDING.into_iter().filter(|&signal| !is_ignored(&action_of(signal)))
+}
+
+/// Ends ptvmm as the signal would have, so that a shell's loop stops too. No core is dumped.
+pub fn die_of(signal: c_int) -> ! {
+    if [libc::SIGHUP, libc::SIGINT, libc::SIGTERM].contains(&signal) {
+        _ = signal_hook::low_level::emulate_default_handler(signal);
     }
-    spawn("signals", move || {
-        let mut was_interrupted = false;
-        for signal in &mut signals {
-            match (signal, link.has_started()) {
-                (libc::SIGWINCH, true) => link.send(&ToGuest::Resize(terminal::size())),
-                (libc::SIGWINCH, false) => {}
-                (_, true) if !mem::replace(&mut was_interrupted, true) => {
-                    link.send(&ToGuest::Interrupt);
-                }
-                _ => _ = emulate_default_handler(signal),
-            }
-        }
-    })
+    signal_hook::low_level::exit(crate::status::killed_by(signal).into())
 }
 
 /// Signals, as requests that a thread waits for.
 pub struct Requests(libc::sigset_t);
 
 impl Requests {
-    /// Keeps the signals from this thread and all that it starts, so it must come before any other.
-    pub fn intercept(signals: &[c_int]) -> io::Result<Self> {
-        for &signal in signals {
+    /// Keeps SIGWINCH and [`ENDING`] from this thread and all that it starts, so it must come before any other.
+    pub fn intercept() -> io::Result<Self> {
+        let signals: Vec<_> = ending_signals().chain([libc::SIGWINCH]).collect();
+        for &signal in &signals {
             block_signal(signal).or_else(|error| match error {
                 SignalError::SignalAlreadyBlocked(_) => Ok(()),
                 error => Err(io::Error::other(error.to_string())),
             })?;
         }
-        Ok(Self(create_sigset(signals)?))
+        Ok(Self(create_sigset(&signals)?))
     }
 
-    pub fn serve(self, act: impl Fn(c_int) + Send + 'static) -> io::Result<()> {
+    pub fn serve(self, mut act: impl FnMut(c_int) + Send + 'static) -> io::Result<()> {
         spawn("requests", move || {
             let mut signal = 0;
             // SAFETY: the set is valid, and the signal's number goes to a local.

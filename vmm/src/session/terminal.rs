@@ -20,6 +20,13 @@ pub fn descriptor() -> Option<BorrowedFd<'static>> {
     [stdout(), stderr(), stdin()].into_iter().find(IsTerminal::is_terminal)
 }
 
+/// Whether this terminal is the one that the command gets, under its own name or as `/dev/tty`.
+pub fn is_ours(fd: BorrowedFd) -> bool {
+    let device = |fd| rustix::fs::fstat(fd).map(|it| it.st_rdev);
+    let controls_us = |fd| termios::tcgetsid(fd).is_ok();
+    descriptor().is_some_and(|it| device(it) == device(fd) || controls_us(it) && controls_us(fd))
+}
+
 pub fn describe() -> Option<Terminal> {
     let modes = termios::tcgetattr(descriptor()?).ok()?;
     Some(Terminal {

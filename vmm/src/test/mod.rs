@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use images::{Cache, KernelChoice, Purpose};
+use images::{Cache, Kernel, KernelChoice, Purpose};
 use suite::{TESTS, Test};
 use sync::lock;
 
@@ -20,6 +20,8 @@ use self::table::Table;
 use self::verdict::{Report, Tested};
 use crate::cli::{Format, TestOptions};
 use crate::error::Error;
+use crate::file_uses::FileUses;
+use crate::session;
 
 /// Gives the status to exit with.
 pub fn run(options: &TestOptions) -> Result<u8, Error> {
@@ -40,9 +42,10 @@ pub fn run(options: &TestOptions) -> Result<u8, Error> {
     let kernel =
         cache.kernel(&options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from))?;
     kernel.check_config(Purpose::Boot)?;
+    let cpus = options.cpus();
+    check_artifacts(options, &tests, &cpus, &kernel)?;
     let runner = Runner::new(options, &tests, &kernel, &cache)?;
 
-    let cpus = options.cpus();
     let mut table =
         Table::new(options.format == Format::Text, tests.len() * cpus.len(), cpus.len() > 1);
     let mut results =
@@ -54,7 +57,10 @@ pub fn run(options: &TestOptions) -> Result<u8, Error> {
         )
     };
     results.sort_by_key(place);
-    let report = Report::new(results);
+    let signal = runner.signal();
+    drop(runner);
+    let mut report = Report::new(results);
+    report.success &= signal.is_none();
     table.finish();
     print(&match options.format {
         Format::Text => table::conclusion(&report),
@@ -64,7 +70,26 @@ pub fn run(options: &TestOptions) -> Result<u8, Error> {
             serde_json::to_string_pretty(&report).expect("it has only text and numbers") + "\n"
         }
     })?;
-    Ok((!report.success).into())
+    signal.map_or(Ok((!report.success).into()), |signal| session::die_of(signal))
+}
+
+/// Refuses a run in which the files of a failure would replace an input or the results.
+fn check_artifacts(
+    options: &TestOptions,
+    tests: &[&Test],
+    cpus: &[&str],
+    kernel: &Kernel,
+) -> Result<(), Error> {
+    cpus.iter().flat_map(|cpu| tests.iter().map(move |test| (cpu, test))).try_for_each(
+        |(cpu, test)| {
+            let mut uses = FileUses::default();
+            uses.standard_outputs();
+            uses.input("the kernel", kernel.original());
+            options.perf.iter().for_each(|path| uses.input("--perf", path));
+            uses.output("--artifacts", &runner::artifacts(options, test, cpu));
+            uses.check()
+        },
+    )
 }
 
 /// Tests share a boot if they can.

@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
@@ -17,7 +19,7 @@ use super::verdict::{Status, Tested};
 use crate::cli::{Accel, TestOptions, TraceSource};
 use crate::devices::complaint;
 use crate::error::Error;
-use crate::{status, text};
+use crate::{session, status, text};
 
 const MAX_PERF_DATA: usize = 64 << 20;
 
@@ -34,6 +36,8 @@ pub struct Runner<'a> {
     options: &'a TestOptions,
     initramfs: Vec<(Cargo, PathBuf)>,
     _scratch: TempDir,
+    /// The signal that has asked us to stop, or 0.
+    signal: Arc<AtomicUsize>,
 }
 
 /// How one test has gone.
@@ -65,13 +69,33 @@ impl<'a> Runner<'a> {
                 initramfs.push((cargo, path));
             }
         }
-        Ok(Self { options, initramfs, _scratch: scratch })
+        let signal = Arc::<AtomicUsize>::default();
+        for number in session::ending_signals() {
+            signal_hook::flag::register_usize(number, signal.clone(), number as usize)
+                .map_err(Error::host("watch for signals"))?;
+        }
+        Ok(Self { options, initramfs, _scratch: scratch, signal })
+    }
+
+    /// Once a signal has come, the tests that are not over count as skipped.
+    pub fn signal(&self) -> Option<libc::c_int> {
+        Some(self.signal.load(Ordering::SeqCst) as libc::c_int).filter(|&it| it != 0)
+    }
+
+    fn interruption(&self) -> Option<Run> {
+        let skipped = Some(format!("{} has ended the run", text::signal_name(self.signal()?)));
+        Some(Run { skipped, ..Run::default() })
     }
 
     /// Boots again after a test that leaves the kernel dead or complaining.
     pub fn run(&self, batch: &Batch, mut report: impl FnMut(Tested)) -> Result<(), Error> {
         let mut tests = batch.tests.iter().peekable();
         while let Some(first) = tests.peek() {
+            if let Some(run) = self.interruption() {
+                return tests.try_for_each(|test| {
+                    self.conclude(test, batch.cpu, &run, None, Instant::now()).map(&mut report)
+                });
+            }
             let mut guest = Guest::start(&mut self.command(batch.cpu, first)?)
                 .map_err(Error::host("start a guest"))?;
             let boot = self.follow(&mut guest, first, None)?;
@@ -87,8 +111,8 @@ impl<'a> Runner<'a> {
                     }
                 };
                 run.release = boot.release.clone();
-                report(self.conclude(test, batch.cpu, &run, &guest, began)?);
-                if run.is_spent {
+                report(self.conclude(test, batch.cpu, &run, Some(&guest), began)?);
+                if run.is_spent || self.signal().is_some() {
                     break;
                 }
             }
@@ -103,7 +127,11 @@ impl<'a> Runner<'a> {
         let mut restarts = test.setup.restarts;
         name.inspect(|name| guest.ask(name));
         let silence = loop {
-            match guest.receive(deadline.min(Instant::now() + LAST_WORDS)) {
+            let message = guest.receive(deadline.min(Instant::now() + LAST_WORDS));
+            if let Some(run) = self.interruption() {
+                return Ok(run);
+            }
+            match message {
                 Ok(Message::Ready(release)) if name.is_none() => run.release = release,
                 Ok(Message::Ready(_)) if std::mem::take(&mut restarts) => {
                     guest.ask(AFTER_RESTART);
@@ -176,7 +204,7 @@ impl<'a> Runner<'a> {
         test: &'static Test,
         cpu: &str,
         run: &Run,
-        guest: &Guest,
+        guest: Option<&Guest>,
         began: Instant,
     ) -> Result<Tested, Error> {
         let known = run.failure.as_ref().and_then(|why| test.known_bug(&run.release, why));
@@ -203,8 +231,8 @@ impl<'a> Runner<'a> {
             console: None,
             perf_data: None,
         };
-        if status == Status::Failed {
-            let directory = self.options.artifacts.join(cpu).join(test.name.replace("::", "-"));
+        if let Some(guest) = guest.filter(|_| status == Status::Failed) {
+            let directory = artifacts(self.options, test, cpu);
             _ = fs::remove_file(directory.join("perf.data"));
             tested.console = Some(save(&directory, "console.log", &guest.whole_log())?);
             if !run.perf_data.is_empty() {
@@ -289,6 +317,11 @@ fn first_complaint(log: &str, test: &Test) -> Option<String> {
                 .map(|_| format!("the kernel says: {}", complaint::message(line))),
         }
     })
+}
+
+/// Where the files of a failure go.
+pub fn artifacts(options: &TestOptions, test: &Test, cpu: &str) -> PathBuf {
+    options.artifacts.join(cpu).join(test.name.replace("::", "-"))
 }
 
 fn save(directory: &Path, name: &str, bytes: &[u8]) -> Result<String, Error> {

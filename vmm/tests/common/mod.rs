@@ -177,6 +177,14 @@ impl Vm {
         command
     }
 
+    /// Bash, not yet started, with a script in which `"$@"` is that command.
+    pub fn under_bash(&self, script: &str, guest_command: &[&str]) -> Command {
+        let (run, mut bash) = (self.command(guest_command), Command::new("bash"));
+        bash.args(["-ec", script, "bash"]).arg(run.get_program()).args(run.get_args());
+        bash.current_dir(self.dir()).stdin(Stdio::null());
+        bash
+    }
+
     /// Runs a command in the guest.
     pub fn run(&self, guest_command: &[&str]) -> Output {
         self.command(guest_command).output().expect("ptvmm starts").into()

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -45,8 +45,9 @@ impl Socket {
         self.theirs.try_clone().map(OwnedFd::from)
     }
 
-    pub fn is_stdout_of(&self, pid: i32) -> bool {
-        fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|name| name == self.name)
+    /// Whether that process has the socket as this descriptor.
+    pub fn is_open_in(&self, pid: i32, number: RawFd) -> bool {
+        fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|name| name == self.name)
     }
 
     /// Sends output as it comes, until the socket is shut down.

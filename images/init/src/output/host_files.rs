@@ -1,0 +1,32 @@
+//! Has the host do system calls on the files that the command inherits.
+
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+use std::sync::mpsc::Receiver;
+
+use protocol::{FileReply, FileRequest, ToGuest, ToHost};
+use rustix::io::Errno;
+use sync::lock;
+
+use crate::port::{Port, Topic};
+
+pub struct HostFiles {
+    port: &'static Port,
+    /// Held from a request to its reply.
+    replies: Mutex<Receiver<ToGuest>>,
+}
+
+impl HostFiles {
+    pub fn new(port: &'static Port) -> Self {
+        Self { port, replies: port.subscribe(Topic::Files).into() }
+    }
+
+    pub fn call(&self, number: RawFd, request: FileRequest) -> Result<FileReply, Errno> {
+        let replies = lock(&self.replies);
+        self.port.send(&ToHost::File(number, request)).map_err(|_| Errno::IO)?;
+        match replies.recv() {
+            Ok(ToGuest::FileReply(reply)) => reply.map_err(Errno::from_raw_os_error),
+            _ => Err(Errno::IO),
+        }
+    }
+}

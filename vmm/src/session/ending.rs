@@ -1,0 +1,58 @@
+//! How the command has ended, as a shell would put it.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use indicatif::HumanBytes;
+use protocol::Exit;
+
+use crate::{status, text};
+
+/// What has become of the command.
+#[derive(Debug)]
+pub enum Ending {
+    /// It could not be executed.
+    NotStarted(io::Error),
+    /// It has run.
+    Ran(Exit),
+}
+
+impl Ending {
+    /// The status to exit with.
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::NotStarted(error) if error.kind() == ErrorKind::NotFound => status::NOT_FOUND,
+            Self::NotStarted(_) => status::CANNOT_EXECUTE,
+            Self::Ran(exit) => {
+                let status = ExitStatus::from_raw(exit.wait_status);
+                let code = status.code().map_or(status::FAILURE, |code| code as u8);
+                status.signal().map_or(code, status::killed_by)
+            }
+        }
+    }
+
+    /// What the user should be told about `program`, in a guest with this much memory.
+    pub fn remark(&self, program: &OsStr, memory: u64) -> Option<String> {
+        let program = text::printable(program.as_encoded_bytes());
+        let exit = match self {
+            Self::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
+                return Some(format!("{program}: command not found"));
+            }
+            Self::NotStarted(error) => return Some(format!("{program}: cannot execute: {error}")),
+            Self::Ran(exit) => exit,
+        };
+        if let Some(victim) = &exit.oom_victim {
+            let (victim, memory) = (text::printable(victim.as_bytes()), HumanBytes(memory));
+            return Some(format!(
+                "{victim}: killed by the OOM killer, as the guest's {memory} ran out; raise --memory"
+            ));
+        }
+        let status = ExitStatus::from_raw(exit.wait_status);
+        // Shells keep quiet about these too: the user or a reader has had enough.
+        let signal = status.signal().filter(|it| ![libc::SIGINT, libc::SIGPIPE].contains(it))?;
+        let core = if status.core_dumped() { " (core dumped)" } else { "" };
+        Some(format!("{program}: killed by {}{core}", text::signal_name(signal)))
+    }
+}
