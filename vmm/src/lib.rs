@@ -32,8 +32,6 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use clap::Parser;
-
 #[doc(hidden)]
 pub use boot::kernel_command_line;
 use cli::{Cli, Command};
@@ -44,7 +42,7 @@ use file_uses::FileUses;
 pub fn main() -> ExitCode {
     // A write beyond `ulimit -f` then fails as one to a full disk does, and need not end the guest.
     _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
-    let result = match Cli::parse().command {
+    let result = match Cli::read().command {
         Command::Run(options) => run::run(&options),
         Command::Test(options) => test::run(&options),
         Command::Ctl(options) => api::client::run(&options),

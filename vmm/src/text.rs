@@ -8,7 +8,9 @@ use tracing::Level;
 pub fn printable(bytes: &[u8]) -> String {
     let mut line = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
-        if character.is_control() && character != '\t' {
+        // These break the line, or reverse what follows.
+        let is_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() && character != '\t' || is_layout {
             line.extend(character.escape_default());
         } else {
             line.push(character);

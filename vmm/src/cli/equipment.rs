@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use super::pairs::{key_and_value, split_file, switch};
+use super::pairs::{pairs, split_file, switch, word};
 use crate::devices::passt::Publication;
 
 /// A disk or a share.
@@ -56,15 +56,18 @@ pub struct EquipmentOptions {
 /// The options may stand on either side of the path.
 fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
     let bytes = text.as_bytes();
-    let later_path =
-        bytes.windows(6).position(|it| it == b",path=").filter(|_| !bytes.starts_with(b"path="));
-    let (before, rest) =
-        later_path.map_or((&[][..], bytes), |comma| (&bytes[..comma], &bytes[comma + 1..]));
-    let (path, after) = split_file(OsStr::from_bytes(rest.strip_prefix(b"path=").unwrap_or(rest)))?;
+    let commas = (1..=bytes.len()).filter(|&start| bytes[start - 1] == b',');
+    let named = [0].into_iter().chain(commas).find_map(|start| {
+        let equals = start + bytes[start..].iter().position(|&byte| byte == b'=')?;
+        let is_path = bytes[start..equals].trim_ascii().eq_ignore_ascii_case(b"path");
+        is_path.then(|| (&bytes[..start], bytes[equals + 1..].trim_ascii_start()))
+    });
+    let (before, rest) = named.unwrap_or((&[], bytes));
+    let (path, after) = split_file(OsStr::from_bytes(rest))?;
     let (before, mut volume) =
         (String::from_utf8_lossy(before), Volume { path, is_read_only: false, name: None });
-    for (key, value) in before.split_terminator(',').map(key_and_value).chain(after) {
-        match key {
+    for (key, value) in pairs(&before).into_iter().chain(after) {
+        match key.as_str() {
             "readonly" => {
                 volume.is_read_only = switch(value).map_err(|it| format!("\"readonly\": {it}"))?
             }
@@ -77,15 +80,17 @@ fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
 
 fn net(text: &str) -> Result<Net, String> {
     const FORMS: &str = "give user[,link-local=on] or tap=NAME, and optionally mac=ADDRESS";
-    let mut words = text.split(',');
-    let tap = match words.next().map(|kind| (kind, kind.strip_prefix("tap="))) {
-        Some((_, Some(name))) => Some(name.into()),
-        Some(("user", _)) => None,
+    let mut options = pairs(text).into_iter();
+    let tap = match options.next() {
+        Some((kind, name)) if kind == "tap" && text.split(',').all(|it| word(it) != "tap") => {
+            Some(name.into())
+        }
+        Some((kind, "on")) if kind == "user" => None,
         _ => return Err(FORMS.into()),
     };
     let mut net = Net { tap, mac: None, link_local: false };
-    for (key, value) in words.map(key_and_value) {
-        match key {
+    for (key, value) in options {
+        match key.as_str() {
             "mac" => net.mac = Some(mac(value)?),
             "link-local" if net.tap.is_none() => {
                 net.link_local = switch(value).map_err(|it| format!("\"link-local\": {it}"))?
@@ -104,9 +109,10 @@ fn mac(text: &str) -> Result<[u8; 6], &'static str> {
 }
 
 fn publication(text: &str) -> Result<Publication, &'static str> {
+    let text = word(text);
     let (ports, is_udp) =
         text.strip_suffix("/udp").map_or((text.trim_end_matches("/tcp"), false), |it| (it, true));
-    let port = |text: &str| text.parse::<u16>().ok().filter(|&port| port != 0);
+    let port = |text: &str| text.trim().parse::<u16>().ok().filter(|&port| port != 0);
     let parsed = match ports.split(':').collect::<Vec<_>>()[..] {
         [host, guest] => (Some(Ipv4Addr::LOCALHOST), port(host), port(guest)),
         [address, host, guest] => (address.parse().ok(), port(host), port(guest)),
@@ -126,7 +132,13 @@ mod tests {
 
     #[test]
     fn a_volume_is_read_as_people_write_it() {
-        for text in ["path=a,b.raw,readonly=on", "a,b.raw,readonly", "readonly=on,path=a,b.raw"] {
+        for text in [
+            "path=a,b.raw,readonly=on",
+            "a,b.raw,readonly",
+            "readonly=on,path=a,b.raw",
+            "ReadOnly = Yes, PATH = a,b.raw",
+            "Path=a,b.raw , READONLY",
+        ] {
             let expected = Volume { path: "a,b.raw".into(), is_read_only: true, name: None };
             assert_eq!(volume(&text.into(), "tag"), Ok(expected), "{text}");
         }

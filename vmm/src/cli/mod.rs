@@ -13,7 +13,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
 pub use self::equipment::EquipmentOptions;
 pub use self::observation::ObservationOptions;
@@ -25,6 +25,7 @@ use self::trial::TrialOptions;
 use self::values::{cpu_count, duration, memory_size};
 use crate::image_command::ImageCommand;
 use crate::machine::Processor;
+use crate::text;
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
 #[derive(Debug, Parser)]
@@ -32,6 +33,30 @@ use crate::machine::Processor;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Cli {
+    /// Reads the process's arguments, or else says why not and exits.
+    pub fn read() -> Self {
+        Self::read_from(std::env::args_os().collect()).unwrap_or_else(|error| error.exit())
+    }
+
+    fn read_from(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        let matches = |words| in_any_case(Self::command()).try_get_matches_from(words);
+        // clap quotes what it refuses as it is, so it gets to refuse a harmless copy.
+        let harmless =
+            words.iter().map(|it| text::printable(it.as_encoded_bytes()).into()).collect();
+        let matches = matches(words).map_err(|error| matches(harmless).err().unwrap_or(error))?;
+        Self::from_arg_matches(&matches)
+    }
+}
+
+/// Lets every choice among words, such as `--accel KVM`, be in any case.
+fn in_any_case(command: clap::Command) -> clap::Command {
+    let takes_values = |arg: &clap::Arg| arg.get_action().takes_values();
+    let command =
+        command.mut_args(|arg| if takes_values(&arg) { arg.ignore_case(true) } else { arg });
+    command.mut_subcommands(in_any_case)
 }
 
 #[derive(Debug, Subcommand)]
@@ -238,5 +263,65 @@ pub struct ReportOptions {
 }
 
 fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
+    let text = cpu_text(text);
     if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Processor) }
+}
+
+/// An argument of `--cpu`, as the manual spells it.
+fn cpu_text(text: &str) -> String {
+    let (profile, options) = match text.split_once(',').unwrap_or((text, "")) {
+        (first, _) if first.contains('=') => (None, text),
+        (profile, options) => (Some(pairs::word(profile)), options),
+    };
+    let options = pairs::pairs(options).into_iter().map(|(key, value)| {
+        format!(
+            "{key}={}",
+            pairs::switch(value).map_or(value, |is_on| if is_on { "on" } else { "off" })
+        )
+    });
+    profile.into_iter().chain(options).collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(words: &[&str]) -> Result<Cli, clap::Error> {
+        Cli::read_from(["ptvmm"].iter().chain(words).map(OsString::from).collect())
+    }
+
+    #[test]
+    fn the_case_of_a_value_does_not_matter() {
+        for line in [
+            "run --accel=KVM --trace-source=Host --clock=INSTRUCTIONS --on-reboot=Exit --log=RTIT",
+            "run --log-format=JSON --sandbox=OFF --fail-on=WARN,Oops --memory=2G --timeout=1M",
+            "run --cpu=Skylake,PT=OFF,Vmx=On --inject=PMI-DELAY,BYTES=1K --shutdown-timeout=30S",
+            "run --net=USER,MAC=02:00:00:00:00:AB --publish=53:53/UDP --share=PATH=x,READONLY=ON",
+            "run --record=t,USER --flight-recorder=f,SIZE=1M --sample=EVENT=CPU-CLOCK",
+            "test --format=JUnit --cpu=ALL --cpu=Skylake",
+            "completions BASH",
+        ] {
+            let parse =
+                |line: &str| format!("{:?}", read(&line.split(' ').collect::<Vec<_>>()).unwrap());
+            assert_eq!(parse(line), parse(&line.to_lowercase()));
+        }
+        assert_eq!(cpu_text(" Skylake , pt = no, VMX,"), "skylake,pt=off,vmx=on");
+    }
+
+    #[test]
+    fn a_refusal_cannot_steer_the_terminal() {
+        let odd = "\x1b]0;title\x07\r\u{9b}\u{202e}";
+        for words in [
+            &[odd][..],
+            &["run", "--accel", odd],
+            &["run", "--cpus", odd],
+            &["test", &format!("--{odd}")],
+        ] {
+            let said = read(words).unwrap_err().render().ansi().to_string();
+            assert!(
+                said.contains("title") && !said.contains(['\x07', '\r', '\u{9b}', '\u{202e}']),
+                "{said:?}"
+            );
+        }
+    }
 }

@@ -9,7 +9,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use perf_host::Rate;
 use recording::{FlightPlan, Format, OnFull, RecordPlan, SamplePlan, Settings, Timing};
 
-use super::pairs::{Pair, address, choice, key_and_value, size_from, split_file, switch};
+use super::pairs::{Pair, address, choice, pairs, size_from, split_file, switch, word};
 use super::values::{duration, size};
 use crate::error::Error;
 use crate::layout::{GIB, KIB};
@@ -66,7 +66,7 @@ impl ObservationOptions {
 
 /// Options without a file before them.
 pub fn options(text: &str) -> Vec<Pair<'_>> {
-    text.split_terminator(',').map(key_and_value).collect()
+    pairs(text)
 }
 
 pub fn samplers(texts: &[String]) -> Result<Vec<(SamplePlan, Trigger)>, String> {
@@ -105,7 +105,7 @@ fn apply(
         }
         Ok(())
     };
-    options.iter().try_for_each(|&(key, value)| {
+    options.iter().try_for_each(|(key, value)| {
         one(key, value).map_err(|problem| format!("{key:?}: {problem}"))
     })?;
     // To name one level is to leave out the other.
@@ -192,8 +192,18 @@ pub fn flight_plan(path: PathBuf, options: &[Pair<'_>]) -> Result<FlightPlan, St
     Ok(FlightPlan { path, size, settings: timed(settings)? })
 }
 
+/// The names of functions and tracepoints keep their case.
+fn event_name(text: &str) -> String {
+    match text.split_once(':').map(|(group, name)| (word(group), name.trim())) {
+        Some((group, name)) if group == "guest" => format!("guest:{name}"),
+        Some((group, name)) if group == "ptvmm" => format!("ptvmm:{}", word(name)),
+        None if word(text).ends_with("-clock") => word(text),
+        _ => text.into(),
+    }
+}
+
 fn sample(text: &str) -> Result<(SamplePlan, Trigger), String> {
-    let options: Vec<_> = text.split(',').map(key_and_value).collect();
+    let options = pairs(text);
     let (mut name, mut rate, mut bytes, mut boot) = (None, None, 4 * KIB, false);
     let settings = apply(&options, "event, period, freq, size, from", |key, value| {
         let count = || {
@@ -204,7 +214,7 @@ fn sample(text: &str) -> Result<(SamplePlan, Trigger), String> {
                 .ok_or("give a whole number above 0")
         };
         match key {
-            "event" => name = Some(value.to_owned()),
+            "event" => name = Some(event_name(value)),
             "period" | "freq" if rate.is_some() => {
                 return Err("give one period or one frequency".into());
             }
@@ -253,10 +263,42 @@ mod tests {
 
     #[test]
     fn a_files_name_may_be_anything() {
-        for name in [&b"a b"[..], b"a,b.data", b"x,y=1/z", b"\xFF,\xFE"] {
+        for name in [&b"a b"[..], b"a,b.data", b"x,y=1/z", b"run,1", b"a,B/", b"\xFF,\xFE"] {
             let plan = record(OsString::from_vec([name, b",user,max-size=1m"].concat())).unwrap();
             assert_eq!(plan.path.as_os_str().as_bytes(), name);
             assert_eq!((plan.settings.kernel, plan.max_size), (false, Some(1 << 20)));
+        }
+    }
+
+    #[test]
+    fn options_are_read_as_people_type_them() {
+        let plan = |text: &str| {
+            let RecordPlan { path, settings, max_size, duration, on_full, .. } =
+                record(text.into()).unwrap();
+            (
+                path,
+                settings.kernel,
+                settings.range,
+                max_size,
+                duration,
+                matches!(on_full, OnFull::Drop),
+            )
+        };
+        let expected = plan("t,user,max-size=1M,duration=1m,on-full=drop,range=0xa-0xb");
+        assert_eq!((expected.0.as_os_str(), expected.1, expected.5), ("t".as_ref(), false, true));
+        for text in [
+            "t,USER,MAX-SIZE=1m,Duration=1M,ON-FULL=DROP,RANGE=0XA-0XB",
+            "t , user , max_size = 1 MiB , duration = 60 , on_full = Drop , range = a - b ,",
+            "t,User=Yes,,max-size=1M,duration=1m,on-full=drop,range=a-b\r",
+        ] {
+            assert_eq!(plan(text), expected, "{text}");
+        }
+        for (text, name) in [
+            ("Event = CPU-Clock, FREQ = 9", "cpu-clock"),
+            ("EVENT=PTVMM:Exit", "ptvmm:exit"),
+            ("event=Guest: __SCT_f", "guest:__SCT_f"),
+        ] {
+            assert_eq!(sample(text).unwrap().0.name, name);
         }
     }
 
@@ -279,6 +321,10 @@ mod tests {
         for (text, words) in [
             (",user", "file's name"),
             ("f,usr", "the options are format"),
+            ("f,USR", "the options are format"),
+            ("f,user kernel", "the options are format"),
+            ("f,max-size 1M", "the options are format"),
+            ("f,cr3", "hexadecimal"),
             ("f,format=json", "perf, raw, branches"),
             ("f,range=9-1", "lower address"),
             ("f,watermark=0", "from 1K"),

@@ -1,4 +1,6 @@
 //! Arguments with options after commas, as in `trace,size=4M,user`.
+//!
+//! Keys and the words that stand for values may be in any case, and have spaces round them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,20 +9,19 @@ use std::path::PathBuf;
 use super::values::size;
 use crate::layout::{GIB, KIB};
 
-/// An option's key and its value.
-pub type Pair<'a> = (&'a str, &'a str);
+/// An option's key, as [`word`] spells it, and its value.
+pub type Pair<'a> = (String, &'a str);
 
 /// The options at the end of `text`, and what comes before them. A file's name may have commas,
 /// unless what follows the last looks like an option.
 pub fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
     let (mut file, mut options) = (text.as_bytes(), Vec::new());
     while let Some(comma) = file.iter().rposition(|&byte| byte == b',')
-        && let Ok(word) = str::from_utf8(&file[comma + 1..])
-        && !word.contains('/')
-        && (word.contains('=') || word.bytes().all(|it| it.is_ascii_lowercase()))
+        && let Ok(last) = str::from_utf8(&file[comma + 1..])
+        && looks_like_option(last)
     {
-        options.insert(0, key_and_value(word));
-        file = &file[..comma];
+        options.splice(0..0, pairs(last));
+        file = file[..comma].trim_ascii_end();
     }
     if file.is_empty() {
         Err("give a file's name first".into())
@@ -29,17 +30,33 @@ pub fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
     }
 }
 
-pub fn key_and_value(word: &str) -> Pair<'_> {
-    word.split_once('=').unwrap_or((word, "on"))
+/// A misspelt option should be refused, and not end up in a file's name.
+fn looks_like_option(text: &str) -> bool {
+    let is_wordy = |byte: u8| byte.is_ascii_alphanumeric() || b"-_: \t\r".contains(&byte);
+    let is_words = !text.trim_start().starts_with(|it: char| it.is_ascii_digit())
+        && text.bytes().all(is_wordy);
+    !text.contains('/') && (text.contains('=') || is_words)
+}
+
+/// The options in `text`. One without a value is `on`.
+pub fn pairs(text: &str) -> Vec<Pair<'_>> {
+    let given = text.split(',').filter(|it| !it.trim().is_empty());
+    let split = given.map(|it| it.split_once('=').unwrap_or((it, "on")));
+    split.map(|(key, value)| (word(key), value.trim())).collect()
+}
+
+/// A key or a choice, as the manual spells it.
+pub fn word(text: &str) -> String {
+    text.trim().to_ascii_lowercase().replace('_', "-")
 }
 
 pub fn choice<T: Copy, const N: usize>(text: &str, names: [(&str, T); N]) -> Result<T, String> {
-    let found = names.iter().find(|name| name.0 == text).map(|name| name.1);
+    let found = names.iter().find(|name| name.0 == word(text)).map(|name| name.1);
     found.ok_or_else(|| format!("give one of {}", names.map(|name| name.0).join(", ")))
 }
 
 pub fn address(text: &str) -> Result<u64, String> {
-    u64::from_str_radix(text.trim_start_matches("0x"), 16)
+    u64::from_str_radix(word(text).trim_start_matches("0x"), 16)
         .map_err(|_| "give an address in hexadecimal".into())
 }
 
@@ -51,6 +68,11 @@ pub fn size_from(least: u64, most: u64, text: &str) -> Result<u64, String> {
     Some(size(text)?).filter(|size| (least..=most).contains(size)).ok_or_else(refusal)
 }
 
+/// QEMU takes the same words.
 pub fn switch(text: &str) -> Result<bool, String> {
-    choice(text, [("on", true), ("off", false)])
+    match word(text).as_str() {
+        "on" | "yes" | "true" | "y" => Ok(true),
+        "off" | "no" | "false" | "n" => Ok(false),
+        _ => Err("give one of on, off".into()),
+    }
 }

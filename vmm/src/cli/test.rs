@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::values::duration;
-use super::{Accel, TraceSource, trial};
+use super::{Accel, TraceSource, cpu_text, trial};
 use crate::machine::{PROFILES, Processor};
 
 pub const STATUSES: &str = "\
@@ -103,10 +103,11 @@ impl TestOptions {
 }
 
 fn cpu(text: &str) -> Result<String, String> {
+    let text = cpu_text(text);
     if text != "all" {
         text.parse::<Processor>()?;
     }
-    Ok(text.into())
+    Ok(text)
 }
 
 fn injection(text: &str) -> Result<String, String> {

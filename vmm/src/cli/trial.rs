@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use intel_pt::{Fault, REGISTERS, Schedule};
 
-use super::pairs::{address, key_and_value, switch};
+use super::pairs::{address, pairs, switch, word};
 use super::values::size;
 use crate::devices::complaint::Severity;
 use crate::machine::{Ambush, Injection, Spot, TrialPlan};
@@ -59,10 +59,10 @@ impl TrialOptions {
 }
 
 pub fn injection(text: &str) -> Result<Injection, String> {
-    let mut words = text.split(',').map(str::trim);
-    let mut draft = Draft::new(words.next().unwrap_or_default())?;
-    for (key, value) in words.map(key_and_value) {
-        draft.set(key, value).map_err(|problem| format!("{key:?}: {problem}"))?;
+    let (name, options) = text.split_once(',').unwrap_or((text, ""));
+    let mut draft = Draft::new(&word(name))?;
+    for (key, value) in pairs(options) {
+        draft.set(&key, value).map_err(|problem| format!("{key:?}: {problem}"))?;
     }
     draft.finish()
 }
@@ -173,11 +173,10 @@ impl Draft {
 fn instruction(text: &str) -> Result<Spot, String> {
     let place = text.split('/').next().unwrap_or(text);
     let (name, offset) = place.split_once('+').unwrap_or((place, "0"));
-    let offset = if offset.starts_with("0x") { address(offset).ok() } else { offset.parse().ok() };
+    let (name, is_hex) = (name.trim(), |text| word(text).starts_with("0x"));
+    let offset = if is_hex(offset) { address(offset).ok() } else { offset.trim().parse().ok() };
     match offset {
-        Some(offset) if name.starts_with("0x") => {
-            Ok(Spot::At(None, address(name)?.wrapping_add(offset)))
-        }
+        Some(offset) if is_hex(name) => Ok(Spot::At(None, address(name)?.wrapping_add(offset))),
         Some(offset) if !name.is_empty() => Ok(Spot::At(Some(name.into()), offset)),
         _ => Err("give an instruction, as in pt_event_start+0x1a".into()),
     }
@@ -203,6 +202,7 @@ mod tests {
         for (text, spot) in [
             ("at=f", r#"At(Some("f"), 0)"#),
             ("at=f+0x1a/0x90", r#"At(Some("f"), 26)"#),
+            (" AT = F + 0X1A", r#"At(Some("F"), 26)"#),
             ("at=0x100+16", "At(None, 272)"),
             ("after=MSR_IA32_RTIT_CTL,mask=1", "AfterWrite { index: 1392, mask: 1, value: 1 }"),
             ("after=0x571", "AfterWrite { index: 1393, mask: 0, value: 0 }"),

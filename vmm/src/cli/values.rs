@@ -8,12 +8,13 @@ use crate::machine::MAX_CPUS;
 const SIZE_FORM: &str = "give a number above zero and a unit (K, M, G or T), such as 512M or 1.5G";
 
 pub fn cpu_count(text: &str) -> Result<u8, String> {
-    let count = text.parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_CPUS).contains(count));
     count.ok_or(format!("give a whole number from 1 to {MAX_CPUS}"))
 }
 
 /// A bare number is bytes, and every unit is binary. What is too large to count becomes the largest size.
 pub fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim();
     let (number, unit) =
         text.split_at(text.bytes().take_while(|it| b".0123456789".contains(it)).count());
     let unit = unit.trim_start().to_ascii_uppercase();
@@ -33,18 +34,19 @@ pub fn size(text: &str) -> Result<u64, String> {
 
 pub fn memory_size(text: &str) -> Result<u64, String> {
     match size(text)? {
-        _ if text.ends_with(|last: char| last.is_ascii_digit()) => Err(SIZE_FORM.into()),
+        _ if text.trim_end().ends_with(|last: char| last.is_ascii_digit()) => Err(SIZE_FORM.into()),
         size if size < 2 * MIB => Err("a guest needs at least 2M, and Linux about 128M".into()),
         size if size > MAX_MEMORY => Err(format!("a guest can have at most {}G", MAX_MEMORY / GIB)),
         size => Ok(size.next_multiple_of(x86::PAGE_SIZE)),
     }
 }
 
-/// A bare number is seconds, as for timeout(1).
+/// A bare number is seconds, as for timeout(1). A unit may be in any case, so `M` is minutes.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
     };
     duration.filter(|it| !it.is_zero()).ok_or("give a time above zero, such as 500ms, 30s or 5m")
 }
@@ -61,6 +63,7 @@ mod tests {
             ("4GiB", 4 * GIB),
             ("4Gi", 4 * GIB),
             ("4 gb", 4 * GIB),
+            (" 4G ", 4 * GIB),
             ("1.5G", 1536 * MIB),
             ("2049K", 2 * MIB + 4096),
         ] {
@@ -70,6 +73,7 @@ mod tests {
             "",
             "G",
             "512",
+            "4000000000 ",
             "0M",
             "-1G",
             "1,5G",
@@ -93,7 +97,19 @@ mod tests {
 
     #[test]
     fn durations() {
-        for (text, ms) in [("3", 3000), ("0.5", 500), ("250ms", 250), ("1m 30s", 90_000)] {
+        for (text, ms) in [
+            ("3", 3000),
+            ("0.5", 500),
+            ("250ms", 250),
+            ("1m 30s", 90_000),
+            ("1M", 60_000),
+            ("30S", 30_000),
+            ("1H", 3_600_000),
+            ("5MS", 5),
+            (" 2 Min ", 120_000),
+            ("1.5m", 90_000),
+            (" 7 ", 7000),
+        ] {
             assert_eq!(duration(text), Ok(Duration::from_millis(ms)));
         }
         for text in ["", "0", "0s", "-1", "soon", "inf", "nan", "1e99"] {
