@@ -161,7 +161,7 @@ fn a_victim_of_the_oom_killer_is_named_with_the_cure() {
 #[test]
 fn every_resource_limit_is_the_callers() {
     let script = "ulimit -S -c 77 -s 5000 -n 333 -t 900 -m 5555 -l 32 -x 99 -i 444 -q 8888 -R 7000000
-                  ulimit -S -d 30000000 -v 40000000 -f 4000000 -u $(($(ulimit -u | sed s/unlimited/99999/) - 1))
+                  ulimit -S -d 30000000 -v 40000000 -f 100000 -u $(($(ulimit -u | sed s/unlimited/99999/) - 1))
                   ulimit -H -n 777; cat /proc/self/limits > native; \"$@\"";
     let vm = Vm::new();
     let guest = output_of(&mut vm.under_bash(script, &["cat", "/proc/self/limits"])).success();

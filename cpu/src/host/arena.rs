@@ -3,12 +3,8 @@
 //! They share one reservation, so that RSP reaches them all. The code is mapped a second time for
 //! writing: no address is both writable and executable.
 
-use std::fs::File;
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::FromRawFd;
-
-use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::frame::Frame;
 use super::reservation::{HUGE_PAGE, Reservation};
@@ -47,21 +43,11 @@ impl Arena {
     }
 
     fn map(bytes: usize) -> io::Result<Self> {
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"ptvmm-code".as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and has no other owner.
-        let code = unsafe { File::from_raw_fd(descriptor) };
-        code.set_len(CODE_CAPACITY as u64)?;
-
         let reservation = Reservation::new(bytes)?;
         let base = reservation.start.align_offset(HUGE_PAGE);
         let writable_code = base + CODE_START + CODE_CAPACITY;
-        reservation.map(base + HUGE_PAGE, CODE_START - HUGE_PAGE, PROT_READ | PROT_WRITE, None)?;
-        reservation.map(base + CODE_START, CODE_CAPACITY, PROT_READ | PROT_EXEC, Some(&code))?;
-        reservation.map(writable_code, CODE_CAPACITY, PROT_READ | PROT_WRITE, Some(&code))?;
+        reservation.map(base + HUGE_PAGE, CODE_START - HUGE_PAGE)?;
+        reservation.map_code(base + CODE_START, writable_code, CODE_CAPACITY)?;
         let mut arena = Self {
             frame: reservation.start.wrapping_add(base + FRAME_START).cast(),
             writable_code: reservation.start.wrapping_add(writable_code),

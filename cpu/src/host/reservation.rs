@@ -1,10 +1,8 @@
 //! Ranges of the host's address space, of which only the mapped parts can be touched.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 
-use libc::{PROT_NONE, PROT_READ, PROT_WRITE};
+use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::mmap::{MmapRegion, MmapRegionBuilder};
 
@@ -28,26 +26,42 @@ impl Reservation {
         Ok(Self { start: start.cast(), len })
     }
 
-    /// Maps `file`, or else zeroes, over a part that nothing uses yet.
-    pub(super) fn map(
+    /// Maps zeroes over a part that nothing uses yet.
+    pub(super) fn map(&self, offset: usize, len: usize) -> io::Result<()> {
+        self.map_as(offset, len, PROT_READ | PROT_WRITE, libc::MAP_PRIVATE).map(drop)
+    }
+
+    /// Likewise, over two parts that show the same memory: one to execute and one to write. A memfd
+    /// would count against `ulimit -f`.
+    pub(super) fn map_code(
         &self,
-        offset: usize,
+        executable: usize,
+        writable: usize,
         len: usize,
-        access: i32,
-        file: Option<&File>,
     ) -> io::Result<()> {
-        assert!(offset + len <= self.len);
-        let (sharing, descriptor) = match file {
-            Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
-            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
+        assert!(writable + len <= self.len);
+        let first = self.map_as(executable, len, PROT_READ | PROT_EXEC, libc::MAP_SHARED)?;
+        let second: *mut libc::c_void = self.start.wrapping_add(writable).cast();
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: an old size of 0 leaves the first view in place. The second lies inside this
+        // reservation, and nothing refers to it yet.
+        let is_mapped = unsafe {
+            libc::mremap(first.cast(), 0, len, flags, second) == second
+                && libc::mprotect(second, len, PROT_READ | PROT_WRITE) == 0
         };
-        let (start, flags) = (self.start.wrapping_add(offset), sharing | libc::MAP_FIXED);
+        if is_mapped { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    fn map_as(&self, offset: usize, len: usize, access: i32, sharing: i32) -> io::Result<*mut u8> {
+        assert!(offset + len <= self.len);
+        let start = self.start.wrapping_add(offset);
+        let flags = sharing | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
         // SAFETY: the range lies inside this reservation, and nothing refers to it yet.
-        if unsafe { libc::mmap(start.cast(), len, access, flags, descriptor, 0) } != start.cast() {
+        if unsafe { libc::mmap(start.cast(), len, access, flags, -1, 0) } != start.cast() {
             return Err(io::Error::last_os_error());
         }
         super::prefer_huge_pages(start, len);
-        Ok(())
+        Ok(start)
     }
 }
 
@@ -71,7 +85,7 @@ pub fn map_guarded<B: Bitmap>(
     let reservation = Reservation::new(size + 2 * HUGE_PAGE)?;
     let (access, offset) =
         (PROT_READ | PROT_WRITE, HUGE_PAGE - reservation.start as usize % HUGE_PAGE);
-    reservation.map(offset, size, access, None)?;
+    reservation.map(offset, size)?;
     let start = reservation.start.wrapping_add(offset);
     let builder =
         MmapRegionBuilder::new_with_bitmap(size, bitmap(reservation)).with_mmap_prot(access);

@@ -91,7 +91,7 @@ pub fn memory() {
     let (own, code) = resident(&smaps, 192);
     let program = smaps
         .split_inclusive("VmFlags")
-        .filter(|it| it.contains(" /") && !it.contains("/memfd:"))
+        .filter(|it| it.contains(" /") && !it.contains("/dev/zero"))
         .collect::<String>();
     let files = resident(&program, 192).0;
     println!(

@@ -86,14 +86,3 @@ fn bad_usage() {
         assert!(output.stderr.lines().next().unwrap().contains(words), "{output:?}");
     }
 }
-
-#[test]
-fn a_limit_on_the_size_of_files() {
-    let vm = bare::vm("hlt");
-    let (run, mut shell) = (vm.command(&[]), std::process::Command::new("sh"));
-    shell
-        .args(["-c", r#"ulimit -f 1000; exec "$0" "$@""#])
-        .arg(run.get_program())
-        .args(run.get_args());
-    assert_fails(shell.current_dir(vm.dir()).output().unwrap().into(), 125, &["File too large"]);
-}

@@ -171,7 +171,7 @@ pub fn resident(smaps: &str, guest_mib: u64) -> (u64, u64) {
             // The cache is mapped twice.
             ["Rss:", kib, _] if is_code => code = kib.parse::<u64>().unwrap().max(code),
             ["Rss:", kib, _] => own += kib.parse::<u64>().unwrap(),
-            [first, ..] if !first.ends_with(':') => is_code = line.contains("/memfd:"),
+            [first, ..] if !first.ends_with(':') => is_code = line.contains("/dev/zero"),
             _ => {}
         }
     }
