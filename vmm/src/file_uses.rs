@@ -33,12 +33,14 @@ impl FileUses {
         self.add(format!("{role} {path:?}"), path, true, false);
     }
 
-    /// A recording also takes `PATH.old`.
+    /// A recording also takes `PATH.new` and `PATH.old`.
     pub fn recording(&mut self, role: &str, path: &Path) {
         self.output(role, path);
-        let old = path.components().as_path().with_added_extension("old");
-        if old.file_name().is_some() {
-            self.add(format!("{old:?}, which keeps the last {role} {path:?},"), &old, true, false);
+        for extension in ["new", "old"] {
+            let other = path.components().as_path().with_added_extension(extension);
+            if other.file_name().is_some() {
+                self.add(format!("{other:?}, which {role} {path:?} needs,"), &other, true, false);
+            }
         }
     }
 
@@ -256,6 +258,6 @@ mod tests {
         uses.recording("--record", &at("new/"));
         uses.check().unwrap();
         uses.output("--stats", &at("new.old"));
-        assert!(uses.check().unwrap_err().to_string().contains("keeps the last --record"));
+        assert!(uses.check().unwrap_err().to_string().contains("which --record"));
     }
 }

@@ -59,7 +59,9 @@ pub fn recording(body: &[u8], _: &Connection) -> Result<Order, Refusal> {
 pub fn stream(body: &[u8], connection: &Connection) -> Result<Order, Refusal> {
     let order: StreamOrder = read(body)?;
     let options = options(&order.options);
-    if options.iter().any(|&it| it == ("on-full", "stall") || it.0 == "format" && it.1 != "perf") {
+    let is_not =
+        |key, wanted| options.iter().any(|it| it.0 == key && !it.1.eq_ignore_ascii_case(wanted));
+    if is_not("on-full", "drop") || is_not("format", "perf") {
         return Err(malformed("a stream has format=perf and on-full=drop"));
     }
     let plan = record_plan("to the client".into(), &options).map_err(malformed)?;

@@ -258,7 +258,6 @@ impl Observations {
     }
 
     /// Says that the command could not be started, so that the recordings of it replace no earlier ones.
-    #[allow(dead_code)]
     pub fn discard(&self) {
         self.running().iter().filter(|it| it.is_vital).for_each(|it| it.observatory.discard());
     }

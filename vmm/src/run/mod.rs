@@ -178,7 +178,7 @@ fn attach(
         let observations = remote.wait().observations();
         match progress {
             Progress::Starting => observations.set_phase(Phase::During),
-            Progress::NotStarted => {}
+            Progress::NotStarted => observations.discard(),
             Progress::Ended => observations.set_phase(Phase::After),
         }
     })?;
