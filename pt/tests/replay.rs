@@ -135,7 +135,7 @@ enum Token {
 fn tokens(bytes: &[u8]) -> VecDeque<Token> {
     let mut reader = Reader::new(bytes);
     let (mut tokens, mut size, mut status) = (VecDeque::new(), None, None);
-    for packet in &mut reader {
+    while let Some(packet) = reader.next() {
         let bound = matches!(tokens.back(), Some(Token::Fup(_)));
         assert!(
             !bound || matches!(packet, Packet::ModeExec(_) | Packet::Tip(_) | Packet::TipPgd(None))
@@ -147,6 +147,10 @@ fn tokens(bytes: &[u8]) -> VecDeque<Token> {
             (Packet::ModeExec(new), _) => size = Some(new),
             (Packet::Tsc(_) | Packet::Tma { .. } | Packet::Cyc(_), _) | (Packet::Mtc(_), None) => {}
             (Packet::Cbr(_) | Packet::Pip { .. }, Some(_)) => {}
+            (Packet::Cbr(_), None) => {
+                let next = reader.clone().find(|it| !matches!(it, Packet::Cyc(_)));
+                assert!(matches!(next, Some(Packet::Mtc(_))));
+            }
             (Packet::Tnt(bits), None) => {
                 assert!(bits > 1);
                 tokens.extend((0..bits.ilog2()).rev().map(|n| Token::Bit(bits >> n & 1 != 0)));

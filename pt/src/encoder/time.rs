@@ -19,6 +19,7 @@ pub(super) struct Timing {
     /// What is added in TSC packets, and in no others.
     pub offset: u64,
     tsc_per_crystal_tick: u64,
+    core_bus_ratio: u8,
     mtc: Option<Mtc>,
     cyc: Option<Cyc>,
 }
@@ -29,6 +30,9 @@ struct Cyc {
     threshold: u64,
     /// The time up to which cycles have been reported.
     counted: u64,
+    /// The last MTC by which a decoder has learnt the speed of the core, and whether a CYC has come since.
+    calibrated: Option<u64>,
+    has_reported: bool,
 }
 
 #[derive(Debug)]
@@ -52,8 +56,14 @@ impl Timing {
             start: 0,
             count: 0,
         });
-        let cyc = config.cyc_threshold.map(|it| Cyc { threshold: it.max(1).into(), counted: tsc });
-        Self { tsc_enabled: config.tsc, offset: 0, tsc_per_crystal_tick, mtc, cyc }
+        let cyc = config.cyc_threshold.map(|it| Cyc {
+            threshold: it.max(1).into(),
+            counted: tsc,
+            calibrated: None,
+            has_reported: false,
+        });
+        let core_bus_ratio = config.clock.core_bus_ratio;
+        Self { tsc_enabled: config.tsc, offset: 0, tsc_per_crystal_tick, core_bus_ratio, mtc, cyc }
     }
 
     /// Writes the CYC that times the next packet, if enough cycles have passed.
@@ -63,6 +73,7 @@ impl Timing {
             && tsc.saturating_sub(cyc.counted) >= cyc.threshold
         {
             out.cyc(tsc - std::mem::replace(&mut cyc.counted, tsc));
+            cyc.has_reported = true;
         }
     }
 
@@ -86,8 +97,17 @@ impl Timing {
         } else {
             mtc.restart(tsc);
         }
-        let (start, count) = (mtc.start, mtc.count);
+        let (start, count, wrap) = (mtc.start, mtc.count, mtc.period << u8::BITS);
+        // libipt takes the core's speed from the cycles between two MTCs, even if their count has
+        // wrapped since. A CBR, as after a sleep, makes it start afresh.
+        let is_afresh = |cyc: &Cyc| cyc.calibrated.is_none_or(|it| start.wrapping_sub(it) >= wrap);
+        if self.cyc.as_ref().is_some_and(is_afresh) {
+            out.cbr(self.core_bus_ratio);
+        }
         self.restart_cycles(start, out);
+        if let Some(cyc) = self.cyc.as_mut().filter(|cyc| cyc.has_reported || is_afresh(cyc)) {
+            (cyc.calibrated, cyc.has_reported) = (Some(start), false);
+        }
         out.mtc(count);
     }
 

@@ -1,8 +1,7 @@
 //! The instructions in each distinct call stack, and their picture.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 
 use super::functions::Functions;
 
@@ -63,7 +62,8 @@ impl FlameGraph {
         }
     }
 
-    pub fn write(mut self, file: File, title: &str, functions: &Functions) -> io::Result<()> {
+    /// As SVG.
+    pub fn draw(mut self, title: &str, functions: &Functions) -> io::Result<Vec<u8>> {
         self.fold_narrow_boxes();
         let label = |node: &Node| match node.parent {
             Some(_) => xml_text(&functions.names(node.label).0),
@@ -84,9 +84,9 @@ impl FlameGraph {
         (options.title, options.count_name) = (xml_text(title), "instructions".into());
         (options.deterministic, options.min_width, options.image_width) =
             (true, MIN_WIDTH, Some(WIDTH));
-        let mut file = BufWriter::new(file);
-        inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut file)?;
-        file.flush()
+        let mut svg = Vec::new();
+        inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
+        Ok(svg)
     }
 
     /// A box that would not be drawn needs no line of its own.

@@ -126,7 +126,7 @@ impl Input {
         // By the buffer that they come from.
         let (mut pieces, mut samples) =
             (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-        let mut announced = 0u64;
+        let (mut announced, mut holes) = (0u64, 0u64);
         parser.parse(|record, origin| match record {
             Record::Trace { stream, extent } => {
                 pieces.entry(stream).or_default().push(Excerpt {
@@ -136,6 +136,7 @@ impl Input {
                 });
             }
             Record::Announced(bytes) => announced = announced.saturating_add(bytes),
+            Record::Holes => holes += 1,
             Record::Sample(extent) => {
                 self.samples += 1;
                 let buffer = samples.entry(origin.cpu.ok_or(origin.tid)).or_default();
@@ -170,6 +171,10 @@ impl Input {
                 "it lacks {} bytes of trace that the kernel wrote",
                 announced - saved
             ));
+        }
+        if holes > 0 {
+            self.problems
+                .push(format!("{holes} pieces of trace have holes, as where KVM was running"));
         }
         let source = Arc::new(Source { file, unpacked: parser.unpacked });
         for pieces in pieces.into_values() {

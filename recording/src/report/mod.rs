@@ -21,9 +21,10 @@ mod worker;
 mod world;
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::num::NonZero;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use pt::decode::Fault;
@@ -58,13 +59,21 @@ pub struct Options<'a> {
 pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
     let Options { flame_graph, timeline: timeline_path, mut listing, threads, progress } = options;
     let (mut input, functions) = (Input::open(path)?, &Functions::default());
+    flame_graph.iter().chain(&timeline_path).try_for_each(|it| refuse_code(it, &input))?;
     reject_changed_files(path, &mut input, threads)?;
+    // An earlier picture stays until the new one is whole.
+    if let Some(target) = flame_graph.filter(|it| it.is_file() || !it.exists()) {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(target)
+            .map_err(Error::file("create", target))?;
+    }
     let create = |path: &Path| File::create(path).map_err(Error::file("create", path));
     let failed_timeline = || Error::file("write", timeline_path.unwrap_or(path));
     let timeline = timeline_path
         .map(|it| Timeline::new(create(it)?).map_err(failed_timeline()))
         .transpose()?;
-    let flame_graph = flame_graph.map(|path| Ok((path, create(path)?))).transpose()?;
     let details = [
         (timeline.is_some() || flame_graph.is_some()).then_some(Detail::Steps),
         listing.is_some().then_some(Detail::Listing),
@@ -101,11 +110,25 @@ pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
         let problem = "is neither a perf.data nor Intel PT packets: it has no PSB";
         return Err(Error::Unreadable { path: path.into(), problem });
     }
-    if let Some((target, file)) = flame_graph {
+    if let Some(target) = flame_graph {
         let title = crate::plain_name(path.file_name().unwrap_or_default().as_encoded_bytes());
-        calls.flame_graph.write(file, &title, functions).map_err(Error::file("draw", target))?;
+        let picture = calls.flame_graph.draw(&title, functions);
+        picture.and_then(|svg| fs::write(target, svg)).map_err(Error::file("draw", target))?;
     }
     Ok(report)
+}
+
+/// The files of code are inputs too.
+fn refuse_code(output: &Path, Input { world, .. }: &Input) -> Result<(), Error> {
+    let identity =
+        |path: &Path| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
+    let mut files = world.objects.iter().flat_map(|object| object.files(&world.search));
+    if identity(output).is_some_and(|own| files.any(|file| identity(file) == Some(own))) {
+        let problem =
+            "is a file that the traced programs had mapped; choose another name for the output";
+        return Err(Error::Unreadable { path: output.into(), problem });
+    }
+    Ok(())
 }
 
 /// A file that may have changed, with no build-id to tell, is used only if all its trace fits it.

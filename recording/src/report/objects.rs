@@ -63,10 +63,19 @@ impl Object {
         self.found.get_or_init(find).as_ref().map_err(|&reason| reason)
     }
 
-    /// Whether it is worth finding to see if it is doubtful.
     pub fn is_doubtful(&self, search: &Search) -> bool {
-        (self.was_replaced || self.build_id.is_none() && search.is_newer(&self.path))
+        // Only such a one is worth finding before it is needed.
+        (self.was_replaced || self.build_id.is_none())
             && self.found(search).is_ok_and(|found| found.is_doubtful)
+    }
+
+    /// The files that its code is, or was, in.
+    pub fn files(&self, search: &Search) -> impl Iterator<Item = &PathBuf> {
+        let found = match self.found(search) {
+            Ok(Found { bytes: Bytes::File(file), .. }) => Some(file),
+            _ => None,
+        };
+        found.into_iter().chain(Some(&self.path).filter(|it| it.is_absolute()))
     }
 
     /// Says that what was found is not what ran.

@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use object::{Object, ReadCache};
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{LittleEndian, Object, ReadCache};
 
 use crate::perf_data::read::BuildId;
 use crate::perf_data::{CODE, KALLSYMS, KCORE};
@@ -107,6 +108,17 @@ fn own_vdso() -> Option<Vec<u8>> {
     Some(bytes)
 }
 
+/// How the releases begin that a vDSO may be of, as `6.12.`.
+fn linux_version(vdso: &Path) -> Option<String> {
+    let cache = ReadCache::new(open(vdso)?);
+    let file = ElfFile64::<LittleEndian, _>::parse(&cache).ok()?;
+    let notes =
+        file.elf_program_headers().iter().filter_map(|it| it.notes(LittleEndian, &cache).ok()?);
+    let note =
+        notes.flatten().flatten().find(|it| it.name() == b"Linux" && it.desc().len() == 4)?;
+    Some(format!("{}.{}.", note.desc()[2], note.desc()[1]))
+}
+
 impl Search {
     pub fn file(&self, path: &Path, id: Option<BuildId>) -> Result<Found, &'static str> {
         let sure = |path| Found { bytes: Bytes::File(path), is_doubtful: false };
@@ -120,10 +132,7 @@ impl Search {
             return Ok(sure(file));
         }
         if path == VDSO {
-            let fits =
-                |own: &Vec<u8>| id.map_or(self.ran_on_this_release(), |id| is_build(&own[..], id));
-            let own = own_vdso().filter(fits).ok_or(NOT_FOUND)?;
-            return Ok(Found { bytes: Bytes::Memory(own), is_doubtful: false });
+            return self.vdso(id).ok_or(NOT_FOUND);
         }
         if !path.is_absolute() || path == "//anon" {
             return Err(if path == VDSO_32 { NOT_FOUND } else { NO_FILE });
@@ -135,6 +144,23 @@ impl Search {
             Some(_) => Err(OTHER_BUILD),
             None => Ok(Found { is_doubtful: self.is_newer(path), ..sure(path.into()) }),
         }
+    }
+
+    /// That of this process, if it is the same. With `-z` or a pipe perf notes no build-id, and then
+    /// its cache may have one from a kernel of the same version.
+    fn vdso(&self, id: Option<BuildId>) -> Option<Found> {
+        let fits =
+            |own: &Vec<u8>| id.map_or(self.ran_on_this_release(), |id| is_build(&own[..], id));
+        if let Some(own) = own_vdso().filter(fits) {
+            return Some(Found { bytes: Bytes::Memory(own), is_doubtful: false });
+        }
+        let entries =
+            caches().filter_map(|cache| cache.join(VDSO).read_dir().ok()).flatten().flatten();
+        let files = entries.map(|entry| entry.path().join("vdso")).filter(|_| id.is_none());
+        let alike = files
+            .filter(|it| linux_version(it).is_some_and(|it| self.kernel_release.starts_with(&it)));
+        let newest = alike.max_by_key(|it| it.metadata().and_then(|it| it.modified()).ok())?;
+        Some(Found { bytes: Bytes::File(newest), is_doubtful: true })
     }
 
     /// Where a recording would have its own copy, wherever it has been moved to.
@@ -151,7 +177,7 @@ impl Search {
     }
 
     /// Whether the file was written, or put in its place, after the perf.data.
-    pub fn is_newer(&self, path: &Path) -> bool {
+    fn is_newer(&self, path: &Path) -> bool {
         let file = path.metadata().ok();
         let times = file.iter().flat_map(|it| [it.modified(), it.created()]).flatten();
         times.max().zip(self.finished).is_some_and(|(changed, finished)| changed > finished)

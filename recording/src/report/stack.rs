@@ -177,7 +177,9 @@ impl Stack {
             Some(index) => {
                 // What a jump skips may be a coroutine, which its first jump did not show to be one.
                 if transfer == Transfer::IndirectJump && returns(&self.frames[index]) {
-                    at.suspended.add(at.pid, self.frames[index..].into());
+                    let mut skipped = self.frames[index..].to_vec();
+                    skipped[0].returns_to = None;
+                    at.suspended.add(at.pid, skipped);
                 }
                 index
             }

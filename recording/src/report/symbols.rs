@@ -100,19 +100,22 @@ impl Symbols {
     }
 }
 
+/// Weak ones come first.
 fn each_symbol<'a>(
     file: &object::File<'a, impl ReadRef<'a>>,
     add: &mut impl FnMut(u64, Option<u64>, &[u8]),
 ) {
     // Without segments, all sections have the same addresses.
     let text = file.section_by_name(".text").filter(|_| file.segments().next().is_none());
-    for symbol in file.dynamic_symbols().chain(file.symbols()) {
+    let symbols = || file.dynamic_symbols().chain(file.symbols());
+    for symbol in symbols().filter(|it| it.is_weak()).chain(symbols().filter(|it| !it.is_weak())) {
         if symbol.kind() == SymbolKind::Text
             && !symbol.is_undefined()
             && text.as_ref().is_none_or(|text| symbol.section_index() == Some(text.index()))
             && let Ok(name) = symbol.name_bytes()
         {
-            add(symbol.address(), Some(symbol.size()).filter(|&size| size > 0), name);
+            let unversioned = name.split(|&it| it == b'@').next().unwrap_or(name);
+            add(symbol.address(), Some(symbol.size()).filter(|&size| size > 0), unversioned);
         }
     }
 }

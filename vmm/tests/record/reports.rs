@@ -1,5 +1,10 @@
 //! `ptvmm report`.
 
+mod code;
+mod files;
+mod packets;
+mod stacks;
+
 use std::fs::{self, File};
 use std::path::Path;
 
@@ -8,7 +13,25 @@ use serde_json::Value;
 use super::{guest, number, ptvmm_report, report, script};
 use crate::common::{Output, Vm};
 use crate::tracing::exactness::{assert_same, build_and_step};
-use crate::tracing::{Recording, on_host};
+use crate::tracing::{Recording, cc, on_host};
+
+/// Builds a program of `guest-tests/report/` into the guest's directory.
+fn build(vm: &Vm, source: &str, name: &str, options: &[&str]) {
+    on_host(cc(&format!("report/{source}.c"), &vm.dir().join(name)).args(options));
+}
+
+fn run_report(vm: &Vm, arguments: &[&str]) -> Output {
+    ptvmm_report(vm, arguments).output().unwrap().into()
+}
+
+/// How many instructions a report has in the functions whose names `fit`.
+fn instructions_in(report: &Value, fits: impl Fn(&str) -> bool) -> u64 {
+    let functions = report["functions"].as_array().unwrap().iter();
+    functions
+        .filter(|it| fits(it["name"].as_str().unwrap()))
+        .map(|it| number(&it["instructions"]))
+        .sum()
+}
 
 #[test]
 fn a_guests_own_files_are_decoded_in_either_format() {

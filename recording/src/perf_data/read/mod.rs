@@ -300,6 +300,9 @@ impl Parser {
                     if !has(PERF_AUX_FLAG_OVERWRITE) {
                         visit(Record::Announced(size), origin);
                     }
+                    if has(PERF_AUX_FLAG_PARTIAL) {
+                        visit(Record::Holes, origin);
+                    }
                     if !has(PERF_AUX_FLAG_TRUNCATED) {
                         return Some(());
                     }

@@ -70,6 +70,8 @@ pub enum Record<'a> {
     },
     /// The kernel has written so many bytes of trace for perf to save.
     Announced(u64),
+    /// Some of those have holes, where the processor ran a guest and could not trace.
+    Holes,
     /// A sample, with the trace that it carries.
     Sample(Option<Extent>),
     Map {
