@@ -17,7 +17,7 @@ prefix=$out/$name
 share=$prefix/share
 install -D --strip "$ptvmm" "$prefix/bin/ptvmm"
 mkdir -p "$share/doc/ptvmm" "$share/man/man1"
-cp -R README.md LICENSE docs "$share/doc/ptvmm"
+cp -R README.md CHANGELOG.md LICENSE docs "$share/doc/ptvmm"
 "$ptvmm" manual "$share/man/man1"
 gzip -9n "$share"/man/man1/*
 for completion in bash:bash-completion/completions/ptvmm zsh:zsh/vendor-completions/_ptvmm fish:fish/vendor_completions.d/ptvmm.fish; do

@@ -46,6 +46,8 @@ pub struct Board {
     pub ledger: Ledger,
     /// The host's unit, if it is the source of traces under KVM.
     pub host_pt: Option<HostPt>,
+    /// Whether it also serves the consumers that follow the guest's tasks and code.
+    pub records_with_host_pt: bool,
     pub observations: Arc<Observations>,
     pub pause: Arc<Pause>,
     pub sandbox: Sandbox,

@@ -100,6 +100,8 @@ pub struct Machine {
     pub trial: TrialPlan,
     /// A reset starts the guest again, and does not end the run.
     pub restarts: bool,
+    /// The host's PT also serves recordings, in which it gives neither switches nor code exactly.
+    pub records_with_host_pt: bool,
     switch: Switch,
     outcome: Receiver<Outcome>,
 }
@@ -137,6 +139,7 @@ impl Machine {
             sandbox: Sandbox::default(),
             trial: TrialPlan::default(),
             restarts: false,
+            records_with_host_pt: false,
             switch,
             outcome,
         })
@@ -223,6 +226,7 @@ impl Machine {
             processor: self.processor,
             ledger,
             host_pt: self.host_pt,
+            records_with_host_pt: self.records_with_host_pt,
             observations,
             pause: Arc::default(),
             sandbox: self.sandbox,

@@ -33,6 +33,7 @@ pub struct Observing {
     /// The software CPU has yet to hear of a refresh, and whether that changed the wishes.
     untold: Option<bool>,
     vcpu: u8,
+    records_with_host_pt: bool,
     /// The guest runs a guest of its own, whose memory the observers cannot read.
     is_nested: bool,
     /// The branches that led to that, until it exits.
@@ -49,6 +50,7 @@ impl Observing {
             is_nested: false,
             before_entry: None,
             vcpu,
+            records_with_host_pt: board.records_with_host_pt,
         }
     }
 
@@ -127,7 +129,8 @@ impl Observing {
 
     /// Whether the host's PT will not do as the source.
     pub fn needs_software_cpu(&self) -> bool {
-        self.posts.iter().any(|post| post.wishes.software_cpu)
+        let needs = |it: &Wishes| it.software_cpu || it.code && !self.records_with_host_pt;
+        self.posts.iter().any(|post| needs(&post.wishes))
     }
 
     /// None while a nested guest runs, whose addresses may be those of probes.

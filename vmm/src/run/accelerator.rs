@@ -43,7 +43,10 @@ pub fn choose(machine: &mut Machine, options: &RunOptions) -> Result<(), Error> 
     }
     match options.trace_source {
         TraceSource::Emulated => {}
-        TraceSource::Host => machine.use_host_pt()?,
+        TraceSource::Host => {
+            machine.use_host_pt()?;
+            machine.records_with_host_pt = true;
+        }
         TraceSource::Auto => {
             if let Some(error) = machine.use_host_pt().err().filter(|_| options.verbose) {
                 text::report(&format!(

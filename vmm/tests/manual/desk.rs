@@ -15,13 +15,12 @@ use crate::install::kernels::build_tree;
 use crate::tenant::disks;
 
 /// For placeholders, for other machines, and for places that are not the test's.
-const STAND_INS: [(&str, &str); 9] = [
+const STAND_INS: [(&str, &str); 8] = [
     ("--kernel K", "--kernel ~/linux"),
     ("--package NAME", "--package curl"),
     ("SOCKET", "vm.sock"),
     ("ssh host ", ""),
     ("/run/ptvmm/web/api", "vm.sock"),
-    ("/var/tmp", "'\"$PWD\"'"),
     ("ptvmm image clean", "XDG_CACHE_HOME=$PWD/spare ptvmm image clean"),
     ("curl --", "curl --fail --"),
     ("| less", "| wc"),

@@ -46,6 +46,15 @@ fn a_trace_is_exact() {
     assert_exact_inside(inner(&[], &[]), &["page_fault", "signal"]);
 }
 
+#[test]
+fn by_default_a_recording_comes_from_the_software_cpu() {
+    let vm = Vm::new().nested(&[], &[]).arg("--stats=stats").arg("--record=trace").time_limit(600);
+    vm.run(&["true"]).success();
+    let stats = vm.stats();
+    assert!(stats["trace_source"] == "host" && stats["handovers"].as_u64() > Some(0), "{stats}");
+    assert_eq!(report(&vm, "trace")["decode_errors"], 0);
+}
+
 fn every_trace_is_exact(kernel: &str) {
     let vm = inner(&["--kernel", kernel, "--cpus=2"], &[]).kernel(kernel).arg("--cpus=2");
     assert_exact_inside(vm, &[&PROGRAMS[..], &["recursion_32"]].concat());
