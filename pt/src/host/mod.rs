@@ -73,7 +73,6 @@ impl Rewriter {
                     break;
                 }
                 self.follower.lose(Cause::HardwareOverflow);
-                reader = reader.continued(&reader.rest()[1..]);
             }
             let parsed = self.unread.len() - reader.rest().len();
             self.reader = reader.continued(&[]);
