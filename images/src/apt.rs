@@ -10,9 +10,10 @@ use std::time::Duration;
 use crate::cache::Builder;
 use crate::error::{Doing, Error, Result};
 use crate::progress::Progress;
+use crate::sources::Suite;
 
 /// Older lists are fetched again before use.
-const LIST_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
+pub(crate) const LIST_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
 const LIBC: &str = "libc6";
 
@@ -31,34 +32,76 @@ pub(crate) struct Apt<'a> {
     goal: String,
     state: PathBuf,
     scratch: PathBuf,
+    /// Whether the sources are the machine's own.
+    pub is_own: bool,
     /// What apt said when it fetched the lists, if it has done so in this build.
     update_diagnostics: Option<String>,
 }
 
 impl<'a> Apt<'a> {
     pub fn new(builder: &'a Builder<'a>, goal: &str) -> Result<Self> {
-        let (state, scratch) = (builder.apt_directory(), builder.scratch("apt")?);
+        Self::in_directory(builder, goal, builder.apt_directory(), true)
+    }
+
+    /// With that suite as its only source. The machine's proxies still apply.
+    pub fn for_suite(builder: &'a Builder<'a>, goal: &str, suite: &Suite) -> Result<Self> {
+        let apt =
+            Self::in_directory(builder, goal, builder.apt_directory().join(suite.name), false)?;
+        let (Suite { name, mirror, .. }, keyring) = (suite, suite.keyring.display());
+        let source = format!(
+            "Types: deb\nURIs: {mirror}\nSuites: {name}\nComponents: main\nArchitectures: amd64\n\
+             Signed-By: {keyring}\n"
+        );
+        let [parts, empty] = ["sources", "empty"].map(|it| apt.scratch.join(it));
+        [&parts, &empty]
+            .into_iter()
+            .try_for_each(fs::create_dir)
+            .and_then(|()| fs::write(parts.join("debian.sources"), source))
+            .doing("write in", &apt.scratch)?;
+        Ok(apt)
+    }
+
+    fn in_directory(
+        builder: &'a Builder<'a>,
+        goal: &str,
+        state: PathBuf,
+        is_own: bool,
+    ) -> Result<Self> {
+        let scratch = builder.scratch("apt")?;
         for directory in [state.join("lists/partial"), scratch.join("archives/partial")] {
             fs::create_dir_all(&directory).doing("create", &directory)?;
         }
         let config = scratch.join("apt.conf");
         fs::write(&config, include_str!("apt.conf")).doing("write", &config)?;
-        Ok(Self { builder, goal: goal.into(), state, scratch, update_diagnostics: None })
+        Ok(Self { builder, goal: goal.into(), state, scratch, is_own, update_diagnostics: None })
     }
 
     /// Runs `task` on usable lists. If it fails on lists from an earlier build, which may name files
     /// that the archive has since dropped, it gets a second try on new ones.
     pub fn with_lists<T>(&mut self, task: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        Ok(self.find(|apt| task(apt).map(Some))?.expect("the task gives something or fails"))
+    }
+
+    /// Likewise, for a task that may find nothing in them.
+    pub fn find<T>(&mut self, task: impl Fn(&Self) -> Result<Option<T>>) -> Result<Option<T>> {
         let updated = self.stamp().metadata().and_then(|stamp| stamp.modified());
         let age = updated.ok().and_then(|time| time.elapsed().ok());
         if age.is_some_and(|age| age < LIST_LIFETIME) {
             match task(self) {
-                Err(_) if self.update_diagnostics.is_none() => {}
+                Err(_) | Ok(None) if self.update_diagnostics.is_none() => {}
                 result => return result,
             }
         }
         self.update()?;
         task(self)
+    }
+
+    /// Where the sources get Debian's main archive from, if they do.
+    pub fn debian_mirror(&self) -> Result<Option<String>> {
+        let (mut command, mut mirror) = (self.command("apt-get"), None);
+        command.args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]);
+        self.run(&mut command, |line| _ = mirror.get_or_insert_with(|| line.to_owned()))?;
+        Ok(mirror)
     }
 
     /// The names of all packages that start with `prefix`.
@@ -92,6 +135,7 @@ impl<'a> Apt<'a> {
         let progress = Progress::bar(&format!("Unpacking {}", self.goal));
         for (index, deb) in debs.iter().enumerate() {
             self.run(Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root), |_| {})?;
+            fs::remove_file(deb).doing("remove", deb)?;
             progress.set_percent(((index + 1) * 100 / debs.len()) as u64);
         }
         Ok(())
@@ -133,12 +177,20 @@ impl<'a> Apt<'a> {
     fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.arg("--config-file").arg(self.scratch.join("apt.conf"));
-        for (option, path) in [
+        let other_sources = [
+            ("Dir::Etc::SourceList=", "/dev/null".into()),
+            ("Dir::Etc::SourceParts=", self.scratch.join("sources")),
+            ("Dir::Etc::Preferences=", "/dev/null".into()),
+            ("Dir::Etc::PreferencesParts=", self.scratch.join("empty")),
+            ("APT::Default-Release=", PathBuf::new()),
+        ];
+        let places = [
             ("Dir::State::lists=", self.state.join("lists")),
             ("Dir::State::extended_states=", self.scratch.join("extended_states")),
             ("Dir::Log=", self.scratch.clone()),
             ("Dir::Cache=", self.scratch.clone()),
-        ] {
+        ];
+        for (option, path) in other_sources.into_iter().filter(|_| !self.is_own).chain(places) {
             let mut setting = OsString::from(option);
             setting.push(path);
             command.arg("--option").arg(setting);

@@ -5,6 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use crate::apt::LIST_LIFETIME;
 use crate::error::{Doing, Error, Result};
 use crate::progress::Progress;
 
@@ -111,6 +112,22 @@ impl Cache {
         let builder = self.builder()?;
         let mut directories = Kind::ALL.map(Kind::name).into_iter().chain([APT]);
         directories.try_for_each(|name| builder.discard(&self.root.join(name)))
+    }
+
+    /// Whether a search for this has failed within a day, so that a run need not start apt again.
+    pub(crate) fn is_known_absent(&self, name: &str) -> bool {
+        let noted = self.absence(name).metadata().and_then(|it| it.modified());
+        noted.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < LIST_LIFETIME))
+    }
+
+    pub(crate) fn note_absent(&self, name: &str) {
+        // Without the note, the next run only searches again.
+        _ = fs::create_dir_all(self.root.join(APT))
+            .and_then(|()| fs::write(self.absence(name), "\n"));
+    }
+
+    fn absence(&self, name: &str) -> PathBuf {
+        self.root.join(APT).join(format!("no-{name}"))
     }
 
     pub(crate) fn entries_of(&self, kind: Kind) -> Result<Vec<Entry>> {

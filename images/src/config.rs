@@ -30,10 +30,10 @@ mod tests {
     fn only_what_the_purpose_needs_is_missed() {
         let config = KERNEL_CONFIG
             .replace("CONFIG_ACPI=y", "# CONFIG_ACPI is not set")
-            .replace("CONFIG_PCI=y", "")
+            .replace("CONFIG_UNIX=y", "")
             .replace("CONFIG_VIRTIO_FS=y", "CONFIG_VIRTIO_FS=m")
             .replace("CONFIG_SMP=y", "");
         assert_eq!(missing(&config, Purpose::Boot), ["CONFIG_ACPI"]);
-        assert_eq!(missing(&config, Purpose::Command), ["CONFIG_ACPI", "CONFIG_PCI"]);
+        assert_eq!(missing(&config, Purpose::Command), ["CONFIG_ACPI", "CONFIG_UNIX"]);
     }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::distribution::{Package, install_command};
+
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 /// Why a kernel or a package could not be had.
@@ -22,10 +24,21 @@ pub enum Error {
     Tool { action: String, diagnostics: String },
     #[error("{0:?} is not the name of a Debian package")]
     PackageName(String),
+    #[error("no cloud kernel {wanted} is on offer; pass --kernel with {choices}")]
+    NoSuchVersion { wanted: String, choices: String, source: Option<Box<Error>> },
+    #[error("there is no kernel to boot.\nDebian's: {0}\nThis host's: {1}")]
+    NoKernel(Box<Error>, Box<Error>),
+    #[error("{0}")]
+    HostKernel(String),
     #[error(
-        "this machine's apt sources have no cloud kernel {wanted}; pass --kernel with {choices}"
+        "Debian no longer offers the modules of Linux {0}, which has no {1} built in; choose another --kernel"
     )]
-    NoSuchVersion { wanted: String, choices: String },
+    NoModules(String, String),
+    #[error(
+        "Debian's perf cannot be fetched; {}, or give --perf the program",
+        install_command(Package::Perf)
+    )]
+    NoPerf { source: Option<Box<Error>> },
     #[error("{} is not a usable kernel: {problem}", path.display())]
     BadKernel { path: PathBuf, problem: String },
     #[error("{} is not a usable kernel module: {problem}", path.display())]
@@ -36,11 +49,11 @@ pub enum Error {
     MissingOptions { path: PathBuf, options: Vec<&'static str> },
 }
 
-fn without_apt(goal: &str) -> &'static str {
+fn without_apt(goal: &str) -> String {
     match goal {
-        "perf" => "install it, or give --perf the program",
-        _ if goal.starts_with("Linux ") => "give --kernel a bzImage or a build tree",
-        _ => "install it in your distribution's way",
+        "perf" => format!("{}, or give --perf the program", install_command(Package::Perf)),
+        _ if goal.starts_with("Linux ") => "give --kernel a bzImage or a build tree".into(),
+        _ => "install it in your distribution's way".into(),
     }
 }
 

@@ -10,7 +10,10 @@ use crate::error::Result;
 use crate::modules::Module;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/ptvmm-init"));
-/// The kernel suite of `ptvmm test`, a static program.
+/// The path and the contents of each shared library that the init and the suite need, if any.
+const LIBRARIES: &[(&str, &[u8])] =
+    include!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/libraries.rs"));
+/// The kernel suite of `ptvmm test`.
 pub const SUITE: &[u8] = include_bytes!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/ptvmm-suite"));
 
 /// An uncompressed initramfs in the making.
@@ -27,17 +30,14 @@ impl Initramfs {
     }
 
     fn with(init: &[u8]) -> Self {
-        Self {
-            start: minimal_initramfs(init),
-            files: Archive::default(),
-            directories: HashSet::new(),
-        }
+        Self { start: with_libraries(init), files: Archive::default(), directories: HashSet::new() }
     }
 
     /// With an init that loads `kernel`'s drivers for ptvmm's devices, and starts the system on the first disk.
     pub fn for_disk(kernel: &Kernel) -> Result<Self> {
         const DRIVERS: [&str; 7] =
             ["virtio_pci", "virtio_blk", "virtio_net", "virtio_rng", "virtiofs", "button", "evdev"];
+        kernel.require_modules(&["virtio_blk"])?;
         let mut initramfs = Self::with(INIT);
         initramfs.add_modules(kernel, &DRIVERS)?;
         initramfs.add(protocol::BOOT_FROM_DISK, &[]);
@@ -88,7 +88,15 @@ pub(crate) fn archive_modules_from(first: usize, modules: &[Module]) -> Vec<u8> 
 pub(crate) fn with_init(archived_modules: &[u8]) -> Vec<u8> {
     let mut archive = Archive::default();
     archive.directory(protocol::MODULE_DIRECTORY);
-    [&minimal_initramfs(INIT), &archive.into_bytes(), archived_modules].concat()
+    [&with_libraries(INIT), &archive.into_bytes(), archived_modules].concat()
+}
+
+fn with_libraries(init: &[u8]) -> Vec<u8> {
+    let mut archive = Archive::default();
+    let directory = LIBRARIES.first().and_then(|it| it.0.rsplit_once('/'));
+    directory.inspect(|it| archive.directory(it.0));
+    LIBRARIES.iter().for_each(|(path, contents)| archive.file(path, 0o755, contents));
+    [minimal_initramfs(init), archive.into_bytes()].concat()
 }
 
 /// An uncompressed initramfs that holds a static program as `/init`, and a console for it.

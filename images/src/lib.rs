@@ -1,7 +1,7 @@
 //! Kernels, the initramfs and Debian packages, kept in the user's cache directory.
 //!
-//! Nothing here needs root or installs anything. Packages come through the machine's own apt
-//! configuration, and apt runs only when the cache lacks something.
+//! Nothing here needs root or installs anything. Packages come through the machine's own apt,
+//! which runs only when the cache lacks something.
 //!
 //! ```no_run
 //! use ptvmm_images::{Cache, KernelChoice};
@@ -19,6 +19,7 @@ mod bzimage;
 mod cache;
 mod compression;
 mod config;
+mod distribution;
 mod error;
 mod initramfs;
 mod kernel;
@@ -28,6 +29,7 @@ mod packages;
 mod perf;
 mod progress;
 mod release;
+mod sources;
 
 pub use cache::{Cache, Entry, Kind};
 pub use config::{KERNEL_CONFIG, Purpose};
@@ -35,4 +37,4 @@ pub use error::Error;
 pub use initramfs::{Initramfs, SUITE, minimal_initramfs};
 pub use kernel::{Kernel, KernelChoice};
 pub use kmod::ModuleDirectory;
-pub use packages::Packages;
+pub use packages::{LOADER, Packages};

@@ -14,12 +14,13 @@ use crate::compression::Compression;
 use crate::error::{Doing, Error, Result};
 
 /// The console comes before the file systems, so that its port opens while they load.
-const DRIVERS: [(&str, &str); 4] = [
+const DRIVERS: [(&str, &str); 3] = [
     ("virtio_pci", "CONFIG_VIRTIO_PCI"),
     ("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
     ("virtiofs", "CONFIG_VIRTIO_FS"),
-    ("overlay", "CONFIG_OVERLAY_FS"),
 ];
+/// Only `--overlay` needs it, and says so if it is missing.
+const OVERLAY: &str = "overlay";
 const BUILT_IN_LIST: &str = "modules.builtin";
 const MODULE_LIST: &str = "modules.order";
 
@@ -40,6 +41,9 @@ pub(crate) fn needed(directory: &Path) -> Result<Vec<Module>> {
             return Err(Error::MissingDriver { path: directory.into(), option });
         }
         loader.add(name)?;
+    }
+    if loader.files.contains_key(OVERLAY) {
+        loader.add(OVERLAY)?;
     }
     Ok(loader.modules)
 }

@@ -10,6 +10,9 @@ use crate::error::{Error, Result};
 const LIBRARY_DIRECTORIES: [&str; 3] =
     ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib"];
 
+/// Where every program looks for its dynamic loader.
+pub const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+
 /// A tree that holds some packages, and their dependencies. It is the same whatever the machine has installed.
 #[derive(Clone, Debug)]
 pub struct Packages {
@@ -68,6 +71,12 @@ impl Packages {
     pub fn library_path(&self) -> std::ffi::OsString {
         let directories = LIBRARY_DIRECTORIES.map(|name| self.root.join(name).into_os_string());
         directories.join(":".as_ref())
+    }
+
+    /// The dynamic loader of its programs: its own if it has a C library, and else the machine's.
+    pub fn loader(&self) -> PathBuf {
+        let own = self.path(LIBRARY_DIRECTORIES[0]).join("ld-linux-x86-64.so.2");
+        if own.exists() { own } else { LOADER.into() }
     }
 
     /// A command that runs `/usr/bin/PROGRAM` with the tree's libraries.

@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use crate::Packages;
-use crate::apt::{Apt, Dependencies};
+use crate::apt::Dependencies;
 use crate::cache::{Cache, Kind};
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Error, Result};
+use crate::{Packages, sources};
 
+const PACKAGE: &str = "linux-perf";
 const LAUNCHER_DIRECTORY: &str = "launcher";
 
 impl Cache {
@@ -21,9 +22,25 @@ impl Cache {
 
     /// A directory for `PATH` that holds only `perf`, which runs Debian's with its libraries.
     pub fn perf_directory(&self) -> Result<PathBuf> {
-        let root = self.get_or_build(Kind::Perf, "linux-perf", |builder, root| {
-            let mut apt = Apt::new(builder, "perf")?;
-            apt.with_lists(|apt| apt.unpack(&["linux-perf"], Dependencies::AllButLibc, root))?;
+        if self.entries_of(Kind::Perf)?.is_empty() && self.is_known_absent("perf") {
+            return Err(Error::NoPerf { source: None });
+        }
+        self.fetch_perf()
+    }
+
+    /// Likewise, even if the last try has failed.
+    pub fn fetch_perf(&self) -> Result<PathBuf> {
+        let root = self.get_or_build(Kind::Perf, PACKAGE, |builder, root| {
+            let found = sources::search(builder, "perf", &["stable"], |apt| {
+                let dependencies =
+                    if apt.is_own { Dependencies::AllButLibc } else { Dependencies::All };
+                let is_offered = apt.names("linux-")?.iter().any(|it| it == PACKAGE);
+                is_offered.then(|| apt.unpack(&[PACKAGE], dependencies, root)).transpose()
+            });
+            found?.map_err(|failure| {
+                self.note_absent("perf");
+                Error::NoPerf { source: failure.map(Box::new) }
+            })?;
             let directory = root.join(LAUNCHER_DIRECTORY);
             let launcher = directory.join("perf");
             fs::create_dir(&directory)

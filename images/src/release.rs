@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-pub(crate) const PACKAGE_PREFIX: &str = "linux-image-";
+const PACKAGE_PREFIX: &str = "linux-image-";
 
 /// The release in the name of a cloud kernel's package. Metapackages have none.
 pub(crate) fn of_package(name: &str) -> Option<&str> {

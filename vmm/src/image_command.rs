@@ -16,8 +16,8 @@ pub enum ImageCommand {
         /// Prepare this kernel instead (repeatable)
         #[arg(long = "kernel", value_name = "FILE|DIR|VERSION")]
         kernels: Vec<OsString>,
-        /// Unpack this Debian package instead, with the dependencies that the host lacks
-        /// (repeatable; all go into one tree)
+        /// Unpack this Debian package instead, with its dependencies (repeatable; all go into
+        /// one tree)
         #[arg(long = "package", value_name = "NAME")]
         packages: Vec<String>,
     },
@@ -71,7 +71,7 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
         paths.push(kernel.path().to_owned());
     }
     if is_default {
-        paths.push(cache.perf_directory()?.join("perf"));
+        paths.push(cache.fetch_perf()?.join("perf"));
     }
     if !packages.is_empty() {
         let names: Vec<_> = packages.iter().map(String::as_str).collect();

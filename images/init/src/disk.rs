@@ -62,18 +62,17 @@ pub fn boot() -> Result<()> {
         _ = fs::create_dir(Path::new(NEW_ROOT).join(directory));
     }
     rustix::mount::mount_move("/proc", format!("{NEW_ROOT}/proc")).doing("move /proc")?;
-    mounts::switch_root().doing("switch to the disk")?;
-    let has_any = |files: &&[&str]| files.iter().any(|file| Path::new(file).exists());
-    if !BUTTON_HANDLERS.iter().any(|handler| handler.iter().all(has_any)) {
-        // The @ keeps systemd from waiting for it at the end.
-        _ = Command::new("/proc/self/exe")
-            .arg0("@ptvmm-init")
-            .arg(WATCH)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
-    }
+    mounts::move_early_mounts().doing("move /dev and /sys")?;
+    // It starts here, where any libraries of this program are. The @ keeps systemd from waiting for it.
+    _ = Command::new("/init")
+        .arg0("@ptvmm-init")
+        .arg(WATCH)
+        .current_dir(NEW_ROOT)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn();
+    mounts::enter_new_root().doing("switch to the disk")?;
     Err(Command::new(init).args(std::env::args_os().skip(1)).exec())
         .doing(format_args!("start {init}"))
 }
@@ -81,6 +80,11 @@ pub fn boot() -> Result<()> {
 /// For a system that would ignore the button. It is the machine's only input device.
 pub fn watch_power_button() {
     const EVENT_SIZE: usize = 24;
+    let has_any = |files: &&[&str]| files.iter().any(|file| Path::new(file).exists());
+    let has_handler = || BUTTON_HANDLERS.iter().any(|handler| handler.iter().all(has_any));
+    if rustix::process::chroot(".").is_err() || has_handler() {
+        return;
+    }
     if let Ok(mut button) = File::open("/dev/input/event0") {
         while button.read_exact(&mut [0; EVENT_SIZE]).is_ok()
             && !Command::new("/sbin/poweroff").status().is_ok_and(|status| status.success())

@@ -84,15 +84,11 @@ pub fn sync() {
     SHARES.get().into_iter().flatten().for_each(coherence::report_finished);
 }
 
-pub fn switch_root() -> rustix::io::Result<()> {
-    move_early_mounts().and_then(|()| enter_new_root())
-}
-
-fn move_early_mounts() -> rustix::io::Result<()> {
+pub fn move_early_mounts() -> rustix::io::Result<()> {
     ["/dev", "/sys"].into_iter().try_for_each(|it| mount_move(it, format!("{NEW_ROOT}{it}")))
 }
 
-fn enter_new_root() -> rustix::io::Result<()> {
+pub fn enter_new_root() -> rustix::io::Result<()> {
     rustix::process::chdir(NEW_ROOT)?;
     mount_move(".", "/")?;
     rustix::process::chroot(".")

@@ -62,15 +62,6 @@ fn decompress(compression: Compression, from: &Path, to: &Path) -> Result<()> {
     if is_bzimage { unpack_bzimage(from, to, to) } else { Ok(()) }
 }
 
-/// The file of the kernel that the host runs, where distributions install it.
-pub(super) fn running() -> Option<PathBuf> {
-    let uname = rustix::system::uname();
-    let release = uname.release().to_str().ok()?;
-    let candidates =
-        [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
-    candidates.into_iter().map(PathBuf::from).find(|path| path.exists())
-}
-
 /// Looks in the kernel's build tree, then by its release: beside its `boot` directory, on the host,
 /// and in the cache.
 pub(super) fn module_directory(cache: &Cache, kernel: &Path) -> Result<Option<PathBuf>> {

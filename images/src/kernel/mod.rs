@@ -1,5 +1,6 @@
 //! The kernel that `--kernel` names.
 
+mod default;
 mod local;
 mod packaged;
 
@@ -60,14 +61,7 @@ impl Cache {
         match choice {
             KernelChoice::Version(version) => packaged::get(self, version),
             KernelChoice::Path(path) => local::get(self, path),
-            KernelChoice::Default => {
-                match (packaged::get(self, KernelChoice::DEFAULT_VERSIONS[0]), local::running()) {
-                    (Err(Error::NoApt(_) | Error::NoSuchVersion { .. }), Some(path)) => {
-                        local::get(self, &path)
-                    }
-                    (result, _) => result,
-                }
-            }
+            KernelChoice::Default => default::get(self),
         }
     }
 }
@@ -100,6 +94,7 @@ impl Kernel {
     /// What to append to the [`initramfs`](Self::initramfs), for its init to load these drivers too.
     pub fn further_drivers(&self, names: &[&str]) -> Result<Vec<u8>> {
         const AFTER_THE_OTHERS: usize = 500;
+        self.require_modules(names)?;
         Ok(initramfs::archive_modules_from(AFTER_THE_OTHERS, &self.modules(names)?))
     }
 
@@ -107,8 +102,9 @@ impl Kernel {
     pub fn check_config(&self, purpose: Purpose) -> Result<()> {
         let name =
             self.original.file_name().and_then(|name| name.to_str()?.strip_prefix("vmlinuz-"));
-        let installed =
-            name.map(|release| self.original.with_file_name(format!("config-{release}")));
+        let installed = name.map(|release| format!("config-{release}"));
+        let installed = installed.or(self.original.ends_with("vmlinuz").then(|| "config".into()));
+        let installed = installed.map(|name| self.original.with_file_name(name));
         let mut files = local::tree_of(&self.original)
             .map(|tree| tree.join(".config"))
             .into_iter()
@@ -130,6 +126,19 @@ impl Kernel {
             .map(|it| tree.join(it))
             .into_iter()
             .find(|it| it.is_file())
+    }
+
+    /// Fails for a packaged kernel that has come without its modules, among which are `names`.
+    pub(crate) fn require_modules(&self, names: &[&str]) -> Result<()> {
+        match packaged::release(&self.original) {
+            Some(release)
+                if matches!(self.modules, Modules::Archived(_))
+                    && self.module_directory()?.is_none() =>
+            {
+                Err(Error::NoModules(release.into(), names.join(" or ")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Those of the modules `names` that it has, and what they need, in the order to load them.

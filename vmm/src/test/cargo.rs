@@ -1,18 +1,15 @@
 //! The initramfs for each kind of test.
 
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use images::{Cache, Initramfs, Kernel};
+use images::{Cache, Initramfs, Kernel, LOADER, Packages};
 use suite::Cargo;
 
 use crate::error::Error;
 use crate::host::programs;
 use crate::{session, text};
-
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 
 /// `perf` is the one that the user has named.
 pub fn pack(
@@ -34,26 +31,26 @@ pub fn pack(
             }
         }
         Cargo::Perf => {
-            if let Some((perf, library_path)) =
+            if let Some((perf, package)) =
                 find_perf(perf.map(Path::to_owned).or_else(|| kernel.perf()), cache)?
             {
-                add_program(&mut initramfs, &perf, library_path)?;
+                add_program(&mut initramfs, &perf, package)?;
             }
         }
     }
     Ok(initramfs.into_bytes())
 }
 
-/// The program, and where to look first for its libraries.
+/// The program, and the tree that has its libraries, if it has one.
 fn find_perf(
     named: Option<PathBuf>,
     cache: &Cache,
-) -> Result<Option<(PathBuf, Option<OsString>)>, Error> {
+) -> Result<Option<(PathBuf, Option<Packages>)>, Error> {
     if let Some(named) = named {
         return Ok(Some((programs::program(&named).ok_or(session::Error::Perf(named))?, None)));
     }
     Ok(match (cache.perf_package(), programs::perf()) {
-        (Ok(package), _) => Some((package.path("usr/bin/perf"), Some(package.library_path()))),
+        (Ok(package), _) => Some((package.path("usr/bin/perf"), Some(package))),
         (Err(_), Some(perf)) => Some((perf, None)),
         (Err(error), None) => {
             text::report(&format!("there is no perf to test with: {error}"));
@@ -65,14 +62,15 @@ fn find_perf(
 fn add_program(
     initramfs: &mut Initramfs,
     perf: &Path,
-    library_path: Option<OsString>,
+    package: Option<Packages>,
 ) -> Result<(), Error> {
     initramfs.add(suite::PERF, &read(perf)?);
-    let mut list = Command::new(LOADER);
-    list.envs(library_path.map(|path| ("LD_LIBRARY_PATH", path))).arg("--list").arg(perf);
+    let loader = package.as_ref().map_or(LOADER.into(), Packages::loader);
+    let mut list = Command::new(&loader);
+    list.envs(package.map(|it| ("LD_LIBRARY_PATH", it.library_path()))).arg("--list").arg(perf);
     // A static program has no list, and needs none.
     let Ok(listing) = list.output() else { return Ok(()) };
-    initramfs.add(LOADER, &read(Path::new(LOADER))?);
+    initramfs.add(LOADER, &read(&loader)?);
     for line in String::from_utf8_lossy(&listing.stdout).lines() {
         if let Some((name, rest)) = line.trim().split_once(" => ")
             && let Some((path, _address)) = rest.rsplit_once(" (")
