@@ -74,6 +74,7 @@ pub fn observe(image: &[u8], directory: &Path) {
         ledger,
         kernel: known,
         confine,
+        warn: |_| {},
     };
     let observatory = Observatory::new(plan, machine, Phase::During).unwrap();
     let mut observer = Observer::new(observatory.clone(), 0);
@@ -102,8 +103,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let named = [
         ("current_task", 0),
         ("__start_orc_unwind_ip", 0x40),
-        ("__stop_orc_unwind_ip", 0x48),
         ("__start_orc_unwind", 0x48),
+        ("__stop_orc_unwind", 0x54),
         ("schedule", 0x100),
         ("__per_cpu_offset", OBJECTS),
         ("modules", OBJECTS + 8),

@@ -9,7 +9,7 @@ use x86::{PAGE_SIZE, VcpuState};
 use crate::Machine;
 use crate::code::{CodeFile, CodeFiles, Contents, HostFiles, Version};
 use crate::guest::{
-    Inode, KERNEL_MAP, KnownKernel, Linux, Memory, Ram, Space, Task, is_kernel_address,
+    Inode, KERNEL_MAP, KnownKernel, Linux, Memory, Ram, Space, Task, is_kernel_address, unknown,
 };
 use crate::history::History;
 use crate::note::{Fact, Note, PAGE, Page, TAIL};
@@ -44,6 +44,8 @@ struct Seen {
 pub struct Catalogue {
     ram: Arc<dyn Ram>,
     known: KnownKernel,
+    /// Used once, since a guest can reboot at will.
+    warn: Option<fn(&str)>,
     /// Absent until it has been looked for.
     linux: Option<Option<Arc<Linux>>>,
     lasting: Vec<Note>,
@@ -80,6 +82,7 @@ impl Catalogue {
         Self {
             ram: machine.ram.clone(),
             known: machine.kernel.clone(),
+            warn: Some(machine.warn),
             linux: None,
             lasting,
             modules,
@@ -110,6 +113,11 @@ impl Catalogue {
                     kallsyms,
                     vdso: linux.vdso().map(Arc::from),
                 });
+            }
+            let lacks = unknown::describe(linux.as_deref(), &*self.ram, state);
+            if !lacks.is_empty() {
+                self.warn.take().inspect(|warn| lacks.iter().for_each(|lack| warn(lack)));
+                self.publish_lasting(Fact::Unknown((lacks.join("\n") + "\n").into()));
             }
             self.linux = Some(linux);
         }
@@ -229,7 +237,7 @@ impl Catalogue {
         let linux = self.linux.as_ref().and_then(Option::as_ref);
         let cached = linux
             .filter(|_| pid.is_some())
-            .and_then(|it| it.file_behind(physical, &mut bytes[..PAGE]));
+            .and_then(|it| it.file_behind(address, physical, &mut bytes[..PAGE]));
         let seen = self.seen(pid, address);
         let unchanged =
             seen.filter(|it| it.cached == cached && it.version.bytes()[..PAGE] == bytes[..PAGE]);

@@ -54,7 +54,7 @@ impl History {
                 let running = self.running.values_mut().find(|it| it.tid == task.tid);
                 running.map(|it| *it = task).is_some()
             }
-            Fact::Kernel { .. } | Fact::ModuleSymbols(_) => false,
+            Fact::Kernel { .. } | Fact::ModuleSymbols(_) | Fact::Unknown(_) => false,
         };
         if outdates {
             self.horizon = self.horizon.max(note.tsc);

@@ -40,6 +40,8 @@ pub enum Fact {
         vdso: Option<Arc<[u8]>>,
     },
     ModuleSymbols(Arc<str>),
+    /// What could not be learnt of the kernel, a line for each.
+    Unknown(Arc<str>),
     /// The kernel's pages have no process.
     Code {
         pid: Option<u32>,

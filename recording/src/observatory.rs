@@ -57,6 +57,8 @@ pub struct Machine {
     pub kernel: KnownKernel,
     /// Limits what the writers can do.
     pub confine: Confine,
+    /// Tells the user what a recording will lack.
+    pub warn: fn(&str),
 }
 
 /// How far the guest has come with its command. One without a command is always at it.

@@ -59,6 +59,7 @@ enum Message<'a> {
     CodeInFile { tsc: u64, pid: u32, address: u64, id: u64, bytes: Cow<'a, [u8]>, file: InFile<'a> },
     Patch { tsc: u64, pid: Option<u32>, address: u64, range: Range<u16>, bytes: Cow<'a, [u8]> },
     Comm { tsc: u64, pid: u32, tid: u32, name: Cow<'a, str>, is_exec: bool },
+    Unknown(Cow<'a, str>),
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -84,6 +85,7 @@ impl<'a> Message<'a> {
                     vdso: vdso.as_deref().map(Cow::Borrowed),
                 },
                 Fact::ModuleSymbols(ref listing) => Self::ModuleSymbols(Cow::Borrowed(listing)),
+                Fact::Unknown(ref lines) => Self::Unknown(Cow::Borrowed(lines)),
                 Fact::Code { pid, address, ref page } => {
                     let (id, bytes) = (page.id, Cow::Borrowed(&*page.bytes));
                     match pid.zip(page.file.as_ref()) {
@@ -135,6 +137,7 @@ impl<'a> Message<'a> {
                 )
             }
             Self::ModuleSymbols(listing) => note(0, Fact::ModuleSymbols(listing.into())),
+            Self::Unknown(lines) => note(0, Fact::Unknown(lines.into())),
             Self::Code { tsc, pid, address, id, bytes }
                 if bytes.len() == PAGE + TAIL && is_page(address) =>
             {

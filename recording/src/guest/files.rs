@@ -45,21 +45,32 @@ impl Linux {
         base.zip(self.page_size.filter(|&size| size != 0))
     }
 
-    /// The file that a physical page caches, and the page's offset there. A process's own copy of such a page
+    /// The file that the `physical` page at `address` caches, and its offset there. A process's own copy of such a page
     /// counts too, if it differs only by breakpoints: `bytes` then lose those. An INT3 decodes over any bytes.
-    pub fn file_behind(&self, physical: u64, bytes: &mut [u8]) -> Option<(Inode, u64)> {
+    pub fn file_behind(
+        &self,
+        address: u64,
+        physical: u64,
+        bytes: &mut [u8],
+    ) -> Option<(Inode, u64)> {
         const INT3: u8 = 0xCC;
         let (pages, size) = self.vmemmap()?;
         let page = pages.wrapping_add((physical / PAGE_SIZE).wrapping_mul(size));
         let head = self.pointer(page, "page", "compound_head")?;
-        let folio = if head & 1 != 0 { head - 1 } else { page };
+        // A tail page has the address of its head, or a mask for its own, with the low bit set.
+        let folio = match head {
+            _ if head & 1 == 0 => page,
+            mask if mask > page => page & mask,
+            pointer => pointer - 1,
+        };
         let mapping = self.pointer(folio, "folio", "mapping").filter(|&it| it != 0)?;
-        let index =
-            self.pointer(folio, "folio", "index")?.wrapping_add(page.wrapping_sub(folio) / size);
-        let inode = match mapping & MAPPING_FLAGS {
-            0 => self.inode(mapping)?,
+        let (inode, index) = match mapping & MAPPING_FLAGS {
+            0 => {
+                let first = self.pointer(folio, "folio", "index")?;
+                (self.inode(mapping)?, first.wrapping_add(page.wrapping_sub(folio) / size))
+            }
             MAPPING_ANON => {
-                let inode = self.inode(self.mapping_behind(mapping - MAPPING_ANON)?)?;
+                let (inode, index) = self.original_of(mapping - MAPPING_ANON, address)?;
                 let original = self.cached_page(&inode, index)?;
                 bytes
                     .iter()
@@ -67,20 +78,24 @@ impl Linux {
                     .all(|(&own, it)| own == it || own == INT3)
                     .then_some(())?;
                 bytes.copy_from_slice(&original);
-                inode
+                (inode, index)
             }
             _ => return None,
         };
         Some((inode, index.checked_mul(PAGE_SIZE)?))
     }
 
-    /// The `address_space` of the file whose pages those of an `anon_vma` are copies of.
-    fn mapping_behind(&self, anon_vma: u64) -> Option<u64> {
+    /// The file, and the index there, of which an `anon_vma` has a copy at `address`. The copy's own index
+    /// counts something else in newer kernels.
+    fn original_of(&self, anon_vma: u64, address: u64) -> Option<(Inode, u64)> {
         let node = self.pointer(anon_vma, "anon_vma", "rb_root")?;
         let chain = node.wrapping_sub(self.member(0, "anon_vma_chain", "rb")?);
         let vma = self.pointer(chain, "anon_vma_chain", "vma")?;
-        let file = self.pointer(vma, "vm_area_struct", "vm_file").filter(|&it| it != 0)?;
-        self.pointer(file, "file", "f_mapping")
+        let field = |name| self.pointer(vma, "vm_area_struct", name);
+        let file = field("vm_file").filter(|&it| it != 0)?;
+        let first = field("vm_pgoff")?.wrapping_sub(field("vm_start")? / PAGE_SIZE);
+        let inode = self.inode(self.pointer(file, "file", "f_mapping")?)?;
+        Some((inode, first.wrapping_add(address / PAGE_SIZE)))
     }
 
     fn inode(&self, mapping: u64) -> Option<Inode> {
@@ -96,11 +111,9 @@ impl Linux {
 
     /// Seconds and nanoseconds, which were one `timespec64` until Linux 6.11.
     fn modified(&self, inode: u64) -> Option<(u64, u32)> {
-        let member = |name| self.member(inode, "inode", name);
-        let timespec = || member("i_mtime").or_else(|| member("__i_mtime"));
-        let (seconds, nanoseconds) = member("i_mtime_sec")
-            .zip(member("i_mtime_nsec"))
-            .or_else(|| timespec().map(|it| (it, it.wrapping_add(8))))?;
+        let seconds = self.member(inode, "inode", "i_mtime_sec")?;
+        let nanoseconds = self.member(inode, "inode", "i_mtime_nsec");
+        let nanoseconds = nanoseconds.unwrap_or(seconds.wrapping_add(8));
         Some((self.word(seconds)?, u32::from_le_bytes(self.bytes(nanoseconds)?)))
     }
 

@@ -15,6 +15,8 @@ const TOKENS: usize = 256;
 const MARKER_SPACING: usize = 256;
 const COUNTS: std::ops::Range<u64> = 2 * MARKER_SPACING as u64..4 << 20;
 const MAX_NAME: usize = 512;
+/// Some symbol lies this near to the start of every image.
+const FIRST_FUNCTIONS: u64 = 2 << 20;
 
 /// Bounds on the work that a hostile image can cause.
 const MAX_CANDIDATES: usize = 16;
@@ -28,8 +30,8 @@ pub struct Symbol {
     pub name: String,
 }
 
-/// The symbols of a kernel's `image` as it lies in memory, and so relocated, by address.
-pub fn find(image: &[u8]) -> Option<Vec<Symbol>> {
+/// The symbols, by address, of a kernel's `image` as it lies in memory at `start`, and so relocated.
+pub fn find(image: &[u8], start: u64) -> Option<Vec<Symbol>> {
     memmem::find_iter(image, DIGITS).take(MAX_CANDIDATES).find_map(|digits| {
         let (tokens, tokens_start, tokens_end) = tokens(image, digits + 1)?;
         let window = tokens_start.saturating_sub(MAX_NAMES_SIZE) / 4..tokens_start / 4;
@@ -47,8 +49,12 @@ pub fn find(image: &[u8]) -> Option<Vec<Symbol>> {
             // Linux 6.4 moved the addresses from the start to the end.
             let size = (4 * count).next_multiple_of(8);
             let places = [Some(tokens_end), count_at.checked_sub(size + 8)];
-            let addresses =
-                places.into_iter().flatten().find_map(|at| addresses(image, at, count))?;
+            let from_base = places.into_iter().flatten().map(|at| from_base(image, at, count));
+            let tables = from_base.chain([self_relative(image, start, tokens_end, count)]);
+            // A table that is read in the wrong way is out of order, or misses the image's start.
+            let is_first = |it: &u64| it.wrapping_sub(start) < FIRST_FUNCTIONS;
+            let is_right = |it: &Vec<u64>| it.is_sorted() && it.iter().any(is_first);
+            let addresses = tables.flatten().find(is_right)?;
             let symbol = |(name, address): (&[u8], u64)| {
                 let text = name.iter().flat_map(|&token| tokens[usize::from(token)]).copied();
                 let text: Vec<_> = text.take(MAX_NAME).collect();
@@ -125,16 +131,30 @@ fn names(image: &[u8], start: usize, count: usize) -> Option<Vec<&[u8]>> {
 
 /// The offsets at `at`, from the base that follows them. Where some are negative, those count
 /// down from the base, and the others are the absolute ones of per-CPU variables.
-fn addresses(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
+fn from_base(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
     let base =
         number::<8>(image, (at + 4 * count).next_multiple_of(8)).filter(|&it| it >= KERNEL_MAP)?;
-    let offsets =
-        image.get(at..at + 4 * count)?.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it));
+    let offsets = offsets(image, at, count)?;
     let has_absolute = offsets.clone().any(i32::is_negative);
     let address = |offset: i32| match offset {
         ..0 => base.wrapping_add(!offset as u64),
         _ if has_absolute => offset as u64,
         _ => base.wrapping_add(offset as u64),
     };
-    Some(offsets.map(address).collect::<Vec<_>>()).filter(|addresses| addresses.is_sorted())
+    Some(offsets.map(address).collect())
+}
+
+/// The offsets at `at`, each from its own place.
+fn self_relative(image: &[u8], start: u64, at: usize, count: usize) -> Option<Vec<u64>> {
+    let places = (start + at as u64..).step_by(4);
+    Some(
+        offsets(image, at, count)?
+            .zip(places)
+            .map(|it| it.1.wrapping_add_signed(it.0.into()))
+            .collect(),
+    )
+}
+
+fn offsets(image: &[u8], at: usize, count: usize) -> Option<impl Iterator<Item = i32> + Clone> {
+    Some(image.get(at..at + 4 * count)?.as_chunks().0.iter().map(|&it| i32::from_le_bytes(it)))
 }

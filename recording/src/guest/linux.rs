@@ -9,6 +9,7 @@ use sync::lock;
 use x86::{PAGE_SIZE, VcpuState};
 
 use super::btf::Btf;
+use super::orc::Orc;
 use super::{KERNEL_MAP, Memory, Ram, Space, kallsyms};
 use crate::{c_string, number, plain_name};
 
@@ -23,33 +24,47 @@ const MAX_MODULE_SYMBOLS: usize = 1 << 18;
 const MAX_VDSO: u64 = 64 << 10;
 const ELF_SYMBOL_SIZE: u64 = 24;
 
-/// The members that are read.
+/// The members that are read. Names with a `|` between them are those of one in different kernels.
 const MEMBERS: &[(&str, &[&str])] = &[
     ("task_struct", &["pid", "tgid", "comm", "mm", "fs", "signal"]),
     ("signal_struct", &["live"]),
-    ("page", &["compound_head"]),
+    ("page", &["compound_head|compound_info"]),
     ("folio", &["mapping", "index"]),
     ("address_space", &["host", "i_pages", "i_mmap", "i_mmap_writable"]),
     ("xarray", &["xa_head"]),
     ("xa_node", &["shift", "slots"]),
     ("inode", &["i_dentry", "i_ino", "i_size", "i_sb"]),
-    ("inode", &["i_mtime", "__i_mtime", "i_mtime_sec", "i_mtime_nsec"]),
+    ("inode", &["i_mtime_sec|i_mtime|__i_mtime"]),
     ("super_block", &["s_magic"]),
     ("dentry", &["d_alias", "d_parent", "d_name"]),
     ("qstr", &["name"]),
     ("rb_node", &["rb_left", "rb_right"]),
-    ("vm_area_struct", &["shared", "vm_mm", "vm_file"]),
+    ("vm_area_struct", &["shared", "vm_mm", "vm_file", "vm_start", "vm_pgoff"]),
     ("anon_vma", &["rb_root"]),
     ("anon_vma_chain", &["rb", "vma"]),
     ("file", &["f_path", "f_mapping"]),
-    ("backing_file", &["user_path"]),
     ("fs_struct", &["root"]),
     ("path", &["mnt", "dentry"]),
     ("vfsmount", &["mnt_root"]),
     ("mount", &["mnt", "mnt_parent", "mnt_mountpoint"]),
+];
+
+/// Those that a kernel may rightly lack.
+const OPTIONAL_MEMBERS: &[(&str, &[&str])] = &[
+    ("inode", &["i_mtime_nsec"]),
+    ("backing_file", &["user_path"]),
     ("module", &["list", "name", "kallsyms"]),
     ("mod_kallsyms", &["symtab", "num_symtab", "strtab"]),
 ];
+
+fn members(list: &'static [(&str, &[&str])]) -> impl Iterator<Item = (&'static str, &'static str)> {
+    list.iter().flat_map(|&(structure, members)| members.iter().map(move |&it| (structure, it)))
+}
+
+/// That by which the code knows a member.
+fn first_name(names: &str) -> &str {
+    names.split_once('|').map_or(names, |it| it.0)
+}
 
 /// A thread of the guest.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,6 +89,7 @@ pub struct Linux {
     pub(super) page_size: Option<u64>,
     /// The table of the per-CPU areas, and the offset of the running task in each.
     current: Option<(u64, u64)>,
+    pub(super) orc: Option<Orc>,
     banner: Option<Vec<u8>>,
 }
 
@@ -92,7 +108,7 @@ impl KnownKernel {
 }
 
 /// Its linear and its physical address.
-fn start_of_image(ram: &dyn Ram, state: &VcpuState) -> Option<(u64, u64)> {
+pub(super) fn start_of_image(ram: &dyn Ram, state: &VcpuState) -> Option<(u64, u64)> {
     let mut starts = (KERNEL_MAP..KERNEL_MAP + (1 << 30)).step_by(ALIGNMENT as usize);
     starts.find_map(|start| Some((start, Space { ram, state }.translate(start)?)))
 }
@@ -131,7 +147,7 @@ impl Linux {
                     break;
                 }
             }
-            kallsyms::find(&bytes)
+            kallsyms::find(&bytes, start)
         })?;
         drop(bytes);
 
@@ -161,10 +177,12 @@ impl Linux {
             offsets,
             page_size: None,
             current,
+            orc: None,
             banner: None,
         };
         linux.banner = linux.read_banner();
         linux.learn_layout();
+        linux.orc = Orc::find(&linux);
         Some(linux)
     }
 
@@ -181,15 +199,20 @@ impl Linux {
     fn learn_layout(&mut self) -> Option<()> {
         let bytes = self.section("__start_BTF", "__stop_BTF")?;
         let btf = Btf::parse(&bytes)?;
-        for &(structure, members) in MEMBERS {
-            self.offsets.extend(
-                members
-                    .iter()
-                    .filter_map(|&it| Some(((structure, it), btf.offset(structure, it)?))),
-            );
+        for (structure, names) in members(MEMBERS).chain(members(OPTIONAL_MEMBERS)) {
+            let offset = names.split('|').find_map(|name| btf.offset(structure, name));
+            self.offsets.extend(offset.map(|it| ((structure, first_name(names)), it)));
         }
         self.page_size = btf.size("page");
         Some(())
+    }
+
+    /// As `structure.member`.
+    pub(super) fn missing_members(&self) -> Vec<String> {
+        let all = members(MEMBERS).map(|(structure, names)| (structure, first_name(names)));
+        all.filter(|it| !self.offsets.contains_key(it))
+            .map(|it| format!("{}.{}", it.0, it.1))
+            .collect()
     }
 
     pub fn symbol(&self, name: &str) -> Option<u64> {
@@ -249,11 +272,15 @@ impl Linux {
 
     pub fn task(&self, task: u64) -> Option<Task> {
         let id = |member| Some(self.pointer(task, "task_struct", member)? as u32 & i32::MAX as u32);
-        let name = self.bytes::<16>(self.member(task, "task_struct", "comm")?)?;
+        let name = self.task_name(task)?;
         let (pid, tid) = (id("tgid")?, id("pid")?);
         // Every CPU's idle task has the number 0, so perf gives them one name.
         let name = String::from_utf8_lossy(if tid == 0 { b"swapper" } else { c_string(&name) });
         Some(Task { pid, tid, name: name.replace(char::is_control, "_").into() })
+    }
+
+    pub(super) fn task_name(&self, task: u64) -> Option<[u8; 16]> {
+        self.bytes(self.member(task, "task_struct", "comm")?)
     }
 
     /// Whether every thread of a task's process has begun to exit.
@@ -266,10 +293,11 @@ impl Linux {
 
     /// The shared library that the kernel maps into every 64-bit process.
     pub fn vdso(&self) -> Option<Vec<u8>> {
-        let image = self.symbol("vdso_image_64")?;
+        let image = self.symbol("vdso64_image").or_else(|| self.symbol("vdso_image_64"))?;
         let mut bytes =
             vec![0; self.word(image.wrapping_add(8)).filter(|&size| size <= MAX_VDSO)? as usize];
-        self.read(self.word(image)?, &mut bytes).map(|()| bytes)
+        self.read(self.word(image)?, &mut bytes)?;
+        Some(bytes).filter(|it| it.starts_with(&object::elf::ELFMAG))
     }
 
     /// The symbols, as /proc/kallsyms lists them, of each module that `is_new` by its name and the

@@ -6,7 +6,9 @@ mod kallsyms;
 mod linux;
 pub(crate) mod listing;
 mod memory;
+mod orc;
 mod symbols;
+pub(crate) mod unknown;
 mod unwind;
 
 pub(crate) use files::Inode;

@@ -1,7 +1,7 @@
 //! A recording that perf reads with no further arguments: turns items into records and files.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 
 use perf_event_open_sys::bindings::*;
@@ -13,7 +13,7 @@ use super::file::DataFile;
 use super::kcore::Kcore;
 use super::mappings::Name;
 use super::record::Fields;
-use super::{CAUSE_SHIFT, CODE, DATA, Description};
+use super::{CAUSE_SHIFT, CODE, DATA, Description, UNKNOWN};
 use crate::Error;
 use crate::destination::{Directory, Ending};
 use crate::guest::Task;
@@ -68,7 +68,7 @@ impl PerfDirectory {
         let mapping = |name: usize| Name::record_size(path_len + CODE.len() + name + 2);
         match &note.fact {
             Fact::Kernel { vdso, .. } => vdso.as_ref().map_or(0, |it| it.len()),
-            Fact::ModuleSymbols(listing) => listing.len(),
+            Fact::ModuleSymbols(text) | Fact::Unknown(text) => text.len(),
             Fact::Code { pid: None, .. } => PAGE + SYMBOLS_OF_A_PAGE,
             Fact::Code { page, .. } => {
                 mapping(page.file.as_ref().map_or(8, |it| BUILD_ID + it.0.path.as_os_str().len()))
@@ -94,6 +94,9 @@ impl PerfDirectory {
             }
             Fact::ModuleSymbols(ref listing) => {
                 self.kcore.iter_mut().try_for_each(|it| it.add_symbols(listing))?;
+            }
+            Fact::Unknown(ref lines) => {
+                self.directory.open(UNKNOWN)?.write_all(lines.as_bytes())?
             }
             Fact::Code { pid: None, address, ref page } => {
                 self.add_kernel_page(address, &page.bytes[..PAGE], tsc)?;

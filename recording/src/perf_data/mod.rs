@@ -26,6 +26,7 @@ pub const KCORE: &str = "kcore_dir/kcore";
 pub const KALLSYMS: &str = "kcore_dir/kallsyms";
 pub const MODULES: &str = "kcore_dir/modules";
 /// The directory with the code of user processes.
+pub const UNKNOWN: &str = "ptvmm-unknown";
 pub const CODE: &str = "ptvmm-code";
 
 /// The records that perf's tool defines.

@@ -13,12 +13,12 @@ use super::stream::{self, Excerpt, NO_REFERENCE, Source, Stream};
 use super::world::World;
 use crate::Error;
 use crate::perf_data::read::{Extent, Format, Origin, Parser, Record, UNFINISHED};
-use crate::perf_data::{DATA, MAGIC};
+use crate::perf_data::{DATA, MAGIC, UNKNOWN};
 
 /// The file in which a recording gives its format, and from format 2 on how it ended.
 const MARKER: &str = "ptvmm-recording";
 const NEWEST_FORMAT: u32 = 2;
-const MAX_MARKER_SIZE: u64 = 4096;
+const MAX_TEXT_SIZE: u64 = 4096;
 
 #[derive(Default)]
 pub struct Input {
@@ -33,6 +33,8 @@ pub struct Input {
     pub samples: u64,
     pub lost_samples: u64,
     pub lost_records: u64,
+    /// What its recorder could not learn of the guest.
+    pub unknown: Vec<String>,
     /// Why this is not the whole.
     pub problems: Vec<String>,
 }
@@ -53,11 +55,12 @@ impl Input {
         let unreadable = |problem| Error::Unreadable { path: path.into(), problem };
         let failed = || Error::file("read", path);
         let (mut input, directory) = (Self::default(), directory(path));
-        if let Some(marker) =
-            directory.as_ref().and_then(|it| super::search::open(&it.join(MARKER)))
-        {
-            input.read_marker(marker).map_err(failed())?;
-        }
+        let [marker, unknown] = [MARKER, UNKNOWN].map(|name| {
+            directory.as_ref().and_then(|it| super::search::open(&it.join(name))).map(read_text)
+        });
+        marker.transpose().map_err(failed())?.inspect(|text| input.read_marker(text));
+        let unknown = unknown.transpose().map_err(failed())?.unwrap_or_default();
+        input.unknown = unknown.lines().map(|it| it.replace(char::is_control, " ")).collect();
         if input.world.format > Some(NEWEST_FORMAT) {
             return Err(unreadable("is a recording of a later format; read it with a newer ptvmm"));
         }
@@ -96,10 +99,7 @@ impl Input {
         Ok(input)
     }
 
-    fn read_marker(&mut self, marker: File) -> io::Result<()> {
-        let mut bytes = Vec::new();
-        marker.take(MAX_MARKER_SIZE).read_to_end(&mut bytes)?;
-        let text = String::from_utf8_lossy(&bytes);
+    fn read_marker(&mut self, text: &str) {
         let mut lines = text.lines();
         let format = lines.next().and_then(|it| it.strip_prefix("format ")?.parse().ok());
         self.world.format = format;
@@ -109,7 +109,6 @@ impl Input {
             (_, None | Some("")) => Some("the recording was never finished: it is still being written, or ptvmm was killed, or the disk filled".into()),
             (_, Some(reason)) => Some(reason.replace(char::is_control, " ")),
         });
-        Ok(())
     }
 
     fn add_raw(&mut self, file: File, cpu: Option<u32>) -> io::Result<()> {
@@ -192,6 +191,12 @@ impl Input {
         self.repeated_bytes = saved - self.streams.iter().map(Stream::len).sum::<u64>();
         Ok(())
     }
+}
+
+fn read_text(file: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.take(MAX_TEXT_SIZE).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
 }
 
 /// A pipe is first copied to a file, since its trace is read out of order.

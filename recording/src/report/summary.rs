@@ -34,6 +34,8 @@ pub struct Report {
     pub missing: Vec<Missing>,
     /// The files that fit their trace, but may have changed since, with no build-id to tell.
     pub unverified: Vec<String>,
+    /// What the recorder could not learn of the guest's kernel, and what that costs.
+    pub unknown: Vec<String>,
     /// The gaps, by every cause.
     pub loss: BTreeMap<&'static str, Loss>,
     /// The number of samples.
@@ -154,6 +156,7 @@ impl fmt::Display for Report {
         for file in self.unverified.iter().take(SHOWN) {
             writeln!(f, "unverified    {file} fits its trace, but may have changed since it ran")?;
         }
+        self.unknown.iter().try_for_each(|lack| writeln!(f, "unknown       {lack}"))?;
         for (index, Function { name, file, instructions }) in
             self.functions.iter().take(SHOWN).enumerate()
         {

@@ -63,6 +63,7 @@ impl Totals {
         let (mut report, world) = (self.report, &input.world);
         report.trace_bytes = input.streams.iter().map(|it| it.len()).sum();
         report.repeated_bytes = input.repeated_bytes;
+        report.unknown.clone_from(&input.unknown);
         report.skipped_bytes = report.trace_bytes.saturating_sub(self.decoded_bytes);
         report.instructions = self.instructions.iter().sum();
 

@@ -202,6 +202,7 @@ impl Machine {
             ledger: ledger.clone(),
             kernel: Default::default(),
             confine: Arc::new(move |directory| sandbox.confine(Role::Recording, directory)),
+            warn: |lack| crate::text::report(&format!("warning: {lack}")),
         };
         let observations = Arc::new(Observations::new(observed, placement.clone(), kvm.is_some()));
         let phase = if self.has_command { Phase::Before } else { Phase::During };
