@@ -2,7 +2,7 @@
 # Runs a command on a Linux that has a real /dev/kvm, inside QEMU's software CPU. See docs/lab.md.
 set -eu
 
-usage='usage: lab/run.sh [--cpus N] [--no-npt] [--timeout SECONDS] [--] COMMAND...'
+usage='usage: lab/run.sh [--cpus N] [--no-npt] [--without FEATURE] [--cmdline TEXT] [--timeout SECONDS] [--] COMMAND...'
 here=$(dirname -- "$(readlink -f -- "$0")")
 
 # fail STATUS MESSAGE
@@ -95,9 +95,9 @@ start_qemu() {
         QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
         timeout --foreground --kill-after 5 "$seconds" "$qemu/usr/bin/qemu-system-x86_64" \
         -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
-        -accel tcg -cpu max,la57=off -smp "$cpus" -m 3G \
+        -accel tcg -cpu "max,la57=off$hidden" -smp "$cpus" -m 3G \
         -nodefaults -no-user-config -no-reboot -display none -serial "file:$scratch/console" \
-        -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt" \
+        -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt $further" \
         -virtfs "$share,mount_tag=host,readonly=on,path=/" \
         -virtfs "$share,mount_tag=directory,path=$(qemu_value "$directory")" \
         -virtfs "$share,mount_tag=exchange,path=$(qemu_value "$exchange")" \
@@ -120,12 +120,14 @@ clean_up() {
     rm -rf "$scratch"
 }
 
-cpus=1 npt=1 seconds=600
+cpus=1 npt=1 seconds=600 hidden='' further=''
 while [ $# -gt 0 ]; do
     case $1 in
     --cpus) require_positive "$1" "${2-}" && cpus=$2 && shift ;;
     --timeout) require_positive "$1" "${2-}" && seconds=$2 && shift ;;
     --no-npt) npt=0 ;;
+    --without) hidden=$hidden,${2?$usage}=off && shift ;;
+    --cmdline) further=${2?$usage} && shift ;;
     -h | --help) echo "$usage" && exit ;;
     --) shift && break ;;
     -*) fail 2 "unknown option $1; $usage" ;;

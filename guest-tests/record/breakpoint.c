@@ -10,9 +10,11 @@ __attribute__((noipa, aligned(4096), section(".text.own"))) void as_debugged(voi
 __attribute__((noipa, section(".text.own"))) void trapped(void) {}
 
 int main(void) {
-    void *page = (void *)((uintptr_t)trapped & -4096);
-    if (mprotect(page, 4096, PROT_READ | PROT_WRITE | PROT_EXEC)) return 1;
-    *(volatile unsigned char *)trapped = 0xCC;
+    // Hidden from the compiler, which would not write to a function.
+    volatile uintptr_t address = (uintptr_t)trapped;
+    __asm__("" : "+m"(address));
+    if (mprotect((void *)(address & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC)) return 1;
+    *(volatile unsigned char *)address = 0xCC;
     signal(SIGTRAP, _exit);
     as_debugged();
     trapped();

@@ -132,6 +132,22 @@ fn after_loss_nothing_counts_until_the_side_is_known() {
     assert_eq!(flow(&mut rewriter, &truncated), [(0, gap(Cause::HostBufferFull, 0x4000), 0)]);
 }
 
+/// Erratum SKZ84. The byte makes an MTC of the first of PSBEND's, and a CYC of the second.
+#[test]
+fn a_tma_with_a_byte_too_many_is_accounted_for() {
+    let bad_status =
+        [&PSB[..], &pip(true), &fup(0x1010), &[0x02, 0x73, 0, 0, 0, 0, 0, 0x59, 0x02, 0x23]];
+    let packets = [
+        entry(0x1000),
+        bad_status.concat(),
+        vec![0b1110],
+        tip(0x2000),
+        status(&[pip(true), fup(0x3000)]),
+    ];
+    let gap = Event::Gap { cause: Cause::HardwareOverflow, to: Place::flat(0x3000, 0x5000) };
+    assert_eq!(ends(&packets), [Event::At(0x1000), gap]);
+}
+
 #[test]
 fn settling_joins_the_stream_to_the_registers_of_either_kind_of_host() {
     let place = Place { ip: 0x7C10, code_base: 0x7C00, ..START };

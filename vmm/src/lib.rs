@@ -48,7 +48,7 @@ pub fn main() -> ExitCode {
         Command::Ctl(options) => api::client::run(&options),
         Command::Receive { file } => receive(&file).map(|()| 0),
         Command::Report(options) => report::run(&options).map(|()| 0),
-        Command::Doctor { json } => doctor::run(json).map(|()| 0),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Image(command) => image_command::run(command).map(|()| 0).map_err(Error::from),
         Command::Completions { shell } => manual::print_completions(shell).map(|()| 0),
         Command::Manual { directory } => manual::write_pages(&directory).map(|()| 0),

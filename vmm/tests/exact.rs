@@ -14,8 +14,8 @@ fn with_the_default_settings() {
 }
 
 #[test]
-fn on_6_12() {
-    assert_exact("6.12", "-e intel_pt//u", &PROGRAMS);
+fn on_7_3() {
+    assert_exact("7.3", "-e intel_pt//u", &PROGRAMS);
 }
 
 #[test]

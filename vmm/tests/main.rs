@@ -24,6 +24,7 @@ mod nested;
 mod outside;
 mod parallel;
 mod perf_host;
+mod processors;
 mod record;
 mod session;
 mod suite;

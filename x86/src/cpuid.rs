@@ -2,9 +2,12 @@
 
 mod clock;
 mod features;
+mod vendor;
 
 pub use clock::Clock;
-use features::{Register, Word};
+pub use features::FeatureMask;
+use features::Word;
+pub use vendor::{host_amd_signature, is_amd};
 
 use crate::{PHYSICAL_ADDRESS_BITS, Speculation};
 
@@ -65,6 +68,14 @@ impl Table {
             table.add_features(word, bits);
         }
         table
+    }
+
+    /// Takes away the features that `mask` lacks. What is added later stays.
+    pub fn restricted_to(mut self, mask: FeatureMask) -> Self {
+        for (word, hidden) in mask.hidden() {
+            *word.register.of(self.entry(word.leaf, word.subleaf)) &= !hidden;
+        }
+        self
     }
 
     /// Claims to be another model of family 6.
@@ -190,13 +201,7 @@ impl Table {
     }
 
     fn add_features(&mut self, word: Word, bits: u32) {
-        let value = self.entry(word.leaf, word.subleaf);
-        *match word.register {
-            Register::Eax => &mut value.eax,
-            Register::Ebx => &mut value.ebx,
-            Register::Ecx => &mut value.ecx,
-            Register::Edx => &mut value.edx,
-        } |= bits;
+        *word.register.of(self.entry(word.leaf, word.subleaf)) |= bits;
     }
 
     fn set(&mut self, leaf: u32, subleaf: Option<u32>, [eax, ebx, ecx, edx]: [u32; 4]) {
@@ -264,6 +269,21 @@ mod tests {
         for leaf in [0x17, 0x4000_0100, 0x8000_0009, u32::MAX] {
             assert_eq!(table().get(leaf, 0), Leaf { eax: 2400, ebx: 2400, ecx: 100, edx: 0 });
         }
+    }
+
+    #[test]
+    fn a_mask_hides_what_kvm_lacks_but_not_what_the_machine_itself_provides() {
+        const SMAP: u32 = 1 << 20;
+        let all = Leaf { eax: !0, ebx: !0, ecx: !0, edx: !0 };
+        let without_smap =
+            FeatureMask::of(|leaf, _| Leaf { ebx: if leaf == 7 { !SMAP } else { !0 }, ..all });
+        let restricted = table().restricted_to(without_smap);
+        let changes = table().entries().zip(restricted.entries()).filter(|it| it.0 != it.1).count();
+        assert_eq!((changes, restricted.get(7, 0).ebx ^ table().get(7, 0).ebx), (1, SMAP));
+
+        let bare = table().restricted_to(FeatureMask::of(|_, _| Leaf::default()));
+        assert_eq!((bare.get(1, 0).ecx, bare.get(7, 0).ebx), (1 << 31 | 1 << 24, 1 << 1));
+        assert_eq!(bare.get(0x8000_0007, 0), table().get(0x8000_0007, 0));
     }
 
     #[test]

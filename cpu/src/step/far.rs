@@ -122,8 +122,12 @@ impl Core<'_> {
         let mnemonic = instruction.mnemonic();
         let (long_mode, next) = (self.state.efer.long_mode_active(), instruction.next_ip());
         let entry_selector = self.state.msrs.sysenter_cs as u16;
+        let is_64_bit = self.in_64_bit_mode();
         if matches!(mnemonic, Syscall | Sysret | Sysretq) {
-            if !self.in_64_bit_mode() || !self.state.efer.syscall() {
+            // AMD's processors also have SYSCALL in compatibility mode.
+            let is_offered = is_64_bit
+                || mnemonic == Syscall && long_mode && x86::cpuid::is_amd(self.bus.cpuid(0, 0));
+            if !is_offered || !self.state.efer.syscall() {
                 return Err(Exception::UD);
             }
         } else if !self.state.cr0.protection() || is_null(entry_selector) {
@@ -142,7 +146,7 @@ impl Core<'_> {
             Syscall => {
                 (state[Gpr::Rcx], state[Gpr::R11]) = (next, state.rflags.into_bits());
                 state.rflags = state.rflags.merge(0, state.msrs.syscall_mask).with_always_set(true);
-                state.rip = state.msrs.lstar;
+                state.rip = if is_64_bit { state.msrs.lstar } else { state.msrs.cstar };
                 let selector = (state.msrs.star >> 32) as u16;
                 (selector & !3, selector.wrapping_add(8), 0, true)
             }

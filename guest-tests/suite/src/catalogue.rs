@@ -83,6 +83,8 @@ pub static TESTS: &[Test] = &[
         "tracing ends when the ring is unmapped or the event closed"),
     test("events::unprivileged", events::unprivileged, ONE,
         "a user without privilege traces their own code and no more"),
+    test("flow::single_step", flow::single_step, ONE,
+        "single-stepping, by which traces are judged, gives one path each time"),
     test("flow::exact", flow::exact, ONE,
         "the trace has the instructions that single-stepping shows"),
     test("flow::kernel", flow::kernel, ONE,

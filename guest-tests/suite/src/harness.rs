@@ -102,6 +102,11 @@ fn set_up() {
         _ = fs::create_dir(target);
         _ = mount(kind, target, kind, MountFlags::empty(), None);
     }
+    // Slow NMIs make the kernel lower its limit on samples, and newer ones stop a whole group,
+    // with its PT event, at that limit. The limit can be set only while it is still adjusted.
+    for (setting, value) in [("event_max_sample_rate", "10000000"), ("cpu_time_max_percent", "0")] {
+        _ = fs::write(format!("/proc/sys/kernel/perf_{setting}"), value);
+    }
     _ = fs::create_dir("/tmp");
     _ = fs::set_permissions("/tmp", fs::Permissions::from_mode(0o777));
     if let Ok(mut modes) = termios::tcgetattr(io::stdin()) {

@@ -58,9 +58,13 @@ pub fn has(name: &str) -> bool {
     capability(name) != 0
 }
 
+pub fn needs_pt() -> Outcome {
+    needs(__cpuid_count(7, 0).ebx >> 25 & 1 != 0, "a --cpu with PT")
+}
+
 /// The type of the driver's events.
 pub fn pmu() -> Outcome<u32> {
-    needs(__cpuid_count(7, 0).ebx >> 25 & 1 != 0, "a --cpu with PT")?;
+    needs_pt()?;
     if !Path::new(SYSFS).exists() {
         needs(Path::new("/sys/bus").exists(), "CONFIG_SYSFS")?;
         needs(Path::new("/sys/bus/event_source").exists(), "CONFIG_PERF_EVENTS")?;

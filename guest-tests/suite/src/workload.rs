@@ -186,13 +186,17 @@ pub fn ptwrite(value: u64) {
 /// Compiled code of many kinds, between marks 0 and 1. It takes the same path each time.
 #[inline(never)]
 pub fn medley() {
+    /// The path through the C library's string functions depends on where in a page the stack is.
+    #[repr(align(4096))]
+    struct PageAligned([u8; 512]);
+
+    let mut text = PageAligned([0; 512]);
     call_mark(0);
     let mut numbers: [u32; 60] =
         std::array::from_fn(|n| (n as u32).wrapping_mul(black_box(2_654_435_761)));
     numbers.sort_unstable();
-    let mut text = [0; 512];
-    _ = write!(&mut text[..], "{:x?} {:e}", &numbers[..12], f64::from(numbers[5]));
-    black_box(text);
+    _ = write!(&mut text.0[..], "{:x?} {:e}", &numbers[..12], f64::from(numbers[5]));
+    black_box(&text);
     call_mark(1);
 }
 
@@ -208,6 +212,7 @@ extern "C" fn on_step(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucont
 /// The address of each instruction that `work` runs, as the trap flag shows them.
 pub fn single_step(work: fn()) -> Outcome<Vec<u64>> {
     system::on_signal(libc::SIGTRAP, on_step)?;
+    STEP_COUNT.store(0, Relaxed);
     // SAFETY: the flag's traps go to the handler above, until it is cleared again.
     unsafe {
         asm!("pushfq", "or dword ptr [rsp], 0x100", "popfq");

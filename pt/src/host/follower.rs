@@ -138,6 +138,15 @@ impl Follower {
                 self.deliver_to_last_jump(sink);
             }
             (Packet::Overflow, _) => self.lose(Cause::HardwareOverflow),
+            // Its PSBEND has been lost, as behind a TMA with a byte too many.
+            (
+                Packet::Tnt(_)
+                | Packet::LongTnt(_)
+                | Packet::Tip(_)
+                | Packet::TipPge(_)
+                | Packet::TipPgd(_),
+                Some(_),
+            ) => self.lose(Cause::HardwareOverflow),
             (_, Some(_)) => {}
             (Packet::Pip { cr3, non_root }, None) => self.switch(cr3, non_root, sink),
             (packet, None) if self.side == Side::Guest => self.in_guest(packet, sink),

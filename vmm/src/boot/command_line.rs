@@ -1,5 +1,7 @@
 //! What every kernel is told. `--cmdline` follows it, and so can overrule it.
 
+use x86::cpuid::Clock;
+
 const PARAMETERS: &[&str] = &[
     "console=ttyS0 earlyprintk=ttyS0 8250.nr_uarts=1",
     // Reset at once after a panic, and in a way that tells it from a reboot.
@@ -38,6 +40,19 @@ impl Guest {
         };
         let level: &[_] = if whole_log { &[] } else { &["loglevel=5"] };
         [PARAMETERS, own, level].concat().join(" ")
+    }
+}
+
+/// What comes first for a guest that is told that its processor is AMD's, with this `amd_clock`, or
+/// that is not told so although it runs on one.
+pub fn vendor_parameters(amd_clock: Option<Clock>, runs_on_amd: bool) -> String {
+    match amd_clock {
+        // Linux reads the rate from CPUID only on Intel's, and has no timer here to measure it by.
+        Some(clock) => format!("tsc_early_khz={} ", clock.tsc_hz() / 1000),
+        // AMD's SYSRET can leave a 32-bit program with no stack segment, which Linux prevents only
+        // if it knows the vendor. Without the vDSO, system calls return by IRET.
+        None if runs_on_amd => "vdso32=0 ".into(),
+        None => String::new(),
     }
 }
 

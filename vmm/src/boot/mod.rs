@@ -18,7 +18,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::layout::{self, MIB};
-pub use command_line::{Guest, kernel_command_line};
+pub use command_line::{Guest, kernel_command_line, vendor_parameters};
 pub use kaslr::Kaslr;
 pub use kernel::Kernel;
 

@@ -77,11 +77,7 @@ pub enum Command {
     /// Decode a trace, and say what ran and what was lost
     Report(ReportOptions),
     /// Say which accelerator and trace source this host gets, and why not faster ones
-    Doctor {
-        /// Write JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(DoctorOptions),
     /// Manage the cache of kernels and packages
     #[command(subcommand)]
     Image(ImageCommand),
@@ -265,6 +261,25 @@ pub struct ReportOptions {
 fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
     let text = cpu_text(text);
     if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Processor) }
+}
+
+#[derive(Debug, Args)]
+pub struct DoctorOptions {
+    /// Write JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Also check each of them against single-stepping, and write a file for a bug report
+    #[arg(long)]
+    pub check: bool,
+
+    /// Where that file goes
+    #[arg(long, value_name = "FILE", default_value = "ptvmm-doctor.json", requires = "check")]
+    pub output: PathBuf,
+
+    /// The kernel to check with
+    #[arg(long, value_name = "FILE|DIR|VERSION", requires = "check")]
+    pub kernel: Option<OsString>,
 }
 
 /// An argument of `--cpu`, as the manual spells it.

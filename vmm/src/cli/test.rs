@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::{Args, FromArgMatches, ValueEnum};
 
 use super::values::duration;
 use super::{Accel, TraceSource, cpu_text, trial};
@@ -87,9 +87,20 @@ pub struct TestOptions {
     /// List the tests instead
     #[arg(long)]
     pub list: bool,
+
+    /// Where each guest is to leave its `--stats`.
+    #[arg(skip)]
+    pub stats: Option<PathBuf>,
 }
 
 impl TestOptions {
+    /// For another command that runs tests. The words are ptvmm's own, and must be right.
+    pub fn from_words<'a>(words: impl IntoIterator<Item = &'a &'a str>) -> Self {
+        let command = Self::augment_args(clap::Command::new("test").no_binary_name(true));
+        let matches = command.try_get_matches_from(words);
+        matches.and_then(|it| Self::from_arg_matches(&it)).expect("the words are valid")
+    }
+
     /// Each value for the `--cpu` of `ptvmm run`.
     pub fn cpus(&self) -> Vec<&str> {
         let mut cpus = Vec::new();

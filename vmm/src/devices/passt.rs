@@ -42,7 +42,7 @@ impl Passt {
         cache: &Cache,
     ) -> Result<(Self, UnixStream), Error> {
         let mut command = program(cache)?;
-        command.args(["--foreground", "--quiet", "--stderr", "--fd=0", "--ipv4-only"]);
+        command.args(["--foreground", "--quiet", "--stderr", "--fd=3", "--ipv4-only"]);
         // Otherwise the gateway's address would lead to the host's loopback.
         command.args(["--no-map-gw", "--mac-addr", GATEWAY_MAC]);
         for (option, address) in
@@ -67,6 +67,8 @@ impl Passt {
 
         let spawn = || {
             let ((ours, theirs), log) = (UnixStream::pair()?, tempfile::tempfile()?);
+            // Some versions refuse descriptor 0.
+            let mut command = with_stdin_as_descriptor_3(&command);
             command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
             // Ctrl-C is for us, and the guest needs its network to shut down.
             let child = { command }.process_group(0).spawn()?;
@@ -118,6 +120,14 @@ impl Drop for Passt {
         _ = self.socket.shutdown(Shutdown::Both);
         wait_until(Duration::from_secs(1), || !matches!(self.child.try_wait(), Ok(None)));
     }
+}
+
+fn with_stdin_as_descriptor_3(command: &Command) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"exec "$@" 3<&0 </dev/null"#, "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell
 }
 
 /// The host's own, or else Debian's.

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use kvm_bindings::KVM_CAP_VCPU_ATTRIBUTES;
+use kvm_bindings::{KVM_API_VERSION, KVM_CAP_VCPU_ATTRIBUTES};
 use kvm_ioctls::Kvm;
 
 use super::Lack;
@@ -17,6 +17,10 @@ pub fn open_kvm() -> Result<Kvm, Lack> {
     check_processor(&cpuinfo, Path::new("/sys/module/kvm_pvm").exists())?;
     let kvm =
         Kvm::new().map_err(|error| explain(std::io::Error::from_raw_os_error(error.errno())))?;
+    if kvm.get_api_version() != KVM_API_VERSION as i32 {
+        let reason = format!("{DEVICE} does not answer as KVM does");
+        return Err(Lack { reason, cure: "pass the real device into this container" });
+    }
     // The TSC's offset is such an attribute, and the newest thing that we need.
     if kvm.check_extension_raw(KVM_CAP_VCPU_ATTRIBUTES.into()) <= 0 {
         let reason = "this KVM cannot set a guest's TSC offset".into();

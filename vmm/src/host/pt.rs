@@ -19,6 +19,10 @@ const RING_KIB: &str = "PTVMM_HOST_RING_KIB";
 /// The MTC periods that will do, best first.
 const MTC_FREQUENCIES: [u8; 3] = [3, 0, 6];
 
+/// The Xeons with erratum SKZ84: under a TSC offset, each TMA packet in a guest is corrupt and a byte
+/// too long. Without MTC there is no TMA.
+const MODELS_WITH_BAD_TMA: [u32; 7] = [0x55, 0x6A, 0x6C, 0x8F, 0xAD, 0xAE, 0xCF];
+
 /// The host's unit, and how it is to trace.
 #[derive(Clone, Copy, Debug)]
 pub struct HostPt {
@@ -34,8 +38,8 @@ impl HostPt {
             let (ticks, crystal_ticks) = ratio.split_once(':')?;
             Some((ticks.parse().ok()?, crystal_ticks.parse().ok().filter(|&it| it != 0)?))
         });
-        let offered = pmu.capability("mtc_periods");
-        let mtc = tsc_ratio.and(MTC_FREQUENCIES.into_iter().find(|n| offered >> n & 1 != 0));
+        let signature = std::arch::x86_64::__cpuid(1).eax;
+        let mtc = tsc_ratio.and(mtc_frequency(pmu.capability("mtc_periods"), signature));
         // The host's calls would upset compressed returns. The PSB period is the shortest.
         let config = pmu.config(&[
             ("tsc", 1),
@@ -69,5 +73,22 @@ impl HostPt {
             self.target,
             size.map_or(RING, |size| TraceOptions { size, least_size: size, ..RING }),
         )?)
+    }
+}
+
+/// The best of the `offered` ones for the processor with this CPUID `signature`.
+fn mtc_frequency(offered: u64, signature: u32) -> Option<u8> {
+    let (family, model) = (signature >> 8 & 0xF, signature >> 12 & 0xF0 | signature >> 4 & 0xF);
+    let has_erratum = family == 6 && MODELS_WITH_BAD_TMA.contains(&model);
+    MTC_FREQUENCIES.into_iter().find(|n| offered >> n & 1 != 0).filter(|_| !has_erratum)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_xeon_that_corrupts_tma_gets_no_mtc() {
+        let [skylake, skylake_server, sapphire_rapids] =
+            [0x506E3, 0x50654, 0x806F8].map(|signature| super::mtc_frequency(0x249, signature));
+        assert_eq!([skylake, skylake_server, sapphire_rapids], [Some(3), None, None]);
     }
 }

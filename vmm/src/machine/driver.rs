@@ -141,6 +141,7 @@ impl Driver {
             kvm.restore(soft.save(), vcpu.apic.save(vcpu.tsc.now()))?;
             kvm.restore_msrs(vcpu.msrs.shared_with_kvm())?;
         } else if moves {
+            kvm.follow_tsc(&mut vcpu.tsc)?;
             let (mut cpu, apic) = kvm.save()?;
             cpu.state.rip = postponed.take().unwrap_or(cpu.state.rip);
             soft.restore(cpu);

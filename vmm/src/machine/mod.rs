@@ -40,7 +40,7 @@ use virtio::{PciBus, Storage};
 use x86::cpuid::Leaf;
 use x86::{Speculation, VcpuState};
 
-use crate::boot::Boot;
+use crate::boot::{self, Boot};
 use crate::devices::console::Console;
 use crate::devices::power::{Power, Restart};
 use crate::devices::{BusWatcher, Devices};
@@ -54,8 +54,8 @@ use dormancy::Dormancy;
 use driver::Driver;
 use instruction_clock::InstructionClock;
 use interrupts::Interrupts;
-pub use kvm::probe_host_pt;
 use kvm::{KvmVcpu, KvmVm};
+pub use kvm::{probe_host_pt, probe_kvm};
 pub use observations::{Kind, Observation, Observations, Order};
 use placement::Placement;
 use prefault::Prefault;
@@ -160,10 +160,11 @@ impl Machine {
     /// Has the guest run on KVM whenever nothing needs the software CPU.
     pub fn use_kvm(&mut self) -> Result<(), Error> {
         let kvm = host::open_kvm()?;
-        let speculation = kvm::speculation(&kvm)?;
+        probe_kvm(&kvm)?;
+        let (features, speculation) = kvm::supported(&kvm)?;
         self.kvm = Some(Arc::new(KvmVm::new(&kvm, self.ram.memory())?));
         self.processor = self.processor.on_kvm();
-        self.processor.speculation = speculation;
+        (self.processor.features, self.processor.speculation) = (features, speculation);
         Ok(())
     }
 
@@ -182,10 +183,13 @@ impl Machine {
     }
 
     /// Loads the guest and starts the first vCPU. The others wait for that to start them.
-    pub fn start(mut self, boot: Boot, console: Console) -> Result<Running, Error> {
-        let state = boot.load(self.ram.memory())?;
+    pub fn start(mut self, mut boot: Boot, console: Console) -> Result<Running, Error> {
         // The later it is measured, the more exact it is.
-        let clock = self.calibration.finish();
+        let early_clock = self.processor.amd_signature.map(|_| self.calibration.finish());
+        let is_on_amds_kvm = self.kvm.is_some() && x86::cpuid::host_amd_signature().is_some();
+        boot.command_line.insert_str(0, &boot::vendor_parameters(early_clock, is_on_amds_kvm));
+        let state = boot.load(self.ram.memory())?;
+        let clock = early_clock.unwrap_or_else(|| self.calibration.finish());
         let Self { ram, cpus, apics, interrupts, kvm, mut events, switch, outcome, .. } = self;
         self.pci.set_storage_apart();
         let (pci, ledger) = (Arc::new(self.pci), Ledger::default());

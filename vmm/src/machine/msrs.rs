@@ -12,6 +12,7 @@ const VMX_ENABLED: u64 = 1 << 2;
 const FAST_STRINGS: u64 = 1;
 const NO_BTS_OR_PEBS: u64 = 0b11 << 11;
 const LAST_BRANCH_AND_BRANCH_STEP: u64 = 0b11;
+const TSC_AT_P0_RATE: u64 = 1 << 24;
 const VARIABLE_MTRRS: u32 = 8;
 const WRITE_COMBINING: u64 = 1 << 10;
 const MTRRS_ENABLED: u64 = 1 << 11;
@@ -57,6 +58,11 @@ impl PlainMsrs {
         for base in (MTRR_FIRST_VARIABLE..).step_by(2).take(VARIABLE_MTRRS as usize) {
             msrs.insert(base, (0, Changes(PHYSICAL_PAGE | MEMORY_TYPE)));
             msrs.insert(base + 1, (0, Changes(PHYSICAL_PAGE | MTRRS_ENABLED)));
+        }
+        if board.processor.amd_signature.is_some() {
+            msrs.insert(HARDWARE_CONFIGURATION, (TSC_AT_P0_RATE, Ignored));
+            msrs.insert(SYSTEM_CONFIGURATION, (0, Ignored));
+            msrs.insert(NORTHBRIDGE_CONFIGURATION, (0, Ignored));
         }
         msrs.extend(speculation.controls().map(|(index, bits)| (index, (0, Controls(bits)))));
         msrs.extend(speculation.commands().map(|index| (index, (0, Commands))));

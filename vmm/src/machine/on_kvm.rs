@@ -48,7 +48,7 @@ impl OnKvm {
         if self.board.recalls() || vcpu.observing.needs_attention() {
             return Ok(());
         }
-        self.kvm.set_tsc_offset(vcpu.tsc.offset())?;
+        self.kvm.update_tsc(&mut vcpu.tsc)?;
         let Some(next) = self.kvm.run(vcpu)? else { return Ok(()) };
         self.board.placement.kvm_exits.fetch_add(1, Relaxed);
         match next {
@@ -89,6 +89,7 @@ impl OnKvm {
             // The source starts after the instruction of the last exit, as the sinks do.
             self.kvm.settle(vcpu)?;
             self.kvm.await_kicks();
+            self.kvm.follow_tsc(&mut vcpu.tsc)?;
             let state = self.kvm.registers()?;
             match self.open_source(vcpu) {
                 Some(source) => source.start(&state, vcpu)?,

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use cpu::VmxOffer;
 use intel_pt::Features;
 use x86::Speculation;
-use x86::cpuid::Table;
+use x86::cpuid::{self, FeatureMask, Table};
 
 /// What sets one processor apart. The instruction set is the same for all, but for PTWRITE.
 #[derive(Debug)]
@@ -59,9 +59,15 @@ pub const PROFILES: [Profile; 6] = [
     },
 ];
 
+/// Not a profile of the trace unit, since perf records PT only on Intel's processors.
+const HOST: &str = "host";
+const ABOUT_HOST: &str =
+    "the host's vendor, with no trace unit or counters; the host can still record it";
+
 /// What `--cpu help` prints.
 pub fn describe_profiles() -> String {
-    let rows: String = PROFILES.iter().map(|it| format!("{:11}{}\n", it.name, it.about)).collect();
+    let rows = PROFILES.iter().map(|it| (it.name, it.about)).chain([(HOST, ABOUT_HOST)]);
+    let rows: String = rows.map(|(name, about)| format!("{name:11}{about}\n")).collect();
     rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n\
             Add ,ranges=4 for more address ranges than a real part has.\n\
             Add ,backpressure=off to lose trace when a buffer fills, as hardware does.\n\
@@ -79,6 +85,9 @@ pub struct Processor {
     /// Traced code is slowed while its ring is nearly full.
     pub has_backpressure: bool,
     pub speculation: Speculation,
+    pub features: FeatureMask,
+    /// The host's, if the guest is told that the processor is AMD's.
+    pub amd_signature: Option<u32>,
 }
 
 impl Processor {
@@ -107,7 +116,10 @@ impl Processor {
     }
 
     pub fn advertise(&self, cpuid: Table) -> Table {
-        let mut cpuid = cpuid.with_speculation(self.speculation);
+        let mut cpuid = cpuid.restricted_to(self.features).with_speculation(self.speculation);
+        if let Some(signature) = self.amd_signature {
+            cpuid = cpuid.with_amd_vendor(signature);
+        }
         if let Some((model, stepping)) = self.profile.model {
             cpuid = cpuid.with_model(model, stepping);
         }
@@ -127,9 +139,17 @@ impl FromStr for Processor {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut words = text.split(',').map(str::trim).peekable();
         let name = words.next_if(|word| !word.contains('=')).unwrap_or(PROFILES[0].name);
+        if name.eq_ignore_ascii_case(HOST) {
+            let amd_signature = cpuid::host_amd_signature();
+            return match words.next() {
+                Some(_) => Err(format!("{HOST} has no trace unit, counters or VMX to set")),
+                None => Ok(Self { amd_signature, .."pt=off,counters=off".parse()? }),
+            };
+        }
         let profile =
             PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-                format!("the profiles are {}", PROFILES.each_ref().map(|it| it.name).join(", "))
+                let names = PROFILES.each_ref().map(|it| it.name).join(", ");
+                format!("the profiles are {names} and {HOST}")
             })?;
         let mut processor = Self {
             profile,
@@ -138,6 +158,8 @@ impl FromStr for Processor {
             vmx: None,
             has_backpressure: true,
             speculation: Speculation::SOFTWARE_CPU,
+            features: FeatureMask::default(),
+            amd_signature: None,
         };
         let (mut pt, mut has_pt) = (profile.pt, true);
         for word in words {
@@ -184,6 +206,8 @@ mod tests {
         assert_eq!(parse("Skylake"), Ok(("skylake", true, true)));
         assert_eq!(parse("pt=off"), Ok(("default", false, true)));
         assert_eq!(parse("icelake, counters=off,pt=on"), Ok(("icelake", true, false)));
+        assert_eq!(parse("host"), Ok(("default", false, false)));
+        assert!(parse("host,pt=on").unwrap_err().contains("no trace unit"));
         assert!(parse("haswell").unwrap_err().contains("broadwell"));
         for text in ["", "default,", "default,pt", "default,pt=maybe", "default,skylake"] {
             assert!(parse(text).is_err(), "{text}");

@@ -68,6 +68,11 @@ impl GuestTsc {
         self.offset
     }
 
+    /// Makes up for a jump of the host's counter, which the guest does not see.
+    pub fn shift(&mut self, ticks: u64) {
+        self.offset = self.offset.wrapping_add(ticks);
+    }
+
     pub fn set(&mut self, value: u64) {
         self.set_adjust(self.adjust.wrapping_add(value.wrapping_sub(self.now())));
     }

@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use suite::Message;
 
 use crate::text;
@@ -15,6 +16,8 @@ use crate::text;
 /// Bounds on what a guest can make us keep.
 const MAX_LINE: u64 = 16 << 10;
 const MAX_LOG: u64 = 16 << 20;
+
+const STOP_LIMIT: Duration = Duration::from_secs(30);
 
 /// Why there is no message.
 pub enum Silence {
@@ -68,6 +71,14 @@ impl Guest {
                 Silence::Ended(self.child.wait().ok().and_then(|it| it.code()))
             }
         })
+    }
+
+    /// Lets ptvmm complete its outputs.
+    pub fn stop(mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+            sync::wait_until(STOP_LIMIT, || !matches!(self.child.try_wait(), Ok(None)));
+        }
     }
 
     /// What has been logged since the last call, up to a bound in all. That is all that came before the last message.

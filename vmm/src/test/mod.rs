@@ -17,7 +17,8 @@ use sync::lock;
 
 use self::runner::{Batch, Runner};
 use self::table::Table;
-use self::verdict::{Report, Tested};
+use self::verdict::Report;
+pub use self::verdict::{Status, Tested};
 use crate::cli::{Format, TestOptions};
 use crate::error::Error;
 use crate::file_uses::FileUses;
@@ -25,40 +26,16 @@ use crate::session;
 
 /// Gives the status to exit with.
 pub fn run(options: &TestOptions) -> Result<u8, Error> {
-    let is_wanted = |test: &&Test| {
-        options.filter.is_empty() || options.filter.iter().any(|it| test.name.contains(it))
-    };
-    let tests: Vec<_> = TESTS.iter().filter(is_wanted).collect();
-    if tests.is_empty() {
-        return Err(Error::Usage("no test has such a name; `ptvmm test --list` shows them"));
-    }
+    let tests = wanted(options)?;
     if options.list {
         return print(
             &tests.iter().map(|it| format!("{:30}{}\n", it.name, it.about)).collect::<String>(),
         )
         .map(|()| 0);
     }
-    let cache = Cache::for_user()?;
-    let kernel =
-        cache.kernel(&options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from))?;
-    kernel.check_config(Purpose::Boot)?;
-    let cpus = options.cpus();
-    check_artifacts(options, &tests, &cpus, &kernel)?;
-    let runner = Runner::new(options, &tests, &kernel, &cache)?;
-
-    let mut table =
-        Table::new(options.format == Format::Text, tests.len() * cpus.len(), cpus.len() > 1);
-    let mut results =
-        run_batches(&runner, batches(&tests, &cpus), options, |tested| table.add(tested))?;
-    let place = |it: &Tested| {
-        (
-            cpus.iter().position(|cpu| *cpu == it.cpu),
-            tests.iter().position(|test| test.name == it.name),
-        )
-    };
-    results.sort_by_key(place);
-    let signal = runner.signal();
-    drop(runner);
+    let (kernel, cpus) = (kernel(options)?, options.cpus().len());
+    let mut table = Table::new(options.format == Format::Text, tests.len() * cpus, cpus > 1);
+    let (results, signal) = run_tests(options, &tests, &kernel, |tested| table.add(tested))?;
     let mut report = Report::new(results);
     report.success &= signal.is_none();
     table.finish();
@@ -71,6 +48,50 @@ pub fn run(options: &TestOptions) -> Result<u8, Error> {
         }
     })?;
     signal.map_or(Ok((!report.success).into()), |signal| session::die_of(signal))
+}
+
+/// Runs the tests and prints nothing.
+pub fn collect(options: &TestOptions) -> Result<Vec<Tested>, Error> {
+    let (results, signal) = run_tests(options, &wanted(options)?, &kernel(options)?, |_| {})?;
+    signal.map_or(Ok(results), |signal| session::die_of(signal))
+}
+
+fn wanted(options: &TestOptions) -> Result<Vec<&'static Test>, Error> {
+    let is_wanted = |test: &&Test| {
+        options.filter.is_empty() || options.filter.iter().any(|it| test.name.contains(it))
+    };
+    let tests: Vec<_> = TESTS.iter().filter(is_wanted).collect();
+    if tests.is_empty() {
+        return Err(Error::Usage("no test has such a name; `ptvmm test --list` shows them"));
+    }
+    Ok(tests)
+}
+
+fn kernel(options: &TestOptions) -> Result<Kernel, Error> {
+    let choice = options.kernel.clone().map_or(KernelChoice::Default, KernelChoice::from);
+    let kernel = Cache::for_user()?.kernel(&choice)?;
+    kernel.check_config(Purpose::Boot)?;
+    Ok(kernel)
+}
+
+/// The results in the order of the list, and the signal that has cut the run short, if one has.
+fn run_tests(
+    options: &TestOptions,
+    tests: &[&'static Test],
+    kernel: &Kernel,
+    on_result: impl FnMut(&Tested),
+) -> Result<(Vec<Tested>, Option<libc::c_int>), Error> {
+    let cpus = options.cpus();
+    check_artifacts(options, tests, &cpus, kernel)?;
+    let runner = Runner::new(options, tests, kernel, &Cache::for_user()?)?;
+    let mut results = run_batches(&runner, batches(tests, &cpus), options, on_result)?;
+    results.sort_by_key(|it| {
+        (
+            cpus.iter().position(|cpu| *cpu == it.cpu),
+            tests.iter().position(|test| test.name == it.name),
+        )
+    });
+    Ok((results, runner.signal()))
 }
 
 /// Refuses a run in which the files of a failure would replace an input or the results.

@@ -116,6 +116,9 @@ impl<'a> Runner<'a> {
                     break;
                 }
             }
+            if self.options.stats.is_some() {
+                guest.stop();
+            }
         }
         Ok(())
     }
@@ -276,6 +279,7 @@ impl<'a> Runner<'a> {
         for (name, value) in self.shared_options(&format!("{cpu},backpressure=off")) {
             command.arg(name).arg(value);
         }
+        command.args(self.options.stats.iter().flat_map(|it| ["--stats".as_ref(), it.as_os_str()]));
         let initramfs = self.initramfs.iter().filter(|it| it.0 == test.setup.cargo);
         command.arg("--initramfs").args(initramfs.map(|it| &it.1));
         // The kernel and every process then have their code at the same addresses, and without thunks.

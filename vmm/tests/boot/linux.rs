@@ -65,7 +65,7 @@ fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
             "x2apic enabled",
             "TSC deadline timer available",
             "Switched to clocksource tsc",
-            "ttyS0 at I/O 0x3f8",
+            "0x3f8 (irq = ",
             "PCI host bridge to bus 0000:00",
             "Intel PMU driver",
         ] {

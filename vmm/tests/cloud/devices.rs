@@ -178,11 +178,12 @@ fn bad_equipment_is_refused_with_the_cure() {
         (&["--disk=."], 125, "as a disk"),
         (&["--disk=empty"], 125, "truncate"),
         (&["--disk=cloud.qcow2"], 125, "qemu-img convert"),
-        (&["--disk=blank", "--disk=blank"], 125, "another guest"),
+        (&["--disk=locked"], 125, "another guest"),
+        (&["--disk=blank", "--disk=blank"], 2, "the same file"),
         (&["--disk=blank", "--share=missing"], 125, "cannot share"),
         (&["--disk=blank", "--net=user", &publish], 125, "in use"),
         (&["--disk=blank", &publish], 2, "--net"),
-        (&["--disk=blank", "--api-socket=blank"], 125, "in the way"),
+        (&["--disk=blank", "--api-socket=empty"], 125, "in the way"),
         (&["--disk=blank"], 123, "found no /sbin/init on /dev/vda"),
     ] {
         let vm = options.iter().fold(Vm::new(), Vm::arg);
@@ -191,6 +192,8 @@ fn bad_equipment_is_refused_with_the_cure() {
         {
             vm.write(name, bytes);
         }
+        let locked = std::fs::File::open(vm.write("locked", [0; 8192])).unwrap();
+        locked.lock().unwrap();
         let output = vm.boot().expect_status(status);
         assert!(format!("{output:?}").contains(words), "{options:?}: {output:?}");
     }

@@ -5,6 +5,8 @@ use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 
 use images::{Cache, Kernel, KernelChoice};
 use tempfile::TempDir;
@@ -12,8 +14,8 @@ use tempfile::TempDir;
 /// The binary under test.
 pub const PTVMM: &str = env!("CARGO_BIN_EXE_ptvmm");
 
-/// The packaged kernels that ptvmm supports.
-pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// The oldest and the newest of Debian's kernels. A test that names none gets the default, 6.12.
+pub const KERNELS: [&str; 2] = ["6.1", "7.3"];
 
 pub fn packaged(version: &str) -> Kernel {
     Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
@@ -43,14 +45,48 @@ macro_rules! on_both_kernels {
 
             #[test]
             $(#[$attribute])*
-            fn on_6_12() {
-                super::$test("6.12");
+            fn on_7_3() {
+                super::$test("7.3");
             }
         }
     )*};
 }
 
 pub(crate) use on_both_kernels;
+
+/// Makes a slow test on each series that Debian has, of a function that takes the version.
+macro_rules! for_each_series {
+    ($test:ident) => {
+        for_each_series!($test: on_6_1 "6.1", on_6_12 "6.12", on_6_16 "6.16", on_6_17 "6.17", on_6_18 "6.18",
+            on_6_19 "6.19", on_7_0 "7.0", on_7_1 "7.1", on_7_2 "7.2", on_7_3 "7.3");
+    };
+    ($test:ident: $($name:ident $version:literal),*) => {
+        mod $test {$(
+            #[test]
+            #[ignore = "slow: make test-all"]
+            fn $name() {
+                super::$test($version);
+            }
+        )*}
+    };
+}
+
+pub(crate) use for_each_series;
+
+/// Under `nohup` or `&`, children would inherit ignored signals. They do not inherit handlers.
+fn stop_ignoring_signals() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let ignored = status.lines().find_map(|it| it.strip_prefix("SigIgn:")).unwrap();
+        let ignored = u64::from_str_radix(ignored.trim(), 16).unwrap();
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            if ignored >> (signal - 1) & 1 != 0 {
+                signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false))).unwrap();
+            }
+        }
+    });
+}
 
 const OVERLAYS: [&str; 2] = ["--overlay=/tmp", "--overlay=/run"];
 
@@ -79,6 +115,7 @@ fn words(options: &[&str], launcher: &[&str]) -> Vec<String> {
 impl Vm {
     /// The default kernel on the software CPU, with a limit of two minutes for each run.
     pub fn new() -> Self {
+        stop_ignoring_signals();
         let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
         Self { dir, args: Vec::new(), time_limit: 120, host: Host::This, has_overlays: true }
     }

@@ -47,5 +47,5 @@ fn the_unit_and_the_counters_can_be_hidden() {
 fn help_lists_the_profiles() {
     let help = Vm::new().arg("--cpu=help").boot().success();
     let names = help.lines().map_while(|line| line.split_whitespace().next());
-    assert!(names.eq(PROFILES.map(|profile| profile.0)), "{help}");
+    assert!(names.eq(PROFILES.iter().map(|profile| profile.0).chain(["host"])), "{help}");
 }

@@ -145,12 +145,20 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
     tenant.wait().success();
 
     let [guest, host] = ["guest", "host"].map(|file| {
-        let decoded = script(&tenant.vm, file, "--itrace=c -F comm,tid,ip,sym");
+        let decoded =
+            script(&tenant.vm, file, "--itrace=c --show-switch-events -F comm,tid,ip,sym");
         let is_mark = |line: &&str| line.ends_with("sys_setpriority");
         let lines: Vec<_> = decoded.lines().collect();
         let marked =
             lines.iter().position(is_mark).unwrap()..lines.iter().rposition(is_mark).unwrap();
+        let mut is_named = true;
         let call = |line: &&str| {
+            // A record cannot name a next task that has given up its pid, so perf has no answer
+            // until that one's own record.
+            if line.contains("PERF_RECORD_SWITCH") {
+                is_named = !line.contains(" next ") || !line.contains("-1/-1");
+                return None;
+            }
             let [comm @ .., tid, ip, function] = &line.split_whitespace().collect::<Vec<_>>()[..]
             else {
                 panic!("{line}")
@@ -158,14 +166,19 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
             // The guest's perf knows the time of a new name, and not its instruction. It has its
             // first names from /proc, where a kworker's ends in its last work.
             let comm = if *function == "__switch_to" { comm.join(" ") } else { String::new() };
-            format!("{tid} {ip} {}", comm.split('-').next().unwrap())
+            let task = format!("{tid} {}", comm.split('-').next().unwrap());
+            Some((ip.to_string(), is_named.then_some(task)))
         };
-        lines[marked].iter().map(call).collect::<Vec<_>>()
+        lines[marked].iter().filter_map(call).collect::<Vec<_>>()
     });
-    let first_difference =
-        guest.iter().zip(&host).enumerate().find(|(_, (guest, host))| guest != host);
+    let first_difference = guest
+        .iter()
+        .zip(&host)
+        .enumerate()
+        .find(|(_, (guest, host))| guest.0 != host.0 || guest.1.is_some() && guest.1 != host.1);
+    assert!(guest.iter().filter(|it| it.1.is_none()).count() < guest.len() / 100);
     assert_eq!((first_difference, host.len()), (None, guest.len()));
-    let tids = host.iter().map(|it| it.split(' ').next()).collect::<Vec<_>>();
+    let tids = host.iter().map(|it| it.1.as_ref().unwrap().split(' ').next()).collect::<Vec<_>>();
     assert!(tids.chunk_by(PartialEq::eq).count() > 10);
 }
 

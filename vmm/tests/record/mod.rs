@@ -3,6 +3,7 @@
 mod attribution;
 mod flight;
 mod growth;
+mod kernels;
 mod recording;
 mod replacing;
 mod reports;

@@ -1,16 +1,22 @@
 //! Debian's kernels pass, but for their known bugs.
 
 use super::Report;
-use crate::common::on_both_kernels;
+use crate::common::{for_each_series, on_both_kernels};
 
 fn assert_passes(kernel: &str, cpu: &str) {
     let report = Report::of(&["--kernel", kernel, "--cpu", cpu]);
     report.assert_success();
-    let mut known = vec!["faults::late_pmi_mid_ring", "restart::kexec_while_tracing"];
-    let mut skipped = Vec::new();
-    if kernel == "6.1" {
+    let (mut known, mut skipped) =
+        (vec!["faults::late_pmi_mid_ring", "restart::kexec_while_tracing"], vec![]);
+    if ["6.1", "6.16", "6.17"].contains(&kernel) {
         known.insert(1, "filters::overlay");
+    }
+    if kernel == "6.1" {
         skipped.push("aux::pause_and_resume");
+    }
+    // Debian has dropped their modules, and so overlayfs.
+    if ["6.19", "7.0", "7.1"].contains(&kernel) {
+        skipped.push("filters::overlay");
     }
     assert_eq!(report.names("known_failure"), known);
     assert_eq!(report.names("skipped"), skipped);
@@ -24,17 +30,24 @@ fn on_every_profile(kernel: &str) {
     assert_passes(kernel, "all");
 }
 
-on_both_kernels!(
-    on_the_default_profile,
-    #[ignore = "slow; make test-all runs it"]
-    on_every_profile,
-);
+on_both_kernels!(on_the_default_profile);
+for_each_series!(on_every_profile);
 
 #[test]
 fn a_run_in_which_nothing_passes_fails() {
     let report = Report::of(&["--kernel=6.1", "aux::pause"]);
     assert_eq!(report.names("skipped"), ["aux::pause_and_resume"]);
     assert_eq!(report.0["success"], false);
+    let without_pt = Report::of(&["--cpu=default,pt=off", "enabled_at_boot", "flow::"]);
+    assert_eq!((&without_pt.0["passed"], &without_pt.0["success"]), (&0.into(), &false.into()));
+}
+
+/// Newer kernels stop a whole group when one of its events is throttled.
+#[test]
+fn a_low_limit_on_samples_is_no_false_alarm() {
+    let limit = "--cmdline=sysctl.kernel.perf_event_max_sample_rate=250";
+    let report = Report::of(&["--kernel=7.3", limit, "samples::cycles", "samples::group"]);
+    assert_eq!(report.names("passed"), ["samples::cycles", "samples::group"]);
 }
 
 #[test]

@@ -36,12 +36,14 @@ pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
 
 /// Likewise, within the limit that `vm` has.
 pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
-    let mut script = format!("{MAKE_INPUT}\n");
+    let mut script = format!(
+        "{MAKE_INPUT}\nscratch=$PWD/scratch; mkdir -p scratch; mount -t tmpfs tmpfs scratch\n"
+    );
     for (n, arguments) in arguments.iter().enumerate() {
         script += &format!(
-            "perf record -o /tmp/{n}.data {arguments} >/dev/null
-            perf script -i /tmp/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
-            cp -r /tmp/{n}.data .\n"
+            "perf record -o $scratch/{n}.data {arguments} >/dev/null
+            perf script -i $scratch/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
+            cp -r $scratch/{n}.data .\n"
         );
     }
     assert_clean(&vm.shell(&(script + "dmesg")).success());
@@ -56,6 +58,13 @@ pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
 
 #[track_caller]
 pub fn assert_clean(dmesg: &str) {
+    assert!(dmesg.contains("Intel PMU driver"), "{dmesg}");
+    assert_no_complaint(dmesg);
+}
+
+/// For a guest that has no PMU.
+#[track_caller]
+pub fn assert_no_complaint(dmesg: &str) {
     const COMPLAINTS: [&str; 8] = [
         "WARNING:",
         "BUG:",
@@ -66,6 +75,6 @@ pub fn assert_clean(dmesg: &str) {
         "ToPA ERROR",
         "Marking TSC unstable",
     ];
-    assert!(dmesg.contains("Intel PMU driver"), "{dmesg}");
+    assert!(dmesg.contains("Linux version"), "{dmesg}");
     assert!(!COMPLAINTS.iter().any(|complaint| dmesg.contains(complaint)), "{dmesg}");
 }

@@ -1,11 +1,24 @@
 //! The feature bits that a guest sees (SDM vol. 2, CPUID).
 
+use super::Leaf;
+
 #[derive(Clone, Copy)]
 pub enum Register {
     Eax,
     Ebx,
     Ecx,
     Edx,
+}
+
+impl Register {
+    pub fn of(self, leaf: &mut Leaf) -> &mut u32 {
+        match self {
+            Self::Eax => &mut leaf.eax,
+            Self::Ebx => &mut leaf.ebx,
+            Self::Ecx => &mut leaf.ecx,
+            Self::Edx => &mut leaf.edx,
+        }
+    }
 }
 
 /// A register of feature bits.
@@ -31,8 +44,40 @@ macro_rules! bits {
     };
 }
 
+const WORDS: usize = 11;
+
+/// The offered features that an accelerator cannot run. The default hides none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FeatureMask([u32; WORDS]);
+
+impl FeatureMask {
+    /// From the answers of KVM_GET_SUPPORTED_CPUID, by leaf and subleaf.
+    pub fn of(supported: impl Fn(u32, u32) -> Leaf) -> Self {
+        Self(offered().map(|(word, bits)| {
+            let mut answer = supported(word.leaf, word.subleaf.unwrap_or(0));
+            bits & !*word.register.of(&mut answer) & !provided_by_the_machine(word)
+        }))
+    }
+
+    pub(super) fn hidden(self) -> impl Iterator<Item = (Word, u32)> {
+        offered().into_iter().map(|it| it.0).zip(self.0)
+    }
+}
+
+/// What needs nothing of the host's processor, and what KVM leaves to its user to announce.
+fn provided_by_the_machine(word: Word) -> u32 {
+    match (word.leaf, word.subleaf, word.register) {
+        (1, _, Register::Ecx) => bits! { TSC_DEADLINE = 24, HYPERVISOR = 31 },
+        (7, Some(0), Register::Ebx) => bits! { TSC_ADJUST = 1 },
+        (7, Some(0), Register::Edx) => bits! { ARCH_CAPABILITIES = 29 },
+        // The count of subleaves, the hypervisor's own leaf, and the TSC as the only clock.
+        (7, Some(0), Register::Eax) | (0x4000_0001 | 0x8000_0007, ..) => u32::MAX,
+        _ => 0,
+    }
+}
+
 /// Every word that has a bit set on this host.
-pub fn offered() -> [(Word, u32); 11] {
+pub fn offered() -> [(Word, u32); WORDS] {
     use Register::{Eax, Ecx, Edx};
 
     let leaf_1_edx = bits! {

@@ -129,8 +129,14 @@ pub fn full_buffer() -> Outcome {
                 let first = tracer.records_of(sys::PERF_RECORD_AUX).nth(earlier);
                 let is_dropped = first.is_some_and(|record| record.word(1) == 0);
                 let delivered = if is_dropped { 0 } else { tracer.position - position };
-                // Such a unit stops for good at the end of either half, if its PMI is late.
-                let least = if unit::has("topa_multiple_entries") { size } else { size / 2 };
+                // If its PMI is late, a unit with one entry to a table stops at the end of a region,
+                // which is as large as the watermark. That is loss, so the event may be disabled.
+                let region = (size / 4).max(PAGE as u64);
+                let least = if unit::has("topa_multiple_entries") {
+                    size
+                } else {
+                    region - position % region
+                };
                 require!(
                     delivered >= least,
                     "a full ring of {size} bytes is reported as {delivered} bytes"

@@ -46,12 +46,17 @@ pub fn full_from_the_middle() -> Outcome {
     const PAGES: usize = 4;
     // A switch of tasks would deliver a part.
     system::hog_the_cpu()?;
-    let mut tracer = Shape { pages: PAGES, ..Shape::USER }.open()?;
+    // With room left at the STOP, the driver would start again, and write a PSB+ before the
+    // event is disabled. So the tail is put at the start of a region.
+    let mut tracer = Shape::overrun(PAGES).open()?;
     tracer.count(0..filling(1))?;
-    // The kernel sets STOP at the end of the last region that is wholly free.
     tracer.count(0..filling(2 * PAGES))?;
     let offset = tracer.position as usize % (PAGES * PAGE);
-    require!(offset.is_multiple_of(PAGE), "a full ring ends at offset {offset}, within a region");
+    // A unit with one entry to a table stops at every region, and so always has room left.
+    require!(
+        offset.is_multiple_of(PAGE) || !unit::has("topa_multiple_entries"),
+        "a full ring ends at offset {offset}, within a region"
+    );
     let earlier = tracer.records_of(PERF_RECORD_AUX).count();
     tracer.count(0..filling(2 * PAGES))?;
     let first = tracer.records_of(PERF_RECORD_AUX).nth(earlier).map_or(0, |it| it.word(1));
@@ -101,6 +106,7 @@ pub fn pmi_races() -> Outcome {
 
 /// The unit belongs to whoever started it, unless the driver takes it over properly.
 pub fn enabled_at_boot() -> Outcome {
+    unit::needs_pt()?;
     needs(
         Path::new("/sys/bus/event_source/devices/cpu").exists(),
         "CONFIG_PERF_EVENTS and CONFIG_CPU_SUP_INTEL",

@@ -23,6 +23,17 @@ fn between_marks(path: &[u64]) -> &[u64] {
     path.get(start..end).unwrap_or_default()
 }
 
+/// The judge of [`exact`], by itself.
+pub fn single_step() -> Outcome {
+    pmu()?;
+    medley();
+    let [first, second] = [workload::single_step(medley)?, workload::single_step(medley)?];
+    let [first, second] = [&first, &second].map(|path| between_marks(path));
+    require!(first.len() > 1000, "single-stepping shows only {} instructions", first.len());
+    require!(first == second, "single-stepping shows another path each time");
+    Ok(())
+}
+
 pub fn exact() -> Outcome {
     medley();
     let stepped = workload::single_step(medley)?;

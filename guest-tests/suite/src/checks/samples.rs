@@ -1,5 +1,7 @@
 //! Samples that carry the newest trace.
 
+use std::path::Path;
+
 use libc::EINVAL;
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 
@@ -114,6 +116,9 @@ fn check_system_calls(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
 }
 
 fn check_counter(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
+    let is_throttled = tracer.records_of(sys::PERF_RECORD_THROTTLE).next().is_some();
+    let can_be_spared = Path::new("/proc/sys/kernel/perf_event_max_sample_rate").exists();
+    needs(!is_throttled || can_be_spared, "CONFIG_PROC_SYSCTL, to turn throttling off")?;
     let (samples, mut reached) = (samples_of(tracer, event)?, 0);
     require!(samples.len() >= 3, "the counter gave {} samples", samples.len());
     // An overflow can be noticed just after the kernel has been entered, where nothing is traced.

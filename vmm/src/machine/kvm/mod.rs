@@ -22,11 +22,11 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
-use x86::cpuid::Leaf;
+use x86::cpuid::{FeatureMask, Leaf};
 use x86::{Speculation, msr};
 
 pub use self::exit::Next;
-pub use self::probe::probe_host_pt;
+pub use self::probe::{probe_host_pt, probe_kvm};
 pub use self::vcpu::{KICK, KvmVcpu, kick};
 use crate::error::Error;
 
@@ -55,8 +55,9 @@ fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     move |error| Error::Kvm { action, source: io::Error::from_raw_os_error(error.errno()) }
 }
 
-/// The host's controls of speculation, as far as KVM passes them on, and the flaws that it lacks.
-pub fn speculation(kvm: &Kvm) -> Result<Speculation, Error> {
+/// The features that KVM cannot run here; and the host's controls of speculation, as far as KVM passes
+/// them on, with the flaws that it lacks.
+pub fn supported(kvm: &Kvm) -> Result<(FeatureMask, Speculation), Error> {
     let supported =
         kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(refused("list its features"))?;
     let cpuid = |leaf, subleaf| {
@@ -72,7 +73,7 @@ pub fn speculation(kvm: &Kvm) -> Result<Speculation, Error> {
     // Where KVM lacks the MSR it stays zero, which promises the absence of no flaw.
     let mut list = state::msr_list([(msr::ARCH_CAPABILITIES, 0)]);
     kvm.get_msrs(&mut list).map_err(refused("name the processor's flaws"))?;
-    Ok(Speculation::of(cpuid, list.as_slice()[0].data))
+    Ok((FeatureMask::of(cpuid), Speculation::of(cpuid, list.as_slice()[0].data)))
 }
 
 pub struct KvmVm {

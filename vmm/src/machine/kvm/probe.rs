@@ -1,4 +1,4 @@
-//! Proves, with a guest of three instructions, that the host's PT traces under VMX.
+//! Proves, with a guest of a few instructions, that KVM runs guests and that the host's PT traces them.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use cpu::Ram;
 use kvm_bindings::kvm_regs;
 use kvm_ioctls::{Kvm, VcpuExit};
 use perf_host::Piece;
-use pt::flow::{Event, Place};
-use pt::host::{Now, Rewriter};
+use pt::flow::{Kind, Place};
+use pt::host::{HostFormat, Now, Rewriter};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::{Clock, Table};
 
@@ -15,56 +15,119 @@ use super::{KvmVcpu, KvmVm, refused};
 use crate::error::Error;
 use crate::host::{HostPt, Lack};
 
-/// `mov bx, TARGET; jmp bx; out 0, al`, in real mode at address 0.
-const CODE: [u8; 7] = [0xBB, TARGET, 0, 0xFF, 0xE3, 0xE6, 0];
-const TARGET: u8 = 5;
+/// In real mode at address 0: `mov bx, TARGET; mov cx, ROUNDS; 1: jmp bx; TARGET: loop 1b; out 0, al`.
+const CODE: [u8; 12] = [0xBB, TARGET, 0, 0xB9, ROUNDS, 0, 0xFF, 0xE3, 0xE2, 0xFC, 0xE6, 0];
+const TARGET: u8 = 8;
+const ROUNDS: u8 = 100;
+
+/// Fails where `/dev/kvm` opens, but no guest would run.
+pub fn probe_kvm(kvm: &Kvm) -> Result<(), Error> {
+    run(&mut vcpu(kvm)?)
+}
 
 /// The host's unit, if it can be the source of a guest's trace.
 pub fn probe_host_pt(kvm: &Kvm) -> Result<HostPt, Lack> {
     let host = HostPt::find()?;
-    match sees_guest(kvm, &host) {
-        Ok(true) => Ok(host),
-        Ok(false) => Err(Lack {
-            reason: "the host's PT does not trace under VMX".into(),
-            cure: "use a processor newer than Broadwell, with kvm_intel's pt_mode at 0",
-        }),
+    match trace(kvm, &host) {
+        Ok(trace) => check_trace(host.format, &trace).map(|()| host),
         Err(Error::NoHostPt(lack)) => Err(lack),
         Err(error) => Err(Lack { reason: error.with_causes(), cure: "see the host's kernel log" }),
     }
 }
 
-fn sees_guest(kvm: &Kvm, host: &HostPt) -> Result<bool, Error> {
+fn vcpu(kvm: &Kvm) -> Result<KvmVcpu, Error> {
     let ram = Ram::new(&[(GuestAddress(0), x86::PAGE_SIZE as usize)])?;
     ram.memory().write_slice(&CODE, GuestAddress(0)).expect("a page holds the code");
     let vm = Arc::new(KvmVm::new(kvm, ram.memory())?);
-    if vm.shadows_page_tables {
-        let reason = "without EPT, the trace would hold the host's shadow page tables".into();
-        return Err(Error::NoHostPt(Lack { reason, cure: "load kvm_intel with ept=1" }));
-    }
     let mut vcpu = KvmVcpu::new(&vm, 0, &Table::new(0, 1, Clock::from_tsc_hz(1_000_000_000)))?;
+    vcpu.set_tsc_offset(0)?;
     let mut sregs = vcpu.fd.get_sregs().map_err(refused("give the registers"))?;
     (sregs.cs.base, sregs.cs.selector) = (0, 0);
     let regs = kvm_regs { rflags: x86::Rflags::new().into(), ..Default::default() };
-    vcpu.fd
-        .set_sregs(&sregs)
-        .and(vcpu.fd.set_regs(&regs))
-        .map_err(refused("take the registers"))?;
+    let set = vcpu.fd.set_sregs(&sregs).and(vcpu.fd.set_regs(&regs));
+    set.map_err(refused("take the registers")).map(|()| vcpu)
+}
 
+fn run(vcpu: &mut KvmVcpu) -> Result<(), Error> {
+    loop {
+        match vcpu.fd.run() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            Ok(VcpuExit::IoOut(..)) => return Ok(()),
+            Ok(exit) => return Err(Error::KvmExit(format!("{exit:?}"))),
+            Err(error) => return Err(refused("run a guest")(error)),
+        }
+    }
+}
+
+fn trace(kvm: &Kvm, host: &HostPt) -> Result<Vec<u8>, Error> {
+    let mut vcpu = vcpu(kvm)?;
+    if vcpu.vm.shadows_page_tables {
+        let reason = "without EPT, the trace would hold the host's shadow page tables".into();
+        return Err(Error::NoHostPt(Lack { reason, cure: "load kvm_intel with ept=1" }));
+    }
     let mut tracer = host.open().map_err(Error::NoHostPt)?;
     tracer.enable()?;
-    let exit =
-        std::iter::repeat_with(|| vcpu.fd.run().map(|exit| matches!(exit, VcpuExit::IoOut(..))))
-            .find(|result| !result.is_err_and(|error| error.errno() == libc::EINTR));
+    let ran = run(&mut vcpu);
     tracer.disable()?;
-    let ran = exit.transpose().map_err(refused("run a guest"))? == Some(true);
-
-    let mut rewriter = Rewriter::new(host.format, Place::flat(0, 0), Now::default());
-    let mut jumped = false;
+    let mut trace = Vec::new();
     tracer.drain(|piece| {
-        let Piece::Trace(bytes) = piece else { return };
-        rewriter.feed(bytes, Now::default(), &mut |batch| {
-            jumped |= batch.end == Event::At(TARGET.into()) && !batch.branches.is_empty();
-        });
+        if let Piece::Trace(bytes) = piece {
+            trace.extend_from_slice(bytes);
+        }
     })?;
-    Ok(ran && jumped)
+    ran.map(|()| trace)
+}
+
+/// Flow has its branches in order. Without the guest's code, nothing can restore that order where a
+/// processor writes a TIP after the TNT bits of later branches.
+fn check_trace(format: HostFormat, trace: &[u8]) -> Result<(), Lack> {
+    let mut rewriter = Rewriter::new(format, Place::flat(0, 0), Now::default());
+    let (mut jumps, mut conditionals, mut is_in_order) = (0, 0, true);
+    rewriter.feed(trace, Now::default(), &mut |batch| {
+        for branch in batch.branches {
+            conditionals += branch.outcomes().count();
+            if branch.kind() == Kind::Jump && branch.address() == u64::from(TARGET) {
+                is_in_order &= conditionals == jumps;
+                jumps += 1;
+            }
+        }
+    });
+    match (jumps, is_in_order) {
+        (0, _) => Err(Lack {
+            reason: "the host's PT does not trace under VMX".into(),
+            cure: "use a processor newer than Broadwell, with kvm_intel's pt_mode at 0",
+        }),
+        (_, false) => Err(Lack {
+            reason: "the host's PT defers TIPs, so its branches are out of order".into(),
+            cure: "none on this processor; the software CPU gives the trace",
+        }),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pt::packet::{PSB, Rates};
+
+    use super::*;
+
+    const FORMAT: HostFormat =
+        HostFormat { rates: Rates { tsc_ratio: (1, 1), mtc_frequency: 0 }, linear_addresses: true };
+
+    fn verdict(in_guest: &[u8]) -> Option<String> {
+        let pip = |non_root| [0x02, 0x43, non_root, 0, 0, 0, 0, 0];
+        let start = [&PSB[..], &pip(0), &[0x02, 0x23]].concat();
+        let entry = [&pip(1)[..], &[0x2D, 0, 0]].concat();
+        let trace = [&start[..], if in_guest.is_empty() { &[] } else { &entry }, in_guest];
+        check_trace(FORMAT, &trace.concat()).err().map(|it| it.reason)
+    }
+
+    #[test]
+    fn only_a_stream_with_the_guests_branches_in_order_will_do() {
+        let (tip, one_taken, six_taken) = ([0x2D, TARGET, 0], [0b110], [0xFE]);
+        assert_eq!(verdict(&[&tip[..], &one_taken].concat().repeat(12)), None);
+        let deferred = [&tip[..], &[&six_taken[..], &tip.repeat(6)].concat().repeat(2)].concat();
+        assert!(verdict(&deferred).unwrap().contains("defers TIPs"));
+        assert!(verdict(&[]).unwrap().contains("does not trace under VMX"));
+    }
 }

@@ -1,7 +1,7 @@
 //! Runs one vCPU under KVM, and lets other threads end that run.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
@@ -21,12 +21,14 @@ use x86::cpuid::{Leaf, Table};
 use super::exit::{Next, serve};
 use super::{KvmVm, refused};
 use crate::error::Error;
+use crate::machine::tsc::GuestTsc;
 
 /// Harmless to a thread that is not a vCPU's, or not yet.
 pub const KICK: c_int = libc::SIGURG;
 
 // kvm-ioctls has this for a vCPU only on Arm.
 ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
+ioctl_iow_nr!(KVM_GET_DEVICE_ATTR, KVMIO, 0xE2, kvm_device_attr);
 
 thread_local! {
     /// The byte of this thread's vCPU that keeps KVM from entering the guest.
@@ -53,7 +55,8 @@ extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
 
 pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
-    tsc_offset: Option<u64>,
+    /// As it was last set or read.
+    tsc_offset: u64,
     pub(super) vm: Arc<KvmVm>,
     pub(super) id: u8,
 }
@@ -78,20 +81,42 @@ impl KvmVcpu {
         let entries: Vec<_> = cpuid.entries().map(entry).collect();
         let cpuid = CpuId::from_entries(&entries).expect("far fewer leaves than KVM takes");
         fd.set_cpuid2(&cpuid).map_err(refused("take the guest's CPUID"))?;
-        Ok(Self { fd, tsc_offset: None, vm: vm.clone(), id })
+        Ok(Self { fd, tsc_offset: 0, vm: vm.clone(), id })
     }
 
     /// Makes the guest's TSC the host's plus `offset`, as it is on the software CPU.
     pub fn set_tsc_offset(&mut self, offset: u64) -> Result<(), Error> {
-        if self.tsc_offset.replace(offset) == Some(offset) {
+        self.tsc_offset = offset;
+        self.access_tsc_offset(KVM_SET_DEVICE_ATTR()).map_err(refused("set the TSC's offset"))
+    }
+
+    /// Passes on what the guest has done to its counter since the last call.
+    #[inline]
+    pub fn update_tsc(&mut self, tsc: &mut GuestTsc) -> Result<(), Error> {
+        if self.tsc_offset == tsc.offset() {
             return Ok(());
         }
+        self.follow_tsc(tsc)?;
+        self.set_tsc_offset(tsc.offset())
+    }
+
+    /// Moves `tsc` by as much as KVM has moved the offset, as it does when the host has been
+    /// suspended, or has an unstable TSC.
+    pub fn follow_tsc(&mut self, tsc: &mut GuestTsc) -> Result<(), Error> {
+        let before = self.tsc_offset;
+        self.access_tsc_offset(KVM_GET_DEVICE_ATTR()).map_err(refused("give the TSC's offset"))?;
+        tsc.shift(self.tsc_offset.wrapping_sub(before));
+        Ok(())
+    }
+
+    fn access_tsc_offset(&mut self, request: c_ulong) -> Result<(), kvm_ioctls::Error> {
         let (group, attr) = (KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET.into());
-        let attribute = kvm_device_attr { flags: 0, group, attr, addr: &raw const offset as u64 };
-        // SAFETY: KVM only reads the attribute and the `u64` that it points to.
-        match unsafe { ioctl_with_ref(&self.fd, KVM_SET_DEVICE_ATTR(), &attribute) } {
+        let addr = &raw mut self.tsc_offset as u64;
+        let attribute = kvm_device_attr { flags: 0, group, attr, addr };
+        // SAFETY: KVM reads the attribute, and reads or writes only the `u64` that it points to.
+        match unsafe { ioctl_with_ref(&self.fd, request, &attribute) } {
             0 => Ok(()),
-            _ => Err(refused("set the TSC's offset")(kvm_ioctls::Error::last())),
+            _ => Err(kvm_ioctls::Error::last()),
         }
     }
 

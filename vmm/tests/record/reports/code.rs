@@ -97,7 +97,7 @@ fn user_code_is_found_wherever_it_is_and_never_mistaken() {
 
 #[test]
 fn the_kernels_code_is_found_with_ebpf_and_modules() {
-    let vm = Vm::new().time_limit(300);
+    let vm = Vm::new().kernel("6.1").time_limit(300);
     build(&vm, "code", "code", &[]);
     vm.shell(&format!(
         "{PRELUDE}
@@ -110,8 +110,9 @@ fn the_kernels_code_is_found_with_ebpf_and_modules() {
         instructions_in(&whole, |it| it.starts_with("bpf_prog_") && it.ends_with("_counts"))
             > 50 * 200
     );
-    // The program itself is read through virtio-fs, which is a module.
-    assert!(instructions_in(&whole, |it| it.starts_with("fuse_") || it.starts_with("virt")) > 0);
+    // The program itself is read through virtio-fs, which this kernel has as a module.
+    run_report(&vm, &["whole", "--perfetto=calls.json"]).success();
+    assert!(vm.read("calls.json").contains(r#""fuse_"#));
     assert_eq!(report(&vm, "whole/data"), whole);
     let text = run_report(&vm, &["coreless"]).success();
     assert!(text.contains("in [kernel.kallsyms]: the kernel's code was not saved"), "{text}");

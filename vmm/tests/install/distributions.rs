@@ -1,0 +1,209 @@
+//! A user without root gets a trace on each distribution: in real roots of Debian's, and in imitations of
+//! the others, which are made of those.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use images::Cache;
+use tempfile::TempDir;
+
+use crate::common::{Output, PTVMM, packaged, release_of};
+use crate::tracing::on_host;
+
+/// What `make run` does.
+const TRACE: &str = "ptvmm run --timeout 300 --overlay /tmp -- \
+    sh -c 'uname -r; cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'";
+
+struct Root(TempDir);
+
+impl Root {
+    fn debian(suite: &str, packages: &[&str]) -> Self {
+        let tools = Cache::for_user().unwrap().packages(&["mmdebstrap"]).unwrap();
+        let root = Self(TempDir::with_prefix("ptvmm-test-").unwrap());
+        let mut make = Command::new("perl");
+        make.arg(tools.path("usr/bin/mmdebstrap")).args(["--quiet", "--variant=apt"]);
+        // A mirror may lag behind sid.
+        make.arg("--aptopt=Acquire::Check-Valid-Until false");
+        make.args(packages.iter().map(|it| format!("--include={it}")));
+        on_host(make.arg(suite).arg(root.0.path().join("root.tar")));
+        root.change(
+            "mkdir root; tar -xf root.tar -C root --no-same-owner --exclude=./dev/*; rm root.tar",
+        );
+        root.change(&format!("mkdir root/home/user; cp '{PTVMM}' root/usr/bin"));
+        root
+    }
+
+    /// Runs a script on this host, beside the root. `$release` is this host's kernel's.
+    fn change(&self, script: &str) {
+        let script = format!("release=$(uname -r); {script}");
+        on_host(Command::new("sh").args(["-ec", &script]).current_dir(self.0.path()));
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join("root").join(name)
+    }
+
+    fn run(&self, script: &str) -> Output {
+        let mut bwrap =
+            Cache::for_user().unwrap().packages(&["bubblewrap"]).unwrap().command("bwrap");
+        bwrap.args([
+            "--unshare-user",
+            "--uid",
+            "1000",
+            "--gid",
+            "1000",
+            "--cap-drop",
+            "ALL",
+            "--bind",
+        ]);
+        bwrap.arg(self.path("")).args(["/", "--dev", "/dev", "--bind", "/proc", "/proc"]);
+        bwrap.args(["--ro-bind", "/sys", "/sys", "--chdir", "/home/user", "--clearenv"]);
+        bwrap.args(["--setenv", "HOME", "/home/user", "--setenv", "PATH", "/usr/bin"]);
+        bwrap.args(["sh", "-ec", script]).stdin(Stdio::null()).output().unwrap().into()
+    }
+
+    /// Twice: the second time, apt must not be started.
+    #[track_caller]
+    fn assert_traces_on(&self, series: &str) {
+        for round in 0..2 {
+            let stdout = self.run(TRACE).success();
+            assert!(stdout.starts_with(series), "{stdout}");
+            assert!(stdout.contains("ld-linux-x86-64.so"), "{stdout}");
+            assert!(!self.path("home/user/apt-ran").exists());
+            for tool in ["usr/bin/apt-get", "usr/bin/apt-cache"].map(|it| self.path(it)) {
+                if round == 0 && tool.exists() {
+                    fs::write(&tool, "#!/bin/sh\ntouch /home/user/apt-ran; exit 1\n").unwrap();
+                }
+            }
+        }
+    }
+
+    /// Gives it Linux 6.1 as if this host ran that, with the image beside the modules.
+    fn install_kernel(&self) {
+        let kernel = packaged("6.1");
+        let (image, name) = (kernel.original().display(), release_of(&kernel));
+        let package = kernel.original().ancestors().nth(2).unwrap().display();
+        self.change(&format!(
+            "mkdir -p root/usr/lib/modules; cp -R '{package}/lib/modules/{name}' root/usr/lib/modules/$release
+             cp '{image}' root/usr/lib/modules/$release/vmlinuz"
+        ));
+    }
+
+    /// Its only source is an archive of its own, with the packages that `fill` puts into `packages/`.
+    /// As on Ubuntu, Debian's keys are not installed, perf is a script, and only root can read the kernel.
+    fn ubuntu(fill: &str) -> Self {
+        let root = Self::debian("bookworm", &[]);
+        root.install_kernel();
+        root.change(&format!(
+            r#"echo ID=ubuntu >root/usr/lib/os-release
+            printf '#!/bin/sh\nexit 2\n' >root/usr/bin/perf; chmod +x root/usr/bin/perf
+            mv root/usr/lib/modules/$release/vmlinuz root/boot/vmlinuz-$release
+            mkdir -p packages/linux-image-generic root/archive; {fill}
+            rm -rf root/usr/share/keyrings/* root/etc/apt/trusted.gpg.d/* root/etc/apt/sources.list.d/*
+            for name in $(ls packages); do
+                mkdir packages/$name/DEBIAN
+                printf 'Package: %s\nVersion: 1\nArchitecture: all\n' $name >packages/$name/DEBIAN/control
+                dpkg-deb --nocheck -Znone --build packages/$name root/archive/$name.deb
+                cat packages/$name/DEBIAN/control - >>root/archive/Packages <<END
+Filename: $name.deb
+Size: $(stat -c %s root/archive/$name.deb)
+SHA256: $(sha256sum <root/archive/$name.deb | cut -c -64)
+
+END
+            done
+            echo 'deb [trusted=yes] file:/archive ./' >root/etc/apt/sources.list"#
+        ));
+        let boot = root.path("boot").read_dir().unwrap().map(|it| it.unwrap().path());
+        boot.for_each(|it| fs::set_permissions(it, fs::Permissions::from_mode(0o0)).unwrap());
+        root
+    }
+
+    fn without_apt(id: &str, packages: &[&str]) -> Self {
+        let root = Self::debian("bookworm", packages);
+        root.change(&format!(
+            "echo ID={id} >root/usr/lib/os-release; rm root/usr/bin/apt* root/usr/bin/dpkg*"
+        ));
+        root
+    }
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn debian_12() {
+    Root::debian("bookworm", &[]).assert_traces_on("6.12.");
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn debian_13() {
+    let root = Root::debian("trixie", &[]);
+    // Its own sources have no 6.1.
+    assert!(root.run("ptvmm image build").success().contains("/kernel/6.1."));
+    root.assert_traces_on("6.12.");
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn debian_sid() {
+    Root::debian("sid", &[]).assert_traces_on("6.12.");
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn ubuntu_gets_debians_kernel_and_perf() {
+    let keys = "mkdir -p packages/debian-archive-keyring/usr/share
+        cp -RL root/usr/share/keyrings packages/debian-archive-keyring/usr/share";
+    let root = Root::ubuntu(keys);
+    let table = root.run("ptvmm test perf::pipe").success();
+    assert!(table.contains("1 passed"), "{table}");
+    root.assert_traces_on("6.12.");
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn ubuntu_without_debians_keys_gets_its_own_kernel_or_the_cure() {
+    let root = Root::ubuntu(
+        "mkdir -p packages/linux-image-$release/boot; cp root/boot/* packages/linux-image-$release/boot",
+    );
+    let packages = root.path("archive/Packages");
+    let whole = fs::read_to_string(&packages).unwrap();
+    fs::write(
+        &packages,
+        whole.split_inclusive("\n\n").find(|it| it.contains("-generic\n")).unwrap(),
+    )
+    .unwrap();
+    let refusal = root.run("ptvmm run true").expect_status(125).stderr;
+    assert!(refusal.contains("`sudo chmod a+r /boot/vmlinuz-"), "{refusal}");
+
+    fs::write(&packages, whole).unwrap();
+    for round in 0..2 {
+        let output = root.run("ptvmm run --timeout 300 uname -r").expect_status(0);
+        assert!(output.stdout.starts_with("6.1."), "{output:?}");
+        assert!(
+            output.stderr.contains("`sudo apt install linux-tools-generic`"),
+            "{round}: {output:?}"
+        );
+        assert!(!root.path("home/user/apt-ran").exists());
+        fs::write(root.path("usr/bin/apt-get"), "#!/bin/sh\ntouch /home/user/apt-ran; exit 1\n")
+            .unwrap();
+        fs::copy(root.path("usr/bin/apt-get"), root.path("usr/bin/apt-cache")).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn fedora_and_arch_get_their_own_kernel_or_the_cure() {
+    for (id, cure, compress) in [
+        ("fedora", "`sudo dnf install kernel-core kernel-modules`", "xz -0 --check=crc32"),
+        ("arch", "`sudo pacman -S linux`", "zstd -q --rm"),
+    ] {
+        let root = Root::without_apt(id, &["linux-perf", "kmod", "xz-utils", "zstd"]);
+        let refusal = root.run("ptvmm run true").expect_status(125).stderr;
+        assert!(refusal.contains(cure), "{refusal}");
+        root.install_kernel();
+        root.run(&format!("find /usr/lib/modules -name '*.ko' -exec {compress} {{}} +")).success();
+        root.assert_traces_on("6.1.");
+    }
+}
