@@ -12,6 +12,8 @@ use crate::progress::Progress;
 const LOCK: &str = "lock";
 const SCRATCH: &str = "scratch";
 const APT: &str = "apt";
+/// In that directory, a file for each thing that could not be fetched.
+const ABSENT: &str = "absent";
 
 /// A directory of kernels and unpacked packages.
 #[derive(Clone, Debug)]
@@ -114,6 +116,16 @@ impl Cache {
         directories.try_for_each(|name| builder.discard(&self.root.join(name)))
     }
 
+    /// Has what could not be fetched looked for again.
+    pub fn forget_absences(&self) -> Result<()> {
+        let notes = self.root.join(APT).join(ABSENT);
+        if notes.exists() {
+            unless_absent(fs::remove_dir_all(&notes)).doing("remove", &notes)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Whether a search for this has failed within a day, so that a run need not start apt again.
     pub(crate) fn is_known_absent(&self, name: &str) -> bool {
         let noted = self.absence(name).metadata().and_then(|it| it.modified());
@@ -122,12 +134,12 @@ impl Cache {
 
     pub(crate) fn note_absent(&self, name: &str) {
         // Without the note, the next run only searches again.
-        _ = fs::create_dir_all(self.root.join(APT))
+        _ = fs::create_dir_all(self.root.join(APT).join(ABSENT))
             .and_then(|()| fs::write(self.absence(name), "\n"));
     }
 
     fn absence(&self, name: &str) -> PathBuf {
-        self.root.join(APT).join(format!("no-{name}"))
+        self.root.join(APT).join(ABSENT).join(name)
     }
 
     pub(crate) fn entries_of(&self, kind: Kind) -> Result<Vec<Entry>> {

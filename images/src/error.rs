@@ -39,6 +39,8 @@ pub enum Error {
         install_command(Package::Perf)
     )]
     NoPerf { source: Option<Box<Error>> },
+    #[error("kmod could not be fetched; install it, or try again with `ptvmm image build`")]
+    NoKmod,
     #[error("{} is not a usable kernel: {problem}", path.display())]
     BadKernel { path: PathBuf, problem: String },
     #[error("{} is not a usable kernel module: {problem}", path.display())]

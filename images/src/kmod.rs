@@ -64,7 +64,14 @@ impl Cache {
         if let Some(directory) = directories.find(|it| it.is_absolute() && has_both(it)) {
             return Ok(directory);
         }
-        let package = self.packages(&["kmod"])?;
+        if self.is_known_absent("kmod") {
+            return Err(Error::NoKmod);
+        }
+        let package = self.packages(&["kmod"]).inspect_err(|error| {
+            if matches!(error, Error::Tool { .. }) {
+                self.note_absent("kmod");
+            }
+        })?;
         let entry = self.get_or_build(Kind::Modules, "kmod", |_, entry| {
             write_launchers(package.root(), entry).doing("write in", entry)
         })?;

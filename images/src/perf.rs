@@ -25,11 +25,6 @@ impl Cache {
         if self.entries_of(Kind::Perf)?.is_empty() && self.is_known_absent("perf") {
             return Err(Error::NoPerf { source: None });
         }
-        self.fetch_perf()
-    }
-
-    /// Likewise, even if the last try has failed.
-    pub fn fetch_perf(&self) -> Result<PathBuf> {
         let root = self.get_or_build(Kind::Perf, PACKAGE, |builder, root| {
             let found = sources::search(builder, "perf", &["stable"], |apt| {
                 let dependencies =

@@ -58,6 +58,7 @@ pub fn run(command: ImageCommand) -> Result<(), Error> {
 }
 
 fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Result<(), Error> {
+    cache.forget_absences()?;
     let is_default = kernels.is_empty() && packages.is_empty();
     if is_default {
         kernels.extend(KernelChoice::DEFAULT_VERSIONS.map(OsString::from));
@@ -71,7 +72,7 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
         paths.push(kernel.path().to_owned());
     }
     if is_default {
-        paths.push(cache.fetch_perf()?.join("perf"));
+        paths.push(cache.perf_directory()?.join("perf"));
     }
     if !packages.is_empty() {
         let names: Vec<_> = packages.iter().map(String::as_str).collect();

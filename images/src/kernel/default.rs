@@ -4,7 +4,6 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, KernelChoice, local, packaged};
-use crate::Purpose;
 use crate::apt::{Apt, Dependencies};
 use crate::cache::{Cache, Kind};
 use crate::distribution::{Package, install_command};
@@ -22,7 +21,7 @@ pub(super) fn get(cache: &Cache) -> Result<Kernel> {
         return Ok(kernel);
     }
     match packaged::get(cache, version) {
-        Err(error @ (Error::NoApt(_) | Error::NoSuchVersion { .. } | Error::Tool { .. })) => {
+        Err(error @ (Error::NoApt(_) | Error::NoSuchVersion { .. })) => {
             let kernel = running(cache).map_err(|own| Error::NoKernel(error.into(), own.into()))?;
             cache.note_absent("kernel");
             Ok(kernel)
@@ -41,16 +40,11 @@ fn running(cache: &Cache) -> Result<Kernel> {
                 Some(file) => {
                     format!("only root can read it; run `sudo chmod a+r {}`", file.display())
                 }
-                None => format!(
-                    "Linux {release} is in neither /boot nor /lib/modules; {}, and give its vmlinuz to --kernel",
-                    install_command(Package::Kernel)
-                ),
+                None => format!("Linux {release} is in neither /boot nor /lib/modules; {}", cure()),
             })
         })?,
     };
-    let kernel = local::get(cache, &path)?;
-    kernel.check_config(Purpose::Boot)?;
-    Ok(kernel)
+    Ok(Kernel { is_hosts: true, ..local::get(cache, &path)? })
 }
 
 /// Where distributions install a kernel.
@@ -71,4 +65,9 @@ fn from_package(cache: &Cache, release: &str) -> Result<PathBuf> {
     })?;
     let file = files_of(&root, release).into_iter().find(|it| it.exists());
     file.ok_or_else(|| super::bad_kernel(&root, "the package holds no vmlinuz"))
+}
+
+/// For a host whose own kernel will not do.
+pub(super) fn cure() -> String {
+    format!("{}, and give its vmlinuz to --kernel", install_command(Package::Kernel))
 }

@@ -24,7 +24,7 @@ const NO_KERNEL: &str =
 pub(super) fn get(cache: &Cache, named: &Path) -> Result<Kernel> {
     let original = if named.is_dir() { kernel_of_tree(named)? } else { named.to_owned() };
     let path = loadable(cache, &original)?;
-    Ok(Kernel { path, original, modules: Modules::Unknown(cache.clone()) })
+    Ok(Kernel { path, original, modules: Modules::Unknown(cache.clone()), is_hosts: false })
 }
 
 /// The file itself if it is ELF, and else what it unpacks to.

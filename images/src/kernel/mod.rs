@@ -45,6 +45,8 @@ pub struct Kernel {
     path: PathBuf,
     original: PathBuf,
     modules: Modules,
+    /// The user has named none, and this is the one that the host runs.
+    is_hosts: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +82,18 @@ impl Kernel {
     /// An uncompressed initramfs with ptvmm's init and the modules that it needs on this kernel.
     /// A kernel whose modules cannot be found is taken to have the drivers built in.
     pub fn initramfs(&self) -> Result<Vec<u8>> {
+        self.try_initramfs().map_err(|error| match error {
+            Error::MissingOptions { .. } | Error::MissingDriver { .. } if self.is_hosts => {
+                Error::HostKernel(format!(
+                    "{error}\nThat is this host's kernel; {}",
+                    default::cure()
+                ))
+            }
+            error => error,
+        })
+    }
+
+    fn try_initramfs(&self) -> Result<Vec<u8>> {
         self.check_config(Purpose::Command)?;
         let archive = match &self.modules {
             Modules::Archived(path) => fs::read(path).doing("read", path)?,

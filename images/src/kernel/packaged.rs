@@ -64,6 +64,7 @@ fn kernel_in(root: &Path, release: &str) -> Kernel {
         path: root.join(VMLINUX),
         original: root.join(format!("boot/vmlinuz-{release}")),
         modules: Modules::Archived(root.join(MODULE_ARCHIVE)),
+        is_hosts: false,
     }
 }
 

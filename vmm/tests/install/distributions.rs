@@ -87,7 +87,7 @@ impl Root {
         let package = kernel.original().ancestors().nth(2).unwrap().display();
         self.change(&format!(
             "mkdir -p root/usr/lib/modules; cp -R '{package}/lib/modules/{name}' root/usr/lib/modules/$release
-             cp '{image}' root/usr/lib/modules/$release/vmlinuz"
+             cp '{image}' root/usr/lib/modules/$release/vmlinuz; ln -s $release root/usr/lib/modules/{name}"
         ));
     }
 
@@ -205,5 +205,8 @@ fn fedora_and_arch_get_their_own_kernel_or_the_cure() {
         root.install_kernel();
         root.run(&format!("find /usr/lib/modules -name '*.ko' -exec {compress} {{}} +")).success();
         root.assert_traces_on("6.1.");
+        root.change("echo CONFIG_64BIT=y >root/usr/lib/modules/$release/config");
+        let refusal = root.run("ptvmm run true").expect_status(125).stderr;
+        assert!(refusal.contains("CONFIG_VIRTIO_FS") && refusal.contains(cure), "{refusal}");
     }
 }
