@@ -1,4 +1,4 @@
-// Fails if the TSC goes back while it sleeps and wakes, ROUNDS times.
+// monotonic [ROUNDS]: prints the TSC, and fails if that goes back while it sleeps and wakes so often.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,7 @@
 
 int main(int count, char **arguments) {
     unsigned long long last = __rdtsc();
+    printf("%llu\n", last);
     for (int round = count > 1 ? atoi(arguments[1]) : 0; round > 0; round--) {
         usleep(2000);
         for (int spin = 0; spin < 20000; spin++) {

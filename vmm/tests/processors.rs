@@ -56,13 +56,31 @@ fn a_feature_that_kvm_lacks_is_not_offered() {
 
 #[test]
 #[ignore = "slow: make test-all"]
-fn time_never_goes_back_although_kvm_moves_the_tscs_offset() {
+fn time_never_goes_back_on_a_host_with_an_unstable_tsc() {
     let forced = ["env", "PTVMM_FORCE_HANDOVERS=1000000"];
     let vm = Vm::new().in_lab(&["--cmdline", "tsc=unstable"], &forced);
     let vm = vm.arg("--stats=stats").time_limit(900);
     on_host(&mut cc("processor/monotonic.c", &vm.dir().join("monotonic")));
     vm.run(&["./monotonic", "300"]).success();
     assert!(vm.stats()["handovers"].as_u64() > Some(20), "{}", vm.stats());
+}
+
+/// The host's TSC loses most of its count, as in a suspend, while the guest is on KVM.
+#[test]
+#[ignore = "slow: make test-all"]
+fn time_goes_on_after_a_hand_over_although_the_hosts_tsc_has_gone_back() {
+    const HOST: &str = r#"modprobe msr; "$@" &
+        until test -e ready; do sleep 0.2; done
+        python3 -c "import os; msr = os.open('/dev/cpu/0/msr', os.O_RDWR); \
+            os.pwrite(msr, (int.from_bytes(os.pread(msr, 8, 16), 'little') // 8).to_bytes(8, 'little'), 16)"
+        touch resumed; wait $!"#;
+    const GUEST: &str = "./monotonic; touch ready; until test -e resumed; do sleep 0.2; done
+        perf stat -e instructions -o /dev/null ./monotonic";
+    let vm = Vm::new().nested(&["--cmdline=tsc=unstable"], &["sh", "-ec", HOST, "sh"]);
+    let vm = vm.arg("--trace-source=emulated").arg("--stats=stats").time_limit(600);
+    on_host(&mut cc("processor/monotonic.c", &vm.dir().join("monotonic")));
+    let times: Vec<i64> = vm.shell(GUEST).success().lines().map(|it| it.parse().unwrap()).collect();
+    assert!(times[0] < times[1] && vm.stats()["handovers"].as_u64() > Some(0), "{times:?}");
 }
 
 /// A guest with VMX has the processor's flag, and here a device that is not KVM.

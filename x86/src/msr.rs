@@ -44,3 +44,5 @@ pub const SYSTEM_CONFIGURATION: u32 = 0xC001_0010;
 pub const HARDWARE_CONFIGURATION: u32 = 0xC001_0015;
 /// AMD's NB_CFG.
 pub const NORTHBRIDGE_CONFIGURATION: u32 = 0xC001_001F;
+/// AMD's, which Linux reads on families 0xF and 0x10.
+pub const INTERRUPT_PENDING: u32 = 0xC001_0055;

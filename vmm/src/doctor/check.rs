@@ -61,8 +61,14 @@ const CHECKS: [Check; 4] = [
     Check {
         name: "host PT",
         options: ["--accel=kvm", "--trace-source=host"],
-        // A sample's ring is so small that it takes the software CPU.
-        tests: &["flow::exact", "flow::kernel", "flow::compat", "flow::signals", "time::sleep"],
+        // A sample's small ring and CYC packets would take the software CPU.
+        tests: &[
+            "flow::exact",
+            "flow::kernel",
+            "flow::compat",
+            "flow::signals",
+            "time::switch_records",
+        ],
         hands_over: false,
         lack: |lacks| lacks.kvm.as_ref().or(lacks.host_pt.as_ref()),
     },

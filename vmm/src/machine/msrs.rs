@@ -61,8 +61,8 @@ impl PlainMsrs {
         }
         if board.processor.amd_signature.is_some() {
             msrs.insert(HARDWARE_CONFIGURATION, (TSC_AT_P0_RATE, Ignored));
-            msrs.insert(SYSTEM_CONFIGURATION, (0, Ignored));
-            msrs.insert(NORTHBRIDGE_CONFIGURATION, (0, Ignored));
+            let zeros = [SYSTEM_CONFIGURATION, NORTHBRIDGE_CONFIGURATION, INTERRUPT_PENDING];
+            msrs.extend(zeros.map(|index| (index, (0, Ignored))));
         }
         msrs.extend(speculation.controls().map(|(index, bits)| (index, (0, Controls(bits)))));
         msrs.extend(speculation.commands().map(|index| (index, (0, Commands))));

@@ -55,7 +55,7 @@ extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
 
 pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
-    /// As it was last set or read.
+    /// As it was last set or followed.
     tsc_offset: u64,
     pub(super) vm: Arc<KvmVm>,
     pub(super) id: u8,
@@ -100,12 +100,15 @@ impl KvmVcpu {
         self.set_tsc_offset(tsc.offset())
     }
 
-    /// Moves `tsc` by as much as KVM has moved the offset, as it does when the host has been
-    /// suspended, or has an unstable TSC.
+    /// Moves `tsc` on by as much as KVM has raised the offset, as it does when the host's counter has
+    /// gone back, in a suspend. With an unstable TSC it also lowers it while the vCPU does not run, and
+    /// catches up later; to follow that would lose time, and another amount on each vCPU.
     pub fn follow_tsc(&mut self, tsc: &mut GuestTsc) -> Result<(), Error> {
         let before = self.tsc_offset;
         self.access_tsc_offset(KVM_GET_DEVICE_ATTR()).map_err(refused("give the TSC's offset"))?;
-        tsc.shift(self.tsc_offset.wrapping_sub(before));
+        let raised = u64::try_from(self.tsc_offset.wrapping_sub(before) as i64).unwrap_or(0);
+        self.tsc_offset = before.wrapping_add(raised);
+        tsc.shift(raised);
         Ok(())
     }
 
