@@ -2,7 +2,8 @@
 //!
 //! Code is only ever appended. Dropping a page's blocks makes them unreachable, since a block jumps
 //! directly only within its page. When code space or tables run out, a random part is evicted: evicting
-//! the oldest would make a loop over slightly too much code translate all of it on every round.
+//! the oldest would make a loop over slightly too much code translate all of it on every round. A part
+//! whose code has nearly all been dropped is used again first, so a JIT's rewrites do not fill the cache.
 
 use std::collections::HashMap;
 
@@ -25,6 +26,9 @@ const MAX_STUBS: usize = 1 << 16;
 const PARTS: usize = u16::BITS as usize;
 const SEGMENT_SIZE: u32 = (CODE_CAPACITY / PARTS) as u32;
 
+/// A segment is used again if that drops no more blocks than this. It holds some fifty thousand.
+const FEW_BLOCKS: usize = 2048;
+
 const CODE_ALIGNMENT: u32 = 16;
 
 /// The index of a [`BlockTable`] in the frame.
@@ -40,6 +44,8 @@ struct Page {
     entries: Vec<u16>,
     /// The offsets of the instructions that must be stepped.
     stepped: Vec<u16>,
+    /// A bit for each line from which an instruction has been announced and stepped.
+    announced_lines: u64,
 }
 
 pub struct CodeCache {
@@ -95,8 +101,8 @@ impl CodeCache {
         if self.pages.len() == BLOCK_TABLES && self.free_tables.is_empty() {
             self.evict_tables(arena);
         }
-        let page =
-            Page { physical, privilege, segments: 0, entries: Vec::new(), stepped: Vec::new() };
+        let (segments, entries, stepped, announced_lines) = Default::default();
+        let page = Page { physical, privilege, segments, entries, stepped, announced_lines };
         let index = self.free_tables.pop().unwrap_or(self.pages.len());
         match self.pages.get_mut(index) {
             Some(evicted) => *evicted = page,
@@ -147,6 +153,12 @@ impl CodeCache {
         }
     }
 
+    /// Says whether the bus has yet to hear that code in any of these `lines` of a page is stepped.
+    pub fn add_stepped_lines(&mut self, table: TableId, lines: u64) -> bool {
+        let known = &mut self.pages[table.0].announced_lines;
+        std::mem::replace(known, *known | lines) & lines != lines
+    }
+
     pub fn logs_targets(&self) -> bool {
         self.targets_patience != 0
     }
@@ -171,8 +183,9 @@ impl CodeCache {
             return true;
         }
         let is_full = self.segments.len() == PARTS;
-        let segment = if is_full { self.victims.usize(..PARTS) } else { self.segments.len() };
-        if is_full {
+        let victim =
+            self.emptied_segment().or_else(|| is_full.then(|| self.victims.usize(..PARTS)));
+        if let Some(segment) = victim {
             for index in 0..self.pages.len() {
                 if self.pages[index].segments >> segment & 1 != 0 {
                     self.drop_table(arena, TableId(index));
@@ -180,8 +193,21 @@ impl CodeCache {
             }
             self.stubs.clear();
         }
-        self.open_segment(arena, segment);
-        !is_full
+        self.open_segment(arena, victim.unwrap_or(self.segments.len()));
+        victim.is_none()
+    }
+
+    fn emptied_segment(&self) -> Option<usize> {
+        let blocks = |segment: usize| {
+            let pages = self.pages.iter().filter(|page| page.segments >> segment & 1 != 0);
+            pages.map(|page| page.entries.len()).sum::<usize>()
+        };
+        (0..self.segments.len()).find(|&segment| blocks(segment) <= FEW_BLOCKS)
+    }
+
+    #[cfg(test)]
+    pub fn bytes_in_use(&self) -> usize {
+        self.segments.len() * SEGMENT_SIZE as usize
     }
 
     fn open_segment(&mut self, arena: &mut Arena, segment: usize) {
@@ -241,7 +267,7 @@ impl CodeCache {
         for entry in self.pages[id.0].entries.drain(..) {
             table.blocks[usize::from(entry)] = 0;
         }
-        self.pages[id.0].segments = 0;
+        (self.pages[id.0].segments, self.pages[id.0].announced_lines) = (0, 0);
         self.generation = self.generation.wrapping_add(1);
         table.generation = self.generation;
     }

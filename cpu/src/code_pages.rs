@@ -175,7 +175,7 @@ impl CodePages {
     }
 }
 
-fn line_mask(bytes: &Range<u64>) -> u64 {
+pub fn line_mask(bytes: &Range<u64>) -> u64 {
     let line = |address: u64| address % PAGE_SIZE / LINE_SIZE;
     u64::MAX << line(bytes.start) & u64::MAX >> (63 - line(bytes.end - 1))
 }

@@ -16,6 +16,8 @@ mod stack;
 mod string;
 mod system;
 
+use std::ops::Range;
+
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
 use pt::flow::{Event, Kind, Outcomes};
 use x86::debug::Dr6;
@@ -26,6 +28,8 @@ pub use self::segment::{is_null, selector_fault};
 pub use self::stack::Stack;
 pub use self::system::CR4_SUPPORTED;
 use crate::allowlist::{is_no_op, native_units};
+use crate::code_cache::TableId;
+use crate::code_pages::line_mask;
 use crate::interrupt::Cause;
 use crate::mmu::rest_of_page;
 use crate::vcpu::{Core, Fallible};
@@ -194,6 +198,15 @@ impl Core<'_> {
         }
     }
 
+    /// Stepping needs no translation, so without this nothing would tell the bus that the code has changed.
+    fn watch_stepped(&mut self, table: TableId, address: u64, bytes: Range<u64>) {
+        if self.cache.add_stepped_lines(table, line_mask(&bytes)) {
+            self.ram.code().watch(bytes, self.mailbox);
+            self.cache.note_code(address);
+            self.collect_notices();
+        }
+    }
+
     fn fetch(&mut self) -> Fallible<Instruction> {
         let (size, rip) = (self.state.code_size(), self.state.rip);
         let in_segment = match size {
@@ -209,6 +222,9 @@ impl Core<'_> {
             let end = limit.min(len + rest_of_page(address));
             if let Some(table) = self.code_page(address)? {
                 let physical = self.cache.physical(table) + address % PAGE_SIZE;
+                if self.cache.announces {
+                    self.watch_stepped(table, address, physical..physical + (end - len) as u64);
+                }
                 self.ram.read_page(physical, &mut bytes[len..end]);
             }
             len = end;

@@ -154,6 +154,29 @@ fn more_code_than_the_cache_has_space_for_still_runs_round_after_round() {
 }
 
 #[test]
+fn code_that_is_rewritten_again_and_again_does_not_fill_the_cache() {
+    const ROUNDS: u32 = 25_000;
+    let mut machine = Machine::with_kernel(|a| {
+        a.push(1)?;
+        a.mov(rsi, rsp)?;
+        a.mov(rdi, rsp)?;
+        a.mov(rcx, FUNCTION)?;
+        repeat(a, ROUNDS, |a| a.mov(dword_ptr(rcx + 1), ebp).and_then(|()| a.call(rcx)))?;
+        a.hlt()
+    });
+    machine.bus.polls_left = 1 << 24;
+    // Each version is over 2 KiB of code, so that all would take three sixteenths of the cache.
+    machine.load(FUNCTION, |a| {
+        a.mov(eax, 0)?;
+        (0..60).try_for_each(|_| a.add(rbx, ptr(rsi)).and_then(|()| a.xchg(rsi, rdi)))?;
+        a.ret()
+    });
+    machine.run_to_halt();
+    assert_eq!(machine.register(Gpr::Rbx), 60 * u64::from(ROUNDS));
+    assert!(machine.cpu.cache.bytes_in_use() <= CODE_CAPACITY / 16);
+}
+
+#[test]
 fn one_vcpu_runs_what_another_has_just_written() {
     const ROUNDS: u32 = 300;
     const RUNNER: u64 = KERNEL_CODE + 0x2000;

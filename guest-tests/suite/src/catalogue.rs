@@ -232,7 +232,7 @@ static KNOWN_BUGS: [KnownBug; 3] = [
     KnownBug {
         test: "filters::overlay",
         symptom: "matches nothing",
-        affects: |version| version < [6, 12, 55] || ([6, 13, 0]..[6, 18, 0]).contains(&version),
+        affects: |version| version < [6, 12, 55] || ([6, 13, 0]..[6, 17, 13]).contains(&version),
         evidence: "filters are matched against the wrong inode; fixed by commit ebfc8542ad62",
     },
 ];

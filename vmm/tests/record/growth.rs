@@ -45,14 +45,15 @@ fn expected(versions: usize) -> Vec<u64> {
 fn each_rewrite_costs_its_bytes_and_every_version_decodes() {
     const VERSIONS: usize = 10_000;
     let vm = jit(&["--record=trace,user"]);
-    // At the start of a page, after zeros, and across two pages.
-    let starts =
-        vm.shell(&format!("for at in 0 2000 4093; do ./jit {VERSIONS} $at; done")).success();
+    // At the start of a page, after zeros, across two pages, and never translated.
+    let starts = vm
+        .shell(&format!("for at in 0 2000 4093 '100 stepped'; do ./jit {VERSIONS} $at; done"))
+        .success();
     for start in starts.lines() {
         assert!(offsets(&vm, "trace", start) == [expected(VERSIONS), expected(VERSIONS)]);
     }
     let code = size(&vm.dir().join("trace/ptvmm-code/pages"));
-    assert!(code < 3 * VERSIONS as u64 * 100, "{code}");
+    assert!(code < 4 * VERSIONS as u64 * 100, "{code}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ fn assert_passes(kernel: &str, cpu: &str) {
     report.assert_success();
     let (mut known, mut skipped) =
         (vec!["faults::late_pmi_mid_ring", "restart::kexec_while_tracing"], vec![]);
-    if ["6.1", "6.16", "6.17"].contains(&kernel) {
+    if ["6.1", "6.16"].contains(&kernel) {
         known.insert(1, "filters::overlay");
     }
     if kernel == "6.1" {
