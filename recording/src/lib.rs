@@ -87,12 +87,21 @@ pub enum Error {
     /// It ended early.
     #[error("the stream broke off; the recording {0:?} has what came before")]
     StreamBrokeOff(PathBuf),
-    /// A sampler names a function that the guest's kernel lacks.
+    /// A function was named, and no symbols were found at all.
+    #[error(
+        "the guest's kernel has no symbols that can be read, and so no {0:?}; it needs CONFIG_KALLSYMS, or a newer ptvmm"
+    )]
+    NoSymbols(String),
+    /// A function was named that the guest's kernel lacks.
     #[error("the guest's kernel has no function {0:?}; see its /proc/kallsyms")]
     NoSymbol(String),
 }
 
 impl Error {
+    fn no_symbol(name: &str, has_others: bool) -> Self {
+        if has_others { Self::NoSymbol(name.into()) } else { Self::NoSymbols(name.into()) }
+    }
+
     /// For `map_err`.
     fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
         let path = path.into();

@@ -44,7 +44,7 @@ pub fn place(
         shared.samplers.iter().enumerate().filter(|it| running[it.0])
     {
         if let Some(name) = &plan.function {
-            let address = symbol(name).ok_or_else(|| Error::NoSymbol(name.clone()))?;
+            let address = symbol(name).ok_or_else(|| Error::no_symbol(name, linux.is_some()))?;
             let is_own =
                 |it: &Probe| matches!(*it, Probe::Sample { sampler, .. } if sampler == index);
             let new = Probe::Sample { sampler: index, left: plan.period };

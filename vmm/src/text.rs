@@ -1,6 +1,8 @@
 //! Text from the guest or from file names, on its way to the user's terminal.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
 
 use tracing::Level;
 
@@ -51,6 +53,14 @@ pub fn report(message: &str) {
     }
     for line in format!("ptvmm: {message}").lines() {
         show(&printable(line.as_bytes()));
+    }
+}
+
+/// For what several recordings of one guest may each find.
+pub fn warn_once(message: &str) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if sync::lock(&SAID).insert(message.into()) {
+        report(&format!("warning: {message}"));
     }
 }
 

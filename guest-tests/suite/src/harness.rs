@@ -3,9 +3,11 @@
 use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, reboot, uname};
 use rustix::termios::{self, OptionalActions};
@@ -76,8 +78,22 @@ impl fmt::Display for Message {
     }
 }
 
+/// In the kernel's log, this comes before an option without which the suite may not be heard.
+pub const LACKS: &str = "ptvmm-suite: missing ";
+
+/// The serial port is found through ACPI, which needs PCI.
+fn log_missing_option() {
+    let options = [("/sys/bus/pci", "CONFIG_PCI"), ("/sys/firmware/acpi", "CONFIG_ACPI")];
+    let is_missing = |path: &str| Path::new("/sys/bus").exists() && !Path::new(path).exists();
+    if let Some((_, option)) = options.into_iter().find(|it| is_missing(it.0)) {
+        _ = mknodat(CWD, "/dev/kmsg", FileType::CharacterDevice, Mode::WUSR, makedev(1, 11));
+        _ = fs::write("/dev/kmsg", format!("{LACKS}{option}\n"));
+    }
+}
+
 pub fn serve() -> ExitCode {
     set_up();
+    log_missing_option();
     Message::Ready(uname().release().to_string_lossy().into()).send();
     for name in io::stdin().lines().map_while(Result::ok).take_while(|name| !name.is_empty()) {
         _ = fs::remove_file(evidence::FILE);

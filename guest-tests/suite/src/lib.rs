@@ -18,7 +18,7 @@ mod workload;
 use std::process::ExitCode;
 
 pub use catalogue::{Cargo, KnownBug, Setup, TESTS, Test};
-pub use harness::{AFTER_RESTART, Message};
+pub use harness::{AFTER_RESTART, LACKS, Message};
 
 /// Where the host puts the kernel's bzImage, for [`Cargo::Kernel`].
 pub const KERNEL: &str = "/boot/kernel";

@@ -9,7 +9,7 @@ use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
 use x86::VcpuState;
 
 use super::{Linux, Ram, listing};
-use crate::plain_name;
+use crate::{Error, plain_name};
 
 /// A search takes a tenth of a second, and a guest can make its kernel seem new at will.
 const MAX_SEARCHES: u8 = 16;
@@ -34,11 +34,12 @@ impl Symbols {
     }
 
     /// The addresses of a function, in the kernel that a vCPU in `state` runs.
-    pub fn function(&mut self, name: &str, state: &VcpuState) -> Option<Range<u64>> {
+    pub fn function(&mut self, name: &str, state: &VcpuState) -> Result<Range<u64>, Error> {
         self.refresh(state);
-        let start = self.functions.iter().find(|it| it.1 == name)?.0;
+        let found = self.functions.iter().find(|it| it.1 == name);
+        let start = found.ok_or_else(|| Error::no_symbol(name, !self.functions.is_empty()))?.0;
         let next = self.functions.iter().map(|it| it.0).find(|&it| it > start);
-        Some(start..next.unwrap_or(start.saturating_add(LAST_SIZE)))
+        Ok(start..next.unwrap_or(start.saturating_add(LAST_SIZE)))
     }
 
     /// Where such a vCPU is, and its callers up to `depth` in all, as `f+0x4 < g+0x1c`.

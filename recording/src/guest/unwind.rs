@@ -26,8 +26,10 @@ impl Linux {
     pub fn call_chain(&self, state: &VcpuState) -> Vec<u64> {
         let first =
             Frame { ip: state.rip, sp: state[Gpr::Rsp], bp: state[Gpr::Rbp], has_called: false };
+        let has_frame_pointers = self.orc.is_none() && self.has_frame_pointers();
         let frames = std::iter::successors(Some(first), |&frame| match &self.orc {
             Some(orc) => self.caller_by_orc(frame, orc),
+            None if !has_frame_pointers => None,
             None => Some(Frame {
                 ip: self.word(frame.bp.wrapping_add(8))?,
                 bp: self.word(frame.bp)?,
@@ -39,6 +41,13 @@ impl Linux {
             .take_while(|&ip| is_kernel_address(ip))
             .take(MAX_FRAMES)
             .collect()
+    }
+
+    /// Judged by the start of a function that has a frame in any kernel.
+    pub(super) fn has_frame_pointers(&self) -> bool {
+        const MOV_RSP_TO_RBP: &[u8] = &[0x48, 0x89, 0xE5];
+        let start = self.symbol("schedule").and_then(|it| self.bytes::<48>(it));
+        start.is_some_and(|code| memchr::memmem::find(&code, MOV_RSP_TO_RBP).is_some())
     }
 
     fn caller_by_orc(&self, frame: Frame, orc: &Orc) -> Option<Frame> {

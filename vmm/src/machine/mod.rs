@@ -206,7 +206,7 @@ impl Machine {
             ledger: ledger.clone(),
             kernel: Default::default(),
             confine: Arc::new(move |directory| sandbox.confine(Role::Recording, directory)),
-            warn: |lack| crate::text::report(&format!("warning: {lack}")),
+            warn: crate::text::warn_once,
         };
         let observations = Arc::new(Observations::new(observed, placement.clone(), kvm.is_some()));
         let phase = if self.has_command { Phase::Before } else { Phase::During };

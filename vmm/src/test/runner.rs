@@ -176,12 +176,14 @@ impl<'a> Runner<'a> {
                 if [status::FAILURE, status::USAGE].map(i32::from).contains(&code) =>
             {
                 // A test that aims at a function cannot run on a kernel without that name.
-                let lacks_function =
-                    !test.setup.options.is_empty() && last_words().contains("has no function");
+                let lacks_function = !test.setup.options.is_empty()
+                    && ["has no function", "has no symbols"]
+                        .iter()
+                        .any(|it| last_words().contains(it));
                 if !lacks_function {
                     return Err(Error::Guest(last_words().into()));
                 }
-                run.skipped = Some(format!("needs CONFIG_KALLSYMS: {}", last_words()));
+                run.skipped = Some(last_words().into());
                 None
             }
             Some(Silence::Ended(Some(0))) => Some("the guest powered off".into()),
@@ -197,6 +199,13 @@ impl<'a> Runner<'a> {
             None => None,
         };
         if let Some(trouble) = first_complaint(&news, test).or(trouble) {
+            let lack = news.lines().find_map(|line| line.split_once(suite::LACKS));
+            if let Some((_, option)) = lack.filter(|_| name.is_none()) {
+                let option = text::printable(option.as_bytes());
+                return Err(Error::Guest(format!(
+                    "the kernel lacks {option}; `ptvmm image config` prints what to merge"
+                )));
+            }
             (run.failure, run.is_spent) = (Some(trouble), true);
         }
         Ok(run)

@@ -210,3 +210,20 @@ fn fedora_and_arch_get_their_own_kernel_or_the_cure() {
         assert!(refusal.contains("CONFIG_VIRTIO_FS") && refusal.contains(cure), "{refusal}");
     }
 }
+
+/// As on Fedora. Nothing is optimised, since only the linking is in question.
+#[test]
+#[ignore = "slow: make test-all"]
+fn ptvmm_builds_and_runs_without_a_static_c_library() {
+    const SCRIPT: &str = r#"printf '#!/bin/sh\ncase "$*" in *=libc.a) echo libc.a;; *-static*) exit 1;; *) exec %s "$@";; esac\n' \
+            "$(command -v cc)" >cc
+        chmod +x cc
+        PATH=$PWD:$PATH cargo build --quiet --locked --package ptvmm --manifest-path "$0/../Cargo.toml" \
+            --target-dir target --config profile.dev.opt-level=0 --config profile.dev.debug=false
+        target/debug/ptvmm run --accel soft --timeout 900 -- echo ran
+        target/debug/ptvmm test --accel soft --timeout 900 flow::exact"#;
+    let (scratch, mut shell) = (TempDir::new().unwrap(), Command::new("sh"));
+    let stdout =
+        on_host(shell.args(["-ec", SCRIPT, env!("CARGO_MANIFEST_DIR")]).current_dir(&scratch));
+    assert!(stdout.starts_with("ran\n") && stdout.contains("1 passed"), "{stdout}");
+}

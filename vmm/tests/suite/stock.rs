@@ -61,6 +61,15 @@ fn a_kernel_that_does_not_boot_fails_every_test() {
     );
 }
 
+/// A kernel without PCI has no ACPI either, and no configuration may lie beside it.
+#[test]
+fn a_kernel_that_reaches_init_without_what_every_guest_needs_is_refused() {
+    let (scratch, arguments) =
+        (tempfile::tempdir().unwrap(), ["--cmdline=acpi=off", "flow::exact"]);
+    let output = super::test(scratch.path(), &arguments).expect_status(125);
+    assert!(output.stderr.contains("lacks CONFIG_ACPI"), "{output:?}");
+}
+
 #[test]
 fn a_broken_rule_fails_a_test() {
     let failures = Report::of(&["--inject=msr-reset", "time::switch_records"]).with("failed");

@@ -89,7 +89,10 @@ pub fn overlay() -> Outcome {
         MountFlags::RDONLY,
         c"lowerdir=/tmp/lower:/tmp/empty",
     );
-    needs(mounted != Err(rustix::io::Errno::NODEV), "CONFIG_OVERLAY_FS")?;
+    needs(
+        mounted != Err(rustix::io::Errno::NODEV),
+        "CONFIG_OVERLAY_FS, built in or with its module at hand",
+    )?;
     mounted.doing("mount an overlay")?;
     in_library("/tmp/overlay/library")
 }

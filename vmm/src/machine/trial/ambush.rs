@@ -72,10 +72,7 @@ impl Ambushes {
     }
 
     fn look_up(&self, state: &VcpuState) -> Result<(), Error> {
-        let find = |name: &String| {
-            let found = lock(&self.symbols).function(name, state);
-            found.ok_or_else(|| recording::Error::NoSymbol(name.clone()))
-        };
+        let find = |name: &String| lock(&self.symbols).function(name, state);
         for laid in lock(&self.laid).iter_mut() {
             laid.addresses = match &laid.ambush.spot {
                 Spot::At(Some(name), offset) => {
