@@ -73,7 +73,9 @@ fn large_transfers_arrive_whole() {
 #[test]
 fn the_host_keeps_the_root_read_only_and_its_own_kernel_hidden() {
     for vm in each_kernel() {
-        let vm = vm.arg("--overlay=/run");
+        // The build directory may lie in one of these.
+        let overlays = ["/run", "/tmp", "/var/tmp", "/dev/shm"];
+        let vm = overlays.into_iter().fold(vm, |vm, it| vm.arg("--overlay").arg(it));
         let outside = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::write(outside.path().join("file"), "kept").unwrap();
         let before = natively(outside.path(), SURVEY);

@@ -35,9 +35,15 @@ fn a_write_reaches_the_host_or_is_refused(kernel: &str) {
     command.args(temporary.iter().map(TempDir::path)).env("LC_ALL", "C");
     command.env("XDG_CACHE_HOME", images::Cache::for_user().unwrap().root().parent().unwrap());
     command.env("HOME", home.path()).env("TMPDIR", own.path());
+    // A checkout may itself lie in a temporary directory.
+    let real_home = home.path().canonicalize().unwrap();
+    let is_temporary =
+        temporary.iter().any(|it| real_home.starts_with(it.path().parent().unwrap()));
+    let writable =
+        if is_temporary { format!("{}\n", home.path().display()) } else { String::new() };
     assert_eq!(
         Output::from(command.output().unwrap()).success(),
-        "0\n0:0\n0:0\nnameserver 10.0.2.3\n1\n"
+        format!("0\n0:0\n0:0\n{writable}nameserver 10.0.2.3\n1\n")
     );
     let debug = home.path().join(".debug");
     for directory in temporary.iter().map(TempDir::path).chain([own.path(), &debug]) {

@@ -155,7 +155,8 @@ fn modules_may_be_compressed_in_any_of_four_ways() {
 #[test]
 #[ignore = "slow: make test-all"]
 fn debians_generic_kernels_trace_too() {
-    for version in KERNELS {
+    // Packages come from the host's own sources, which have no later one.
+    for version in ["6.1", "6.12"] {
         let [run] = record_in(
             &Vm::new().kernel(generic_kernel(version)),
             ["--kcore -m,32M -e intel_pt// -- ls /"],

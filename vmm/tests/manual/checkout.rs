@@ -33,7 +33,8 @@ const AS_ROOT: &str = "mkdir /run/upper /run/work
 fn shell(line: &str, checkout: &Path) -> Command {
     if line.starts_with("apt ") {
         let mut guest = Command::new(PTVMM);
-        guest.args(["run", "--accel=soft", "--timeout=300", "--", "sh", "-ec"]);
+        guest.args(["run", "--accel=soft", "--timeout=300"]);
+        guest.args(["--overlay=/etc", "--overlay=/run", "--overlay=/var", "--", "sh", "-ec"]);
         guest.arg(format!("{AS_ROOT}\n{line}\n/usr/bin/ptvmm doctor"));
         return guest;
     }

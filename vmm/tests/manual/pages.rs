@@ -45,9 +45,10 @@ const ILLUSTRATIONS: [&str; 8] = [
 ];
 
 /// Code in a sentence that only names a command.
-const NAMES: [&str; 17] = [
+const NAMES: [&str; 18] = [
     "cargo install",
     "git bisect run",
+    "make -j",
     "make lab",
     "make modules_install",
     "perf daemon",

@@ -153,8 +153,8 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
             lines.iter().position(is_mark).unwrap()..lines.iter().rposition(is_mark).unwrap();
         let mut is_named = true;
         let call = |line: &&str| {
-            // A record cannot name a next task that has given up its pid, so perf has no answer
-            // until that one's own record.
+            // A record cannot name a task that has given up its pid. perf then goes on with the
+            // last one until the next record, or has the tid -1.
             if line.contains("PERF_RECORD_SWITCH") {
                 is_named = !line.contains(" next ") || !line.contains("-1/-1");
                 return None;
@@ -167,7 +167,7 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
             // first names from /proc, where a kworker's ends in its last work.
             let comm = if *function == "__switch_to" { comm.join(" ") } else { String::new() };
             let task = format!("{tid} {}", comm.split('-').next().unwrap());
-            Some((ip.to_string(), is_named.then_some(task)))
+            Some((ip.to_string(), (is_named && *tid != "-1").then_some(task)))
         };
         lines[marked].iter().filter_map(call).collect::<Vec<_>>()
     });

@@ -129,8 +129,9 @@ fn snapshots_and_samples_that_overlap_count_once() {
     build(&vm, "code", "code", &[]);
     vm.shell(&format!(
         r#"{PRELUDE}
-        record snapshots -S -m,64K -e intel_pt//u sh -c \
-            'for i in 1 2 3 4 5; do ./code; kill -USR2 $PPID; sleep 0.3; done'
+        # Little runs between the two snapshots of a round, since the pause starts no program.
+        mkfifo silent; record snapshots -S -m,64K -e intel_pt//u bash -c 'for i in 1 2 3; do ./code
+            for j in 1 2; do kill -USR2 $PPID; read -t 0.5 <>silent || :; done; done'
         for z in "" -z; do
             record samples$z $z --aux-sample=16384 -e '{{intel_pt//u,page-faults/period=5/u}}' ./code
         done"#
