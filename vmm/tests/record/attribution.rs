@@ -124,7 +124,7 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
 }
 
 /// The guest's perf and the host trace the same work, between two system calls that nothing else makes.
-fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
+fn assert_same_tasks_as_the_guests_perf(kernel: &str, compares_names: bool) {
     const MARK: &str = "nice true";
     let work = format!(
         "echo ready; read _; {MARK}; ls /usr | cat >/dev/null; sleep 0.01; {MARK}; echo done; read _"
@@ -165,7 +165,8 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
             };
             // The guest's perf knows the time of a new name, and not its instruction. It has its
             // first names from /proc, where a kworker's ends in its last work.
-            let comm = if *function == "__switch_to" { comm.join(" ") } else { String::new() };
+            let is_compared = compares_names && *function == "__switch_to";
+            let comm = if is_compared { comm.join(" ") } else { String::new() };
             let task = format!("{tid} {}", comm.split('-').next().unwrap());
             Some((ip.to_string(), (is_named && *tid != "-1").then_some(task)))
         };
@@ -182,7 +183,21 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
     assert!(tids.chunk_by(PartialEq::eq).count() > 10);
 }
 
-on_both_kernels!(
-    twins_replaced_files_and_renamed_threads_keep_their_names,
-    every_call_has_the_task_that_the_guests_perf_gives_it
-);
+on_both_kernels!(twins_replaced_files_and_renamed_threads_keep_their_names);
+
+#[test]
+fn every_call_has_the_task_that_the_guests_perf_gives_it_on_6_1() {
+    assert_same_tasks_as_the_guests_perf("6.1", true);
+}
+
+#[test]
+fn every_call_has_the_task_that_the_guests_perf_gives_it_on_6_12() {
+    assert_same_tasks_as_the_guests_perf("6.12", true);
+}
+
+/// This kernel is preemptible, also between setting a name and recording that, so names are left out.
+#[test]
+#[ignore = "slow: make test-all"]
+fn every_call_has_the_tid_that_the_guests_perf_gives_it_on_7_3() {
+    assert_same_tasks_as_the_guests_perf("7.3", false);
+}
