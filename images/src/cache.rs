@@ -2,6 +2,7 @@
 //! a reader finds is whole, and readers take no lock.
 
 use std::fs::{self, File, TryLockError};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -173,6 +174,23 @@ impl Cache {
         builder.build(kind, name, |staging| fill(&builder, staging))
     }
 
+    /// Likewise, for an entry that is made from the file at `source`. It replaces the one for any other `state` of that.
+    pub(crate) fn get_or_replace(
+        &self,
+        kind: Kind,
+        source: &Path,
+        state: impl Hash,
+        fill: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let place = digest(source);
+        self.get_or_build(kind, &format!("{place}-{}", digest(state)), |builder, entry| {
+            fill(entry)?;
+            let mut stale = self.entries_of(kind)?;
+            stale.retain(|it| it.name.starts_with(&place));
+            stale.iter().try_for_each(|it| builder.discard(&it.path))
+        })
+    }
+
     /// Takes the lock, waiting for whoever holds it.
     pub(crate) fn builder(&self) -> Result<Builder<'_>> {
         fs::create_dir_all(&self.root)
@@ -257,4 +275,10 @@ impl Drop for Builder<'_> {
 
 fn unless_absent(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn digest(value: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
 }

@@ -3,7 +3,6 @@
 //! An entry holds the indexes, and links to the modules where they lie. So a module that is built again
 //! needs no new entry.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -38,19 +37,10 @@ impl Cache {
             programs => programs?,
         };
         let changed = |name| source.join(name).metadata().and_then(|it| it.modified()).ok();
-        let (place, state) = (
-            digest(&source),
-            digest(["modules.dep.bin", "modules.order", "Module.symvers"].map(changed)),
-        );
-        let entry =
-            self.get_or_build(Kind::Modules, &format!("{place}-{state}"), |builder, entry| {
-                for stale in self.entries_of(Kind::Modules)? {
-                    if stale.name.starts_with(&place) {
-                        builder.discard(&stale.path)?;
-                    }
-                }
-                index(&source, entry, &programs.join("depmod"))
-            })?;
+        let state = ["modules.dep.bin", "modules.order", "Module.symvers"].map(changed);
+        let entry = self.get_or_replace(Kind::Modules, &source, state, |entry| {
+            index(&source, entry, &programs.join("depmod"))
+        })?;
         let path = entry.join("lib/modules").read_dir().ok().and_then(|mut it| it.next()?.ok());
         Ok(path.map(|it| ModuleDirectory { path: it.path(), modprobe: programs.join("modprobe") }))
     }
@@ -119,10 +109,4 @@ fn index(source: &Path, entry: &Path, depmod: &Path) -> Result<()> {
         action: format!("index the modules in {}", source.display()),
         diagnostics: String::from_utf8_lossy(&output.stderr).trim_end().into(),
     })
-}
-
-fn digest(value: impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
 }

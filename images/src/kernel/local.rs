@@ -1,7 +1,6 @@
 //! Kernels that the user names by path.
 
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -110,25 +109,11 @@ fn unpacked(
     unpack: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let file = path.metadata().doing("open the kernel", path)?;
-    let place = digest(path.canonicalize().doing("locate", path)?);
-    let state = digest((file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
-    let entry =
-        cache.get_or_build(Kind::Vmlinux, &format!("{place}-{state}"), |builder, entry| {
-            unpack(&entry.join("vmlinux"))?;
-            for stale in cache.entries_of(Kind::Vmlinux)? {
-                if stale.name.starts_with(&place) {
-                    builder.discard(&stale.path)?;
-                }
-            }
-            Ok(())
-        })?;
+    let place = path.canonicalize().doing("locate", path)?;
+    let state = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    let entry = cache
+        .get_or_replace(Kind::Vmlinux, &place, state, |entry| unpack(&entry.join("vmlinux")))?;
     Ok(entry.join("vmlinux"))
-}
-
-fn digest(value: impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
 }
 
 fn read_release(cache: &Cache, path: &Path) -> Result<Option<String>> {

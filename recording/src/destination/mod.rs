@@ -18,7 +18,7 @@ pub use self::local::LocalDestination;
 use crate::Error;
 
 /// The file by which a directory is known as a recording. It has the format, and then how writing it ended.
-const MARKER: &str = "ptvmm-recording";
+pub(crate) const MARKER: &str = "ptvmm-recording";
 
 /// How the writing of a recording ended.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -12,11 +12,10 @@ use pt::ledger::{Cause, Total};
 use super::stream::{self, Excerpt, NO_REFERENCE, Source, Stream};
 use super::world::World;
 use crate::Error;
+use crate::destination::MARKER;
 use crate::perf_data::read::{Extent, Format, Origin, Parser, Record, UNFINISHED};
 use crate::perf_data::{DATA, MAGIC, UNKNOWN};
 
-/// The file in which a recording gives its format, and from format 2 on how it ended.
-const MARKER: &str = "ptvmm-recording";
 const NEWEST_FORMAT: u32 = 2;
 const MAX_TEXT_SIZE: u64 = 4096;
 
