@@ -29,17 +29,17 @@ bench:
 
 # A tarball and a .deb, in target/dist.
 dist:
-	dist/build.sh
+	tools/dist/build.sh
 
 # Needs cargo-fuzz and a C++ compiler. `make fuzz ONLY=api EACH=60` runs one target for a minute.
 EACH ?= 600
 fuzz:
-	fuzz/run.sh $(EACH) $(ONLY)
+	tools/fuzz/run.sh $(EACH) $(ONLY)
 
-# `make lab CMD='ptvmm run -- ls /'` runs a shell command beside a real /dev/kvm; LAB_FLAGS go to lab/run.sh.
+# `make lab CMD='ptvmm run -- ls /'` runs a shell command beside a real /dev/kvm; LAB_FLAGS go to tools/lab/run.sh.
 # The command travels in the environment, so that make leaves its quotes and dollars alone.
 unexport CMD
 lab: export LAB_COMMAND = $(value CMD)
 lab: build
 	@test -n "$$LAB_COMMAND" || { echo "usage: make lab CMD='...' [LAB_FLAGS='...']" >&2; exit 2; }
-	@PTVMM="$${CARGO_TARGET_DIR:-target}/release/ptvmm" lab/run.sh $(LAB_FLAGS) -- sh -c "$$LAB_COMMAND"
+	@PTVMM="$${CARGO_TARGET_DIR:-target}/release/ptvmm" tools/lab/run.sh $(LAB_FLAGS) -- sh -c "$$LAB_COMMAND"

@@ -1,6 +1,6 @@
 //! Everything outside the processor's core, as one vCPU sees it.
 
-use pt::flow::{Batch, Demand, Nesting, Place};
+use flow::{Batch, Demand, Nesting, TraceContext};
 use x86::cpuid::Leaf;
 use x86::{GeneralProtection, VcpuState};
 
@@ -50,7 +50,7 @@ pub trait Bus {
         &mut self,
         index: u32,
         value: u64,
-        at: Place,
+        at: TraceContext,
         next_ip: u64,
     ) -> Result<(), GeneralProtection>;
 

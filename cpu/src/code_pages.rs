@@ -10,9 +10,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use sync::lock;
+use parking_lot::Mutex;
 use x86::PAGE_SIZE;
 
 use crate::bus_lock::BusLock;
@@ -49,7 +49,7 @@ impl Mailbox {
 
     /// Takes the notices. The caller acts on them before its next write to guest memory.
     pub fn collect(&self) -> Vec<Notice> {
-        let mut notices = lock(&self.notices);
+        let mut notices = self.notices.lock();
         self.has_notices.store(false, SeqCst);
         self.owes_revocation.store(false, SeqCst);
         std::mem::take(&mut notices)
@@ -61,7 +61,7 @@ impl Mailbox {
     }
 
     fn post(&self, notice: Notice) {
-        let mut notices = lock(&self.notices);
+        let mut notices = self.notices.lock();
         if notices.len() == MAX_NOTICES {
             *notices = vec![Notice::DropEverything];
         }
@@ -101,7 +101,7 @@ impl CodePages {
     /// Adds a vCPU.
     pub fn subscribe(&self) -> Arc<Mailbox> {
         let mailbox = Arc::default();
-        let mut mailboxes = lock(&self.mailboxes);
+        let mut mailboxes = self.mailboxes.lock();
         mailboxes.retain(|old| old.strong_count() != 0);
         mailboxes.push(Arc::downgrade(&mailbox));
         mailbox
@@ -109,7 +109,7 @@ impl CodePages {
 
     pub fn has_running_vcpu_besides(&self, own: &Mailbox) -> bool {
         let runs = |it: Arc<Mailbox>| !std::ptr::eq(&*it, own) && it.running.load(SeqCst);
-        lock(&self.mailboxes).iter().filter_map(Weak::upgrade).any(runs)
+        self.mailboxes.lock().iter().filter_map(Weak::upgrade).any(runs)
     }
 
     pub fn holds_code(&self, address: u64) -> bool {
@@ -120,7 +120,7 @@ impl CodePages {
     /// `own` has notices to collect.
     pub fn watch(&self, bytes: Range<u64>, own: &Mailbox) {
         let Some(lines) = self.page(bytes.start) else { return };
-        let mailboxes = lock(&self.mailboxes);
+        let mailboxes = self.mailboxes.lock();
         let everyone = || mailboxes.iter().filter_map(Weak::upgrade);
         if lines.fetch_or(line_mask(&bytes), SeqCst) == 0 {
             let page = bytes.start & !(PAGE_SIZE - 1);
@@ -160,7 +160,7 @@ impl CodePages {
             if let Some(lines) = self.page(page)
                 && lines.load(SeqCst) & line_mask(&bytes) != 0
             {
-                let mailboxes = lock(&self.mailboxes);
+                let mailboxes = self.mailboxes.lock();
                 for mailbox in mailboxes.iter().filter_map(Weak::upgrade) {
                     mailbox.post(Notice::DropCode(page));
                 }

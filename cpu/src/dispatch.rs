@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code, reason = "translated code is entered from here")]
 
+use flow::Kind;
 use iced_x86::Instruction;
-use pt::flow::Kind;
 use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
 
 use crate::code_cache::TableId;

@@ -3,7 +3,7 @@
 //! Task gates and virtual-8086 mode are not implemented.
 
 use bitfield_struct::bitfield;
-use pt::flow::{Event, Kind, Outcomes};
+use flow::{Event, Kind, Outcomes};
 use x86::paging::Accessor;
 use x86::{Exception, Gpr, Segment, SegmentAttributes, Vector};
 

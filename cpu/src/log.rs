@@ -1,6 +1,6 @@
 //! The branch log, which is also the budget: a slice ends when its part of the log is full.
 
-use pt::flow::{Batch, Branch, Detail, Event, Kind, Outcomes, Place};
+use flow::{Batch, Branch, Detail, Event, Kind, Outcomes, TraceContext};
 
 use crate::host::frame::LOG_RECORDS;
 use crate::vcpu::Core;
@@ -109,7 +109,7 @@ impl Core<'_> {
     }
 
     #[inline]
-    pub fn place(&self) -> Place {
-        Place::of(self.state)
+    pub fn place(&self) -> TraceContext {
+        TraceContext::of(self.state)
     }
 }

@@ -7,15 +7,15 @@
 //! | [`decode`] | packets and code | every instruction that ran |
 //! | [`host`] | the packets of a thread that runs a guest | the guest's flow |
 //!
-//! The [`ledger`] accounts for whatever is lost on the way. Any bytes are safe to parse.
+//! The [ledger](flow::ledger) accounts for whatever is lost on the way. Any bytes are safe to parse.
 //!
 //! ```
 //! use ptvmm_pt::encoder::{Clock, Config, Encoder};
-//! use ptvmm_pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
+//! use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 //! use ptvmm_pt::packet::{Packet, Reader};
 //!
 //! let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
-//! let mut encoder = Encoder::new(Config::new(clock), Place::flat(0x1000, 0), 0);
+//! let mut encoder = Encoder::new(Config::new(clock), TraceContext::flat(0x1000, 0), 0);
 //! let mut trace = encoder.begin().to_vec();
 //!
 //! // A branch that is taken, one that is not, and an indirect jump.
@@ -29,7 +29,5 @@
 
 pub mod decode;
 pub mod encoder;
-pub mod flow;
 pub mod host;
-pub mod ledger;
 pub mod packet;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ptvmm_pt::flow::{Event, Place};
+use flow::{Event, TraceContext};
 use ptvmm_pt::host::{HostFormat, Now, Rewriter, Transitions};
 use ptvmm_pt::packet::{Packet, Rates, Reader, Unreadable};
 use serde_json::Value;
@@ -65,7 +65,7 @@ fn every_entry_and_exit_is_found_and_only_the_guests_flow_is_kept() {
         linear_addresses: false,
     };
     for pieces in cuttings(&bytes) {
-        let mut rewriter = Rewriter::new(format, Place::flat(0, 0), Now::default());
+        let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), Now::default());
         let (mut jumps, mut resumptions) = (0, 0);
         for piece in pieces {
             rewriter.feed(piece, Now::default(), &mut |batch| {

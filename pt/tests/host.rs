@@ -1,15 +1,15 @@
 //! The host's stream becomes the guest's flow. `vmm/tests/host_source.rs` has libipt judge the whole.
 
-use ptvmm_pt::flow::{Event, Kind, Place};
+use flow::ledger::Cause;
+use flow::{Event, Kind, TraceContext};
 use ptvmm_pt::host::{HostFormat, Now, Rewriter};
-use ptvmm_pt::ledger::Cause;
 use ptvmm_pt::packet::{PSB, Rates};
 use x86::CodeSize;
 
 const FORMAT: HostFormat =
     HostFormat { rates: Rates { tsc_ratio: (200, 2), mtc_frequency: 3 }, linear_addresses: true };
 const NOW: Now = Now { tsc: 1 << 60, offset: (1 << 60) - 1_000_000 };
-const START: Place = Place::flat(0x1000, 0x5000);
+const START: TraceContext = TraceContext::flat(0x1000, 0x5000);
 const KERNEL: u64 = 0xFFFF_FFFF_8100_0000;
 const HOST: u64 = 0xFFFF_FFFF_C000_0000;
 
@@ -41,7 +41,7 @@ fn exit(address: u64) -> Vec<u8> {
     [fup(address), pip(false), tip(HOST), vec![0b1010], tip(HOST + 8)].concat()
 }
 
-fn started(format: HostFormat, place: Place) -> Rewriter {
+fn started(format: HostFormat, place: TraceContext) -> Rewriter {
     let mut rewriter = Rewriter::new(format, place, Now { tsc: 0, ..NOW });
     rewriter.feed(&status(&[pip(false), fup(HOST)]), NOW, &mut |batch| panic!("{batch:?}"));
     rewriter
@@ -66,7 +66,7 @@ fn ends(packets: &[Vec<u8>]) -> Vec<Event> {
 
 #[test]
 fn an_entry_goes_on_after_a_short_instruction_and_is_otherwise_an_interrupt() {
-    let jumped = |ip| Event::Interrupt { from: 0x1000, to: Place::flat(ip, 0x5000) };
+    let jumped = |ip| Event::Interrupt { from: 0x1000, to: TraceContext::flat(ip, 0x5000) };
     assert_eq!(ends(&[entry(0x1000)]), [Event::At(0x1000)]);
     assert_eq!(ends(&[entry(0x1002)]), [Event::At(0x1002)]);
     for ip in [0x1003, 0xFFF, KERNEL] {
@@ -76,10 +76,10 @@ fn an_entry_goes_on_after_a_short_instruction_and_is_otherwise_an_interrupt() {
 
 #[test]
 fn a_change_of_level_or_mode_is_a_far_jump() {
-    let narrow = Place { code_size: CodeSize::Bits32, ..START };
+    let narrow = TraceContext { code_size: CodeSize::Bits32, ..START };
     assert_eq!(
         ends(&[entry(0x1000), tip(KERNEL), vec![0x99, 2], tip(0x1000)])[1..],
-        [Event::FarJump(Place::flat(KERNEL, 0x5000)), Event::FarJump(narrow)]
+        [Event::FarJump(TraceContext::flat(KERNEL, 0x5000)), Event::FarJump(narrow)]
     );
 }
 
@@ -87,7 +87,7 @@ fn a_change_of_level_or_mode_is_a_far_jump() {
 fn a_change_of_mode_alone_is_a_far_jump_too() {
     let (to_32, to_64, padding) = (vec![0x99, 0b10], vec![0x99, 0b01], vec![0; 16]);
     let near = |address: u16| [&[0x2D][..], &address.to_le_bytes()].concat();
-    let place = |ip, code_size| Event::FarJump(Place { ip, code_size, ..START });
+    let place = |ip, code_size| Event::FarJump(TraceContext { ip, code_size, ..START });
     assert_eq!(
         ends(&[entry(0x1000), to_32, near(0x2000), to_64, near(0x3000), padding])[1..],
         [place(0x2000, CodeSize::Bits32), place(0x3000, CodeSize::Bits64)]
@@ -121,7 +121,7 @@ fn host_and_guest_stamps_become_the_guests_time() {
 
 #[test]
 fn after_loss_nothing_counts_until_the_side_is_known() {
-    let gap = |cause, ip| Event::Gap { cause, to: Place::flat(ip, 0x5000) };
+    let gap = |cause, ip| Event::Gap { cause, to: TraceContext::flat(ip, 0x5000) };
     let mut rewriter = started(FORMAT, START);
     let overflow = [entry(0x1000), vec![0b1110, 0x02, 0xF3], fup(HOST), tip(HOST), entry(0x2000)];
     assert_eq!(flow(&mut rewriter, &overflow)[1..], [(2, gap(Cause::HardwareOverflow, 0x2000), 0)]);
@@ -144,13 +144,13 @@ fn a_tma_with_a_byte_too_many_is_accounted_for() {
         tip(0x2000),
         status(&[pip(true), fup(0x3000)]),
     ];
-    let gap = Event::Gap { cause: Cause::HardwareOverflow, to: Place::flat(0x3000, 0x5000) };
+    let gap = Event::Gap { cause: Cause::HardwareOverflow, to: TraceContext::flat(0x3000, 0x5000) };
     assert_eq!(ends(&packets), [Event::At(0x1000), gap]);
 }
 
 #[test]
 fn settling_joins_the_stream_to_the_registers_of_either_kind_of_host() {
-    let place = Place { ip: 0x7C10, code_base: 0x7C00, ..START };
+    let place = TraceContext { ip: 0x7C10, code_base: 0x7C00, ..START };
     for (linear_addresses, ip) in [(true, 0x7C10), (false, 0x10)] {
         let mut rewriter = started(HostFormat { linear_addresses, ..FORMAT }, place);
         assert_eq!(flow(&mut rewriter, &[entry(ip), exit(ip)]).len(), 2);

@@ -4,13 +4,14 @@ mod common;
 
 use std::collections::VecDeque;
 
-use common::{CLOCK, KERNEL, PLAIN, USER};
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ptvmm_pt::encoder::{Config, Encoder};
-use ptvmm_pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
 use ptvmm_pt::packet::{Packet, Reader};
 use x86::CodeSize;
+
+use common::{CLOCK, KERNEL, PLAIN, USER};
 
 #[derive(Clone, Debug)]
 struct OwnedBatch {
@@ -25,8 +26,8 @@ fn address() -> impl Strategy<Value = u64> + Clone {
     })
 }
 
-fn place() -> impl Strategy<Value = Place> {
-    (address(), any::<bool>(), 0..8, 0..4).prop_map(|(ip, kernel, size, space)| Place {
+fn place() -> impl Strategy<Value = TraceContext> {
+    (address(), any::<bool>(), 0..8, 0..4).prop_map(|(ip, kernel, size, space)| TraceContext {
         ip,
         cpl: if kernel { 0 } else { 3 },
         code_size: if size == 0 { CodeSize::Bits32 } else { CodeSize::Bits64 },
@@ -70,7 +71,7 @@ fn flow() -> impl Strategy<Value = Vec<OwnedBatch>> {
             match &mut end {
                 Event::Cr3(to) if here.cpl != 0 => end = Event::At(to.ip),
                 Event::Cr3(to) => {
-                    here = Place { ip: to.ip, cr3: to.cr3, ..here };
+                    here = TraceContext { ip: to.ip, cr3: to.cr3, ..here };
                     *to = here;
                 }
                 Event::FarJump(to) | Event::FarCallOrReturn(to) | Event::Interrupt { to, .. } => {
@@ -104,14 +105,14 @@ fn config() -> impl Strategy<Value = Config> {
     )
 }
 
-fn traces(config: &Config, place: Place) -> bool {
+fn traces(config: &Config, place: TraceContext) -> bool {
     [config.kernel, config.user][usize::from(place.cpl != 0)]
         && config.cr3.is_none_or(|cr3| cr3 == place.cr3)
 }
 
-fn destination(here: Place, end: Event) -> Place {
+fn destination(here: TraceContext, end: Event) -> TraceContext {
     match end {
-        Event::At(ip) => Place { ip, ..here },
+        Event::At(ip) => TraceContext { ip, ..here },
         Event::FarJump(to)
         | Event::FarCallOrReturn(to)
         | Event::Interrupt { to, .. }
@@ -218,7 +219,7 @@ impl Decoders {
         self.reach(Some(address));
     }
 
-    fn batch(&mut self, here: Place, batch: &OwnedBatch) -> Place {
+    fn batch(&mut self, here: TraceContext, batch: &OwnedBatch) -> TraceContext {
         let to = destination(here, batch.end);
         let (was_traced, traced) = (traces(&self.config, here), traces(&self.config, to));
         if was_traced {

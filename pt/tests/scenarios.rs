@@ -2,12 +2,13 @@
 
 mod common;
 
-use common::{KERNEL, PLAIN, USER};
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use ptvmm_pt::encoder::{Config, Encoder, Range, Ranges};
-use ptvmm_pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
 use ptvmm_pt::packet::Packet::{self, *};
 use ptvmm_pt::packet::{Reader, whole_prefix};
 use x86::CodeSize;
+
+use common::{KERNEL, PLAIN, USER};
 
 const TIMED: Config = Config { tsc: true, mtc_frequency: Some(3), ..PLAIN };
 const MTC_PERIOD: u64 = 80 << 3;
@@ -17,7 +18,11 @@ fn record(kind: Kind, address: u64) -> Branch {
 }
 
 /// The packets that follow those which open the stream, at time 0.
-fn packets(config: Config, start: Place, batches: &[(&[Branch], Event, u64)]) -> Vec<Packet> {
+fn packets(
+    config: Config,
+    start: TraceContext,
+    batches: &[(&[Branch], Event, u64)],
+) -> Vec<Packet> {
     let mut encoder = Encoder::new(config, start, 0);
     let mut bytes = encoder.begin().to_vec();
     let opening = Reader::new(&bytes).count();
@@ -54,7 +59,7 @@ fn user_tracing_pauses_in_the_kernel() {
     let in_kernel = [record(Kind::Jump, KERNEL.ip + 8)];
     let flow = [
         (&[][..], Event::FarJump(KERNEL), 1),
-        (&in_kernel, Event::Cr3(Place { cr3: 0x9000, ..KERNEL }), 2),
+        (&in_kernel, Event::Cr3(TraceContext { cr3: 0x9000, ..KERNEL }), 2),
         (&in_kernel, Event::FarJump(USER), 85),
         (&[], Event::Interrupt { from: USER.ip + 2, to: KERNEL }, 86),
     ];
@@ -67,7 +72,7 @@ fn user_tracing_pauses_in_the_kernel() {
 
 #[test]
 fn mode_comes_between_fup_and_tip() {
-    let start = Place { code_size: CodeSize::Bits32, ..USER };
+    let start = TraceContext { code_size: CodeSize::Bits32, ..USER };
     assert_eq!(
         packets(PLAIN, start, &[(&[], Event::Interrupt { from: 0x1234, to: KERNEL }, 0)]),
         [Fup(0x1234), ModeExec(CodeSize::Bits64), Tip(KERNEL.ip)]
@@ -226,7 +231,7 @@ fn cycles_follow_instructions_and_wait_for_their_threshold() {
 
 #[test]
 fn addresses_include_the_segments_base_only_if_they_are_linear() {
-    let segment = Place { ip: 0x7C10, code_base: 0x7C00, ..KERNEL };
+    let segment = TraceContext { ip: 0x7C10, code_base: 0x7C00, ..KERNEL };
     let jump = [record(Kind::Jump, 0x7C20)];
     let flow = [
         (&[][..], Event::FarJump(segment), 0),

@@ -2,17 +2,17 @@
 
 use std::io::Write;
 
+use flow::{Batch, Event, Kind, TraceContext};
 use pt::encoder::Config;
-use pt::flow::{Batch, Event, Kind, Place};
 
 pub struct Branches {
     config: Config,
-    place: Place,
+    place: TraceContext,
     text: Vec<u8>,
 }
 
 impl Branches {
-    pub fn new(config: Config, place: Place) -> Self {
+    pub fn new(config: Config, place: TraceContext) -> Self {
         Self { config, place, text: Vec::new() }
     }
 
@@ -40,13 +40,13 @@ impl Branches {
             _ = writeln!(self.text, "{word} {:x}", record.address());
         }
         let (word, place) = match batch.end {
-            Event::At(ip) => (None, Place { ip, ..self.place }),
-            Event::Cr3Somewhere(cr3) => (None, Place { cr3, ..self.place }),
+            Event::At(ip) => (None, TraceContext { ip, ..self.place }),
+            Event::Cr3Somewhere(cr3) => (None, TraceContext { cr3, ..self.place }),
             Event::PtWrite { ip, len, value, .. } => {
                 if was_traced {
                     _ = writeln!(self.text, "ptwrite {ip:x} {value:x}");
                 }
-                (None, Place { ip: ip.wrapping_add(len.into()), ..self.place })
+                (None, TraceContext { ip: ip.wrapping_add(len.into()), ..self.place })
             }
             Event::Interrupt { from, to } => {
                 if was_traced {
@@ -66,7 +66,7 @@ impl Branches {
     }
 
     fn arrive(&mut self, word: &str, tsc: u64) {
-        let Place { ip, cpl, code_size, cr3, .. } = self.place;
+        let TraceContext { ip, cpl, code_size, cr3, .. } = self.place;
         _ = writeln!(
             self.text,
             "{word} {ip:x} cpl={cpl} bits={} cr3={cr3:x} tsc={tsc}",

@@ -1,10 +1,10 @@
 //! The flight recorder: a ring for each vCPU, which any thread can write out.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use pt::encoder::Config;
 use pt::packet::{PSB, Packet, Reader, find_psb};
-use sync::lock;
 
 use crate::Error;
 use crate::catalogue::Catalogue;
@@ -60,30 +60,30 @@ impl Flight {
     }
 
     pub fn crashed(&self) -> Option<u8> {
-        lock(&self.state).crashed
+        self.state.lock().crashed
     }
 
     /// Keeps what led up to a vCPU's crash. It touches no file, since that vCPU's thread may not.
     pub fn freeze(&self, catalogue: &Mutex<Catalogue>, cpu: u8) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.crashed.is_none() {
             (state.crashed, state.frozen) = (Some(cpu), Some(self.contents(catalogue)));
         }
     }
 
     pub fn is_due(&self) -> bool {
-        lock(&self.state).frozen.is_some()
+        self.state.lock().frozen.is_some()
     }
 
     /// The rings hold only as much as the notes that are left can explain.
     fn contents(&self, catalogue: &Mutex<Catalogue>) -> Vec<Item> {
         let take = |(cpu, ring): (u8, &Mutex<Option<Ring>>)| {
-            let ring = &mut *lock(ring);
+            let ring = &mut *ring.lock();
             let ring = ring.as_mut()?;
             Some((cpu, ring.tsc, ring.newest(self.plan.size, ring.tsc)))
         };
         let rings: Vec<_> = (0..).zip(&self.rings).filter_map(take).collect();
-        let Some((lasting, history)) = lock(catalogue).history() else { return Vec::new() };
+        let Some((lasting, history)) = catalogue.lock().history() else { return Vec::new() };
         let (mut traces, mut since) = (Vec::new(), u64::MAX);
         for (cpu, tsc, mut bytes) in rings {
             if let Some((start, time)) = first_psb_from(&bytes, history.horizon) {
@@ -97,8 +97,8 @@ impl Flight {
 
     /// Writes out what led up to a crash, or else what the rings hold now.
     pub fn dump(&self, catalogue: &Mutex<Catalogue>, ending: Ending) -> Result<(), Error> {
-        let _alone = lock(&self.writing);
-        let mut state = lock(&self.state);
+        let _alone = self.writing.lock();
+        let mut state = self.state.lock();
         let (items, ending) = match (state.frozen.take(), state.crashed) {
             (Some(items), _) => (items, Ending::Complete),
             (None, Some(_)) => return Ok(()),

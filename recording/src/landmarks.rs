@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use pt::flow::{Branch, Kind};
+use flow::{Branch, Kind};
 
 use crate::flight::CRASH_FUNCTIONS;
 use crate::guest::Linux;

@@ -1,7 +1,7 @@
 //! Records and samples a guest from the host, with no help from the guest.
 //!
 //! An [`Observatory`] holds what a machine's vCPUs share, and gives each an [`Observer`], which is a
-//! sink of [flow](pt::flow). [`report`] reads what they wrote, and any other trace.
+//! sink of [flow](flow). [`report`] reads what they wrote, and any other trace.
 
 #![forbid(unsafe_code)]
 

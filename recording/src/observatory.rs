@@ -3,15 +3,15 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use flow::ledger::Ledger;
+use parking_lot::Mutex;
 use pt::encoder::{Clock, Config};
-use pt::ledger::Ledger;
 use serde::Serialize;
-use sync::lock;
 
 use crate::catalogue::Catalogue;
 use crate::code::HostFiles;
@@ -249,7 +249,7 @@ impl Observatory {
         self.recording.as_ref().is_some_and(|it| {
             let is_running = it.began.load(Relaxed) != u64::MAX;
             let age = is_running
-                .then(|| lock(&self.seen_running).get_or_insert_with(Instant::now).elapsed());
+                .then(|| self.seen_running.lock().get_or_insert_with(Instant::now).elapsed());
             let is_late = age
                 .zip(it.plan.duration)
                 .is_some_and(|(age, limit)| age.saturating_sub(limit) > IDLE_GRACE);
@@ -258,7 +258,7 @@ impl Observatory {
     }
 
     fn fail(&self, error: Error) {
-        lock(&self.failure).get_or_insert(error);
+        self.failure.lock().get_or_insert(error);
     }
 
     /// If the flight recorder has caught a crash: the functions that were running, innermost last.
@@ -288,7 +288,7 @@ impl Observatory {
         {
             output.close(self.ending(from_boot)).unwrap_or_else(|error| self.fail(error));
         }
-        lock(&self.failure).take().map_or(Ok(()), Err)
+        self.failure.lock().take().map_or(Ok(()), Err)
     }
 
     /// The figures so far.

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use flow::{Batch, Demand, Event, TraceContext};
 use pt::encoder::Config;
-use pt::flow::{Batch, Demand, Event, Place};
-use sync::lock;
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::guest::{KERNEL_MAP, Linux, Task, is_kernel_address};
@@ -98,7 +97,7 @@ impl Observer {
     /// Starts and stops consumers. All flow must have been delivered. Afterwards every page of user
     /// code counts as new, and if the wishes have changed, every page.
     pub fn refresh(&mut self, state: &VcpuState, tsc: u64) -> Result<Wishes, Error> {
-        let (shared, place, cpu) = (self.shared.clone(), Place::of(state), self.cpu);
+        let (shared, place, cpu) = (self.shared.clone(), TraceContext::of(state), self.cpu);
         let generation = shared.generation.load(SeqCst);
         let account = |sink| shared.machine.ledger.account(cpu, sink);
         let recording = shared
@@ -117,7 +116,7 @@ impl Observer {
             let start = || {
                 Ring::new(flight.config, flight.plan.size, account("flight_recorder"), place, tsc)
             };
-            lock(&flight.rings[usize::from(cpu)]).get_or_insert_with(start);
+            flight.rings[usize::from(cpu)].lock().get_or_insert_with(start);
         }
         let samplers: Vec<_> =
             shared.samplers.iter().map(|it| shared.covers(it.plan.from_boot)).collect();
@@ -192,7 +191,7 @@ impl Observer {
             match landmark {
                 Landmark::Crash => self.crash(),
                 Landmark::Patch => {
-                    if lock(&self.shared.catalogue).review_kernel(batch.tsc) {
+                    if self.shared.catalogue.lock().review_kernel(batch.tsc) {
                         self.synchronise(batch.tsc);
                     }
                 }
@@ -232,7 +231,7 @@ impl Observer {
         self.find_linux(state);
         self.prospector.get_or_insert_with(|| Prospector::new(tsc));
         self.current = CurrentTask::default();
-        self.follow_task(Some(&Place::of(state)), tsc);
+        self.follow_task(Some(&TraceContext::of(state)), tsc);
         if let Some(prospector) = &mut self.prospector {
             prospector.resume(
                 state,
@@ -263,7 +262,7 @@ impl Observer {
             self.has_left_kernel = true;
         } else if page >= KERNEL_MAP
             && std::mem::take(&mut self.has_left_kernel)
-            && lock(&self.shared.catalogue).check_kernel(state, tsc)
+            && self.shared.catalogue.lock().check_kernel(state, tsc)
         {
             self.shared.note_reboot();
         }
@@ -283,7 +282,7 @@ impl Observer {
     }
 
     fn note_code(&self, state: &VcpuState, page: u64, tsc: u64) -> Option<u64> {
-        let mut catalogue = lock(&self.shared.catalogue);
+        let mut catalogue = self.shared.catalogue.lock();
         let since = catalogue.note_code(state, self.current.process(), page, tsc);
         if catalogue.take_forgotten() {
             self.shared.generation.fetch_add(1, SeqCst);
@@ -326,7 +325,7 @@ impl Observer {
 
     fn rename(&mut self, task: u64, is_exec: bool, tsc: u64) {
         let Some(task) = self.linux().and_then(|linux| linux.task(task)) else { return };
-        lock(&self.shared.catalogue).note_comm(task, is_exec, self.is_traced, tsc);
+        self.shared.catalogue.lock().note_comm(task, is_exec, self.is_traced, tsc);
         // A thread that calls exec takes the number of its process.
         self.update_task(CurrentTask::read);
         if self.is_traced {
@@ -339,7 +338,7 @@ impl Observer {
         if let Some(task) =
             self.linux().filter(|it| it.has_exited(task)).and_then(|it| it.task(task))
         {
-            lock(&self.shared.catalogue).forget(Some(task.pid), tsc);
+            self.shared.catalogue.lock().forget(Some(task.pid), tsc);
         }
     }
 
@@ -350,7 +349,7 @@ impl Observer {
 
     /// Takes a sample, of which so many are `due`; the others are lost. All flow must have been delivered.
     pub fn sample(&mut self, sampler: usize, due: u64, state: &VcpuState, tsc: u64) {
-        let (shared, place, cpu) = (self.shared.clone(), Place::of(state), self.cpu);
+        let (shared, place, cpu) = (self.shared.clone(), TraceContext::of(state), self.cpu);
         let (Some(output), Some(own)) = (&shared.sample_output, shared.samplers.get(sampler))
         else {
             return;
@@ -365,7 +364,7 @@ impl Observer {
         let call_chain = linux.map(|linux| linux.call_chain(state)).unwrap_or_default();
         let ring = own.tracer.and_then(|tracer| self.rings[tracer].as_mut());
         let trace = ring.map(|ring| ring.newest(own.plan.size, tsc)).unwrap_or_default();
-        let (task, Place { ip, cr3, cpl, .. }) = (self.current.task.clone(), place);
+        let (task, TraceContext { ip, cr3, cpl, .. }) = (self.current.task.clone(), place);
         let sample =
             Sample { sampler, cpu, tsc, task, ip, cr3, in_kernel: cpl == 0, call_chain, trace };
         let item = Item::Sample(sample.into());
@@ -390,7 +389,7 @@ impl Observer {
     fn each_ring(&mut self, mut act: impl FnMut(&mut Ring)) {
         self.rings.iter_mut().flatten().for_each(&mut act);
         if let Some(flight) = &self.shared.flight {
-            lock(&flight.rings[usize::from(self.cpu)]).iter_mut().for_each(act);
+            flight.rings[usize::from(self.cpu)].lock().iter_mut().for_each(act);
         }
     }
 
@@ -404,7 +403,7 @@ impl Observer {
             (self.linux, self.current, self.noted, self.probes) = Default::default();
         }
         if self.linux.is_none() {
-            self.linux = lock(&self.shared.catalogue).linux(state).cloned();
+            self.linux = self.shared.catalogue.lock().linux(state).cloned();
             self.generation = if self.linux.is_some() { 0 } else { self.generation };
             self.landmarks = self.linux().map(Landmarks::of).unwrap_or_default();
         }
@@ -413,7 +412,7 @@ impl Observer {
     /// Notes the running task if it has changed, as it may have with the vCPU at a new `place`. One
     /// that runs no traced code is left out.
     #[inline]
-    fn follow_task(&mut self, place: Option<&Place>, tsc: u64) {
+    fn follow_task(&mut self, place: Option<&TraceContext>, tsc: u64) {
         let cpu = self.cpu;
         self.update_task(|current, linux| current.poll(linux, cpu, place));
         if let Some(place) = place {
@@ -451,7 +450,7 @@ impl Observer {
         let is_news = self.noted.as_ref() != Some(&self.current.task);
         if is_news {
             self.noted = Some(self.current.task.clone());
-            lock(&self.shared.catalogue).note_task(self.cpu, self.current.task.clone(), tsc);
+            self.shared.catalogue.lock().note_task(self.cpu, self.current.task.clone(), tsc);
         }
         is_news
     }

@@ -5,10 +5,9 @@
 //! code that changes is noticed only if such a target lies in it; the kernel's has [`landmarks`](crate::landmarks).
 
 use std::collections::HashSet;
-use std::sync::Mutex;
 
-use pt::flow::{Batch, Event, Kind};
-use sync::lock;
+use flow::{Batch, Event, Kind};
+use parking_lot::Mutex;
 use x86::{PAGE_SIZE, VcpuState};
 
 use crate::catalogue::{Catalogue, Process};
@@ -60,7 +59,7 @@ impl Prospector {
 
     /// Flow has caught up with the guest's memory, at `tsc`.
     pub fn catch_up(&mut self, tsc: u64, catalogue: &Mutex<Catalogue>) {
-        lock(catalogue).review_kernel_pages(self.put_off.drain(), tsc);
+        catalogue.lock().review_kernel_pages(self.put_off.drain(), tsc);
         self.look_afresh();
     }
 
@@ -100,7 +99,7 @@ impl Prospector {
         if self.recent[slot] == page {
             return;
         }
-        let (space, mut catalogue) = (Space { ram, state: &self.state }, lock(catalogue));
+        let (space, mut catalogue) = (Space { ram, state: &self.state }, catalogue.lock());
         if catalogue.has_page_of_image(page) {
             self.recent[slot] = page;
             self.put_off.insert(page);

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use flow::ledger::{Account, Cause};
+use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Config, Encoder};
-use pt::flow::{Batch, Event, Place};
-use pt::ledger::{Account, Cause};
 
 use crate::branches::Branches;
 use crate::note::Note;
@@ -78,7 +78,7 @@ impl Recorder {
         recording: Arc<Recording>,
         cpu: u8,
         account: Account,
-        place: Place,
+        place: TraceContext,
         tsc: u64,
     ) -> Self {
         let (piece, writer) = if recording.plan.format == Format::Branches {

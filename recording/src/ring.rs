@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use flow::ledger::Account;
+use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Config, Encoder};
-use pt::flow::{Batch, Event, Place};
-use pt::ledger::Account;
 use pt::packet::find_psb;
 
 /// How many bytes the account may lag behind.
@@ -22,7 +22,13 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(config: Config, size: usize, account: Account, place: Place, tsc: u64) -> Self {
+    pub fn new(
+        config: Config,
+        size: usize,
+        account: Account,
+        place: TraceContext,
+        tsc: u64,
+    ) -> Self {
         let mut encoder = Encoder::new(config, place, tsc);
         let mut bytes = VecDeque::new();
         let produced = append(&mut bytes, size, encoder.begin());

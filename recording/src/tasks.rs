@@ -1,6 +1,6 @@
 //! Follows the task that one vCPU runs.
 
-use pt::flow::Place;
+use flow::TraceContext;
 use x86::PAGE_SIZE;
 
 use crate::catalogue::Process;
@@ -28,7 +28,7 @@ impl CurrentTask {
 
     /// Looks whether it has changed, as it may have with the vCPU at a new `place`.
     #[inline]
-    pub fn poll(&mut self, linux: Option<&Linux>, cpu: u8, place: Option<&Place>) -> bool {
+    pub fn poll(&mut self, linux: Option<&Linux>, cpu: u8, place: Option<&TraceContext>) -> bool {
         let user_cr3 =
             place.filter(|place| place.cpl != 0).map_or(self.user_cr3, |place| place.cr3);
         // The slot moves while Linux boots, before any user code has run.

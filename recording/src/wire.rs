@@ -9,13 +9,13 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use flow::ledger::Cause;
+use parking_lot::Mutex;
 use pt::encoder::Clock;
-use pt::ledger::Cause;
-use sync::lock;
 
 use crate::code::CodeFile;
 use crate::destination::{Directory, Ending, LocalDestination};
@@ -218,7 +218,7 @@ impl Client {
         let (mut rest, began) = (&self.unsent[..], Instant::now());
         while !rest.is_empty() {
             if began.elapsed() > PATIENCE
-                || lock(&self.given_up_at).is_some_and(|it| it <= Instant::now())
+                || self.given_up_at.lock().is_some_and(|it| it <= Instant::now())
             {
                 return Err(io::Error::new(ErrorKind::TimedOut, "it does not read"));
             }
@@ -246,7 +246,7 @@ impl Sink for Client {
     fn cut_off(&self) -> Option<CutOff> {
         let given_up_at = self.given_up_at.clone();
         Some(Box::new(move |delay| {
-            let mut time = lock(&given_up_at);
+            let mut time = given_up_at.lock();
             *time = time.into_iter().chain([Instant::now() + delay]).min();
         }))
     }

@@ -26,6 +26,7 @@ mod steward;
 mod switch;
 mod test;
 mod text;
+mod wait;
 
 use std::path::Path;
 use std::process::ExitCode;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use tracing::Level;
 
 /// `bytes` as one line that cannot steer a terminal.
@@ -59,7 +59,7 @@ pub fn report(message: &str) {
 /// For what several recordings of one guest may each find.
 pub fn warn_once(message: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if sync::lock(&SAID).insert(message.into()) {
+    if SAID.lock().insert(message.into()) {
         report(&format!("warning: {message}"));
     }
 }

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use flow::ledger::Cause;
 use iced_x86::{FlowControl, Instruction};
-use pt::ledger::Cause;
 use pt::packet::{Packet, Reader};
 
 use crate::common::{Output, PTVMM, Vm};

@@ -8,7 +8,7 @@ use crate::common::{Output, PTVMM, Vm, on_both_kernels};
 use crate::tracing::decode::assert_no_complaint;
 use crate::tracing::{cc, on_host, report};
 
-const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run.sh");
+const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/lab/run.sh");
 
 fn with_vsyscall(vm: Vm) -> Vm {
     let flags = ["-m32", "-static", "-nostdlib", "-fno-pie", "-fno-stack-protector"];

@@ -1,7 +1,7 @@
 //! Where translated code finds everything: the host's registers, and the frame at its RSP.
 
+use flow::Branch;
 use iced_x86::Register;
-use pt::flow::Branch;
 use x86::{PAGE_SIZE, Rflags};
 
 use crate::tlb::Tlb;

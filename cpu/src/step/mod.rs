@@ -18,8 +18,8 @@ mod system;
 
 use std::ops::Range;
 
+use flow::{Event, Kind, Outcomes};
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
-use pt::flow::{Event, Kind, Outcomes};
 use x86::debug::Dr6;
 use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
 

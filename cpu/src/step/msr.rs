@@ -1,7 +1,7 @@
 //! The MSRs of the core, and the instructions that reach the FS and GS bases. The bus has the rest.
 
+use flow::Event;
 use iced_x86::{Instruction, Mnemonic, Register};
-use pt::flow::Event;
 use x86::msr::*;
 use x86::{Efer, Exception, VcpuState};
 

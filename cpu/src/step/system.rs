@@ -1,7 +1,7 @@
 //! Control and debug registers, ports, and the instructions that ask about the machine.
 
+use flow::Event;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
-use pt::flow::Event;
 use x86::debug::{Dr6, Dr7};
 use x86::{Cr0, Cr4, Exception, PHYSICAL_ADDRESS_BITS};
 

@@ -1,7 +1,7 @@
 //! What the bus hears of the guest's control flow.
 
+use flow::{Demand, Detail, Event, Kind, TraceContext};
 use iced_x86::code_asm::*;
-use pt::flow::{Demand, Detail, Event, Kind, Place};
 
 use super::machine::*;
 
@@ -34,8 +34,8 @@ fn flatten(bus: &TestBus) -> (Vec<Step>, u64) {
     (steps, instructions)
 }
 
-fn handler(vector: u64) -> Place {
-    Place::flat(HANDLERS + 16 * vector, kernel_state().cr3)
+fn handler(vector: u64) -> TraceContext {
+    TraceContext::flat(HANDLERS + 16 * vector, kernel_state().cr3)
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn no_batch_holds_more_instructions_than_allowed() {
         let mut machine = branching_machine();
         machine.bus.demand = Demand { instructions, ..branches(u64::MAX) };
         machine.run_to_halt();
-        let count = |records: &[pt::flow::Branch]| -> u64 {
+        let count = |records: &[flow::Branch]| -> u64 {
             records.iter().map(|record| u64::from(record.instructions())).sum()
         };
         assert!(machine.bus.batches.iter().all(|batch| count(&batch.0) <= instructions));

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use flow::{Batch, Branch, Demand, Detail, Event, TraceContext};
 use iced_x86::IcedError;
 use iced_x86::code_asm::CodeAssembler;
-use pt::flow::{Batch, Branch, Demand, Detail, Event, Place};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::Leaf;
 use x86::{DescriptorTable, GeneralProtection, Gpr, PAGE_SIZE, Rflags, Segment, VcpuState};
@@ -117,7 +117,7 @@ impl Bus for TestBus {
         &mut self,
         index: u32,
         value: u64,
-        _: Place,
+        _: TraceContext,
         _: u64,
     ) -> Result<(), GeneralProtection> {
         *self.msrs.get_mut(&index).ok_or(GeneralProtection)? = value;

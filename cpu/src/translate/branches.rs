@@ -2,9 +2,9 @@
 
 use std::mem::offset_of;
 
+use flow::{Branch, Kind, Outcomes};
 use iced_x86::Register::{ECX, R14, R15, RCX};
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
-use pt::flow::{Branch, Kind, Outcomes};
 use x86::PAGE_SIZE;
 
 use super::address::{PAGE, home_of};

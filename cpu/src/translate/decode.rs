@@ -2,11 +2,11 @@
 
 use std::mem::offset_of;
 
+use flow::{Branch, Outcomes};
 use iced_x86::{
     Code, Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory,
     InstructionInfoOptions, Mnemonic, OpAccess, Register,
 };
-use pt::flow::{Branch, Outcomes};
 use x86::{Gpr, PAGE_SIZE};
 
 use super::address::{Access, Address};

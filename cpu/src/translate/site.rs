@@ -1,7 +1,7 @@
 //! The places where translated code leaves, and what it wants there.
 
+use flow::Outcomes;
 use iced_x86::Instruction;
-use pt::flow::Outcomes;
 
 use crate::fpu::Units;
 

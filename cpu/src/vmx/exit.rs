@@ -1,6 +1,6 @@
 //! VM exits (SDM vol. 3, "VM Exits").
 
-use pt::flow::Event;
+use flow::Event;
 use x86::{Cr0, DescriptorTable, Gpr, Rflags, Segment, SegmentAttributes};
 
 use super::capabilities::{OnEntry, OnExit};

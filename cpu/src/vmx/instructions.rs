@@ -1,7 +1,7 @@
 //! The VMX instructions outside a nested guest (SDM vol. 3, "VMX Instruction Reference").
 
+use flow::Event;
 use iced_x86::{Instruction, Mnemonic};
-use pt::flow::Event;
 use x86::paging::PageTables;
 use x86::{Exception, PAGE_SIZE, PHYSICAL_ADDRESS_BITS, Rflags};
 

@@ -13,7 +13,7 @@ mod intercept;
 mod msr_lists;
 mod vmcs;
 
-use pt::flow::Nesting;
+use flow::Nesting;
 use x86::{Cr0, Exception, Vector};
 
 use self::capabilities::{Pin, Primary, Secondary};

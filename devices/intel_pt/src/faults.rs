@@ -1,7 +1,7 @@
 //! What hardware does seldom, and the unit does on request.
 
-use pt::flow::{Batch, Event, Place};
-use pt::ledger::Cause;
+use flow::ledger::Cause;
+use flow::{Batch, Event, TraceContext};
 use pt::packet::{Variation, Varier};
 
 use crate::schedule::{Dice, Schedule};
@@ -71,7 +71,7 @@ pub(crate) struct Faults {
     /// The position at which a delayed PMI is due.
     delayed_pmi: Option<u64>,
     /// Where the last batch ended.
-    pub place: Place,
+    pub place: TraceContext,
     /// What has happened since this was last emptied. Rare packets are not listed.
     pub happened: Vec<Fault>,
 }
@@ -85,7 +85,13 @@ impl Faults {
         let long_tnt = faults.iter().any(|it| it.0 == Fault::LongTnt);
         let varies = faults.iter().any(|it| it.0.varies_packets());
         let varier = varies.then(|| Varier::new(long_tnt, core_bus_ratio));
-        Self { planned, varier, delayed_pmi: None, place: Place::flat(0, 0), happened: Vec::new() }
+        Self {
+            planned,
+            varier,
+            delayed_pmi: None,
+            place: TraceContext::flat(0, 0),
+            happened: Vec::new(),
+        }
     }
 
     /// Whether `fault` happens now.
@@ -110,7 +116,7 @@ impl Faults {
     pub fn overflow<'a>(&mut self, batch: Batch<'a>, is_traced: bool, position: u64) -> Batch<'a> {
         self.place = match (batch.end, batch.end.destination()) {
             (_, Some(&to)) => to,
-            (Event::At(ip), _) => Place { ip, ..self.place },
+            (Event::At(ip), _) => TraceContext { ip, ..self.place },
             _ => return batch,
         };
         if is_traced && !batch.branches.is_empty() && self.strikes(Fault::Overflow, position) {

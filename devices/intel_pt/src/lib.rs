@@ -1,6 +1,6 @@
 //! The Intel Processor Trace unit of one vCPU: the RTIT registers, and output to guest RAM.
 //!
-//! The unit takes [flow](pt::flow) from any source. It raises no interrupt itself: after
+//! The unit takes [flow](flow) from any source. It raises no interrupt itself: after
 //! [`IntelPt::flow`] and [`IntelPt::write_msr`], its owner asks [`IntelPt::take_pmi`].
 //!
 //! # In another VMM
@@ -13,13 +13,13 @@
 //!
 //! ```
 //! use kvm_ioctls::{MsrExitReason, VcpuExit, WriteMsrExit};
-//! use pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
+//! use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 //! use pt::packet::{Packet, Reader};
 //! use ptvmm_intel_pt::{Clock, Features, IntelPt, owns_msr};
 //! use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 //!
 //! /// A part of the VMM's loop. `next` is the guest's place after the instruction.
-//! fn serve(exit: VcpuExit<'_>, unit: &mut IntelPt<GuestMemoryMmap>, next: Place, tsc: u64) {
+//! fn serve(exit: VcpuExit<'_>, unit: &mut IntelPt<GuestMemoryMmap>, next: TraceContext, tsc: u64) {
 //!     match exit {
 //!         VcpuExit::X86Rdmsr(msr) if owns_msr(msr.index) => match unit.read_msr(msr.index) {
 //!             Ok(value) => *msr.data = value,
@@ -39,7 +39,7 @@
 //! // The guest names a page for the output, and enables the tracing of user code's branches.
 //! for (index, data) in [(0x560, 0x8000), (0x561, 0xFFF), (0x570, 0x2009)] {
 //!     let write = WriteMsrExit { error: &mut 0, reason: MsrExitReason::Filter, index, data };
-//!     serve(VcpuExit::X86Wrmsr(write), &mut unit, Place::flat(0x40_0000, 0), 0);
+//!     serve(VcpuExit::X86Wrmsr(write), &mut unit, TraceContext::flat(0x40_0000, 0), 0);
 //! }
 //! assert!(!unit.demand().is_off());
 //! let branches = [Branch::new(Outcomes::NONE, Kind::Jump, 0x40_1234)];

@@ -1,6 +1,6 @@
 //! What each event means on a processor that has no pipeline, caches or predictor.
 
-use pt::flow::{Batch, Branch, Demand, Detail, Event as End, Kind};
+use flow::{Batch, Branch, Demand, Detail, Event as End, Kind};
 
 use crate::spec::{EventSelect, FIXED_COUNTERS};
 

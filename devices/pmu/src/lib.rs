@@ -1,6 +1,6 @@
 //! The architectural performance monitoring unit of one vCPU.
 //!
-//! Its counters count [flow](pt::flow). It also carries the trace unit's interrupt, which Linux
+//! Its counters count [flow](flow). It also carries the trace unit's interrupt, which Linux
 //! handles only on a CPU with a PMU. It raises no interrupt itself, but tells its owner to.
 
 #![forbid(unsafe_code)]
@@ -8,14 +8,15 @@
 mod events;
 mod spec;
 
+use flow::{Batch, Demand};
+use x86::GeneralProtection;
+use x86::cpuid::Leaf;
+
 use events::Event;
-use pt::flow::{Batch, Demand};
 use spec::{
     COUNTER_BITS, COUNTERS, EventSelect, FIRST_FIXED_BIT, FIXED_COUNTERS, FixedControl,
     FixedCounters, GlobalStatus, InUse, RDPMC_FIXED, Summary, msr,
 };
-use x86::GeneralProtection;
-use x86::cpuid::Leaf;
 
 /// The count at which a counter overflows.
 const WRAP: u64 = 1 << COUNTER_BITS;

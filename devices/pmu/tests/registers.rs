@@ -1,6 +1,6 @@
 //! The PMU as Linux's driver uses it.
 
-use pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use ptvmm_pmu::{Pmu, cpuid, owns_msr};
 use x86::GeneralProtection;
 
@@ -54,7 +54,11 @@ const ENABLE: u64 = 1 << 22;
 
 fn enter_user(pmu: &mut Pmu, tsc: u64) {
     let branches = [Branch::new(Outcomes::NONE, Kind::Conditional, 0).with_instructions(2)];
-    assert!(!pmu.flow(&Batch { branches: &branches, end: Event::FarJump(Place::flat(1, 0)), tsc }));
+    assert!(!pmu.flow(&Batch {
+        branches: &branches,
+        end: Event::FarJump(TraceContext::flat(1, 0)),
+        tsc
+    }));
 }
 
 #[test]
@@ -108,7 +112,11 @@ fn user_cycles_overflow_in_user_code() {
     pmu.write_msr(0xC1, -100i64 as u64, 0).unwrap();
     pmu.write_msr(0x186, 0x3C | ENABLE | USER | INTERRUPT, 0).unwrap();
     enter_user(&mut pmu, 0);
-    assert!(!pmu.flow(&Batch { branches: &[], end: Event::FarJump(Place::flat(!0, 0)), tsc: 130 }));
+    assert!(!pmu.flow(&Batch {
+        branches: &[],
+        end: Event::FarJump(TraceContext::flat(!0, 0)),
+        tsc: 130
+    }));
     enter_user(&mut pmu, 1000);
     assert!(pmu.flow(&Batch { branches: &[], end: Event::At(1), tsc: 1005 }));
     assert_eq!(pmu.read_counter(0), Ok(35));

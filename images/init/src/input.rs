@@ -5,16 +5,16 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use protocol::{CHUNK, ToGuest, ToHost};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::net::{Shutdown, shutdown};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use sync::lock;
 
 use crate::port::{Port, Topic};
 
@@ -52,7 +52,7 @@ impl Input {
 
     /// Tells the host what has been read of its last `Input`.
     pub fn report(&self) {
-        let mut written = lock(&self.written);
+        let mut written = self.written.lock();
         if let Some(written) = written.take() {
             let taken = written.saturating_sub(self.unread()) as u32;
             _ = self.port.send(&ToHost::InputTaken(self.number, taken));
@@ -73,7 +73,7 @@ impl Input {
     fn deliver(&self, ours: &OwnedFd, bytes: &[u8]) -> Result<(), Errno> {
         let mut done = 0;
         loop {
-            let mut written = lock(&self.written);
+            let mut written = self.written.lock();
             done += rustix::io::write(ours, &bytes[done..])?;
             *written = Some(done);
             drop(written);

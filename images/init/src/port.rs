@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use parking_lot::Mutex;
 use protocol::{Stream, ToGuest, ToHost};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketType};
-use sync::lock;
 
 use crate::error::{Doing, Result};
 
@@ -81,19 +80,19 @@ pub struct Port {
 
 impl Port {
     pub fn send(&self, message: &ToHost) -> Result<()> {
-        let _whole_frames = lock(&self.sending);
+        let _whole_frames = self.sending.lock();
         protocol::send(&self.file, message).doing("write to the host")
     }
 
     /// Whether anybody still reads the stream.
     pub fn send_output(&self, stream: Stream, bytes: &[u8]) -> bool {
-        let is_closed = lock(&self.closed_outputs).contains(&stream);
+        let is_closed = self.closed_outputs.lock().contains(&stream);
         !is_closed && self.send(&ToHost::Output(stream, bytes.into())).is_ok()
     }
 
     pub fn subscribe(&self, topic: Topic) -> Receiver<ToGuest> {
         let (sender, receiver) = mpsc::channel();
-        lock(&self.subscribers).insert(topic, sender);
+        self.subscribers.lock().insert(topic, sender);
         receiver
     }
 
@@ -109,13 +108,13 @@ impl Port {
                 FileReply(_) => Topic::Files,
                 Token(_) => Topic::Tokens,
                 OutputClosed(stream) => {
-                    lock(&self.closed_outputs).push(stream);
+                    self.closed_outputs.lock().push(stream);
                     continue;
                 }
             };
-            _ = lock(&self.subscribers).get(&topic).map(|it| it.send(message));
+            _ = self.subscribers.lock().get(&topic).map(|it| it.send(message));
         }
-        lock(&self.subscribers).clear();
+        self.subscribers.lock().clear();
     }
 
     /// For one thread at a time.

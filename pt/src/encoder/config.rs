@@ -1,7 +1,8 @@
 //! What an encoder traces, and with which packets.
 
+use flow::{Detail, TraceContext};
+
 use super::Clock;
-use crate::flow::{Detail, Place};
 
 /// What to trace, and with which packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +72,7 @@ impl Config {
 
     /// Whether the privilege level and the address space are traced: the SDM's ContextEn.
     #[inline]
-    pub fn traces(&self, place: &Place) -> bool {
+    pub fn traces(&self, place: &TraceContext) -> bool {
         (if place.cpl == 0 { self.kernel } else { self.user })
             && self.cr3.is_none_or(|cr3| (cr3 ^ place.cr3) >> 5 == 0)
     }

@@ -12,8 +12,8 @@ use offsets::Offsets;
 use stream::Stream;
 pub use time::Clock;
 
-use crate::flow::{Batch, Nesting, Place};
 use crate::packet::Writer;
+use flow::{Batch, Nesting, TraceContext};
 
 /// One vCPU's packet stream. Each call returns the next bytes of it, in whole packets.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ pub struct Encoder {
 
 impl Encoder {
     /// An encoder for a vCPU that is at `place` at time `tsc`. [`Encoder::begin`] comes next.
-    pub fn new(config: Config, mut place: Place, tsc: u64) -> Self {
+    pub fn new(config: Config, mut place: TraceContext, tsc: u64) -> Self {
         let offsets = (!config.linear_addresses).then(|| Offsets::new(&mut place));
         let staging = Staging { bytes: Vec::new(), last_ip: Writer::NO_LAST_IP };
         Self { staging, stream: Stream::new(config, place, tsc), offsets }

@@ -1,6 +1,6 @@
 //! Takes the code segment's base out of flow, for processors whose packets leave it out.
 
-use crate::flow::{Batch, Branch, Event, Place};
+use flow::{Batch, Branch, Event, TraceContext};
 
 #[derive(Debug)]
 pub(super) struct Offsets {
@@ -13,7 +13,7 @@ fn offset(address: u64, base: u32) -> u64 {
 }
 
 impl Offsets {
-    pub fn new(start: &mut Place) -> Self {
+    pub fn new(start: &mut TraceContext) -> Self {
         start.ip = offset(start.ip, start.code_base);
         Self { base: start.code_base, records: Vec::new() }
     }

@@ -1,8 +1,9 @@
 //! Spreads the records of a batch over its time: in chunks, or one by one where that is needed.
 
+use flow::{Batch, Branch, Detail, Kind, Outcomes};
+
 use super::near;
 use super::stream::Stream;
-use crate::flow::{Batch, Branch, Detail, Kind, Outcomes};
 use crate::packet::Writer;
 
 /// How many records share one interpolated time. They last about as long as the MTC period that

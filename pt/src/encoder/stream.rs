@@ -1,11 +1,11 @@
 //! The state of a stream, and the packets for the events that end batches.
 
+use flow::{Batch, Detail, Event, Nesting, TraceContext};
 use x86::CodeSize;
 
 use super::Config;
 use super::near::NearBranches;
 use super::time::Timing;
-use crate::flow::{Batch, Detail, Event, Nesting, Place};
 use crate::packet::Writer;
 
 #[derive(Debug)]
@@ -14,7 +14,7 @@ pub(super) struct Stream {
     /// Whether each record needs a look of its own, for its target, its time or its TNT bits.
     pub is_fussy: bool,
     /// Where the last batch ended, and when.
-    pub place: Place,
+    pub place: TraceContext,
     pub tsc: u64,
     /// The SDM's ContextEn and FilterEn.
     pub in_context: bool,
@@ -34,7 +34,7 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn new(config: Config, place: Place, tsc: u64) -> Self {
+    pub fn new(config: Config, place: TraceContext, tsc: u64) -> Self {
         let filters = config.detail() == Detail::Targets;
         Self {
             config,
@@ -115,7 +115,7 @@ impl Stream {
             Event::Cr3(to) => self.switch_address_space(to, out),
             // No PSB+ can follow, since it would have to state the address.
             Event::Cr3Somewhere(cr3) => {
-                return self.switch_address_space(Place { cr3, ..self.place }, out);
+                return self.switch_address_space(TraceContext { cr3, ..self.place }, out);
             }
             Event::PtWrite { ip, len, value, wide } => {
                 self.ptwrite(ip, value, wide, out);
@@ -138,7 +138,7 @@ impl Stream {
     }
 
     /// Moves to `to` and reports the time. Returns whether branches were traced before.
-    fn move_to(&mut self, to: Place, branched: bool, out: &mut Writer<'_>) -> bool {
+    fn move_to(&mut self, to: TraceContext, branched: bool, out: &mut Writer<'_>) -> bool {
         let (was_tracing, was_in_context) = (self.traces_branches(), self.in_context);
         let was_in_range = self.in_range;
         let from = std::mem::replace(&mut self.place, to);
@@ -160,7 +160,7 @@ impl Stream {
     }
 
     /// A far transfer. `from` is where it happened, unless a branch instruction tells that.
-    fn transfer(&mut self, from: Option<u64>, to: Place, out: &mut Writer<'_>) {
+    fn transfer(&mut self, from: Option<u64>, to: TraceContext, out: &mut Writer<'_>) {
         let was_tracing = self.move_to(to, true, out);
         if was_tracing && let Some(from) = from {
             out.fup(from);
@@ -226,7 +226,7 @@ impl Stream {
         }
     }
 
-    fn switch_address_space(&mut self, to: Place, out: &mut Writer<'_>) {
+    fn switch_address_space(&mut self, to: TraceContext, out: &mut Writer<'_>) {
         let was_tracing = self.move_to(to, false, out);
         if self.in_context {
             out.pip(to.cr3, self.nesting.is_nested);
@@ -246,7 +246,7 @@ impl Stream {
     }
 
     /// An OVF, after which decoders assume nothing, so that the stream begins again.
-    fn resume_after_gap(&mut self, to: Place, out: &mut Writer<'_>) {
+    fn resume_after_gap(&mut self, to: TraceContext, out: &mut Writer<'_>) {
         self.near.flush(out);
         out.overflow();
         self.place = to;

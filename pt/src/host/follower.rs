@@ -1,11 +1,11 @@
 //! Follows the processor in and out of the guest, packet by packet.
 
+use flow::ledger::Cause;
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use x86::CodeSize;
 
 use super::time::Time;
 use super::{HostFormat, Now, Transitions};
-use crate::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
-use crate::ledger::Cause;
 use crate::packet::{Packet, Reader, Stopwatch, Unreadable};
 
 /// The most records that wait for an address. A PSB+ gives one long before.
@@ -39,7 +39,7 @@ pub(super) struct Follower {
     format: HostFormat,
     side: Side,
     /// The guest's context. The address is right only as to its half of the address space.
-    place: Place,
+    place: TraceContext,
     /// The first instruction that the guest had not run when it was last left.
     left_at: Option<u64>,
     /// A FUP that waits for the rest of its event.
@@ -58,7 +58,7 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    pub fn new(format: HostFormat, place: Place) -> Self {
+    pub fn new(format: HostFormat, place: TraceContext) -> Self {
         Self {
             format,
             side: Side::Unknown,
@@ -76,7 +76,7 @@ impl Follower {
         }
     }
 
-    pub fn settle(&mut self, place: Place, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+    pub fn settle(&mut self, place: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
         if matches!(self.side, Side::Guest | Side::Entering) {
             self.lose(Cause::HostBufferFull);
         }
@@ -85,7 +85,7 @@ impl Follower {
         self.resume_at(place, now);
     }
 
-    pub fn resume_at(&mut self, place: Place, now: Now) {
+    pub fn resume_at(&mut self, place: TraceContext, now: Now) {
         self.place = self.as_traced(place);
         self.left_at = Some(self.place.ip);
         self.time.catch_up(now);
@@ -232,7 +232,7 @@ impl Follower {
     }
 
     /// Joins the flow from where the guest was left to where it goes on.
-    fn arrive(&mut self, to: Place, sink: &mut impl FnMut(Batch<'_>)) {
+    fn arrive(&mut self, to: TraceContext, sink: &mut impl FnMut(Batch<'_>)) {
         let same_mode = (to.cpl, to.code_size) == (self.place.cpl, self.place.code_size);
         let end = match (self.lost.take(), self.left_at) {
             (Some(cause), _) => Event::Gap { cause, to },
@@ -252,14 +252,14 @@ impl Follower {
     }
 
     /// The stream does not give the privilege level, so that goes by the address.
-    fn place_at(&self, ip: u64) -> Place {
-        Place { code_size: self.size, ..Place::flat(ip, self.place.cr3) }
+    fn place_at(&self, ip: u64) -> TraceContext {
+        TraceContext { code_size: self.size, ..TraceContext::flat(ip, self.place.cr3) }
     }
 
     /// `place`, with its address as packets have it.
-    fn as_traced(&self, place: Place) -> Place {
+    fn as_traced(&self, place: TraceContext) -> TraceContext {
         let base = if self.format.linear_addresses { 0 } else { place.code_base };
-        Place { ip: place.ip.wrapping_sub(base.into()), code_base: 0, ..place }
+        TraceContext { ip: place.ip.wrapping_sub(base.into()), code_base: 0, ..place }
     }
 
     /// `bits` are a 1, then a bit for each branch.

@@ -1,4 +1,4 @@
-//! Turns the trace of a host thread that runs a guest into the guest's [flow](crate::flow).
+//! Turns the trace of a host thread that runs a guest into the guest's [flow](flow).
 //!
 //! The stream mixes the host's code with the guest's. Nothing of it is copied: packets are parsed,
 //! those of the host are dropped, and the guest's flow is joined across its exits. The host must
@@ -7,10 +7,11 @@
 mod follower;
 mod time;
 
+use flow::ledger::Cause;
+use flow::{Batch, Detail, TraceContext};
+
 use self::follower::Follower;
 use crate::encoder::Config;
-use crate::flow::{Batch, Detail, Place};
-use crate::ledger::Cause;
 use crate::packet::{Rates, Reader, Unreadable};
 
 /// How many bytes are parsed at a time.
@@ -53,7 +54,7 @@ pub struct Rewriter {
 
 impl Rewriter {
     /// For a stream that begins while the vCPU waits at `place`.
-    pub fn new(format: HostFormat, place: Place, now: Now) -> Self {
+    pub fn new(format: HostFormat, place: TraceContext, now: Now) -> Self {
         let follower = Follower::new(format, place);
         let mut new =
             Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, follower };
@@ -89,12 +90,12 @@ impl Rewriter {
     }
 
     /// Delivers all flow. The stream must have been fed to its end, with the vCPU waiting at `place`.
-    pub fn settle(&mut self, place: Place, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+    pub fn settle(&mut self, place: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
         self.follower.settle(place, now, sink);
     }
 
     /// Says that the vCPU has come to wait at `place`, by a way that the sinks already know.
-    pub fn resume_at(&mut self, place: Place, now: Now) {
+    pub fn resume_at(&mut self, place: TraceContext, now: Now) {
         self.follower.resume_at(place, now);
     }
 

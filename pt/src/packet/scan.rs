@@ -1,7 +1,8 @@
 //! Runs over the common packets without a branch on their kind, which no predictor could foresee.
 
+use flow::{Branch, Kind, Outcomes};
+
 use super::{PAD, Reader, opcode};
-use crate::flow::{Branch, Kind, Outcomes};
 
 /// A header, and the eight bytes that can follow it.
 const WINDOW: usize = 9;

@@ -10,17 +10,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use parking_lot::Mutex;
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use sync::lock;
 
 use super::{Destination, Ending, LocalDestination};
 use crate::Error;
@@ -52,7 +51,7 @@ impl ClientDestination {
     }
 
     fn ask(&self, request: &Request) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
-        let mut socket = lock(&self.0);
+        let mut socket = self.0.lock();
         let exchange = |socket: &OwnedFd| {
             rustix::net::send(socket, &borsh::to_vec(request)?, SendFlags::NOSIGNAL)?;
             receive::<Answer>(socket)

@@ -6,10 +6,9 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
-use sync::lock;
 
 use super::files::{COMPLETE, Files};
 use super::{Destination, Ending};
@@ -74,7 +73,7 @@ impl Destination for LocalDestination {
             (earlier, made_directory) = (Some(std::mem::replace(&mut files, new)), is_new);
         }
         let (started, path) = (files.start(), files.path.clone());
-        *lock(&self.writing) = Some(Writing { files, earlier, made_directory });
+        *self.writing.lock() = Some(Writing { files, earlier, made_directory });
         match started {
             Ok(()) => Ok(path),
             Err(error) => self.end(Ending::Unused).and(Err(Error::file("write in", &path)(error))),
@@ -82,11 +81,11 @@ impl Destination for LocalDestination {
     }
 
     fn open(&self, name: &Path) -> io::Result<File> {
-        lock(&self.writing).as_mut().ok_or(ErrorKind::NotFound)?.files.create(name)
+        self.writing.lock().as_mut().ok_or(ErrorKind::NotFound)?.files.create(name)
     }
 
     fn end(&self, ending: Ending) -> Result<(), Error> {
-        let Some(Writing { files, earlier, made_directory }) = lock(&self.writing).take() else {
+        let Some(Writing { files, earlier, made_directory }) = self.writing.lock().take() else {
             return Ok(());
         };
         let failed = Error::file("complete", &files.path);

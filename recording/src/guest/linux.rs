@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use sync::lock;
+use parking_lot::Mutex;
 use x86::{PAGE_SIZE, VcpuState};
 
 use super::btf::Btf;
@@ -99,7 +99,7 @@ pub struct KnownKernel(Arc<Mutex<Option<Arc<Linux>>>>);
 
 impl KnownKernel {
     pub(crate) fn find(&self, ram: &Arc<dyn Ram>, state: &VcpuState) -> Option<Arc<Linux>> {
-        let mut known = lock(&self.0);
+        let mut known = self.0.lock();
         if !known.as_ref().is_some_and(|it| it.is_running(state) && it.banner == it.read_banner()) {
             *known = Linux::find(ram, state).map(Arc::new);
         }

@@ -5,12 +5,12 @@ mod streams;
 use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use pt::ledger::{Account, Cause};
-use sync::{lock, unpoisoned};
+use flow::ledger::{Account, Cause};
+use parking_lot::{Condvar, Mutex};
 
 pub use self::streams::Streams;
 use crate::destination::Ending;
@@ -152,7 +152,7 @@ impl Output {
             let written = own.serve(&mut sink, rate, confined);
             (Box::new(sink) as Box<dyn Sink>, written)
         });
-        *lock(&output.0.writer) = Some(writer.map_err(Error::file("start a thread for", path))?);
+        *output.0.writer.lock() = Some(writer.map_err(Error::file("start a thread for", path))?);
         Ok(output)
     }
 
@@ -173,7 +173,7 @@ impl Output {
 
     /// Whether [`push`](Self::push) would not have to wait.
     pub fn takes(&self, item: &Item) -> bool {
-        self.has_room(&lock(&self.0.queue), item)
+        self.has_room(&self.0.queue.lock(), item)
     }
 
     pub fn may_be_waited_for(&self) -> bool {
@@ -182,19 +182,19 @@ impl Output {
 
     /// Whether the rest of the trace is lost.
     pub fn has_failed(&self) -> bool {
-        lock(&self.0.queue).has_failed
+        self.0.queue.lock().has_failed
     }
 
     /// Waits for room, and returns how long that took. A sink that nothing may wait for is cut off instead.
     pub fn push(&self, item: Item) -> Duration {
-        let (mut queue, mut waited) = (lock(&self.0.queue), Duration::ZERO);
+        let (mut queue, mut waited) = (self.0.queue.lock(), Duration::ZERO);
         // Several vCPUs may each have seen room for their piece.
         let is_promised = !self.may_be_waited_for() && Self::class(&item) == 0;
         if !is_promised && !self.has_room(&queue, &item) {
             let began = Instant::now();
             self.0.cut_off.iter().for_each(|cut_off| cut_off(Duration::ZERO));
-            let room = self.0.changed.wait_while(queue, |queue| !self.has_room(queue, &item));
-            (queue, waited) = (unpoisoned(room), began.elapsed());
+            self.0.changed.wait_while(&mut queue, |queue| !self.has_room(queue, &item));
+            waited = began.elapsed();
         }
         if !queue.closed {
             queue.weights[Self::class(&item)] += item.weight();
@@ -207,20 +207,20 @@ impl Output {
     /// Waits until the notes so far have been written, unless the guest is not to wait that long.
     pub fn await_written(&self) {
         let is_behind = |queue: &mut Queue| self.0.is_prompt && queue.weights[1] > 0;
-        drop(self.0.changed.wait_while(lock(&self.0.queue), is_behind));
+        self.0.changed.wait_while(&mut self.0.queue.lock(), is_behind);
     }
 
     pub fn hurry(&self) {
         self.0.cut_off.iter().for_each(|cut_off| cut_off(LAST_CHANCE));
-        lock(&self.0.queue).hurries = true;
+        self.0.queue.lock().hurries = true;
         self.0.changed.notify_all();
     }
 
     /// Writes what is left, and says whether all was written. If so, the recording ends with `ending`.
     pub fn close(&self, ending: Ending) -> Result<(), Error> {
-        lock(&self.0.queue).closed = true;
+        self.0.queue.lock().closed = true;
         self.hurry();
-        let Some(writer) = lock(&self.0.writer).take() else { return Ok(()) };
+        let Some(writer) = self.0.writer.lock().take() else { return Ok(()) };
         let (mut sink, written) =
             writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         close(&mut *sink, &self.0.path, written, ending)
@@ -255,12 +255,11 @@ impl Output {
                 });
             }
             let class = Self::class(&item);
-            let mut queue = lock(&self.0.queue);
+            let mut queue = self.0.queue.lock();
             queue.has_failed = outcome.is_err();
             if let Some(rate) = rate.filter(|_| class == 0 && outcome.is_ok()) {
                 let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
-                let woken = self.0.changed.wait_timeout_while(queue, pause, |queue| !queue.hurries);
-                queue = unpoisoned(woken).0;
+                self.0.changed.wait_while_for(&mut queue, |queue| !queue.hurries, pause);
             }
             queue.weights[class] -= item.weight();
             self.0.changed.notify_all();
@@ -269,9 +268,9 @@ impl Output {
     }
 
     fn next(&self) -> Option<Item> {
-        let queue =
-            self.0.changed.wait_while(lock(&self.0.queue), |it| it.items.is_empty() && !it.closed);
-        unpoisoned(queue).items.pop_front()
+        let mut queue = self.0.queue.lock();
+        self.0.changed.wait_while(&mut queue, |it| it.items.is_empty() && !it.closed);
+        queue.items.pop_front()
     }
 }
 

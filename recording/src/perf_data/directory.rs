@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
+use flow::ledger::Cause;
 use perf_event_open_sys::bindings::*;
-use pt::ledger::Cause;
 use x86::PAGE_SIZE;
 
 use super::code::CodeStore;

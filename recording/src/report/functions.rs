@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use sync::lock;
+use parking_lot::Mutex;
 
 use super::symbols::Function;
 
@@ -62,7 +62,7 @@ fn intern<K: Eq + Hash>(numbers: &mut HashMap<K, u32>, key: K) -> u32 {
 impl Functions {
     /// The number of the site at `offset` in an object.
     pub fn number(&self, object: u32, file: &str, function: Option<&Function>, offset: u64) -> u32 {
-        let tables = &mut *lock(&self.0);
+        let tables = &mut *self.0.lock();
         let start = function.map(|it| it.offset);
         let number = intern(&mut tables.numbers, (object, start, start == Some(offset)));
         if number as usize == tables.sites.len() {
@@ -90,11 +90,11 @@ impl Functions {
 
     /// Adds to `known` the sites that have been numbered since.
     pub fn update(&self, known: &mut Vec<Site>) {
-        known.extend(&lock(&self.0).sites[known.len()..]);
+        known.extend(&self.0.lock().sites[known.len()..]);
     }
 
     pub fn names(&self, label: u32) -> Names {
-        lock(&self.0).names[label as usize].clone()
+        self.0.lock().names[label as usize].clone()
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pt::ledger::{Cause, Total};
+use flow::ledger::{Cause, Total};
 
 use super::stream::{self, Excerpt, NO_REFERENCE, Source, Stream};
 use super::world::World;

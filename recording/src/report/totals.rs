@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use flow::ledger::Cause;
 use pt::decode::Fault;
-use pt::ledger::Cause;
 
 use super::functions::Functions;
 use super::input::Input;

@@ -33,7 +33,7 @@ pub fn kvm(directory: &Path) -> Result<()> {
     let doctor = Command::new(PTVMM).args(["doctor", "--json"]).output()?;
     let has_kvm = serde_json::from_slice::<Value>(&doctor.stdout)?["accel"] == "kvm";
     let run = |forced_handovers: u32, script: &str| -> Result<Value> {
-        let lab = concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run.sh");
+        let lab = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/lab/run.sh");
         let mut command = Command::new(if has_kvm { "env" } else { lab });
         command.env("PTVMM", PTVMM).current_dir(directory).stdin(Stdio::null());
         command.args(["env", &format!("PTVMM_FORCE_HANDOVERS={forced_handovers}"), PTVMM]);

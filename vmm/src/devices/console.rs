@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IsTerminal, LineWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
-use sync::lock;
+use parking_lot::Mutex;
 
 use super::complaint::{self, Severity};
 use super::ration::Ration;
@@ -197,11 +197,11 @@ pub struct Tail(Arc<Mutex<VecDeque<String>>>);
 
 impl Tail {
     pub fn show(&self) {
-        lock(&self.0).drain(..).for_each(|line| text::show(&line));
+        self.0.lock().drain(..).for_each(|line| text::show(&line));
     }
 
     fn push(&self, line: String) {
-        let mut lines = lock(&self.0);
+        let mut lines = self.0.lock();
         if lines.len() == TAIL_LINES {
             lines.pop_front();
         }

@@ -8,12 +8,12 @@ mod ration;
 pub mod rtc;
 pub mod serial;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use apic::IoApic;
 use cpu::GuestRam;
-use sync::lock;
+use parking_lot::Mutex;
 use virtio::{CONFIG_PORTS, MsiSink, PciBus};
 
 use crate::layout::PCI_WINDOW;
@@ -64,7 +64,7 @@ impl Devices {
 
     /// Returns them to their state at power-on. The CMOS has a battery.
     pub fn reset(&self) {
-        *lock(&self.io_apic) = IoApic::default();
+        *self.io_apic.lock() = IoApic::default();
         self.serial.reset();
         self.pci.reset();
         (self.watcher)(&self.pci);
@@ -89,7 +89,7 @@ impl Devices {
         for (offset, byte) in (0..).zip(data) {
             *byte = match port.wrapping_add(offset) {
                 port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.read(port),
-                rtc::DATA_PORT => lock(&self.rtc).read(SystemTime::now()),
+                rtc::DATA_PORT => self.rtc.lock().read(SystemTime::now()),
                 NMI_STATUS_PORT | power::SLEEP_PORT => 0,
                 _ => OPEN_BUS,
             };
@@ -105,8 +105,8 @@ impl Devices {
         for (offset, &byte) in (0..).zip(data) {
             match port.wrapping_add(offset) {
                 port @ serial::FIRST_PORT..=serial::LAST_PORT => self.serial.write(port, byte),
-                rtc::INDEX_PORT => lock(&self.rtc).select(byte),
-                rtc::DATA_PORT => lock(&self.rtc).write(byte),
+                rtc::INDEX_PORT => self.rtc.lock().select(byte),
+                rtc::DATA_PORT => self.rtc.lock().write(byte),
                 power::SLEEP_PORT => self.power.write_sleep(byte),
                 power::RESET_PORT => self.power.write_reset(byte),
                 _ => {}
@@ -117,7 +117,7 @@ impl Devices {
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
         match io_apic_offset(address) {
             Some(offset) if data.len() == 4 => {
-                data.copy_from_slice(&lock(&self.io_apic).read(offset).to_le_bytes());
+                data.copy_from_slice(&self.io_apic.lock().read(offset).to_le_bytes());
             }
             _ if PCI_WINDOW.contains(&address) => self.pci.read_mmio(address, data),
             _ => data.fill(OPEN_BUS),
@@ -130,7 +130,7 @@ impl Devices {
         } else if let Some(offset) = io_apic_offset(address)
             && let Ok(value) = data.try_into()
         {
-            lock(&self.io_apic).write(offset, u32::from_le_bytes(value));
+            self.io_apic.lock().write(offset, u32::from_le_bytes(value));
         }
     }
 }
@@ -151,7 +151,7 @@ impl vm_superio::Trigger for Pin {
     type E = std::convert::Infallible;
 
     fn trigger(&self) -> Result<(), Self::E> {
-        if let Some(message) = lock(&self.io_apic).message(self.number) {
+        if let Some(message) = self.io_apic.lock().message(self.number) {
             self.interrupts.send(message.address, message.data);
         }
         Ok(())

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use images::Cache;
 use protocol::user_network::*;
-use sync::wait_until;
 use virtio::Filter;
 
 use crate::error::Error;
 use crate::host::programs;
+use crate::wait::wait_until;
 
 const GATEWAY_MAC: &str = "52:55:0a:00:02:02";
 const START_LIMIT: Duration = Duration::from_secs(10);

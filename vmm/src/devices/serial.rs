@@ -1,8 +1,6 @@
 //! COM1, a 16550.
 
-use std::sync::{Condvar, Mutex};
-
-use sync::{lock, unpoisoned};
+use parking_lot::{Condvar, Mutex};
 use vm_superio::serial::{NoEvents, Serial};
 
 use super::Pin;
@@ -45,14 +43,14 @@ impl SerialPort {
     }
 
     pub fn read(&self, port: u16) -> u8 {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         let value = inner.uart.read((port - FIRST_PORT) as u8);
         self.invite_input(&mut inner);
         value
     }
 
     pub fn write(&self, port: u16, value: u8) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         let register = (port - FIRST_PORT) as u8;
         // Neither the pin nor the vector can fail.
         _ = inner.uart.write(register, value);
@@ -68,7 +66,7 @@ impl SerialPort {
 
     /// Gives `bytes` to the guest, and waits for as long as it has no room for them.
     pub fn receive(&self, mut bytes: &[u8]) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         while !bytes.is_empty() {
             let taken =
                 if inner.can_receive() { inner.uart.enqueue_raw_bytes(bytes) } else { Ok(0) };
@@ -76,19 +74,19 @@ impl SerialPort {
                 bytes = &bytes[count..];
             } else {
                 inner.input_waits = true;
-                inner = unpoisoned(self.can_receive.wait(inner));
+                self.can_receive.wait(&mut inner);
             }
         }
     }
 
     pub fn reset(&self) {
-        let uart = &mut lock(&self.inner).uart;
+        let uart = &mut self.inner.lock().uart;
         *uart = Serial::new(uart.interrupt_evt().clone(), Vec::new());
     }
 
     /// Writes out what the console holds back.
     pub fn flush(&self) {
-        lock(&self.inner).console.flush();
+        self.inner.lock().console.flush();
     }
 
     fn invite_input(&self, inner: &mut Inner) {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use apic::ApicBus;
 use cpu::Ram;
 use event_manager::RemoteEndpoint;
-use pt::ledger::Ledger;
+use flow::ledger::Ledger;
 use x86::cpuid::{self, Clock};
 
 use super::dormancy::Dormancy;

@@ -3,10 +3,8 @@
 //! A vCPU is dormant while only another can wake it: it is halted with interrupts off, or waits to
 //! be started. That is how processors go offline, but if all do, the guest has hung.
 
-use std::sync::Mutex;
-
 use apic::ApicBus;
-use sync::lock;
+use parking_lot::Mutex;
 
 pub struct Dormancy {
     awake: Mutex<u8>,
@@ -21,11 +19,11 @@ impl Dormancy {
     /// Counts the caller as dormant during `sleep`, which must not look at its mail. `sleep` is told
     /// whether every vCPU is now dormant with nothing on its way to it.
     pub fn during(&self, sleep: impl FnOnce(bool)) {
-        let mut awake = lock(&self.awake);
+        let mut awake = self.awake.lock();
         *awake -= 1;
         let hung = *awake == 0 && !self.apics.has_mail();
         drop(awake);
         sleep(hung);
-        *lock(&self.awake) += 1;
+        *self.awake.lock() += 1;
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use apic::Phase;
 use cpu::{Cpu, Snapshot};
-use pt::flow::Place;
+use flow::TraceContext;
 
 use super::board::Board;
 use super::kvm::KvmVcpu;
@@ -29,7 +29,7 @@ impl Driver {
         board.placement.enrol(id);
         let on_kvm = kvm.map(|kvm| OnKvm::new(kvm, board.clone()));
         let mut vcpu = Vcpu::new(id, board.clone());
-        vcpu.power_on(Place::of(soft.state()));
+        vcpu.power_on(TraceContext::of(soft.state()));
         Self { vcpu, board, at_power_on: soft.save().into(), soft, on_kvm }
     }
 
@@ -112,7 +112,7 @@ impl Driver {
         self.vcpu.jump(&mut self.soft, |cpu| cpu.restore((*self.at_power_on).clone()));
         // Not at the first start, when another vCPU may already have sent this one its INIT.
         self.vcpu.apic.power_cycle();
-        self.vcpu.power_on(Place::of(self.soft.state()));
+        self.vcpu.power_on(TraceContext::of(self.soft.state()));
         Ok(())
     }
 

@@ -3,10 +3,10 @@
 use std::os::fd::AsFd;
 
 use cpu::Bus;
+use flow::TraceContext;
+use flow::ledger::Cause;
 use perf_host::{Piece, Tracer};
-use pt::flow::Place;
 use pt::host::{Now, Rewriter};
-use pt::ledger::Cause;
 use x86::VcpuState;
 
 use super::bell::Bell;
@@ -35,7 +35,7 @@ impl HostSource {
         // The guest runs on until the kick, and the signal is prompter than the bell's thread.
         tracer.signal_this_thread(KICK)?;
         let _bell = board.kick_when_readable(vcpu.id, tracer.as_fd())?;
-        let rewriter = Rewriter::new(host.format, Place::flat(0, 0), now(vcpu));
+        let rewriter = Rewriter::new(host.format, TraceContext::flat(0, 0), now(vcpu));
         Ok(Self { tracer, rewriter, running: false, _bell })
     }
 
@@ -47,13 +47,13 @@ impl HostSource {
     pub fn start(&mut self, state: &VcpuState, vcpu: &mut Vcpu) -> Result<(), Error> {
         let now = now(vcpu);
         vcpu.observing.observers().for_each(|it| it.start_host_source(state, now.tsc));
-        self.rewriter.resume_at(Place::of(state), now);
+        self.rewriter.resume_at(TraceContext::of(state), now);
         self.running = true;
         Ok(self.tracer.enable()?)
     }
 
     /// Delivers all flow up to where the guest now waits.
-    pub fn stop(&mut self, place: Place, vcpu: &mut Vcpu) -> Result<(), Error> {
+    pub fn stop(&mut self, place: TraceContext, vcpu: &mut Vcpu) -> Result<(), Error> {
         self.pause_and_drain(vcpu)?;
         self.running = false;
         self.rewriter.settle(place, now(vcpu), &mut |batch| vcpu.flow(batch));

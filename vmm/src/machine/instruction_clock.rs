@@ -1,11 +1,11 @@
 //! `--clock instructions`: time passes by a tick for each instruction, and at the host's rate only
 //! while every vCPU is idle. The vCPUs keep in step by following whichever is furthest ahead.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
 
-use sync::lock;
+use parking_lot::Mutex;
 
 use super::tsc;
 
@@ -32,7 +32,7 @@ impl InstructionClock {
 
     #[inline]
     pub fn now(&self) -> u64 {
-        self.alarm.map_or(self.own, |alarm| self.while_idle(*lock(&self.shared.busy), alarm))
+        self.alarm.map_or(self.own, |alarm| self.while_idle(*self.shared.busy.lock(), alarm))
     }
 
     fn while_idle(&self, (busy, since): (u8, u64), alarm: u64) -> u64 {
@@ -48,14 +48,14 @@ impl InstructionClock {
     }
 
     pub fn sleep(&mut self, alarm: u64) {
-        let mut busy = lock(&self.shared.busy);
+        let mut busy = self.shared.busy.lock();
         *busy = (busy.0 - 1, tsc::host());
         self.alarm = Some(alarm);
     }
 
     pub fn wake(&mut self) {
         let Some(alarm) = self.alarm.take() else { return };
-        let mut busy = lock(&self.shared.busy);
+        let mut busy = self.shared.busy.lock();
         self.own = self.while_idle(*busy, alarm);
         self.shared.latest.fetch_max(self.own, SeqCst);
         busy.0 += 1;

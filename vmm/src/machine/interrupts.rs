@@ -1,9 +1,9 @@
 //! Takes devices' interrupts to whichever local APICs are in use.
 
-use std::sync::{Arc, RwLock, RwLockWriteGuard};
+use std::sync::Arc;
 
 use apic::{ApicBus, Msi};
-use sync::unpoisoned;
+use parking_lot::{RwLock, RwLockWriteGuard};
 use virtio::MsiSink;
 
 use super::kvm::KvmVm;
@@ -22,7 +22,7 @@ impl Interrupts {
     }
 
     pub fn send_msi(&self, msi: Msi) {
-        match &*unpoisoned(self.kvm.read()) {
+        match &*self.kvm.read() {
             Some(kvm) => kvm.send_msi(msi),
             None => self.apics.send_msi(msi),
         }
@@ -30,7 +30,7 @@ impl Interrupts {
 
     /// Makes senders wait, so that nothing reaches an APIC whose state has been read already.
     pub fn hold(&self) -> RwLockWriteGuard<'_, Option<Arc<KvmVm>>> {
-        unpoisoned(self.kvm.write())
+        self.kvm.write()
     }
 }
 

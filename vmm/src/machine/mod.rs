@@ -34,7 +34,7 @@ use std::thread;
 use apic::ApicBus;
 use cpu::{Cpu, GuestRam, Ram};
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
-use pt::ledger::Ledger;
+use flow::ledger::Ledger;
 use recording::Phase;
 use virtio::{PciBus, Storage};
 use x86::cpuid::Leaf;

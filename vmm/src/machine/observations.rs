@@ -1,21 +1,22 @@
 //! What the host observes of a machine. Observations may start and stop while it runs.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use recording::{
     ClientDestination, FlightPlan, Observatory, Phase, Plan, RecordPlan, SamplePlan, SamplerStats,
 };
 use serde::Serialize;
-use sync::{lock, wait_until};
 
 use super::placement::Placement;
 use super::triggers::Trigger;
 use crate::error::Error;
 use crate::text;
+use crate::wait::wait_until;
 
 /// How long a vCPU may take to notice a change. It takes longer only when it is stuck in a write to the host.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -119,20 +120,20 @@ impl Observations {
     }
 
     pub fn running(&self) -> Vec<Arc<Observation>> {
-        lock(&self.running).clone()
+        self.running.lock().clone()
     }
 
     /// Adds one from the command line, before any vCPU runs.
     pub(super) fn add_vital(&self, order: Order, phase: Phase) -> Result<(), Error> {
         let observation = self.prepare(order, None, phase, true)?;
-        lock(&self.running).push(observation);
+        self.running.lock().push(observation);
         self.generation.fetch_add(1, SeqCst);
         Ok(())
     }
 
     /// Once this returns, no vCPU runs an instruction that the observation misses. A `client` makes its files.
     pub fn start(&self, order: Order, client: Option<ClientDestination>) -> Result<(), Error> {
-        let _alone = lock(&self.changing);
+        let _alone = self.changing.lock();
         for other in self.running() {
             if other.kind == order.kind() && other.kind != Kind::Sample {
                 return Err(Error::Conflict("one is running already; stop that first"));
@@ -143,9 +144,9 @@ impl Observations {
             }
         }
         let observation = self.prepare(order, client, Phase::During, false)?;
-        lock(&self.running).push(observation.clone());
+        self.running.lock().push(observation.clone());
         self.announce();
-        if lock(&observation.failure).is_some() {
+        if observation.failure.lock().is_some() {
             return self.end(&observation);
         }
         tracing::info!(
@@ -158,7 +159,7 @@ impl Observations {
 
     /// Completes the files of those of this kind, and gives them.
     pub fn stop(&self, kind: Kind) -> Result<Vec<Arc<Observation>>, Error> {
-        let _alone = lock(&self.changing);
+        let _alone = self.changing.lock();
         let stopped: Vec<_> = self.running().into_iter().filter(|it| it.kind == kind).collect();
         let results: Vec<_> = stopped.iter().map(|it| self.end(it)).collect();
         results.into_iter().collect::<Result<(), _>>().map(|()| stopped)
@@ -166,12 +167,12 @@ impl Observations {
 
     /// Is to be called several times a second. Ends those that have reached their limit, or failed.
     pub fn tend(&self) {
-        let _alone = lock(&self.changing);
+        let _alone = self.changing.lock();
         for observation in self.running() {
-            let is_over = observation.observatory.tend() || lock(&observation.failure).is_some();
+            let is_over = observation.observatory.tend() || observation.failure.lock().is_some();
             if is_over && let Err(error) = self.end(&observation) {
                 if observation.is_vital {
-                    lock(&self.past).vital_failure.get_or_insert(error);
+                    self.past.lock().vital_failure.get_or_insert(error);
                 } else {
                     text::report(&error.with_causes());
                 }
@@ -227,12 +228,12 @@ impl Observations {
 
     fn end(&self, observation: &Arc<Observation>) -> Result<(), Error> {
         observation.observatory.hurry();
-        lock(&self.running).retain(|it| !Arc::ptr_eq(it, observation));
+        self.running.lock().retain(|it| !Arc::ptr_eq(it, observation));
         self.announce();
         let finished = observation.observatory.finish().map_err(Error::from);
-        let result = lock(&observation.failure).take().map_or(finished, Err);
+        let result = observation.failure.lock().take().map_or(finished, Err);
 
-        let (mut past, samplers) = (lock(&self.past), observation.observatory.sampler_stats());
+        let (mut past, samplers) = (self.past.lock(), observation.observatory.sampler_stats());
         past.samples = sum(past.samples, &samplers);
         if !samplers.is_empty() {
             past.last_samplers = samplers;
@@ -277,8 +278,8 @@ impl Observations {
 
     /// Completes every file at the end of the run, and gives the first failure that is the run's.
     pub(super) fn finish(&self) -> Option<Error> {
-        let _alone = lock(&self.changing);
-        let mut vital_failure = lock(&self.past).vital_failure.take();
+        let _alone = self.changing.lock();
+        let mut vital_failure = self.past.lock().vital_failure.take();
         for observation in self.running() {
             match observation.observatory.finish().map_err(Error::from) {
                 Err(error) if observation.is_vital => _ = vital_failure.get_or_insert(error),
@@ -293,12 +294,12 @@ impl Observations {
     pub fn sampler_stats(&self) -> Vec<SamplerStats> {
         Some(self.running_samplers())
             .filter(|it| !it.is_empty())
-            .unwrap_or_else(|| lock(&self.past).last_samplers.clone())
+            .unwrap_or_else(|| self.past.lock().last_samplers.clone())
     }
 
     /// All the samples of the run: taken and lost.
     pub fn samples(&self) -> [u64; 2] {
-        let past = lock(&self.past).samples;
+        let past = self.past.lock().samples;
         sum(past, &self.running_samplers())
     }
 
@@ -307,7 +308,7 @@ impl Observations {
     }
 
     pub fn last_failure(&self) -> Option<String> {
-        lock(&self.past).last_failure.clone()
+        self.past.lock().last_failure.clone()
     }
 }
 

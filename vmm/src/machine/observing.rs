@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use cpu::Cpu;
-use pt::flow::{Batch, Branch, Demand, Event};
+use flow::{Batch, Branch, Demand, Event};
 use recording::{Observer, Wishes};
-use sync::lock;
 use x86::VcpuState;
 
 use super::board::Board;
@@ -84,7 +83,7 @@ impl Observing {
                 }
                 Err(error) if post.observation.is_vital => return Err(error),
                 Err(error) => {
-                    lock(&post.observation.failure).get_or_insert(error);
+                    post.observation.failure.lock().get_or_insert(error);
                     self.untold = Some(true);
                 }
             }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use cpu::Bus;
-use pt::flow::Place;
+use flow::TraceContext;
 use recording::guest::{Memory, Space};
 use x86::{MAX_INSTRUCTION_LENGTH, VcpuState};
 
@@ -73,7 +73,7 @@ impl OnKvm {
     /// Delivers all flow, and leaves the source stopped until the next run.
     pub fn deliver_flow(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
         match self.source.as_mut().filter(|source| source.is_running()) {
-            Some(source) => source.stop(Place::of(&self.kvm.registers()?), vcpu),
+            Some(source) => source.stop(TraceContext::of(&self.kvm.registers()?), vcpu),
             None => Ok(()),
         }
     }
@@ -123,7 +123,7 @@ impl OnKvm {
     fn write_msr(&mut self, vcpu: &mut Vcpu, index: u32, value: u64) -> Result<(), Error> {
         self.deliver_flow(vcpu)?;
         let state = self.kvm.registers()?;
-        let at = Place::of(&state);
+        let at = TraceContext::of(&state);
         let needs_software_cpu = match vcpu.tracing.host_can_serve(index, value, at) {
             Some(can_serve) => !can_serve || self.open_source(vcpu).is_none(),
             None => pmu::starts_counting(index, value),

@@ -7,13 +7,12 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Condvar, Mutex, MutexGuard};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use bitfield_struct::bitfield;
+use parking_lot::{Condvar, Mutex};
 use rustix::process::Pid;
-use sync::{lock, unpoisoned};
 
 use super::kvm;
 use crate::switch::Switch;
@@ -113,7 +112,7 @@ impl Placement {
 
     /// Makes the calling thread one of those that [`kick`](Self::kick) reaches.
     pub fn enrol(&self, vcpu: u8) {
-        lock(&self.threads).insert(vcpu, (thread::current(), rustix::thread::gettid()));
+        self.threads.lock().insert(vcpu, (thread::current(), rustix::thread::gettid()));
     }
 
     /// Has every vCPU look at the switch and at [`is_called`](Self::is_called).
@@ -122,7 +121,7 @@ impl Placement {
     }
 
     pub fn kick_one(&self, vcpu: u8) {
-        if let Some((thread, id)) = lock(&self.threads).get(&vcpu) {
+        if let Some((thread, id)) = self.threads.lock().get(&vcpu) {
             thread.unpark();
             if self.on_kvm() {
                 kvm::kick(*id);
@@ -176,7 +175,7 @@ impl Placement {
 
     /// Ends a call. Only for the last vCPU to arrive at a meeting.
     pub fn dismiss(&self, moved: bool) {
-        let mut stays = lock(&self.stays);
+        let mut stays = self.stays.lock();
         *stays = stays.until_now(self.on_kvm.fetch_xor(moved, SeqCst));
         self.needed.store(true, SeqCst);
         self.called.store(false, SeqCst);
@@ -184,13 +183,13 @@ impl Placement {
 
     /// The time spent so far on the software CPU, and on KVM.
     pub fn times(&self) -> [Duration; 2] {
-        lock(&self.stays).until_now(self.on_kvm()).earlier
+        self.stays.lock().until_now(self.on_kvm()).earlier
     }
 
     /// Waits for every vCPU, and has the last run `last` before any goes on. Gives `None` if the
     /// machine is switched off first.
     pub fn meet(&self, last: impl FnOnce()) -> Option<()> {
-        let mut meeting = lock(&self.meeting);
+        let mut meeting = self.meeting.lock();
         let (arrived, over) = (meeting.0 + 1, meeting.1);
         if arrived == self.cpus {
             last();
@@ -200,20 +199,16 @@ impl Placement {
             meeting.0 = arrived;
         }
         while meeting.1 == over && !self.switch.is_off() {
-            meeting = self.await_meeting(meeting);
+            self.met.wait_for(&mut meeting, PATIENCE);
         }
         (!self.switch.is_off()).then_some(())
-    }
-
-    fn await_meeting<'a>(&self, meeting: MutexGuard<'a, (u8, u64)>) -> MutexGuard<'a, (u8, u64)> {
-        unpoisoned(self.met.wait_timeout(meeting, PATIENCE)).0
     }
 
     /// Sends the VM back to KVM whenever it has not needed the software CPU for a quiet spell.
     pub fn watch(&self) {
         while !self.switch.is_off() {
             thread::sleep(QUIET_SPELL);
-            let meeting = lock(&self.meeting);
+            let meeting = self.meeting.lock();
             if !self.on_kvm() && !self.needed.swap(false, SeqCst) && self.may_move() {
                 self.call();
             }
@@ -228,9 +223,9 @@ impl Placement {
         while self.handovers.load(SeqCst) < count && !self.switch.is_off() {
             thread::sleep(Duration::from_micros(rng.u16(..).into()));
             self.call();
-            let mut meeting = lock(&self.meeting);
+            let mut meeting = self.meeting.lock();
             while self.is_called() && !self.switch.is_off() {
-                meeting = self.await_meeting(meeting);
+                self.met.wait_for(&mut meeting, PATIENCE);
             }
         }
     }

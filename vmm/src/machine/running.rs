@@ -3,14 +3,13 @@
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use sync::wait_until;
-
 use super::board::Board;
 use super::{Observations, Placement};
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::stats::Stats;
 use crate::switch::{Outcome, Switch};
+use crate::wait::wait_until;
 
 /// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
 const GRACE: Duration = Duration::from_secs(1);

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use cpu::GuestRam;
+use flow::{Batch, Demand, TraceContext};
 use intel_pt::IntelPt;
 use pmu::Pmu;
-use pt::flow::{Batch, Demand, Place};
 use x86::{GeneralProtection, VcpuState};
 
 use super::board::{Board, trace_clock};
@@ -62,7 +62,7 @@ impl Tracing {
     }
 
     /// Puts both in their state at power-on, for a vCPU at `place`.
-    pub fn power_on(&mut self, board: &Board, place: Place) {
+    pub fn power_on(&mut self, board: &Board, place: TraceContext) {
         let counting =
             board.processor.has_counters().then(|| Pmu::new(board.clock.crystal_ratio()));
         self.pmu = counting.unwrap_or_else(Pmu::without_events);
@@ -110,7 +110,7 @@ impl Tracing {
         &mut self,
         index: u32,
         value: u64,
-        next: Place,
+        next: TraceContext,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         self.clerk.iter_mut().for_each(|clerk| clerk.note_access(index, true, value));
@@ -132,10 +132,10 @@ impl Tracing {
 
     /// For a WRMSR that sets TraceEn, whether the host source can give what it asks for. That tells
     /// privilege levels by address, so the kernel must lie in the upper half.
-    pub fn host_can_serve(&self, index: u32, value: u64, at: Place) -> Option<bool> {
+    pub fn host_can_serve(&self, index: u32, value: u64, at: TraceContext) -> Option<bool> {
         let request = self.unit.as_ref()?.request(index, value)?;
         let suits = pt::host::can_serve(&request.config) && !request.needs_prompt_pmis;
-        Some(self.has_host_source && suits && Place::flat(at.ip, 0).cpl == at.cpl)
+        Some(self.has_host_source && suits && TraceContext::flat(at.ip, 0).cpl == at.cpl)
     }
 
     /// KVM gives flow only through the host source.

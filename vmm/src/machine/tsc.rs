@@ -5,7 +5,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use pt::flow::{Batch, Demand, Detail};
+use flow::{Batch, Demand, Detail};
 use x86::cpuid::Clock;
 
 use super::instruction_clock::InstructionClock;

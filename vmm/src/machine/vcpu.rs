@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use apic::{LocalApic, Phase};
 use cpu::{Accepts, Bus, Cpu, Exit, Signal};
-use pt::flow::{Batch, Demand, Event, Nesting, Place};
+use flow::{Batch, Demand, Event, Nesting, TraceContext};
 use recording::Observer;
 use x86::cpuid::{self, Leaf};
 use x86::{GeneralProtection, Gpr, VcpuState};
@@ -59,7 +59,7 @@ impl Vcpu {
     }
 
     /// Puts all but the core, the APIC and the TSC in the state of power-on, with the core at `place`.
-    pub fn power_on(&mut self, place: Place) {
+    pub fn power_on(&mut self, place: TraceContext) {
         self.msrs = PlainMsrs::new(&self.board);
         self.tracing.power_on(&self.board, place);
         self.review_hold();
@@ -67,10 +67,10 @@ impl Vcpu {
 
     /// Has the core jump to another state, as it does at a start-up or a reset.
     pub fn jump(&mut self, cpu: &mut Cpu, change: impl FnOnce(&mut Cpu)) {
-        let from = Place::of(cpu.state()).ip;
+        let from = TraceContext::of(cpu.state()).ip;
         change(cpu);
         self.nesting(None);
-        let end = Event::Interrupt { from, to: Place::of(cpu.state()) };
+        let end = Event::Interrupt { from, to: TraceContext::of(cpu.state()) };
         self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
     }
 
@@ -297,7 +297,7 @@ impl Bus for Vcpu {
         &mut self,
         index: u32,
         value: u64,
-        at: Place,
+        at: TraceContext,
         next_ip: u64,
     ) -> Result<(), GeneralProtection> {
         self.hit_msr_tracepoints();
@@ -309,7 +309,7 @@ impl Bus for Vcpu {
                 self.tracing.write_msr(
                     index,
                     value,
-                    Place { ip: next_ip, ..at },
+                    TraceContext { ip: next_ip, ..at },
                     self.tsc.now(),
                 )?;
                 self.review_hold();

@@ -8,13 +8,13 @@ use std::io::{self, Read, Write};
 use std::os::fd::RawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use protocol::{TOKEN_OFFER, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
-use sync::lock;
 
 use super::link::Link;
 use super::spawn;
@@ -76,7 +76,7 @@ impl Jobserver {
 
     /// Takes back as many as the guest has on loan, whatever it claims.
     pub fn take_back(&self, tokens: &[u8]) {
-        let Some(loans) = &mut *lock(&self.loans) else { return };
+        let Some(loans) = &mut *self.loans.lock() else { return };
         loans.has_any_come_back = true;
         for token in tokens.iter().take(loans.tokens.len()) {
             let index = loans.tokens.iter().position(|it| it == token).unwrap_or(0);
@@ -86,17 +86,17 @@ impl Jobserver {
 
     /// Returns every token, however the guest has ended.
     pub fn close(&self) {
-        _ = lock(&self.loans).take().map(|loans| (&self.pipe).write_all(&loans.tokens));
+        _ = self.loans.lock().take().map(|loans| (&self.pipe).write_all(&loans.tokens));
     }
 
     fn lend(&self, link: &Link) -> Option<()> {
         link.await_start();
         loop {
             _ = poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], None);
-            let Some(token) = self.borrow(lock(&self.loans).as_mut()?) else { continue };
+            let Some(token) = self.borrow(self.loans.lock().as_mut()?) else { continue };
             link.send(&ToGuest::Token(token));
             thread::sleep(3 * TOKEN_OFFER);
-            let is_sated = std::mem::take(&mut lock(&self.loans).as_mut()?.has_any_come_back);
+            let is_sated = std::mem::take(&mut self.loans.lock().as_mut()?.has_any_come_back);
             if is_sated {
                 thread::sleep(PAUSE);
             }

@@ -3,10 +3,10 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
+use parking_lot::Mutex;
 use protocol::{ToGuest, ToHost};
-use sync::lock;
 
 use super::{Ending, Error};
 use crate::shutdown::{Cause, Stopper};
@@ -28,7 +28,7 @@ impl Link {
     }
 
     pub fn send(&self, message: &ToGuest) {
-        let _whole_frames = lock(&self.sending);
+        let _whole_frames = self.sending.lock();
         // This fails only once the machine has stopped, and the machine knows why.
         _ = protocol::send(&self.socket, message);
     }
@@ -58,7 +58,7 @@ impl Link {
 
     /// Records how the session ended, unless that is known already.
     pub fn conclude(&self, result: Result<Ending, Error>) {
-        lock(&self.result).get_or_insert(result);
+        self.result.lock().get_or_insert(result);
     }
 
     /// Fails the run, but lets the command finish its files.
@@ -68,7 +68,7 @@ impl Link {
     }
 
     pub fn take_result(&self) -> Option<Result<Ending, Error>> {
-        lock(&self.result).take()
+        self.result.lock().take()
     }
 
     /// Makes `receive` fail after the messages that have already arrived.

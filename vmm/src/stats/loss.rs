@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use pt::ledger::{self, Cause, Ledger, Statement, Total};
+use flow::ledger::{self, Cause, Ledger, Statement, Total};
 use serde::Serialize;
 use x86::cpuid::Clock;
 

@@ -77,7 +77,7 @@ impl Guest {
     pub fn stop(mut self) {
         if let Ok(None) = self.child.try_wait() {
             _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
-            sync::wait_until(STOP_LIMIT, || !matches!(self.child.try_wait(), Ok(None)));
+            crate::wait::wait_until(STOP_LIMIT, || !matches!(self.child.try_wait(), Ok(None)));
         }
     }
 

@@ -8,12 +8,12 @@ mod table;
 mod verdict;
 
 use std::io::{self, Write};
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
 use images::{Cache, Kernel, KernelChoice, Purpose};
+use parking_lot::Mutex;
 use suite::{TESTS, Test};
-use sync::lock;
 
 use self::runner::{Batch, Runner};
 use self::table::Table;
@@ -141,7 +141,7 @@ fn run_batches(
         let work = |sender: mpsc::Sender<_>| {
             let queue = &queue;
             scope.spawn(move || {
-                let mut next = std::iter::from_fn(|| lock(queue).next());
+                let mut next = std::iter::from_fn(|| queue.lock().next());
                 let result =
                     next.try_for_each(|batch| runner.run(&batch, |tested| _ = sender.send(tested)));
                 // The others need not meet the same error.

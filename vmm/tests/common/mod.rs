@@ -200,7 +200,8 @@ impl Vm {
                 (outer, "--accel=kvm")
             }
             Host::Lab(options) => {
-                let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run.sh"));
+                let mut lab =
+                    Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/lab/run.sh"));
                 lab.env("PTVMM", PTVMM).args(["--timeout", &(self.time_limit + 60).to_string()]);
                 lab.args(options).arg("ptvmm");
                 (lab, "--accel=kvm")

@@ -23,7 +23,7 @@ const PLACES: [(&str, Place); 14] = [
     ("useradd ", Place::Service),
     ("make ", Place::Checkout),
     ("cargo ", Place::Checkout),
-    ("lab/run.sh ", Place::Checkout),
+    ("tools/lab/run.sh ", Place::Checkout),
     ("apt install ", Place::Checkout),
     ("ptvmm ", Place::Desk),
     ("$ ptvmm ", Place::Desk),

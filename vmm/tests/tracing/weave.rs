@@ -4,12 +4,12 @@
 use std::ops::Range;
 use std::path::Path;
 
+use flow::TraceContext;
+use flow::ledger::Account;
 use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
 use intel_pt::{Clock, Features, IntelPt};
 use object::{Object, ObjectSegment};
-use pt::flow::Place;
 use pt::host::{HostFormat, Now, Rewriter};
-use pt::ledger::Account;
 use pt::packet::Rates;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
@@ -255,7 +255,7 @@ pub struct Pipeline {
 
 impl Pipeline {
     const REGION: u64 = 4 << 20;
-    const START: Place = Place::flat(GUEST_KERNEL.start, GUEST_CR3);
+    const START: TraceContext = TraceContext::flat(GUEST_KERNEL.start, GUEST_CR3);
 
     /// With perf's default settings.
     pub fn new(traces_kernel: bool) -> Self {

@@ -4,9 +4,9 @@ mod registers;
 
 use std::time::Duration;
 
+use flow::ledger::{Account, Cause};
+use flow::{Batch, Demand, Detail, Event, Nesting, TraceContext};
 use pt::encoder::{Clock, Encoder, Ranges};
-use pt::flow::{Batch, Demand, Detail, Event, Nesting, Place};
-use pt::ledger::{Account, Cause};
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
@@ -122,7 +122,11 @@ impl<M: GuestMemory> IntelPt<M> {
     pub fn set_nesting(&mut self, nesting: Option<Nesting>) {
         if nesting.is_some() && self.nesting.is_none() && !self.works_under_vmx {
             // To clear TraceEn takes no place, and cannot fail.
-            _ = self.write_control(self.control.with_trace(false), Place::flat(0, 0), self.tsc);
+            _ = self.write_control(
+                self.control.with_trace(false),
+                TraceContext::flat(0, 0),
+                self.tsc,
+            );
         }
         self.nesting = nesting;
         self.encoder
@@ -148,7 +152,7 @@ impl<M: GuestMemory> IntelPt<M> {
     pub fn enable_for_firmware(
         &mut self,
         table: u64,
-        place: Place,
+        place: TraceContext,
     ) -> Result<(), GeneralProtection> {
         self.output.lay_out_ring(table);
         let control =
@@ -223,7 +227,7 @@ impl<M: GuestMemory> IntelPt<M> {
         happened.for_each(|fault| self.output.note(Notice::Injected(fault)));
     }
 
-    fn enable(&mut self, place: Place) -> Result<(), Halt> {
+    fn enable(&mut self, place: TraceContext) -> Result<(), Halt> {
         if self.status.error() || self.status.stopped() {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! The RTIT registers: what each accepts, and what it reads as.
 
+use flow::TraceContext;
 use pt::encoder::{Config, Range, Ranges};
-use pt::flow::Place;
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
@@ -52,7 +52,7 @@ impl<M: GuestMemory> IntelPt<M> {
         &mut self,
         index: u32,
         value: u64,
-        next: Place,
+        next: TraceContext,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         self.store(index, value, next, tsc).inspect_err(|_| {
@@ -69,7 +69,7 @@ impl<M: GuestMemory> IntelPt<M> {
         &mut self,
         index: u32,
         value: u64,
-        next: Place,
+        next: TraceContext,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         match index {
@@ -133,7 +133,7 @@ impl<M: GuestMemory> IntelPt<M> {
     pub(super) fn write_control(
         &mut self,
         new: Control,
-        next: Place,
+        next: TraceContext,
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         let old = self.control;

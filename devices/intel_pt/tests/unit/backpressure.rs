@@ -19,7 +19,7 @@ fn ring(size: u64, region: u64, flags: u64) -> Rig {
     let mut rig = rig.trace_to(&[&table]);
     rig.write(CTL, 0);
     rig.write(MASK, 0);
-    let user = Place { cpl: 3, ..HERE };
+    let user = TraceContext { cpl: 3, ..HERE };
     rig.unit.write_msr(CTL, TRACE | OS_BRANCHES | USER | TOPA, user, 0).unwrap();
     rig
 }
@@ -72,7 +72,11 @@ fn a_system_call_pauses_briefly_and_its_caller_in_full() {
     let mut rig = ring(RING, QUARTER, INT | STOP);
     run(&mut rig, QUARTER, 3 * QUARTER + QUARTER / 2);
     let go_to = |rig: &mut Rig, cpl| {
-        rig.unit.flow(Batch { branches: &[], end: Event::FarJump(Place { cpl, ..HERE }), tsc: 0 })
+        rig.unit.flow(Batch {
+            branches: &[],
+            end: Event::FarJump(TraceContext { cpl, ..HERE }),
+            tsc: 0,
+        })
     };
     go_to(&mut rig, 0);
     let (_, in_kernel, _) = run(&mut rig, QUARTER, 3000).pop().unwrap();

@@ -3,10 +3,10 @@
 
 mod backpressure;
 
+use flow::ledger::{Account, Cause};
+use flow::{Batch, Branch, Demand, Event, Kind, Outcomes, TraceContext};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use pt::flow::{Batch, Branch, Demand, Event, Kind, Outcomes, Place};
-use pt::ledger::{Account, Cause};
 use pt::packet::{Packet, Reader};
 use ptvmm_intel_pt::{Clock, Features, IntelPt};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -28,7 +28,7 @@ const ORDER_1: u64 = 1 << 6;
 
 const PAGE: u64 = 4096;
 const RAM_PAGES: u64 = 32;
-const HERE: Place = Place { cpl: 0, ..Place::flat(0x10_0000, 0) };
+const HERE: TraceContext = TraceContext { cpl: 0, ..TraceContext::flat(0x10_0000, 0) };
 
 struct Rig {
     memory: GuestMemoryMmap,

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::nodes::NodeId;
@@ -28,28 +29,24 @@ struct State {
 impl Writes {
     /// The first hundred files of which the host refused data that the guest had accepted, and why.
     pub fn lost(&self) -> Vec<(PathBuf, io::Error)> {
-        sync::lock(&self.0)
-            .lost
-            .iter()
-            .map(|(path, error)| (path.clone(), (*error).into()))
-            .collect()
+        self.0.lock().lost.iter().map(|(path, error)| (path.clone(), (*error).into())).collect()
     }
 
     /// Has `report` told of each of those as it happens.
     pub fn on_loss(&self, report: impl Fn(PathBuf, io::Error) + Send + 'static) {
-        sync::lock(&self.0).report = Some(Box::new(report));
+        self.0.lock().report = Some(Box::new(report));
     }
 
     /// The files that are open for writing, and so may have data that is only in the guest. There are
     /// none once its agent has said that all is written.
     pub fn unfinished(&self) -> Vec<PathBuf> {
-        let mut paths: Vec<_> = sync::lock(&self.0).open.values().cloned().collect();
+        let mut paths: Vec<_> = self.0.lock().open.values().cloned().collect();
         paths.sort();
         paths
     }
 
     pub(super) fn note_loss(&self, path: PathBuf, error: Errno) {
-        let state = &mut *sync::lock(&self.0);
+        let state = &mut *self.0.lock();
         if state.lost.len() < MAX_LOSSES && state.lost.iter().all(|known| known.0 != path) {
             state.report.iter().for_each(|report| report(path.clone(), error.into()));
             state.lost.push((path, error));
@@ -57,14 +54,14 @@ impl Writes {
     }
 
     pub(super) fn note_open(&self, node: NodeId, path: PathBuf) {
-        sync::lock(&self.0).open.insert(node, path);
+        self.0.lock().open.insert(node, path);
     }
 
     pub(super) fn note_closed(&self, node: NodeId) {
-        sync::lock(&self.0).open.remove(&node);
+        self.0.lock().open.remove(&node);
     }
 
     pub(super) fn note_all_written(&self) {
-        sync::lock(&self.0).open.clear();
+        self.0.lock().open.clear();
     }
 }

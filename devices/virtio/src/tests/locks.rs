@@ -103,10 +103,11 @@ fn waiters_are_bounded_and_hold_nothing_up() {
 
     drop(host);
     let mut answers = Vec::new();
-    sync::wait_until(Duration::from_secs(20), || {
+    let deadline = std::time::Instant::now() + Duration::from_secs(20);
+    while answers.len() < 256 && std::time::Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
         answers.extend(scene.answers());
-        answers.len() == 256
-    });
+    }
     assert_eq!(answers, [0; 256]);
 }
 

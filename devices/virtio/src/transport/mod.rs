@@ -4,10 +4,11 @@ mod common;
 mod layout;
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use event_manager::EventSet;
+use parking_lot::{Mutex, MutexGuard};
 use vm_memory::GuestMemory;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -224,7 +225,7 @@ impl<M: GuestMemory> Function<M> {
     }
 
     fn lock(&self) -> MutexGuard<'_, State<M>> {
-        sync::lock(&self.state)
+        self.state.lock()
     }
 }
 

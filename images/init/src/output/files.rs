@@ -6,18 +6,17 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::symlink;
-use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
 use fuse::opcode::*;
 use fuse::*;
 use libc::{S_IFDIR, S_IFLNK, S_IFREG};
+use parking_lot::Mutex;
 use protocol::{FileReply, FileRequest, Stream};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, kill_process};
-use sync::lock;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::host_files::HostFiles;
@@ -112,7 +111,7 @@ impl Server {
                 .map_err(|_| ErrorKind::UnexpectedEof)?;
             match request.opcode {
                 FORGET | BATCH_FORGET => {}
-                INTERRUPT => _ = decode::<u64>(body).map(|it| lock(&self.waiting).remove(&it)),
+                INTERRUPT => _ = decode::<u64>(body).map(|it| self.waiting.lock().remove(&it)),
                 _ => match self.answer(&request, body) {
                     Err(Errno::AGAIN) if request.opcode == SETLKW => self.await_lock(request, body),
                     answer => self.reply(&request, answer),
@@ -134,16 +133,16 @@ impl Server {
 
     /// Has a thread try the request again and again.
     fn await_lock(&'static self, request: InHeader, body: &[u8]) {
-        lock(&self.waiting).insert(request.unique);
+        self.waiting.lock().insert(request.unique);
         let body = body.to_vec();
         let retry = move || {
             let mut answer = Err(Errno::AGAIN);
             while answer == Err(Errno::AGAIN) {
                 thread::sleep(LOCK_PERIOD);
-                let is_wanted = lock(&self.waiting).contains(&request.unique);
+                let is_wanted = self.waiting.lock().contains(&request.unique);
                 answer = if is_wanted { self.answer(&request, &body) } else { Err(Errno::INTR) };
             }
-            lock(&self.waiting).remove(&request.unique);
+            self.waiting.lock().remove(&request.unique);
             self.reply(&request, answer);
         };
         if thread::Builder::new().spawn(retry).is_err() {

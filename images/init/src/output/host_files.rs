@@ -1,12 +1,11 @@
 //! Has the host do system calls on the files that the command inherits.
 
 use std::os::fd::RawFd;
-use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
 
+use parking_lot::Mutex;
 use protocol::{FileReply, FileRequest, ToGuest, ToHost};
 use rustix::io::Errno;
-use sync::lock;
 
 use crate::port::{Port, Topic};
 
@@ -22,7 +21,7 @@ impl HostFiles {
     }
 
     pub fn call(&self, number: RawFd, request: FileRequest) -> Result<FileReply, Errno> {
-        let replies = lock(&self.replies);
+        let replies = self.replies.lock();
         self.port.send(&ToHost::File(number, request)).map_err(|_| Errno::IO)?;
         match replies.recv() {
             Ok(ToGuest::FileReply(reply)) => reply.map_err(Errno::from_raw_os_error),

@@ -6,13 +6,12 @@ use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use protocol::Stream;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
 use rustix::net::{RecvFlags, recv};
-use sync::lock;
 
 use crate::port::Port;
 
@@ -61,7 +60,7 @@ impl Socket {
 
     /// Sends what the socket holds now.
     pub fn flush(&self) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let Ok((length @ 1.., _)) = recv(&self.ours, &mut state.buffer[..], RecvFlags::DONTWAIT)
         else {
             return;

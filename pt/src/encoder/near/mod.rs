@@ -5,8 +5,9 @@
 
 mod wide;
 
+use flow::{Branch, Kind, Outcomes};
+
 use self::wide::Wide;
-use crate::flow::{Branch, Kind, Outcomes};
 use crate::packet::{Results, Tnt, Writer};
 
 /// The most bytes that one record adds: a full set of TNT packets and a TIP.

@@ -9,9 +9,9 @@ use std::arch::x86_64::*;
 use std::hint::{black_box, cold_path, select_unpredictable};
 
 use bytemuck::cast;
+use flow::{Branch, Kind};
 
 use super::{BARRIER, MAX_RECORDS, NearBranches, RETURN_DEPTH, WINDOW, stack_entry};
-use crate::flow::{Branch, Kind};
 use crate::packet::{Tnt, Writer};
 
 /// The most results that may stay pending: one more record must not overfill them.

@@ -10,8 +10,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 
+use flow::ledger::Cause;
 use perf_event_open_sys::bindings::*;
-use pt::ledger::Cause;
 use pt::packet::Rates;
 
 use self::compressed::Compressed;

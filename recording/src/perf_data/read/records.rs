@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pt::ledger::Cause;
+use flow::ledger::Cause;
 
 /// Who and when a record is about.
 #[derive(Clone, Copy, Debug, Default)]

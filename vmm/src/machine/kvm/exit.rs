@@ -1,8 +1,8 @@
 //! Serves one exit from KVM. Nothing here needs KVM itself.
 
 use cpu::Bus;
+use flow::TraceContext;
 use kvm_ioctls::VcpuExit;
-use pt::flow::Place;
 
 /// What follows an exit.
 #[derive(Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub enum Next {
 }
 
 /// Only the trace unit looks at the place of a write.
-const UNTRACED: Place = Place::flat(0, 0);
+const UNTRACED: TraceContext = TraceContext::flat(0, 0);
 
 pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
     let is_traces = |index| intel_pt::owns_msr(index) || pmu::owns_msr(index);
@@ -55,8 +55,8 @@ pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
 #[cfg(test)]
 mod tests {
     use cpu::{Accepts, Signal};
+    use flow::{Batch, Demand};
     use kvm_ioctls::{MsrExitReason, ReadMsrExit, WriteMsrExit};
-    use pt::flow::{Batch, Demand};
     use x86::GeneralProtection;
     use x86::cpuid::Leaf;
 
@@ -78,7 +78,7 @@ mod tests {
         fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
             index.is_multiple_of(2).then_some(7).ok_or(GeneralProtection)
         }
-        fn write_msr(&mut self, index: u32, value: u64, _: Place, _: u64) -> Result<(), GeneralProtection> {
+        fn write_msr(&mut self, index: u32, value: u64, _: TraceContext, _: u64) -> Result<(), GeneralProtection> {
             self.read_msr(index).map(|_| self.0.push(format!("{index:#x} = {value:#x}")))
         }
         fn read_counter(&mut self, _: u32) -> Result<u64, GeneralProtection> { unreachable!() }

@@ -9,7 +9,6 @@ mod state;
 mod vcpu;
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::{fs, io};
 
 use apic::Msi;
@@ -20,6 +19,7 @@ use kvm_bindings::{
     kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use parking_lot::Mutex;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 use x86::cpuid::{FeatureMask, Leaf};

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use cpu::Ram;
+use flow::{Kind, TraceContext};
 use kvm_bindings::kvm_regs;
 use kvm_ioctls::{Kvm, VcpuExit};
 use perf_host::Piece;
-use pt::flow::{Kind, Place};
 use pt::host::{HostFormat, Now, Rewriter};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::{Clock, Table};
@@ -81,7 +81,7 @@ fn trace(kvm: &Kvm, host: &HostPt) -> Result<Vec<u8>, Error> {
 /// Flow has its branches in order. Without the guest's code, nothing can restore that order where a
 /// processor writes a TIP after the TNT bits of later branches.
 fn check_trace(format: HostFormat, trace: &[u8]) -> Result<(), Lack> {
-    let mut rewriter = Rewriter::new(format, Place::flat(0, 0), Now::default());
+    let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), Now::default());
     let (mut jumps, mut conditionals, mut is_in_order) = (0, 0, true);
     rewriter.feed(trace, Now::default(), &mut |batch| {
         for branch in batch.branches {

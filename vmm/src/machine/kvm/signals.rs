@@ -10,7 +10,6 @@ use kvm_bindings::{
     KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
 };
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
-use sync::lock;
 use virtio::PciBus;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -30,7 +29,7 @@ fn gsi(route: usize) -> u32 {
 impl KvmVm {
     /// Lets the guest notify devices without an exit, wherever it has put their registers by now.
     pub fn bind_doorbells(&self, pci: &PciBus<GuestRam>) {
-        let mut bound = lock(&self.doorbells);
+        let mut bound = self.doorbells.lock();
         for (index, (addresses, doorbell)) in pci.doorbells().enumerate() {
             let old = bound.entry(index).or_default();
             if *old != addresses {
@@ -55,7 +54,7 @@ impl KvmVm {
 
     /// A message that reaches no APIC is lost, as on hardware.
     pub fn send_msi(&self, msi: Msi) {
-        let mut routes = lock(&self.routes);
+        let mut routes = self.routes.lock();
         let known = routes.iter().position(|route| route.0 == msi);
         let route = known.or_else(|| self.add_route(&mut routes, msi).ok());
         if route.is_none_or(|route| routes[route].1.write(1).is_err()) {
@@ -72,7 +71,7 @@ impl KvmVm {
     /// Returns once every message has reached its APIC. KVM may leave an irqfd's to a worker
     /// thread, and waits for that when the irqfd is removed.
     pub fn flush_msis(&self) {
-        let mut routes = lock(&self.routes);
+        let mut routes = self.routes.lock();
         for (route, (_, irqfd)) in routes.drain(..).enumerate() {
             _ = self.fd.unregister_irqfd(&irqfd, gsi(route));
         }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 
 use cpu::Cpu;
 use intel_pt::{Dice, Schedule};
+use parking_lot::Mutex;
 use recording::guest::Symbols;
-use sync::lock;
 use x86::{Gpr, VcpuState};
 
 use crate::error::Error;
@@ -72,8 +72,8 @@ impl Ambushes {
     }
 
     fn look_up(&self, state: &VcpuState) -> Result<(), Error> {
-        let find = |name: &String| lock(&self.symbols).function(name, state);
-        for laid in lock(&self.laid).iter_mut() {
+        let find = |name: &String| self.symbols.lock().function(name, state);
+        for laid in self.laid.lock().iter_mut() {
             laid.addresses = match &laid.ambush.spot {
                 Spot::At(Some(name), offset) => {
                     let address = find(name)?.start.saturating_add(*offset);
@@ -106,12 +106,12 @@ impl Ambushes {
                 Some(format!("no NMI was injected after MSR {index:#x}"))
             }
         };
-        lock(&self.laid).iter().filter_map(line).collect()
+        self.laid.lock().iter().filter_map(line).collect()
     }
 
     /// The kind of NMI of the first ambush for which this is an occasion, and which takes it.
     fn strike(&self, ip: u64, mut is_occasion: impl FnMut(&mut Laid) -> bool) -> Option<bool> {
-        lock(&self.laid).iter_mut().find_map(|laid| {
+        self.laid.lock().iter_mut().find_map(|laid| {
             (is_occasion(laid) && laid.dice.take()).then(|| {
                 (laid.strikes, laid.last_strike, laid.is_armed) = (laid.strikes + 1, ip, false);
                 laid.ambush.is_pmi
@@ -147,7 +147,7 @@ impl Lookout {
     /// Probes inside an instruction never fire, so a sweep has one at every byte.
     pub fn set_probes(&mut self, cpu: &mut Cpu, others: &[u64]) {
         self.knows_addresses = Some(self.ambushes.has_addresses.load(SeqCst));
-        let laid = lock(&self.ambushes.laid);
+        let laid = self.ambushes.laid.lock();
         cpu.set_probes(
             laid.iter().flat_map(|it| it.addresses.clone()).chain(others.iter().copied()).collect(),
         );

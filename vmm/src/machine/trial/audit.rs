@@ -1,11 +1,11 @@
 //! Reports what happens in the trace unit, and where in the guest.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use intel_pt::{Notice, register_name};
+use parking_lot::Mutex;
 use recording::guest::Symbols;
-use sync::lock;
 use x86::VcpuState;
 
 use super::TrialPlan;
@@ -35,7 +35,7 @@ impl Audit {
     }
 
     fn report(&self, violation: String) {
-        let mut reported = lock(&self.reported);
+        let mut reported = self.reported.lock();
         if reported.len() < MAX_REPORTS && reported.insert(violation.clone()) {
             text::report(&format!("strict: {violation}"));
             self.switch.iter().for_each(|switch| switch.complain(violation.clone()));
@@ -68,7 +68,7 @@ impl Clerk {
     /// Takes the `notices` that the access caused.
     pub fn after_access(&mut self, state: &VcpuState, notices: Vec<Notice>) {
         let Some((index, is_write, value)) = self.access.take() else { return };
-        let place = || lock(&self.audit.symbols).describe(state, CALLERS);
+        let place = || self.audit.symbols.lock().describe(state, CALLERS);
         if self.audit.log {
             let (verb, name) = (if is_write { "write" } else { "read" }, register_name(index));
             self.log(format_args!("{verb} {name} = {value:#x} at {}", place()));
@@ -81,7 +81,7 @@ impl Clerk {
 
     /// Takes `notices` that came of tracing. The stack of the last write has changed since.
     pub fn after_flow(&self, notices: Vec<Notice>) {
-        let place = |state| lock(&self.audit.symbols).describe(state, 1);
+        let place = |state| self.audit.symbols.lock().describe(state, 1);
         let enabler = || self.last_write.as_ref().map_or("boot".into(), place);
         self.take(notices, || format!("in a trace enabled at {}", enabler()));
     }

@@ -4,11 +4,12 @@ mod ambush;
 mod audit;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cpu::GuestRam;
+use flow::TraceContext;
 use intel_pt::{Fault, IntelPt, Schedule};
-use pt::flow::Place;
+use parking_lot::Mutex;
 use recording::guest::Symbols;
 
 pub use self::ambush::{Ambush, Ambushes, Lookout, Spot};
@@ -80,7 +81,7 @@ impl Trial {
     }
 
     /// Does to a unit what firmware would, before the first instruction at `place`.
-    pub fn boot(&self, unit: &mut IntelPt<GuestRam>, place: Place) {
+    pub fn boot(&self, unit: &mut IntelPt<GuestRam>, place: TraceContext) {
         if self.plan.injections.iter().any(|it| matches!(it, Injection::EnabledAtBoot)) {
             unit.enable_for_firmware(layout::FIRMWARE_TRACE, place)
                 .expect("every profile has ToPA");

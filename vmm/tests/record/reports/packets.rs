@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use pt::encoder::{Clock, Config, Encoder};
-use pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
 use pt::packet::PSB;
 use serde_json::{Value, json};
 
@@ -72,7 +72,7 @@ fn a_packet_that_is_cut_short_hides_no_psb() {
 #[test]
 fn libipt_keeps_its_calibration_across_untraced_time() {
     let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
-    let (user, vm) = (Place { cpl: 3, ..Place::flat(0x1000, 0) }, Vm::new());
+    let (user, vm) = (TraceContext { cpl: 3, ..TraceContext::flat(0x1000, 0) }, Vm::new());
     let judge = build_with_libipt("libipt_time", vm.dir());
     let mut rng = fastrand::Rng::with_seed(1);
     for frequency in [0, 3] {
@@ -93,7 +93,7 @@ fn libipt_keeps_its_calibration_across_untraced_time() {
             for _ in 0..10 {
                 let untraced = rng.u64(250 * period..262 * period);
                 for (branches, end, ticks) in [
-                    (&jumps[..], Event::FarJump(Place::flat(1 << 40, 0)), 3 * period),
+                    (&jumps[..], Event::FarJump(TraceContext::flat(1 << 40, 0)), 3 * period),
                     (&[], Event::FarJump(user), untraced),
                 ] {
                     tsc += ticks;

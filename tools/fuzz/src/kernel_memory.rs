@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use recording::guest::Symbols;
 use recording::{Machine, Observatory, Observer, Phase, Plan, RecordPlan, SamplePlan, Settings};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -82,7 +82,11 @@ pub fn observe(image: &[u8], directory: &Path) {
     observer.runs_code(&kernel, KERNEL, 1000);
     for (tsc, state) in [(2000, &user), (3000, &kernel)] {
         let branches = [Branch::new(Outcomes::NONE.then(true), Kind::Jump, FUNCTION)];
-        observer.flow(Batch { branches: &branches, end: Event::FarJump(Place::of(state)), tsc });
+        observer.flow(Batch {
+            branches: &branches,
+            end: Event::FarJump(TraceContext::of(state)),
+            tsc,
+        });
         observer.runs_code(state, state.rip & !0xFFF, tsc);
         observer.sample(0, 1, state, tsc);
     }

@@ -1,7 +1,7 @@
 //! Whatever a driver can do to a virtio device: registers, descriptors and requests.
 
 #[allow(dead_code, reason = "the devices' own tests use the rest")]
-#[path = "../../devices/virtio/src/tests/driver.rs"]
+#[path = "../../../devices/virtio/src/tests/driver.rs"]
 mod driver;
 
 use std::fs;

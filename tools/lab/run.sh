@@ -2,7 +2,7 @@
 # Runs a command on a Linux that has a real /dev/kvm, inside QEMU's software CPU. See docs/lab.md.
 set -eu
 
-usage='usage: lab/run.sh [--cpus N] [--no-npt] [--without FEATURE] [--cmdline TEXT] [--timeout SECONDS] [--] COMMAND...'
+usage='usage: tools/lab/run.sh [--cpus N] [--no-npt] [--without FEATURE] [--cmdline TEXT] [--timeout SECONDS] [--] COMMAND...'
 here=$(dirname -- "$(readlink -f -- "$0")")
 
 # fail STATUS MESSAGE
@@ -139,7 +139,7 @@ done
 
 directory=$(pwd -P)
 [ "$directory" != / ] || fail 2 'the working directory is writable in the lab: start from another than /'
-ptvmm=$(command -v -- "${PTVMM:-$here/../target/release/ptvmm}") || :
+ptvmm=$(command -v -- "${PTVMM:-$here/../../target/release/ptvmm}") || :
 if [ ! -f "$ptvmm" ] || [ ! -x "$ptvmm" ]; then
     fail 125 "cannot run ${PTVMM:-target/release/ptvmm}: run 'make build', or set PTVMM"
 fi

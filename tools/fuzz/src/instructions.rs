@@ -1,12 +1,12 @@
 //! Arbitrary bytes as code, in every mode of the software CPU.
 
 #[allow(dead_code, reason = "the processor's own tests use the rest")]
-#[path = "../../cpu/src/tests/machine.rs"]
+#[path = "../../../cpu/src/tests/machine.rs"]
 pub mod machine;
 
 use arbitrary::{Arbitrary, Unstructured};
 use cpu::{Signal, VmxOffer};
-use pt::flow::{Demand, Detail};
+use flow::{Demand, Detail};
 use x86::{PAGE_SIZE, Segment, VcpuState};
 
 use self::machine::*;

@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use sync::lock;
+use parking_lot::Mutex;
 
 /// How many gaps an account lists. The totals count all.
 pub const LISTED_GAPS: usize = 1024;
@@ -126,7 +126,7 @@ impl Account {
     /// Notes a gap that begins at time `tsc`, after `position` bytes. It ends any that is open.
     pub fn open_gap(&self, cause: Cause, position: u64, tsc: u64) {
         self.close_gap(tsc);
-        let mut statement = lock(&self.0);
+        let mut statement = self.0.lock();
         statement.totals.entry(cause).or_default().gaps += 1;
         if statement.gaps.len() == LISTED_GAPS {
             statement.gaps.pop_front();
@@ -157,7 +157,7 @@ impl Account {
     }
 
     fn amend_open_gap(&self, amend: impl FnOnce(&mut Gap) -> Total) {
-        let Statement { totals, gaps, .. } = &mut *lock(&self.0);
+        let Statement { totals, gaps, .. } = &mut *self.0.lock();
         if let Some(gap) = gaps.back_mut().filter(|gap| gap.ended.is_none()) {
             let total = totals.entry(gap.cause).or_default();
             *total = *total + amend(gap);
@@ -166,12 +166,12 @@ impl Account {
 
     /// Changes the balance in one step, so that no reader sees it half changed.
     pub fn post(&self, change: impl FnOnce(&mut Balance)) {
-        change(&mut lock(&self.0).balance);
+        change(&mut self.0.lock().balance);
     }
 
     /// A copy of all that it holds.
     pub fn statement(&self) -> Statement {
-        lock(&self.0).clone()
+        self.0.lock().clone()
     }
 }
 
@@ -182,19 +182,19 @@ pub struct Ledger(Arc<Mutex<BTreeMap<(u8, &'static str), Account>>>);
 impl Ledger {
     /// The account of a vCPU with a kind of sink. Sinks of one kind that follow each other share it.
     pub fn account(&self, vcpu: u8, sink: &'static str) -> Account {
-        lock(&self.0).entry((vcpu, sink)).or_default().clone()
+        self.0.lock().entry((vcpu, sink)).or_default().clone()
     }
 
     /// How many gaps a vCPU has had, with all its sinks.
     pub fn gaps(&self, vcpu: u8) -> u64 {
         let gaps =
-            |account: &Account| lock(&account.0).totals.values().map(|it| it.gaps).sum::<u64>();
-        lock(&self.0).iter().filter(|((own, _), _)| *own == vcpu).map(|(_, it)| gaps(it)).sum()
+            |account: &Account| account.0.lock().totals.values().map(|it| it.gaps).sum::<u64>();
+        self.0.lock().iter().filter(|((own, _), _)| *own == vcpu).map(|(_, it)| gaps(it)).sum()
     }
 
     /// Each account's vCPU, sink and statement, in that order.
     pub fn statements(&self) -> Vec<(u8, &'static str, Statement)> {
-        let accounts = lock(&self.0);
+        let accounts = self.0.lock();
         accounts.iter().map(|(&(vcpu, sink), account)| (vcpu, sink, account.statement())).collect()
     }
 }

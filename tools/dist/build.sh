@@ -1,7 +1,7 @@
 #!/bin/sh
 # Builds ptvmm, and packs it with its manual and completions as a tarball and a .deb in target/dist.
 set -eu
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 umask 022
 
 cargo build --locked --release --package ptvmm

@@ -1,5 +1,9 @@
 //! Flow: what a vCPU did. Sources produce it, and know nothing of the sinks that encode it.
 
+#![forbid(unsafe_code)]
+
+pub mod ledger;
+
 use bytemuck::{Pod, Zeroable};
 use x86::{CodeSize, VcpuState};
 
@@ -18,7 +22,7 @@ pub struct Batch<'a> {
 
 /// Where a vCPU is, and all that a trace filter can ask about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct TraceContext {
     /// The linear address of the next instruction.
     pub ip: u64,
     /// The privilege level.
@@ -31,7 +35,7 @@ pub struct Place {
     pub code_base: u32,
 }
 
-impl Place {
+impl TraceContext {
     /// In 64-bit code, at privilege level 3 or, if the address is in the upper half, 0.
     pub const fn flat(ip: u64, cr3: u64) -> Self {
         let cpl = if (ip as i64) < 0 { 0 } else { 3 };
@@ -65,18 +69,18 @@ pub enum Event {
     /// Nothing happened but time. The instruction at this linear address has not run yet.
     At(u64),
     /// A far transfer other than a far CALL or RET ran: JMP, IRET, SYSCALL, SYSRET and the like.
-    FarJump(Place),
+    FarJump(TraceContext),
     /// A far CALL or RET ran.
-    FarCallOrReturn(Place),
+    FarCallOrReturn(TraceContext),
     /// An interrupt or exception was delivered. INT n, INT3 and INTO count as such.
     Interrupt {
         /// The first instruction that did not complete, or the INT instruction itself.
         from: u64,
         /// The handler.
-        to: Place,
+        to: TraceContext,
     },
     /// A MOV to CR3 ran. The place is that of the instruction after it.
-    Cr3(Place),
+    Cr3(TraceContext),
     /// A MOV to CR3 loaded this value, at an address that the source cannot tell.
     Cr3Somewhere(u64),
     /// A PTWRITE ran.
@@ -95,14 +99,14 @@ pub enum Event {
         /// Why.
         cause: Cause,
         /// Where it is now.
-        to: Place,
+        to: TraceContext,
     },
 }
 
 impl Event {
     /// Where the vCPU is after the event, if more than its address may have changed.
     #[inline]
-    pub const fn destination(&self) -> Option<&Place> {
+    pub const fn destination(&self) -> Option<&TraceContext> {
         match self {
             Self::At(_) | Self::Cr3Somewhere(_) | Self::PtWrite { .. } => None,
             Self::FarJump(to)
@@ -159,8 +163,9 @@ impl Branch {
         Self::tagged(Self::tag(outcomes, kind, 0), address)
     }
 
+    /// A record with this [`tag`](Self::tag).
     #[inline]
-    pub(crate) const fn tagged(tag: u16, address: u64) -> Self {
+    pub const fn tagged(tag: u16, address: u64) -> Self {
         Self((tag as u64) << 48 | address & ((1 << 48) - 1))
     }
 
@@ -214,20 +219,21 @@ impl Branch {
 
     /// All ones for a return or a jump, and else zero.
     #[inline]
-    pub(crate) const fn indirect_mask(self) -> u64 {
+    pub const fn indirect_mask(self) -> u64 {
         ((self.0 << 6) as i64 >> 63) as u64
     }
 
     /// How many values [`shape`](Self::shape) has.
-    pub(crate) const SHAPES: usize = 1 << 10;
+    pub const SHAPES: usize = 1 << 10;
 
     /// The kind and the outcomes, as an index for tables.
     #[inline]
-    pub(crate) const fn shape(self) -> usize {
+    pub const fn shape(self) -> usize {
         (self.0 >> 48) as usize % Self::SHAPES
     }
 
-    pub(crate) const fn with_shape(shape: usize) -> Self {
+    /// A record of this [`shape`](Self::shape), with no address.
+    pub const fn with_shape(shape: usize) -> Self {
         Self((shape as u64) << 48)
     }
 }
@@ -242,8 +248,8 @@ impl Outcomes {
     /// The most that one value holds.
     pub const CAPACITY: u32 = 7;
 
-    /// Those of a [short TNT packet](crate::packet::Packet::Tnt).
-    pub(crate) const fn from_tnt(bits: u8) -> Self {
+    /// Those of a short TNT packet.
+    pub const fn from_tnt(bits: u8) -> Self {
         Self(bits)
     }
 

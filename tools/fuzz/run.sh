@@ -1,15 +1,15 @@
 #!/bin/sh
-# Usage: fuzz/run.sh SECONDS [TARGET...]
+# Usage: tools/fuzz/run.sh SECONDS [TARGET...]
 # Fuzzes each target, or all, for that long. Corpora and crashing inputs are kept in target/fuzz.
 set -eu
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 seconds=$1
 shift
 root=$PWD/target/fuzz
 cargo run --quiet --locked --bin fuzz -- "$root/corpus"
 # Sanitizers need a nightly compiler, and would not see into translated code. Guard pages do.
-cargo fuzz build --sanitizer none --debug-assertions --codegen-units 16 --target-dir "$root" fuzz
+cargo fuzz build --fuzz-dir tools/fuzz --sanitizer none --debug-assertions --codegen-units 16 --target-dir "$root" fuzz
 
 if [ $# -eq 0 ]; then
     for corpus in "$root"/corpus/*; do set -- "$@" "${corpus##*/}"; done

@@ -1,9 +1,9 @@
 //! Whatever a driver can do to the trace unit: MSRs and ToPA entries, between stretches of flow.
 
 use arbitrary::{Arbitrary, Unstructured};
+use flow::ledger::Account;
+use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use intel_pt::{Fault, Features, IntelPt, Schedule};
-use pt::flow::{Batch, Branch, Event, Kind, Outcomes, Place};
-use pt::ledger::Account;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::CLOCK;
@@ -37,7 +37,7 @@ pub fn run(bytes: &[u8]) -> bool {
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
     let mut unit = IntelPt::new(memory.clone(), Features::ALL, CLOCK, Account::default());
     let (mut input, mut place, mut tsc, mut has_traced) =
-        (Unstructured::new(bytes), Place::flat(0, 0), 0, false);
+        (Unstructured::new(bytes), TraceContext::flat(0, 0), 0, false);
     for _ in 0..MAX_ACTIONS {
         let Some(action) = (!input.is_empty()).then(|| input.arbitrary().ok()).flatten() else {
             break;
@@ -91,12 +91,14 @@ pub fn run(bytes: &[u8]) -> bool {
 }
 
 impl End {
-    fn event(self, from: Place) -> Event {
+    fn event(self, from: TraceContext) -> Event {
         match self {
             Self::At(ip) => Event::At(ip.into()),
-            Self::Far(ip, space) => Event::FarJump(Place::flat(ip as u64, u64::from(space) << 12)),
+            Self::Far(ip, space) => {
+                Event::FarJump(TraceContext::flat(ip as u64, u64::from(space) << 12))
+            }
             Self::Interrupt(ip, to) => {
-                Event::Interrupt { from: ip.into(), to: Place::flat(to as u64, from.cr3) }
+                Event::Interrupt { from: ip.into(), to: TraceContext::flat(to as u64, from.cr3) }
             }
             Self::PtWrite(ip, value, wide) => Event::PtWrite { ip: ip.into(), len: 5, value, wide },
         }

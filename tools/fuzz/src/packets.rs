@@ -1,8 +1,8 @@
 //! A stream of packets: decoded through code, and rewritten as the host source would.
 
+use flow::{Batch, Branch, Event, Kind, Nesting, Outcomes, TraceContext};
 use pt::decode::{Code, Decoder, Happening, Run, Visitor};
 use pt::encoder::{Config, Encoder};
-use pt::flow::{Batch, Branch, Event, Kind, Nesting, Outcomes, Place};
 use pt::host::{HostFormat, Now, Rewriter};
 use pt::packet::{Packet, Rates, Reader, Unreadable};
 
@@ -11,7 +11,7 @@ use crate::CLOCK;
 /// An input starts with this much code, which lies at the start of every page.
 const CODE_SIZE: usize = 64;
 const RATES: Rates = Rates { tsc_ratio: (CLOCK.tsc_per_crystal_tick as u32, 1), mtc_frequency: 3 };
-const START: Place = Place::flat(0x1000, 0);
+const START: TraceContext = TraceContext::flat(0x1000, 0);
 
 fn config() -> Config {
     Config { tsc: true, mtc_frequency: Some(RATES.mtc_frequency), ..Config::new(CLOCK) }
