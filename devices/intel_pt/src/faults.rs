@@ -4,7 +4,7 @@ use flow::ledger::Cause;
 use flow::{Batch, Event, TraceContext};
 use pt::packet::{Variation, Varier};
 
-use crate::schedule::{Dice, Schedule};
+use crate::schedule::{Schedule, ScheduleState};
 
 /// The longest delay of a PMI that is left to chance, in bytes of trace.
 const LONGEST_DELAY: u64 = 32 << 10;
@@ -66,7 +66,7 @@ impl Fault {
 /// The faults of one unit. Every `position` counts its bytes since it was made.
 #[derive(Debug)]
 pub(crate) struct Faults {
-    planned: Vec<(Fault, Dice)>,
+    planned: Vec<(Fault, ScheduleState)>,
     varier: Option<Varier>,
     /// The position at which a delayed PMI is due.
     delayed_pmi: Option<u64>,
@@ -78,10 +78,12 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub fn new(faults: &[(Fault, Schedule)], seed: u64, core_bus_ratio: u8) -> Self {
-        // Each has dice of its own, so that adding one moves no other.
+        // Each has a generator of its own, so that adding one moves no other.
         let mut seeds = fastrand::Rng::with_seed(seed);
-        let planned =
-            faults.iter().map(|&(it, when)| (it, Dice::new(when, seeds.u64(..)))).collect();
+        let planned = faults
+            .iter()
+            .map(|&(it, when)| (it, ScheduleState::new(when, seeds.u64(..))))
+            .collect();
         let long_tnt = faults.iter().any(|it| it.0 == Fault::LongTnt);
         let varies = faults.iter().any(|it| it.0.varies_packets());
         let varier = varies.then(|| Varier::new(long_tnt, core_bus_ratio));
@@ -97,10 +99,13 @@ impl Faults {
     /// Whether `fault` happens now.
     pub fn strikes(&mut self, fault: Fault, position: u64) -> bool {
         let mut own = self.planned.iter_mut().filter(|it| it.0 == fault);
-        let strikes =
-            own.any(
-                |(_, dice)| if fault.is_in_trace() { dice.take_at(position) } else { dice.take() },
-            );
+        let strikes = own.any(|(_, schedule_state)| {
+            if fault.is_in_trace() {
+                schedule_state.take_at(position)
+            } else {
+                schedule_state.take()
+            }
+        });
         self.happened.extend(strikes.then_some(fault));
         strikes
     }
@@ -134,12 +139,12 @@ impl Faults {
         let Some(varier) = &mut self.varier else { return packets };
         varier.vary(packets, |offset, takes_speed| {
             let position = position + offset as u64;
-            self.planned.iter_mut().find_map(|(fault, dice)| match fault {
-                Fault::Padding if dice.take_at(position) => {
-                    Some(Variation::Padding(dice.random.u8(1..16)))
+            self.planned.iter_mut().find_map(|(fault, schedule_state)| match fault {
+                Fault::Padding if schedule_state.take_at(position) => {
+                    Some(Variation::Padding(schedule_state.random.u8(1..16)))
                 }
-                Fault::Cbr if takes_speed && dice.take_at(position) => {
-                    Some(Variation::Speed(dice.random.u8(64..)))
+                Fault::Cbr if takes_speed && schedule_state.take_at(position) => {
+                    Some(Variation::Speed(schedule_state.random.u8(64..)))
                 }
                 _ => None,
             })
@@ -149,9 +154,9 @@ impl Faults {
     /// Whether a PMI is to be raised now, given whether one has fallen due.
     pub fn pmi(&mut self, is_due: bool, is_tracing: bool, position: u64) -> bool {
         if is_due && !self.strikes(Fault::PmiDrop, position) && self.delayed_pmi.is_none() {
-            let delay = self.planned.iter_mut().find_map(|(fault, dice)| match *fault {
-                Fault::PmiDelay(bytes) if dice.take() => {
-                    Some(bytes.unwrap_or_else(|| dice.random.u64(..=LONGEST_DELAY)))
+            let delay = self.planned.iter_mut().find_map(|(fault, schedule_state)| match *fault {
+                Fault::PmiDelay(bytes) if schedule_state.take() => {
+                    Some(bytes.unwrap_or_else(|| schedule_state.random.u64(..=LONGEST_DELAY)))
                 }
                 _ => None,
             });

@@ -66,5 +66,5 @@ pub use faults::Fault;
 pub use features::Features;
 pub use notice::{Notice, REGISTERS, register_name};
 pub use pt::encoder::Clock;
-pub use schedule::{Dice, Schedule};
+pub use schedule::{Schedule, ScheduleState};
 pub use unit::{IntelPt, Request, owns_msr};

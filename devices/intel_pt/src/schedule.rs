@@ -23,19 +23,19 @@ impl Default for Schedule {
 
 /// A schedule under way. Equal seeds give equal answers.
 #[derive(Clone, Debug)]
-pub struct Dice {
+pub struct ScheduleState {
     left: Schedule,
     pub(crate) random: Rng,
     /// The position in the trace of the next occasion.
     next: u64,
 }
 
-impl Dice {
+impl ScheduleState {
     /// At the start of `schedule`.
     pub fn new(schedule: Schedule, seed: u64) -> Self {
-        let mut dice = Self { left: schedule, random: Rng::with_seed(seed), next: 0 };
-        dice.advance();
-        dice
+        let mut schedule_state = Self { left: schedule, random: Rng::with_seed(seed), next: 0 };
+        schedule_state.advance();
+        schedule_state
     }
 
     /// Says whether to take an occasion.

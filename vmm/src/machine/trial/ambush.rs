@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cpu::Cpu;
-use intel_pt::{Dice, Schedule};
+use intel_pt::{Schedule, ScheduleState};
 use parking_lot::Mutex;
 use recording::guest::Symbols;
 use x86::{Gpr, VcpuState};
@@ -36,7 +36,7 @@ pub enum Spot {
 
 struct Laid {
     ambush: Ambush,
-    dice: Dice,
+    schedule_state: ScheduleState,
     /// Empty until the function has been looked up.
     addresses: Range<u64>,
     /// Those that a sweep has dealt with, and whether it has yet to strike in this call.
@@ -56,7 +56,7 @@ pub struct Ambushes {
 impl Ambushes {
     pub fn new(ambushes: Vec<Ambush>, seed: u64, symbols: Arc<Mutex<Symbols>>) -> Option<Self> {
         let lay = |(index, ambush): (u64, Ambush)| Laid {
-            dice: Dice::new(ambush.schedule, seed.wrapping_add(index)),
+            schedule_state: ScheduleState::new(ambush.schedule, seed.wrapping_add(index)),
             addresses: match ambush.spot {
                 Spot::At(None, address) => address..address.saturating_add(1),
                 _ => 0..0,
@@ -112,7 +112,7 @@ impl Ambushes {
     /// The kind of NMI of the first ambush for which this is an occasion, and which takes it.
     fn strike(&self, ip: u64, mut is_occasion: impl FnMut(&mut Laid) -> bool) -> Option<bool> {
         self.laid.lock().iter_mut().find_map(|laid| {
-            (is_occasion(laid) && laid.dice.take()).then(|| {
+            (is_occasion(laid) && laid.schedule_state.take()).then(|| {
                 (laid.strikes, laid.last_strike, laid.is_armed) = (laid.strikes + 1, ip, false);
                 laid.ambush.is_pmi
             })
