@@ -22,6 +22,8 @@ pub const CRASH_FUNCTIONS: [&str; 4] = ["panic", "vpanic", "oops_begin", "oops_e
 const HISTORY_FACTOR: usize = 3;
 const MIN_HISTORY: usize = 2 << 20;
 
+type Contents = Box<dyn Iterator<Item = Item> + Send>;
+
 pub struct Flight {
     pub plan: FlightPlan,
     pub config: Config,
@@ -38,7 +40,7 @@ struct State {
     /// The vCPU whose crash the recording shows. Nothing replaces that one.
     crashed: Option<u8>,
     /// What led up to that crash, until it has been written.
-    frozen: Option<Vec<Item>>,
+    frozen: Option<Contents>,
 }
 
 impl Flight {
@@ -76,14 +78,16 @@ impl Flight {
     }
 
     /// The rings hold only as much as the notes that are left can explain.
-    fn contents(&self, catalogue: &Mutex<Catalogue>) -> Vec<Item> {
+    fn contents(&self, catalogue: &Mutex<Catalogue>) -> Contents {
         let take = |(cpu, ring): (u8, &Mutex<Option<Ring>>)| {
             let ring = &mut *ring.lock();
             let ring = ring.as_mut()?;
             Some((cpu, ring.tsc, ring.newest(self.plan.size, ring.tsc)))
         };
         let rings: Vec<_> = (0..).zip(&self.rings).filter_map(take).collect();
-        let Some((lasting, history)) = catalogue.lock().history() else { return Vec::new() };
+        let Some((lasting, history)) = catalogue.lock().history() else {
+            return Box::new(std::iter::empty());
+        };
         let (mut traces, mut since) = (Vec::new(), u64::MAX);
         for (cpu, tsc, mut bytes) in rings {
             if let Some((start, time)) = first_psb_from(&bytes, history.horizon) {
@@ -92,14 +96,15 @@ impl Flight {
                 traces.push(Item::Trace { cpu, tsc, bytes, account: None });
             }
         }
-        lasting.into_iter().chain(history.into_notes(since)).map(Item::Note).chain(traces).collect()
+        let notes = lasting.into_iter().chain(history.into_notes(since));
+        Box::new(notes.map(Item::Note).chain(traces))
     }
 
     /// Writes out what led up to a crash, or else what the rings hold now.
     pub fn dump(&self, catalogue: &Mutex<Catalogue>, ending: Ending) -> Result<(), Error> {
         let _alone = self.writing.lock();
         let mut state = self.state.lock();
-        let (items, ending) = match (state.frozen.take(), state.crashed) {
+        let (mut items, ending) = match (state.frozen.take(), state.crashed) {
             (Some(items), _) => (items, Ending::Complete),
             (None, Some(_)) => return Ok(()),
             (None, None) => (self.contents(catalogue), ending),
@@ -111,8 +116,7 @@ impl Flight {
         let path = directory.path.clone();
         let mut sink = PerfDirectory::create(directory, self.description.clone())
             .map_err(Error::file("write the recording", &path))?;
-        let written =
-            items.iter().try_for_each(|item| sink.write(item)).and_then(|()| sink.finish());
+        let written = items.try_for_each(|item| sink.write(&item)).and_then(|()| sink.finish());
         output::close(&mut sink, &path, written, ending)
     }
 }

@@ -31,6 +31,10 @@ impl History {
 
     pub fn push(&mut self, note: Note) {
         self.weight += weight(&note);
+        // A queue comes to use all of its capacity, so that must not double.
+        if self.notes.len() == self.notes.capacity() {
+            self.notes.reserve_exact(self.notes.len() / 8 + 1);
+        }
         self.notes.push_back(note);
         while self.weight > self.capacity {
             self.drop_oldest();
@@ -62,7 +66,7 @@ impl History {
     }
 
     /// All that trace from the time `since` on needs, oldest first.
-    pub fn into_notes(mut self, since: u64) -> Vec<Note> {
+    pub fn into_notes(mut self, since: u64) -> impl Iterator<Item = Note> {
         while self.notes.front().is_some_and(|note| note.tsc < since) {
             self.drop_oldest();
         }
@@ -83,7 +87,7 @@ impl History {
                 }
             }
         }
-        facts.into_iter().map(|fact| Note { tsc: 0, fact }).chain(self.notes).collect()
+        facts.into_iter().map(|fact| Note { tsc: 0, fact }).chain(self.notes)
     }
 }
 

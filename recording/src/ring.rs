@@ -98,6 +98,10 @@ impl Drop for Ring {
 fn append(bytes: &mut VecDeque<u8>, size: usize, new: &[u8]) -> u64 {
     let kept = &new[new.len().saturating_sub(size)..];
     bytes.drain(..(bytes.len() + kept.len()).saturating_sub(size));
+    // A ring comes to use all of its capacity, so that must not grow past its size.
+    if bytes.len() + kept.len() > bytes.capacity() {
+        bytes.reserve_exact((2 * (bytes.len() + kept.len())).min(size) - bytes.len());
+    }
     bytes.extend(kept);
     new.len() as u64
 }

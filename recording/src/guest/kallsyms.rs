@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use memchr::memmem;
 
 use super::KERNEL_MAP;
-use crate::{c_string, number, plain_name};
+use super::symbol_table::SymbolList;
+use crate::{c_string, number};
 
 const DIGITS: &[u8] = b"\x000\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
 const TOKENS: usize = 256;
@@ -22,16 +23,8 @@ const FIRST_FUNCTIONS: u64 = 2 << 20;
 const MAX_CANDIDATES: usize = 16;
 const MAX_NAMES_SIZE: usize = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Symbol {
-    pub address: u64,
-    /// As nm(1) gives it.
-    pub kind: char,
-    pub name: String,
-}
-
 /// The symbols, by address, of a kernel's `image` as it lies in memory at `start`, and so relocated.
-pub fn find(image: &[u8], start: u64) -> Option<Vec<Symbol>> {
+pub fn find(image: &[u8], start: u64) -> Option<SymbolList> {
     memmem::find_iter(image, DIGITS).take(MAX_CANDIDATES).find_map(|digits| {
         let (tokens, tokens_start, tokens_end) = tokens(image, digits + 1)?;
         let window = tokens_start.saturating_sub(MAX_NAMES_SIZE) / 4..tokens_start / 4;
@@ -55,17 +48,17 @@ pub fn find(image: &[u8], start: u64) -> Option<Vec<Symbol>> {
             let is_first = |it: &u64| it.wrapping_sub(start) < FIRST_FUNCTIONS;
             let is_right = |it: &Vec<u64>| it.is_sorted() && it.iter().any(is_first);
             let addresses = tables.flatten().find(is_right)?;
-            let symbol = |(name, address): (&[u8], u64)| {
-                let text = name.iter().flat_map(|&token| tokens[usize::from(token)]).copied();
-                let text: Vec<_> = text.take(MAX_NAME).collect();
-                let (&kind, name) = text.split_first()?;
-                kind.is_ascii_alphabetic().then(|| Symbol {
-                    address,
-                    kind: kind.into(),
-                    name: plain_name(name),
-                })
-            };
-            Some(names.into_iter().zip(addresses).filter_map(symbol).collect())
+            let (mut symbols, mut text) = (SymbolList::with_capacity(count), Vec::new());
+            for (name, address) in names.into_iter().zip(addresses) {
+                text.clear();
+                text.extend(name.iter().flat_map(|&it| tokens[usize::from(it)]).take(MAX_NAME));
+                if let Some((&kind, name)) =
+                    text.split_first().filter(|it| it.0.is_ascii_alphabetic())
+                {
+                    symbols.push(address, kind, name)?;
+                }
+            }
+            Some(symbols)
         })
     })
 }

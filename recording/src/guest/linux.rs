@@ -10,6 +10,7 @@ use x86::{PAGE_SIZE, VcpuState};
 
 use super::btf::Btf;
 use super::orc::Orc;
+use super::symbol_table::SymbolTable;
 use super::{KERNEL_MAP, Memory, Ram, Space, kallsyms};
 use crate::{c_string, number, plain_name};
 
@@ -81,7 +82,7 @@ pub struct Linux {
     physical: u64,
     /// A processor's control registers, with the kernel's own page tables.
     state: VcpuState,
-    addresses: HashMap<String, u64>,
+    symbols: SymbolTable,
     /// The functions, as /proc/kallsyms lists them.
     pub kallsyms: Arc<str>,
     offsets: HashMap<(&'static str, &'static str), u64>,
@@ -151,28 +152,24 @@ impl Linux {
         })?;
         drop(bytes);
 
-        let mut kallsyms = String::new();
-        for it in symbols.iter().filter(|it| "TtWw".contains(it.kind) && it.address >= start) {
-            _ = writeln!(kallsyms, "{:016x} {} {}", it.address, it.kind, it.name);
-        }
-        let last = symbols.last()?.address.clamp(start, start + MAX_IMAGE as u64);
-        let addresses: HashMap<_, _> =
-            symbols.into_iter().rev().map(|it| (it.name, it.address)).collect();
+        let kallsyms = symbols.list_functions(start);
+        let last = symbols.last_address()?.clamp(start, start + MAX_IMAGE as u64);
+        let symbols = symbols.index();
         let image = start..last.next_multiple_of(ALIGNMENT);
-        let root = addresses.get(ROOT_TABLE).filter(|root| image.contains(root));
+        let root = symbols.address(ROOT_TABLE).filter(|root| image.contains(root));
         // Early in the boot, the kernel has yet to enable the bit that its tables will use.
         state.efer.set_no_execute(true);
         state.cr3 = root.map_or(state.cr3, |root| physical + (root - start));
-        let running = ["current_task", "pcpu_hot"].into_iter().find_map(|name| addresses.get(name));
-        let current =
-            addresses.get("__per_cpu_offset").zip(running).map(|(&table, &task)| (table, task));
+        let running =
+            ["current_task", "pcpu_hot"].into_iter().find_map(|name| symbols.address(name));
+        let current = symbols.address("__per_cpu_offset").zip(running);
         let (ram, kallsyms, offsets) = (ram.clone(), kallsyms.into(), HashMap::new());
         let mut linux = Self {
             ram,
             image,
             physical,
             state,
-            addresses,
+            symbols,
             kallsyms,
             offsets,
             page_size: None,
@@ -216,7 +213,7 @@ impl Linux {
     }
 
     pub fn symbol(&self, name: &str) -> Option<u64> {
-        self.addresses.get(name).copied()
+        self.symbols.address(name)
     }
 
     /// Control registers with page tables that outlive every process, if its symbols name those.
@@ -227,7 +224,7 @@ impl Linux {
     /// The addresses from a function's symbol up to the next.
     pub fn function(&self, name: &str) -> Option<Range<u64>> {
         let start = self.symbol(name)?;
-        Some(start..self.addresses.values().copied().filter(|&it| it > start).min()?)
+        Some(start..self.symbols.next_after(start)?)
     }
 
     /// The bytes of the image between two symbols.

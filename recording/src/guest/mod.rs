@@ -7,6 +7,7 @@ mod linux;
 pub(crate) mod listing;
 mod memory;
 mod orc;
+mod symbol_table;
 mod symbols;
 pub(crate) mod unknown;
 mod unwind;
