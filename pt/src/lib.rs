@@ -28,6 +28,7 @@
 //! ```
 
 pub mod decode;
+mod deferred;
 pub mod encoder;
 pub mod host;
 pub mod packet;

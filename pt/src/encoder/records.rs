@@ -4,7 +4,8 @@ use flow::{Batch, Branch, Detail, Kind, Outcomes};
 
 use super::near;
 use super::stream::Stream;
-use crate::packet::Writer;
+use crate::deferred;
+use crate::packet::{Results, Tnt, Writer};
 
 /// How many records share one interpolated time. They last about as long as the MTC period that
 /// perf asks for.
@@ -25,7 +26,9 @@ impl Stream {
 
     #[inline]
     pub(super) fn records(&mut self, batch: &Batch<'_>, out: &mut Writer<'_>) {
-        if self.is_fussy {
+        if let [deferred::MARKER, records @ ..] = batch.branches {
+            self.in_packet_order(records, batch.tsc, out);
+        } else if self.is_fussy {
             self.one_by_one(batch, out);
         } else if self.config.branches {
             self.in_chunks(batch.branches, batch.tsc, out);
@@ -51,6 +54,37 @@ impl Stream {
             }
             self.near.encode(chunk, out);
             tsc += step;
+        }
+    }
+
+    /// Writes the packets of a processor that [defers TIPs](deferred), one for one. Timing packets
+    /// go only in front of a TNT packet, and a PSB+ waits for the end of the batch.
+    #[inline(never)]
+    fn in_packet_order(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
+        if !self.traces_branches() {
+            return;
+        }
+        self.near.flush(out);
+        self.near.forget_calls();
+        // Any TIP may return to user mode, and decoders pick the task by the time there.
+        self.timing.stamp(self.tsc, out);
+        let chunks = records.len().div_ceil(CHUNK_RECORDS).max(1);
+        let step = end_tsc.saturating_sub(self.tsc) / chunks as u64;
+        let (start, mut tnt) = (self.tsc, Tnt::EMPTY);
+        for (index, &record) in records.iter().enumerate() {
+            if is_indirect(record) {
+                out.tip(record.address());
+            } else if !self.config.omit_tnt {
+                let outcomes = record.outcomes();
+                if tnt.len() + outcomes.count() > Tnt::LONG_CAPACITY {
+                    out.long_tnt(&mut tnt);
+                }
+                tnt.push(Results::new(outcomes.count() as u8, outcomes.bits()));
+                if !deferred::continues_packet(record) {
+                    self.tick(start + step * (index / CHUNK_RECORDS) as u64, out);
+                    if tnt.len() > TNT_BITS { out.long_tnt(&mut tnt) } else { out.tnt(&mut tnt) }
+                }
+            }
         }
     }
 

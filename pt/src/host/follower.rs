@@ -5,7 +5,8 @@ use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use x86::CodeSize;
 
 use super::time::Time;
-use super::{HostFormat, Now, Transitions};
+use super::{HostFormat, Now, TipOrder, Transitions};
+use crate::deferred;
 use crate::packet::{Packet, Reader, Stopwatch, Unreadable};
 
 /// The most records that wait for an address. A PSB+ gives one long before.
@@ -37,6 +38,7 @@ struct Status {
 #[derive(Debug)]
 pub(super) struct Follower {
     format: HostFormat,
+    defers_tips: bool,
     side: Side,
     /// The guest's context. The address is right only as to its half of the address space.
     place: TraceContext,
@@ -51,6 +53,7 @@ pub(super) struct Follower {
     size: CodeSize,
     /// Why the guest may have run unseen since the last batch.
     lost: Option<Cause>,
+    /// The first `len` wait for the end of their batch. With deferred TIPs, the first is the marker.
     records: Vec<Branch>,
     len: usize,
     pub time: Time,
@@ -61,6 +64,7 @@ impl Follower {
     pub fn new(format: HostFormat, place: TraceContext) -> Self {
         Self {
             format,
+            defers_tips: false,
             side: Side::Unknown,
             place,
             left_at: None,
@@ -74,6 +78,11 @@ impl Follower {
             time: Time::default(),
             transitions: Transitions::default(),
         }
+    }
+
+    pub fn set_tip_order(&mut self, order: TipOrder) {
+        self.defers_tips = order == TipOrder::Deferred;
+        (self.records[0], self.len) = (deferred::MARKER, self.defers_tips.into());
     }
 
     pub fn settle(&mut self, place: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
@@ -163,10 +172,17 @@ impl Follower {
             Packet::LongTnt(bits) => self.outcomes(bits, sink),
             Packet::Tip(ip) => match (self.fup.take(), self.place_at(ip)) {
                 (Some(from), to) => self.deliver(Event::Interrupt { from, to }, sink),
-                (None, to) if (to.cpl, to.code_size) != (self.place.cpl, self.place.code_size) => {
+                // A MODE.Exec forces out deferred TIPs, but a change of privilege level does not.
+                (None, to)
+                    if to.code_size != self.place.code_size
+                        || to.cpl != self.place.cpl && !self.defers_tips =>
+                {
                     self.deliver(Event::FarJump(to), sink);
                 }
-                (None, _) => self.push(Branch::new(Outcomes::NONE, Kind::Jump, ip), sink),
+                (None, to) => {
+                    self.place = to;
+                    self.push(Branch::new(Outcomes::NONE, Kind::Jump, ip), sink);
+                }
             },
             Packet::Fup(_) | Packet::FupWithoutIp if std::mem::take(&mut self.claims_fup) => {}
             Packet::Fup(ip) => self.fup = Some(ip),
@@ -247,6 +263,9 @@ impl Follower {
 
     pub fn lose(&mut self, cause: Cause) {
         self.lost.get_or_insert(cause);
+        if self.defers_tips && self.side == Side::Guest {
+            self.len = 1 + deferred::complete_prefix(&self.records[1..self.len]);
+        }
         (self.side, self.fup, self.claims_fup, self.status) = (Side::Unknown, None, false, None);
         self.time.stopwatch = Stopwatch::default();
     }
@@ -262,15 +281,18 @@ impl Follower {
         TraceContext { ip: place.ip.wrapping_sub(base.into()), code_base: 0, ..place }
     }
 
-    /// `bits` are a 1, then a bit for each branch.
+    /// `bits` are a 1, then a bit for each branch. A record that is not full ends the packet.
     fn outcomes(&mut self, bits: u64, sink: &mut impl FnMut(Batch<'_>)) {
         let mut left = bits.ilog2();
-        while left > 0 {
+        loop {
             let count = left.min(Outcomes::CAPACITY);
             left -= count;
             let outcomes =
                 Outcomes::from_tnt(1 << count | (bits >> left) as u8 & ((1 << count) - 1));
             self.push(Branch::new(outcomes, Kind::Conditional, 0), sink);
+            if count < Outcomes::CAPACITY {
+                break;
+            }
         }
     }
 
@@ -285,13 +307,19 @@ impl Follower {
     }
 
     fn deliver(&mut self, end: Event, sink: &mut impl FnMut(Batch<'_>)) {
-        let len = std::mem::take(&mut self.len);
+        let empty = usize::from(self.defers_tips);
+        let len = std::mem::replace(&mut self.len, empty);
+        let len = if len == empty { 0 } else { len };
         self.place = *end.destination().unwrap_or(&self.place);
         sink(Batch { branches: &self.records[..len], end, tsc: self.time.now() });
     }
 
     /// A batch must end at a known address, so the conditional branches after the jump stay.
+    /// The target of a TIP that may have been deferred is no such address.
     pub fn deliver_to_last_jump(&mut self, sink: &mut impl FnMut(Batch<'_>)) {
+        if self.defers_tips {
+            return;
+        }
         let (len, records) = (self.len, &self.records);
         let Some(last) = records[..len].iter().rposition(|it| it.kind() == Kind::Jump) else {
             return;

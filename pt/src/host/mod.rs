@@ -33,6 +33,25 @@ pub fn can_serve(config: &Config) -> bool {
     is_plain && !config.ptwrite && config.cyc_threshold.is_none()
 }
 
+/// Where the host's processor writes a TIP, among the TNT bits of the branches around it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TipOrder {
+    /// After the earlier branches and before the later ones.
+    #[default]
+    InOrder,
+    /// Perhaps after some later ones: the SDM's "Deferred TIPs". Flow then keeps the order of the
+    /// packets, which the encoder passes on, and its batches may cross privilege levels.
+    Deferred,
+}
+
+impl TipOrder {
+    /// Whether a stream in this order can be encoded with `config`, given that [`can_serve`] holds.
+    /// With deferred TIPs, only the code could tell the kernel's TNT bits from user code's.
+    pub fn can_serve(self, config: &Config) -> bool {
+        self == Self::InOrder || config.kernel && config.user
+    }
+}
+
 /// The time outside the stream, as some bytes of it are handed over.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -60,6 +79,13 @@ impl Rewriter {
             Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, follower };
         new.resume_at(place, now);
         new
+    }
+
+    /// For a processor that writes its TIPs in this `order`. No bytes must have been fed.
+    #[must_use]
+    pub fn with_tip_order(mut self, order: TipOrder) -> Self {
+        self.follower.set_tip_order(order);
+        self
     }
 
     /// Parses the next bytes, and gives `sink` all flow up to the last known address.

@@ -2,9 +2,6 @@
 
 use super::{PAD, Packet, Reader, Results, Tnt, Writer};
 
-/// As many results as a long TNT packet holds.
-const LONG_TNT_CAPACITY: u32 = 47;
-
 /// A change to make before some packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Variation {
@@ -44,7 +41,7 @@ impl Varier {
         while let (rest, Some(packet)) = (reader.rest(), reader.next()) {
             let is_tnt = matches!(packet, Packet::Tnt(_));
             let variation = choose(packets.len() - rest.len(), is_tnt);
-            if variation.is_some() || !is_tnt || tnt.len() + 6 > LONG_TNT_CAPACITY {
+            if variation.is_some() || !is_tnt || tnt.len() + 6 > Tnt::LONG_CAPACITY {
                 self.flush(&mut tnt);
             }
             match variation {

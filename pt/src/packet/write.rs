@@ -12,7 +12,9 @@ impl Tnt {
     pub const EMPTY: Self = Self(1);
     /// As many results as eight short packets, and so one store, hold.
     pub const CAPACITY: u32 = 48;
-    /// Where those packets have them.
+    /// As many results as a long packet holds.
+    pub const LONG_CAPACITY: u32 = 47;
+    /// Where eight short packets have their results.
     pub const SPREAD: u64 = 0x7E7E_7E7E_7E7E_7E7E;
 
     #[inline(always)]
