@@ -48,7 +48,7 @@ pub fn find(image: &[u8], start: u64) -> Option<SymbolList> {
             let is_first = |it: &u64| it.wrapping_sub(start) < FIRST_FUNCTIONS;
             let is_right = |it: &Vec<u64>| it.is_sorted() && it.iter().any(is_first);
             let addresses = tables.flatten().find(is_right)?;
-            let (mut symbols, mut text) = (SymbolList::with_capacity(count), Vec::new());
+            let (mut symbols, mut text) = (SymbolList::with_capacity(count), Vec::<u8>::new());
             for (name, address) in names.into_iter().zip(addresses) {
                 text.clear();
                 text.extend(name.iter().flat_map(|&it| tokens[usize::from(it)]).take(MAX_NAME));
