@@ -1,53 +1,72 @@
-//! The Intel Processor Trace unit of one vCPU: the RTIT registers, and output to guest RAM.
+//! The Intel Processor Trace unit of one vCPU: the RTIT registers, output to guest RAM, and the PMI.
 //!
-//! The unit takes [flow](flow) from any source. It raises no interrupt itself: after
-//! [`IntelPt::flow`] and [`IntelPt::write_msr`], its owner asks [`IntelPt::take_pmi`].
+//! [`IntelPt`] is the unit alone. [`Perfmon`] wires it to the [PMU](pmu), through which it interrupts,
+//! and is all that a VMM needs. Both take [flow] from any source, and have no thread.
 //!
 //! # In another VMM
 //!
-//! 1. Put [`Features::cpuid`] into CPUID leaf 0x14, and set bit 25 of leaf 7's EBX.
-//! 2. Have KVM's MSR filter pass on each MSR for which [`owns_msr`] holds.
-//! 3. While [`IntelPt::demand`] asks for flow, deliver it, and all of it before each such MSR is served.
+//! 1. Put [`Features::cpuid`] into CPUID leaf 0x14 and [`pmu::cpuid`] into leaf 0xA, and set bit 25 of
+//!    leaf 7's EBX.
+//! 2. Have KVM's MSR filter pass on each MSR for which [`Perfmon::owns_msr`] holds.
+//! 3. While [`Perfmon::demand`] asks for flow, deliver it, and all of it before each such MSR is served.
 //!    [`pt::host`] makes flow of the host's own PT.
-//! 4. When a PMI is due, set bit 55 of IA32_PERF_GLOBAL_STATUS and raise the local APIC's LVTPC.
+//! 4. When [`Perfmon::take_pmi`] says so, raise the local APIC's LVTPC.
 //!
 //! ```
-//! use kvm_ioctls::{MsrExitReason, VcpuExit, WriteMsrExit};
 //! use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
+//! use kvm_ioctls::{MsrExitReason, VcpuExit, WriteMsrExit};
 //! use pt::packet::{Packet, Reader};
-//! use ptvmm_intel_pt::{Clock, Features, IntelPt, owns_msr};
+//! use ptvmm_intel_pt::{Clock, Features, IntelPt, Perfmon};
 //! use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 //!
-//! /// A part of the VMM's loop. `next` is the guest's place after the instruction.
-//! fn serve(exit: VcpuExit<'_>, unit: &mut IntelPt<GuestMemoryMmap>, next: TraceContext, tsc: u64) {
+//! /// A part of the VMM's loop, which returns whether to raise the LVTPC. `ran` is the flow since
+//! /// the last exit, and `next` the guest's context after the instruction that exited.
+//! fn handle_exit(
+//!     perfmon: &mut Perfmon<GuestMemoryMmap>,
+//!     exit: VcpuExit<'_>,
+//!     ran: Batch<'_>,
+//!     next: TraceContext,
+//! ) -> bool {
+//!     if !perfmon.demand().is_off() {
+//!         perfmon.flow(ran);
+//!     }
 //!     match exit {
-//!         VcpuExit::X86Rdmsr(msr) if owns_msr(msr.index) => match unit.read_msr(msr.index) {
-//!             Ok(value) => *msr.data = value,
-//!             Err(_) => *msr.error = 1,
-//!         },
-//!         VcpuExit::X86Wrmsr(msr) if owns_msr(msr.index) => {
-//!             *msr.error = unit.write_msr(msr.index, msr.data, next, tsc).is_err().into();
+//!         VcpuExit::X86Rdmsr(msr) if perfmon.owns_msr(msr.index) => {
+//!             match perfmon.read_msr(msr.index) {
+//!                 Ok(value) => *msr.data = value,
+//!                 Err(_) => *msr.error = 1,
+//!             }
+//!         }
+//!         VcpuExit::X86Wrmsr(msr) if perfmon.owns_msr(msr.index) => {
+//!             *msr.error = perfmon.write_msr(msr.index, msr.data, next, ran.tsc).is_err().into();
 //!         }
 //!         _ => {}
 //!     }
+//!     perfmon.take_pmi()
 //! }
 //!
 //! let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 1 << 20)])?;
 //! let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
-//! let mut unit = IntelPt::new(memory.clone(), Features::ALL, clock, Default::default());
+//! let unit = IntelPt::new(memory.clone(), Features::ALL, clock, Default::default());
+//! let mut perfmon = Perfmon::new(Some(unit), None);
 //!
-//! // The guest names a page for the output, and enables the tracing of user code's branches.
-//! for (index, data) in [(0x560, 0x8000), (0x561, 0xFFF), (0x570, 0x2009)] {
+//! // The guest's ToPA table has two pages, the first with INT. It traces user code's branches.
+//! memory.write_obj([0x8004u64, 0x9000, 0x7001], GuestAddress(0x7000))?;
+//! let here = TraceContext::flat(0x40_0000, 0);
+//! let nothing = Batch { branches: &[], end: Event::At(here.ip), tsc: 0 };
+//! for (index, data) in [(0x560, 0x7000), (0x570, 0x2109)] {
 //!     let write = WriteMsrExit { error: &mut 0, reason: MsrExitReason::Filter, index, data };
-//!     serve(VcpuExit::X86Wrmsr(write), &mut unit, TraceContext::flat(0x40_0000, 0), 0);
+//!     assert!(!handle_exit(&mut perfmon, VcpuExit::X86Wrmsr(write), nothing, here));
 //! }
-//! assert!(!unit.demand().is_off());
-//! let branches = [Branch::new(Outcomes::NONE, Kind::Jump, 0x40_1234)];
-//! unit.flow(Batch { branches: &branches, end: Event::At(0x40_1234), tsc: 100 });
 //!
-//! let mut trace = [0; 4096];
+//! // Enough indirect jumps fill the first page, which raises the PMI and says so in GLOBAL_STATUS.
+//! let branches = [Branch::new(Outcomes::NONE, Kind::Jump, here.ip); 1500];
+//! assert!(handle_exit(&mut perfmon, VcpuExit::Intr, Batch { branches: &branches, ..nothing }, here));
+//! assert_eq!(perfmon.read_msr(0x38E), Ok(1 << 55));
+//!
+//! let mut trace = [0; 8192];
 //! memory.read_slice(&mut trace, GuestAddress(0x8000))?;
-//! assert!(Reader::new(&trace).any(|packet| packet == Packet::Tip(0x40_1234)));
+//! assert_eq!(Reader::new(&trace).filter(|&it| it == Packet::Tip(here.ip)).count(), 1500);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -58,6 +77,7 @@ mod faults;
 mod features;
 mod notice;
 mod output;
+mod perfmon;
 mod schedule;
 mod spec;
 mod unit;
@@ -65,6 +85,7 @@ mod unit;
 pub use faults::Fault;
 pub use features::Features;
 pub use notice::{Notice, REGISTERS, register_name};
+pub use perfmon::Perfmon;
 pub use pt::encoder::Clock;
 pub use schedule::{Schedule, ScheduleState};
 pub use unit::{IntelPt, Request, owns_msr};

@@ -2,6 +2,7 @@
 //! the bare-metal guests.
 
 mod backpressure;
+mod perfmon;
 
 use flow::ledger::{Account, Cause};
 use flow::{Batch, Branch, Demand, Event, Kind, Outcomes, TraceContext};
@@ -60,15 +61,18 @@ impl Rig {
         Self::new().trace_to(tables)
     }
 
-    fn trace_to(self, tables: &[&[u64]]) -> Self {
-        let mut rig = self;
+    fn trace_to(mut self, tables: &[&[u64]]) -> Self {
+        self.write_tables(tables);
+        self.write(CTL, TRACE | OS_BRANCHES | TOPA);
+        self
+    }
+
+    fn write_tables(&mut self, tables: &[&[u64]]) {
         for (page, table) in (0..).zip(tables) {
             for (index, entry) in (0..).zip(*table) {
-                rig.memory.write_obj(*entry, GuestAddress(page * PAGE + index * 8)).unwrap();
+                self.memory.write_obj(*entry, GuestAddress(page * PAGE + index * 8)).unwrap();
             }
         }
-        rig.write(CTL, TRACE | OS_BRANCHES | TOPA);
-        rig
     }
 
     fn write(&mut self, index: u32, value: u64) {
