@@ -10,7 +10,7 @@ use std::{env, fs};
 
 const PROFILE: &str = "init";
 const SOURCES: [&str; 7] =
-    ["init", "protocol", "../fuse", "../guest-tests/suite", "../pt/src", "../sync", "../x86/src"];
+    ["init", "protocol", "../flow", "../fuse", "../guest-tests/suite", "../pt/src", "../x86/src"];
 /// Where the initramfs has the shared libraries, apart from any of perf's. The first is the loader.
 const LIBRARY_DIRECTORY: &str = "/ptvmm-lib";
 const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.1"];
