@@ -2,7 +2,7 @@
 
 use flow::{Batch, Demand, Nesting, TraceContext};
 use x86::cpuid::Leaf;
-use x86::{GeneralProtection, VcpuState};
+use x86::{DeviceBus, GeneralProtection, VcpuState};
 
 /// Which signals the vCPU can take now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,51 +25,23 @@ pub enum Signal {
 }
 
 /// The machine around one vCPU. Every call comes from the thread that runs that vCPU.
-pub trait Bus {
-    /// Answers an IN of 1, 2 or 4 bytes.
-    fn read_port(&mut self, port: u16, data: &mut [u8]);
-
-    /// Takes an OUT of 1, 2 or 4 bytes.
-    fn write_port(&mut self, port: u16, data: &[u8]);
-
-    /// Answers a read of at most 8 bytes from a physical address that is not RAM.
-    fn read_mmio(&mut self, address: u64, data: &mut [u8]);
-
-    /// Takes a write of at most 8 bytes to a physical address that is not RAM.
-    fn write_mmio(&mut self, address: u64, data: &[u8]);
-
-    /// Hears of each physical page of RAM whose data enters a TLB, so it must be cheap.
-    fn uses_ram(&mut self, _page: u64) {}
-
-    /// Reads an MSR that is not part of [`x86::VcpuState`]. All flow has been delivered.
-    fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection>;
-
-    /// Writes an MSR that is not part of [`x86::VcpuState`]. All flow has been delivered, up to
-    /// `Event::At(at.ip)`, which is the WRMSR; `next_ip` is the instruction after it.
-    fn write_msr(
+///
+/// All flow has been delivered before an MSR is read or written, up to an `Event::At` of that instruction.
+pub trait Bus: DeviceBus + System + FlowSink + Probes {
+    /// Like [`DeviceBus::write_msr`], for a machine with a trace unit, which must know where a
+    /// trace starts. `next` is the context of the instruction after the WRMSR.
+    fn write_msr_at(
         &mut self,
         index: u32,
         value: u64,
-        at: TraceContext,
-        next_ip: u64,
-    ) -> Result<(), GeneralProtection>;
+        _next: TraceContext,
+    ) -> Result<(), GeneralProtection> {
+        self.write_msr(index, value)
+    }
+}
 
-    /// Answers RDPMC.
-    fn read_counter(&mut self, index: u32) -> Result<u64, GeneralProtection>;
-
-    /// Answers CPUID. The vCPU itself fills in what follows its state: OSXSAVE in leaf 1, and EBX
-    /// of leaf 0xD, subleaf 0.
-    fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf;
-
-    /// CR8: the upper four bits of the local APIC's task priority.
-    fn cr8(&self) -> u8;
-
-    /// Takes a MOV to CR8.
-    fn set_cr8(&mut self, value: u8);
-
-    /// The guest's time-stamp counter.
-    fn tsc(&self) -> u64;
-
+/// Interrupts, and the processor's state that lies outside its core.
+pub trait System {
     /// Takes the most urgent signal that the vCPU `accepts`; [`Signal::Stop`] is always accepted.
     ///
     /// The vCPU asks between slices, which last some tens of microseconds, and after anything that
@@ -77,31 +49,55 @@ pub trait Bus {
     /// the usual answer of `None` must be cheap.
     fn take_signal(&mut self, accepts: Accepts) -> Option<Signal>;
 
-    /// What the trace sinks want. Asked before each slice and each batch, so it must be cheap.
+    /// CR8: the upper four bits of the local APIC's task priority.
+    fn cr8(&self) -> u8;
+
+    /// Handles a MOV to CR8.
+    fn set_cr8(&mut self, value: u8);
+
+    /// The guest's time-stamp counter.
+    fn tsc(&self) -> u64;
+
+    /// Handles RDPMC.
+    fn read_pmc(&mut self, index: u32) -> Result<u64, GeneralProtection>;
+
+    /// Handles CPUID. The vCPU itself fills in what depends on its state: OSXSAVE in leaf 1, and EBX
+    /// of leaf 0xD, subleaf 0.
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf;
+}
+
+/// Takes the vCPU's flow.
+pub trait FlowSink {
+    /// What the trace sinks want. Called before each slice and each batch, so it must be cheap.
     fn demand(&self) -> Demand;
 
     /// Takes a batch of flow. Not called while the demand is off.
     fn flow(&mut self, batch: Batch<'_>);
 
-    /// Hears of a change in VMX operation, or with `None` that it has ended. If flow is wanted, the next
+    /// Called when VMX operation changes, with `None` once it has ended. If flow is wanted, the next
     /// batch ends with that change.
-    fn nesting(&mut self, _nesting: Option<Nesting>) {}
+    fn set_nesting(&mut self, _nesting: Option<Nesting>) {}
+}
 
-    /// Hears that the instruction at a [probe](crate::Cpu::set_probes) is about to run. All flow
-    /// has been delivered.
-    fn probe(&mut self, _state: &VcpuState) {}
+/// Callbacks by which the host watches the guest. By default they do nothing.
+pub trait Probes {
+    /// Called before the instruction at a [probe](crate::Cpu::set_probes) runs. All flow has been
+    /// delivered.
+    fn on_probe(&mut self, _state: &VcpuState) {}
 
-    /// Says whether an NMI comes before the instruction at a probe. It is asked before
-    /// [`probe`](Self::probe) is told, and only while the vCPU could take one.
+    /// Says whether to deliver an NMI before the instruction at a probe. Called before
+    /// [`on_probe`](Self::on_probe), and only while the vCPU could take one.
     fn nmi_at_probe(&mut self, _state: &VcpuState) -> bool {
         false
     }
 
-    /// Hears where the vCPU is, straight after [`read_msr`](Self::read_msr) or
-    /// [`write_msr`](Self::write_msr) has answered.
+    /// Called straight after the bus has handled a read or a write of an MSR.
     fn after_msr(&mut self, _state: &VcpuState) {}
 
-    /// Hears, if [asked for](crate::Cpu::announce_code), that code in the linear `page` is about to
-    /// run: at the least when it is newly mapped or has changed. All flow has been delivered.
-    fn runs_code(&mut self, _state: &VcpuState, _page: u64) {}
+    /// Called, [if enabled](crate::Cpu::report_code_pages), before code in the linear `page` runs:
+    /// at least when it is newly mapped or has changed. All flow has been delivered.
+    fn on_code_page(&mut self, _state: &VcpuState, _page: u64) {}
+
+    /// Called for each physical page of RAM that enters a data TLB, so it must be cheap.
+    fn on_tlb_fill(&mut self, _page: u64) {}
 }

@@ -36,7 +36,7 @@ impl Core<'_> {
         }
         match self.block()? {
             // The block is looked up again, since delivering flow may drop it.
-            Some(_) if self.announce_code() => Ok(()),
+            Some(_) if self.report_code_pages() => Ok(()),
             Some(entry) => self.run_blocks(entry, units),
             None => self.step(),
         }
@@ -108,13 +108,13 @@ impl Core<'_> {
         };
         let entry =
             (unchanged && stands(self)).then(|| self.cache.install(self.arena, table, &setting));
-        self.collect_notices();
+        self.apply_invalidations();
         entry.filter(|_| stands(self))
     }
 
     /// Has writes to the bytes at `physical` reported, and says whether they still are `expected`.
     fn watch(&self, physical: u64, expected: &[u8]) -> bool {
-        self.ram.code().watch(physical..physical + expected.len() as u64, self.mailbox);
+        self.ram.code_watch().watch(physical..physical + expected.len() as u64, self.invalidations);
         let current = &mut [0; BLOCK_WINDOW][..expected.len()];
         self.ram.read_page(physical, current);
         current == expected

@@ -6,9 +6,7 @@
 
 mod allowlist;
 mod bus;
-mod bus_lock;
 mod code_cache;
-mod code_pages;
 mod debug;
 mod dispatch;
 mod fpu;
@@ -16,7 +14,6 @@ mod host;
 mod interrupt;
 mod log;
 mod mmu;
-mod ram;
 mod snapshot;
 mod step;
 #[cfg(test)]
@@ -26,11 +23,10 @@ mod translate;
 mod vcpu;
 mod vmx;
 
-pub use bus::{Accepts, Bus, Signal};
-pub use ram::{CodeWatch, GuestRam, Ram};
+pub use bus::{Accepts, Bus, FlowSink, Probes, Signal, System};
 pub use snapshot::Snapshot;
 pub use vcpu::{Cpu, Exit};
-pub use vmx::VmxOffer;
+pub use vmx::VmxConfig;
 
 /// Why the software CPU cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -40,15 +36,8 @@ pub enum Error {
     #[error("this host's CPU lacks {0}; the software CPU needs an x86-64-v3 host")]
     HostLacks(&'static str),
     /// The host refused memory.
-    #[error("cannot map {bytes} bytes for {purpose}")]
-    Map {
-        /// What the memory was for.
-        purpose: &'static str,
-        /// How much was asked for.
-        bytes: usize,
-        /// The host's answer.
-        source: std::io::Error,
-    },
+    #[error(transparent)]
+    Map(#[from] memory::MapError),
 }
 
 /// Whether the host's CPU can run translated code.

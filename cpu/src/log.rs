@@ -77,11 +77,14 @@ impl Core<'_> {
 
     /// Tells the bus of the pages that are new to it, and says whether there were any.
     #[inline]
-    pub fn announce_code(&mut self) -> bool {
+    pub fn report_code_pages(&mut self) -> bool {
         let has_news = !self.cache.unannounced.is_empty();
         if has_news {
             self.report(Event::At(self.linear_ip()));
-            self.cache.unannounced.drain(..).for_each(|page| self.bus.runs_code(self.state, page));
+            self.cache
+                .unannounced
+                .drain(..)
+                .for_each(|page| self.bus.on_code_page(self.state, page));
         }
         has_news
     }

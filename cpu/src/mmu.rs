@@ -3,13 +3,10 @@
 #![allow(unsafe_code, reason = "guest RAM is reached through the TLB's host addresses")]
 
 use std::ptr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
-use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
+use x86::paging::{self, Accessor, Intent, Mapping};
 use x86::{Exception, PAGE_SIZE};
 
-use crate::Ram;
 use crate::code_cache::{CodeCache, TableId};
 use crate::tlb::Privilege;
 use crate::vcpu::{Core, Fallible};
@@ -60,37 +57,6 @@ pub struct Span {
 /// The number of bytes from `address` to the end of its page.
 pub fn rest_of_page(address: u64) -> usize {
     (PAGE_SIZE - address % PAGE_SIZE) as usize
-}
-
-impl Ram {
-    fn word(&self, address: u64) -> Option<&AtomicU64> {
-        // SAFETY: the word is aligned, and lies in a mapping that lives as long as `self`.
-        self.host_address(address & !7).map(|host| unsafe { AtomicU64::from_ptr(host.cast()) })
-    }
-
-    /// Reads bytes of one page. Where there is no RAM, all bits are set.
-    pub(crate) fn read_page(&self, address: u64, bytes: &mut [u8]) {
-        assert!(bytes.len() <= rest_of_page(address));
-        match self.host_address(address) {
-            // SAFETY: RAM is mapped in whole pages.
-            Some(host) => unsafe { ptr::copy(host, bytes.as_mut_ptr(), bytes.len()) },
-            None => bytes.fill(0xFF),
-        }
-    }
-}
-
-impl PageTables for Ram {
-    #[inline]
-    fn load(&self, address: u64) -> u64 {
-        self.word(address).map_or(u64::MAX, |word| word.load(SeqCst))
-    }
-
-    fn replace(&self, address: u64, old: u64, new: u64) -> bool {
-        let Some(word) = self.word(address) else { return true };
-        let replaced = word.compare_exchange(old, new, SeqCst, SeqCst).is_ok();
-        self.code().written(address, 8);
-        replaced
-    }
 }
 
 impl Core<'_> {
@@ -173,7 +139,7 @@ impl Core<'_> {
         let Some(host_page) = self.ram.host_address(mapping.frame).map(|host| host as u64) else {
             return Ok(Target::Device(physical));
         };
-        self.bus.uses_ram(mapping.frame);
+        self.bus.on_tlb_fill(mapping.frame);
         let host = host_page + offset;
         if is_watched {
             return Ok(Target::Code { host, physical });
@@ -186,7 +152,7 @@ impl Core<'_> {
         } else {
             (Privilege::User, Accessor::User)
         };
-        let holds_code = self.ram.code().holds_code(physical);
+        let holds_code = self.ram.code_watch().has_code(physical);
         let writable =
             mapping.dirty && !holds_code && mapping.permits(self.state, Intent::Write, owner);
         let tlb = &mut self.arena.tlbs[privilege as usize];
@@ -317,7 +283,7 @@ impl Core<'_> {
     #[inline]
     pub fn wrote(&self, run: Run) {
         if let Target::Code { physical, .. } = run.target {
-            self.ram.code().written(physical, run.len as u64);
+            self.ram.mark_written(physical, run.len as u64);
         }
     }
 

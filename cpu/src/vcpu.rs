@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
+use memory::{Invalidation, InvalidationQueue, Ram};
 use x86::{Exception, VcpuState};
 
 use crate::code_cache::CodeCache;
-use crate::code_pages::{Mailbox, Notice};
 use crate::fpu::Fpu;
 use crate::host::{Arena, TrapScope};
 use crate::interrupt::Cause;
 use crate::log::Slice;
 use crate::tlb::{Tlb, Writers};
-use crate::vmx::{Vmx, VmxOffer};
-use crate::{Accepts, Bus, Error, Ram, Signal};
+use crate::vmx::{Vmx, VmxConfig};
+use crate::{Accepts, Bus, Error, Signal};
 
 /// The result of something that the guest may be refused.
 pub type Fallible<T = ()> = Result<T, Exception>;
@@ -55,7 +55,7 @@ pub struct Cpu {
     pub(crate) vmx: Vmx,
     probes: Vec<u64>,
     writers: Vec<Writers>,
-    mailbox: Arc<Mailbox>,
+    invalidations: Arc<InvalidationQueue>,
     ram: Ram,
 }
 
@@ -63,7 +63,7 @@ impl Cpu {
     /// A vCPU that starts in `state`.
     pub fn new(ram: &Ram, state: VcpuState) -> Result<Self, Error> {
         crate::check_host()?;
-        let pages = ram.code().len();
+        let pages = ram.code_watch().page_count();
         let mut arena = Arena::new()?;
         Ok(Self {
             state,
@@ -74,14 +74,14 @@ impl Cpu {
             vmx: Vmx::default(),
             probes: Vec::new(),
             writers: vec![Writers::default(); pages],
-            mailbox: ram.code().subscribe(),
+            invalidations: ram.code_watch().subscribe(),
             ram: ram.clone(),
         })
     }
 
     /// Lets the guest use VMX. The bus must say so in CPUID and in IA32_FEATURE_CONTROL. A [`Snapshot`](crate::Snapshot) holds
     /// nothing of it: restoring one ends VMX operation, as does [`set_state`](Self::set_state).
-    pub fn offer_vmx(&mut self, offer: VmxOffer) {
+    pub fn enable_vmx(&mut self, offer: VmxConfig) {
         self.vmx.offer = Some(offer);
     }
 
@@ -99,7 +99,7 @@ impl Cpu {
         self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
     }
 
-    /// Has [`Bus::probe`] called before each instruction at one of these linear addresses. The guest
+    /// Has [`Probes::on_probe`](crate::Probes::on_probe) called before each instruction at one of these linear addresses. The guest
     /// sees nothing of it.
     pub fn set_probes(&mut self, addresses: Vec<u64>) {
         if self.probes != addresses {
@@ -108,9 +108,9 @@ impl Cpu {
         }
     }
 
-    /// Has [`Bus::runs_code`] called or not. Either way, every page is newly mapped afterwards,
+    /// Has [`Probes::on_code_page`](crate::Probes::on_code_page) called or not. Either way, every page is newly mapped afterwards,
     /// or with `only_local` those that a change of CR3 would drop.
-    pub fn announce_code(&mut self, announces: bool, only_local: bool) {
+    pub fn report_code_pages(&mut self, announces: bool, only_local: bool) {
         self.cache.announces = announces;
         let flush = if only_local { Tlb::flush_local } else { Tlb::flush_all };
         self.arena.tlbs.iter_mut().for_each(flush);
@@ -118,7 +118,8 @@ impl Cpu {
 
     /// Runs the guest on this thread. All flow has been delivered when it returns.
     pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
-        let Self { state, fpu, latches, arena, cache, vmx, probes, writers, mailbox, ram } = self;
+        let Self { state, fpu, latches, arena, cache, vmx, probes, writers, invalidations, ram } =
+            self;
         let traps = TrapScope::new(arena);
         let slice = Slice::default();
         let mut core = Core {
@@ -130,18 +131,18 @@ impl Cpu {
             vmx,
             probes,
             writers,
-            mailbox,
+            invalidations,
             ram,
             bus,
             traps,
             slice,
         };
-        core.mailbox.set_running(true);
+        core.invalidations.set_running(true);
         core.give_way();
         core.start_slice();
         let exit = core.run();
         core.end_slice();
-        core.mailbox.set_running(false);
+        core.invalidations.set_running(false);
         exit
     }
 }
@@ -157,7 +158,7 @@ pub struct Core<'a> {
     pub probes: &'a [u64],
     /// One for each physical page.
     pub writers: &'a mut [Writers],
-    pub mailbox: &'a Mailbox,
+    pub invalidations: &'a InvalidationQueue,
     pub ram: &'a Ram,
     pub bus: &'a mut dyn Bus,
     pub traps: TrapScope,
@@ -225,21 +226,21 @@ impl Core<'_> {
     /// Serves the other vCPUs, between two instructions.
     #[inline]
     fn give_way(&mut self) {
-        self.ram.code().bus_lock.give_way(self.mailbox);
-        self.collect_notices();
+        self.ram.code_watch().yield_to_bus_lock(self.invalidations);
+        self.apply_invalidations();
     }
 
     /// Acts on what has happened to pages with code. Translations may be gone afterwards.
     #[inline]
-    pub fn collect_notices(&mut self) {
-        if !self.mailbox.has_notices() {
+    pub fn apply_invalidations(&mut self) {
+        if !self.invalidations.has_pending() {
             return;
         }
-        for notice in self.mailbox.collect() {
-            match notice {
-                Notice::RevokeWrites(page) => self.revoke_writes(page),
-                Notice::DropCode(page) => self.cache.drop_page(self.arena, page),
-                Notice::DropEverything => self.cache.drop_everything(self.arena),
+        for invalidation in self.invalidations.drain() {
+            match invalidation {
+                Invalidation::RevokeWrites(page) => self.revoke_writes(page),
+                Invalidation::DropCode(page) => self.cache.drop_page(self.arena, page),
+                Invalidation::DropEverything => self.cache.drop_everything(self.arena),
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use cpu::Ram;
+use memory::Ram;
 use vm_memory::GuestAddress;
 
 use crate::boot::{Boot, Kaslr, Kernel};

@@ -27,6 +27,8 @@ pub enum Error {
     Boot(#[from] boot::Error),
     #[error(transparent)]
     Cpu(#[from] cpu::Error),
+    #[error(transparent)]
+    Memory(#[from] memory::MapError),
     #[error("cannot use KVM")]
     NoKvm(#[from] crate::host::Lack),
     #[error("cannot trace with the host's PT")]

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bus;
 pub mod cpuid;
 pub mod debug;
 mod exception;
@@ -14,6 +15,7 @@ mod segment;
 mod speculation;
 mod state;
 
+pub use bus::DeviceBus;
 pub use exception::{Exception, GeneralProtection, Vector};
 pub use registers::{Cr0, Cr4, Efer, Rflags};
 pub use segment::{DescriptorTable, Segment, SegmentAttributes};

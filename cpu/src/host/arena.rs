@@ -6,11 +6,11 @@
 use std::io;
 use std::ops::{Deref, DerefMut};
 
+use memory::{HUGE_PAGE, MapError, Reservation};
+
 use super::frame::Frame;
-use super::reservation::{HUGE_PAGE, Reservation};
 use super::switch::switch;
 use super::traps::TrapScope;
-use crate::Error;
 use crate::fpu::{Fpu, Units};
 use crate::tlb::SLOT_BITS;
 
@@ -37,20 +37,20 @@ pub struct Arena {
 unsafe impl Send for Arena {}
 
 impl Arena {
-    pub fn new() -> Result<Self, Error> {
+    pub fn new() -> Result<Self, MapError> {
         let bytes = HUGE_PAGE + CODE_START + 2 * CODE_CAPACITY;
-        Self::map(bytes).map_err(|source| Error::Map { purpose: "translated code", bytes, source })
+        Self::map(bytes).map_err(|source| MapError { purpose: "translated code", bytes, source })
     }
 
     fn map(bytes: usize) -> io::Result<Self> {
-        let reservation = Reservation::new(bytes)?;
-        let base = reservation.start.align_offset(HUGE_PAGE);
+        let mut reservation = Reservation::new(bytes)?;
+        let base = reservation.start().align_offset(HUGE_PAGE);
         let writable_code = base + CODE_START + CODE_CAPACITY;
         reservation.map(base + HUGE_PAGE, CODE_START - HUGE_PAGE)?;
         reservation.map_code(base + CODE_START, writable_code, CODE_CAPACITY)?;
         let mut arena = Self {
-            frame: reservation.start.wrapping_add(base + FRAME_START).cast(),
-            writable_code: reservation.start.wrapping_add(writable_code),
+            frame: reservation.start().wrapping_add(base + FRAME_START).cast(),
+            writable_code: reservation.start().wrapping_add(writable_code),
             collapsed: 0,
             _reservation: reservation,
         };

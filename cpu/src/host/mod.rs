@@ -4,12 +4,10 @@
 
 mod arena;
 pub mod frame;
-mod reservation;
 mod switch;
 mod traps;
 
 pub use arena::{Arena, CODE_CAPACITY, CODE_OFFSET};
-pub use reservation::{Reservation, map_guarded};
 pub use traps::{TRAP_SITE, TrapScope};
 
 /// The first thing that the host's CPU lacks for running translated code, if there is one.
@@ -21,10 +19,4 @@ pub fn missing_feature() -> Option<&'static str> {
     }
     first_missing!("avx2", "bmi1", "bmi2", "fma", "f16c", "movbe", "lzcnt", "cmpxchg16b")
         .map(|(name, _)| name)
-}
-
-/// Only a hint, so a refusal does not matter.
-fn prefer_huge_pages(start: *mut u8, len: usize) {
-    // SAFETY: this advice changes no mapping's contents or protection.
-    unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
 }

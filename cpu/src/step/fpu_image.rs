@@ -65,7 +65,7 @@ impl Selection {
             }
             image.ymm_high[number] = high;
         }
-        // A processor need not notice that a component is in its initial state.
+        // A processor need not invalidation that a component is in its initial state.
         image.present |= self.components;
     }
 

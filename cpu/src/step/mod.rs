@@ -20,6 +20,7 @@ use std::ops::Range;
 
 use flow::{Event, Kind, Outcomes};
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
+use memory::line_mask;
 use x86::debug::Dr6;
 use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
 
@@ -29,7 +30,6 @@ pub use self::stack::Stack;
 pub use self::system::CR4_SUPPORTED;
 use crate::allowlist::{is_no_op, native_units};
 use crate::code_cache::TableId;
-use crate::code_pages::line_mask;
 use crate::interrupt::Cause;
 use crate::mmu::rest_of_page;
 use crate::vcpu::{Core, Fallible};
@@ -74,7 +74,7 @@ impl Core<'_> {
             return Ok(());
         }
         let instruction = self.fetch()?;
-        self.announce_code();
+        self.report_code_pages();
         self.run_instruction(instruction)
     }
 
@@ -102,7 +102,7 @@ impl Core<'_> {
                 let nmi = Cause::External { vector: Vector::Nmi as u8, error_code: None };
                 return self.deliver(nmi).map(|()| true);
             }
-            self.bus.probe(self.state);
+            self.bus.on_probe(self.state);
         }
         Ok(false)
     }
@@ -201,9 +201,9 @@ impl Core<'_> {
     /// Stepping needs no translation, so without this nothing would tell the bus that the code has changed.
     fn watch_stepped(&mut self, table: TableId, address: u64, bytes: Range<u64>) {
         if self.cache.add_stepped_lines(table, line_mask(&bytes)) {
-            self.ram.code().watch(bytes, self.mailbox);
+            self.ram.code_watch().watch(bytes, self.invalidations);
             self.cache.note_code(address);
-            self.collect_notices();
+            self.apply_invalidations();
         }
     }
 

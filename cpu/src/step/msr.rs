@@ -1,6 +1,6 @@
 //! The MSRs of the core, and the instructions that reach the FS and GS bases. The bus has the rest.
 
-use flow::Event;
+use flow::{Event, TraceContext};
 use iced_x86::{Instruction, Mnemonic, Register};
 use x86::msr::*;
 use x86::{Efer, Exception, VcpuState};
@@ -71,7 +71,8 @@ impl Core<'_> {
             None if index == EFER => self.set_efer(Efer::from_bits(value))?,
             None => {
                 self.report(Event::At(self.linear_ip()));
-                let answer = self.bus.write_msr(index, value, self.place(), next);
+                let next = TraceContext { ip: next, ..self.place() };
+                let answer = self.bus.write_msr_at(index, value, next);
                 self.bus.after_msr(self.state);
                 answer?;
                 // The write may have started or stopped a trace.

@@ -5,7 +5,6 @@ use x86::{Exception, Vector};
 
 use super::operand::{address_size, mask, sign_extend};
 use crate::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
-use crate::bus_lock::BusGuard;
 use crate::dispatch::Operand;
 use crate::fpu::{Units, avx_enabled};
 use crate::mmu::rest_of_page;
@@ -70,8 +69,8 @@ impl Core<'_> {
             let is_locked =
                 instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
             if is_locked && size > rest_of_page(address) {
-                _bus = Some(BusGuard::take(self.ram.code(), self.mailbox));
-                self.collect_notices();
+                _bus = Some(self.ram.code_watch().lock_bus(self.invalidations));
+                self.apply_invalidations();
             }
             let span = self.checked(segment, offset, size, writes)?;
             // An x87 store that raises an unmasked exception leaves its operand as it was.

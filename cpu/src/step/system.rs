@@ -226,7 +226,7 @@ impl Core<'_> {
             Mnemonic::Rdpmc => {
                 refuse_if(user && !self.state.cr4.user_counters())?;
                 self.report(Event::At(self.linear_ip()));
-                self.bus.read_counter(selector)?
+                self.bus.read_pmc(selector)?
             }
             mnemonic => {
                 refuse_if(user && self.state.cr4.time_stamp_disable())?;

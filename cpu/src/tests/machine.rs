@@ -2,14 +2,17 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use flow::{Batch, Branch, Demand, Detail, Event, TraceContext};
+use flow::{Batch, Branch, Demand, Detail, Event};
 use iced_x86::IcedError;
 use iced_x86::code_asm::CodeAssembler;
+use memory::Ram;
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::Leaf;
-use x86::{DescriptorTable, GeneralProtection, Gpr, PAGE_SIZE, Rflags, Segment, VcpuState};
+use x86::{
+    DescriptorTable, DeviceBus, GeneralProtection, Gpr, PAGE_SIZE, Rflags, Segment, VcpuState,
+};
 
-use crate::{Accepts, Bus, Cpu, Exit, Ram, Signal};
+use crate::{Accepts, Bus, Cpu, Exit, FlowSink, Probes, Signal, System};
 
 /// The first 2 MiB of RAM appear here, for the kernel only. Nothing maps to itself.
 pub const KERNEL: u64 = 0xFFFF_FFFF_8000_0000;
@@ -87,7 +90,7 @@ impl Default for TestBus {
     }
 }
 
-impl Bus for TestBus {
+impl DeviceBus for TestBus {
     fn read_port(&mut self, port: u16, data: &mut [u8]) {
         self.read_mmio(port.into(), data);
     }
@@ -113,23 +116,23 @@ impl Bus for TestBus {
         self.msrs.get(&index).copied().ok_or(GeneralProtection)
     }
 
-    fn write_msr(
-        &mut self,
-        index: u32,
-        value: u64,
-        _: TraceContext,
-        _: u64,
-    ) -> Result<(), GeneralProtection> {
+    fn write_msr(&mut self, index: u32, value: u64) -> Result<(), GeneralProtection> {
         *self.msrs.get_mut(&index).ok_or(GeneralProtection)? = value;
         Ok(())
     }
+}
 
-    fn read_counter(&mut self, _: u32) -> Result<u64, GeneralProtection> {
-        Err(GeneralProtection)
-    }
+impl Bus for TestBus {}
 
-    fn cpuid(&self, _: u32, _: u32) -> Leaf {
-        Leaf::default()
+impl System for TestBus {
+    fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
+        let Some(polls_left) = self.polls_left.checked_sub(1) else { return Some(Signal::Stop) };
+        self.polls_left = polls_left;
+        let (delay, signal) = self.signals.front_mut()?;
+        let accepted = if *signal == Signal::Nmi { accepts.nmi } else { accepts.interrupts };
+        let due = *delay == 0;
+        *delay = delay.saturating_sub(1);
+        self.signals.pop_front_if(|_| due && accepted).map(|(_, signal)| signal)
     }
 
     fn cr8(&self) -> u8 {
@@ -142,16 +145,16 @@ impl Bus for TestBus {
         0
     }
 
-    fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
-        let Some(polls_left) = self.polls_left.checked_sub(1) else { return Some(Signal::Stop) };
-        self.polls_left = polls_left;
-        let (delay, signal) = self.signals.front_mut()?;
-        let accepted = if *signal == Signal::Nmi { accepts.nmi } else { accepts.interrupts };
-        let due = *delay == 0;
-        *delay = delay.saturating_sub(1);
-        self.signals.pop_front_if(|_| due && accepted).map(|(_, signal)| signal)
+    fn read_pmc(&mut self, _: u32) -> Result<u64, GeneralProtection> {
+        Err(GeneralProtection)
     }
 
+    fn cpuid(&self, _: u32, _: u32) -> Leaf {
+        Leaf::default()
+    }
+}
+
+impl FlowSink for TestBus {
     fn demand(&self) -> Demand {
         self.demand
     }
@@ -159,8 +162,10 @@ impl Bus for TestBus {
     fn flow(&mut self, batch: Batch<'_>) {
         self.batches.push((batch.branches.to_vec(), batch.end));
     }
+}
 
-    fn probe(&mut self, state: &VcpuState) {
+impl Probes for TestBus {
+    fn on_probe(&mut self, state: &VcpuState) {
         self.probed.push(state[Gpr::Rax]);
     }
 }

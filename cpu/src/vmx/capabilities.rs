@@ -3,7 +3,7 @@
 use bitfield_struct::bitfield;
 use x86::{Cr0, Cr4};
 
-use super::VmxOffer;
+use super::VmxConfig;
 use crate::step::CR4_SUPPORTED;
 
 pub const REVISION: u32 = 1;
@@ -172,7 +172,7 @@ pub const ON_ENTRY: Allowed = Allowed {
     optional: OnEntry::new().with_long_mode(true).with_loads_pat(true).with_loads_efer(true).0,
 };
 
-impl VmxOffer {
+impl VmxConfig {
     pub(crate) fn read_msr(self, index: u32) -> Option<u64> {
         const PAGE_WRITE_BACK_AND_TRUE_MSRS: u64 = 4096 << 32 | 6 << 50 | 1 << 55;
         const STORES_LONG_MODE_AND_HALTS: u64 = 1 << 5 | 1 << 6;
@@ -183,7 +183,7 @@ impl VmxOffer {
         Some(match index {
             0x480 => PAGE_WRITE_BACK_AND_TRUE_MSRS | u64::from(REVISION),
             0x481..=0x484 => WORDS[index as usize - 0x481].msr(false),
-            0x485 => STORES_LONG_MODE_AND_HALTS | u64::from(self.traces) << 14,
+            0x485 => STORES_LONG_MODE_AND_HALTS | u64::from(self.pt_in_vmx) << 14,
             0x486 => CR0_FIXED.into(),
             0x487 => u32::MAX.into(),
             0x488 => CR4_FIXED.into(),

@@ -3,11 +3,11 @@
 use std::cell::Cell;
 
 use bitfield_struct::bitfield;
+use memory::Ram;
 use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
 use x86::{PAGE_SIZE, PHYSICAL_ADDRESS_BITS};
 
 use super::exit::{Reason, VmExit};
-use crate::Ram;
 use crate::vcpu::{Core, Fallible};
 
 const READ: u8 = 1;

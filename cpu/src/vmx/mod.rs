@@ -27,9 +27,9 @@ const EXIT: Exception = Exception::new(Vector::Nmi, 0);
 
 /// What a processor offers of VMX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VmxOffer {
+pub struct VmxConfig {
     /// IA32_VMX_MISC says that the trace unit works in VMX operation. Keeping that promise is up to the bus.
-    pub traces: bool,
+    pub pt_in_vmx: bool,
 }
 
 /// The controls of the nested guest that runs.
@@ -45,7 +45,7 @@ pub struct Controls {
 
 #[derive(Default)]
 pub struct Vmx {
-    pub offer: Option<VmxOffer>,
+    pub offer: Option<VmxConfig>,
     /// The address given to VMXON, while in VMX operation.
     region: Option<u64>,
     /// The address of the current VMCS, and its contents, which go back there when it stops being current.
@@ -95,7 +95,7 @@ impl Core<'_> {
         let vmx = &self.vmx;
         let nesting =
             Nesting { vmcs: vmx.current, is_nested: vmx.is_nested(), tsc_offset: vmx.tsc_offset() };
-        self.bus.nesting(vmx.is_on().then_some(nesting));
+        self.bus.set_nesting(vmx.is_on().then_some(nesting));
     }
 
     /// The error that leads to `exit`.

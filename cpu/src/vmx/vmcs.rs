@@ -3,10 +3,9 @@
 use std::ops::{Index, IndexMut, RangeInclusive};
 
 use bitfield_struct::bitfield;
+use memory::Ram;
 use vm_memory::{Bytes, GuestAddress};
 use x86::{Segment, VcpuState};
-
-use crate::Ram;
 
 #[bitfield(u16)]
 pub struct Field {

@@ -5,7 +5,7 @@
 pub mod machine;
 
 use arbitrary::{Arbitrary, Unstructured};
-use cpu::{Signal, VmxOffer};
+use cpu::{Signal, VmxConfig};
 use flow::{Demand, Detail};
 use x86::{PAGE_SIZE, Segment, VcpuState};
 
@@ -54,7 +54,7 @@ pub fn run(bytes: &[u8]) -> bool {
     }
     machine.write(ARENA, &pages);
     machine.skip_faults();
-    machine.cpu.offer_vmx(VmxOffer { traces: true });
+    machine.cpu.enable_vmx(VmxConfig { pt_in_vmx: true });
     machine.cpu.set_state(start.state(entry as u64));
 
     let signal = |(delay, vector): (u8, u8)| {

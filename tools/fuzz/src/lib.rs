@@ -10,7 +10,7 @@ mod queues;
 mod unit;
 
 // The test rigs that are borrowed from these crates look for these names here.
-use cpu::{Accepts, Bus, Cpu, Exit, Ram, Signal};
+use cpu::{Accepts, Bus, Cpu, Exit, FlowSink, Probes, Signal, System};
 use virtio::{Error, MsiSink, PciBus};
 
 /// One thing to fuzz.

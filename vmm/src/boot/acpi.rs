@@ -12,7 +12,7 @@ use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use apic::{IoApic, LocalApic};
-use cpu::GuestRam;
+use memory::GuestRam;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 use crate::devices::{power, rtc, serial};

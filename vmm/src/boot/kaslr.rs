@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use cpu::GuestRam;
+use memory::GuestRam;
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryError};
 
@@ -110,7 +110,7 @@ mod tests {
             (&[0, wide, 0, negated, 0, narrow][..], [0, 1, u32::MAX - 1, 0]),
             (&[0, wide, 0, narrow], [0, 1, u32::MAX, 0]),
         ] {
-            let ram = cpu::Ram::new(&[(GuestAddress(0), 8192)]).unwrap();
+            let ram = memory::Ram::new(&[(GuestAddress(0), 8192)]).unwrap();
             let place = GuestAddress(4096);
             ram.memory().write_obj([u32::MAX, 0, u32::MAX, u32::MAX], place).unwrap();
             parse(words).unwrap().apply(ram.memory(), place.0, 1).unwrap();

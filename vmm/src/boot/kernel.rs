@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use cpu::GuestRam;
 use linux_loader::elf::{self, Elf64_Ehdr, Elf64_Phdr};
 use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
+use memory::GuestRam;
 use vm_memory::{ByteValued, GuestAddress};
 
 use super::Error;

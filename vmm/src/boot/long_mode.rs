@@ -1,6 +1,6 @@
 //! The state in which a kernel starts: 64-bit mode, with the first 4 GiB mapped one to one.
 
-use cpu::GuestRam;
+use memory::GuestRam;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 use x86::{Cr0, Cr4, DescriptorTable, Efer, Gpr, PAGE_SIZE, Segment, VcpuState};
 

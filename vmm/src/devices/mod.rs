@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use apic::IoApic;
-use cpu::GuestRam;
+use memory::GuestRam;
 use parking_lot::Mutex;
 use virtio::{CONFIG_PORTS, MsiSink, PciBus};
 

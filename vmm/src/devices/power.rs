@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use cpu::GuestRam;
+use memory::GuestRam;
 use vm_memory::Bytes;
 
 use crate::layout;

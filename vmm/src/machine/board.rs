@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use apic::ApicBus;
-use cpu::Ram;
 use event_manager::RemoteEndpoint;
 use flow::ledger::Ledger;
+use memory::Ram;
 use x86::cpuid::{self, Clock};
 
 use super::dormancy::Dormancy;

@@ -151,7 +151,7 @@ impl Driver {
         if let Some(route) = route.as_mut().filter(|_| moves) {
             if to_kvm && counts {
                 vm.distrust_memory()?;
-                board.ram.forget_code();
+                board.ram.code_watch().clear();
             }
             **route = to_kvm.then(|| vm.clone());
         }

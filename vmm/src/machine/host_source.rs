@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use cpu::Bus;
+use cpu::FlowSink;
 use flow::TraceContext;
 use flow::ledger::Cause;
 use perf_host::{Piece, Tracer};

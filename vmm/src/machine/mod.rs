@@ -32,9 +32,10 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use apic::ApicBus;
-use cpu::{Cpu, GuestRam, Ram};
+use cpu::Cpu;
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use flow::ledger::Ledger;
+use memory::{GuestRam, Ram};
 use recording::Phase;
 use virtio::{PciBus, Storage};
 use x86::cpuid::Leaf;
@@ -282,7 +283,7 @@ fn start_vcpus(board: &Board, state: &VcpuState) -> Result<Receiver<()>, Error> 
     for id in 0..board.cpus {
         let kvm = board.kvm.as_ref().map(|vm| KvmVcpu::new(vm, id, &board.cpuid(id)));
         let mut soft = Cpu::new(&board.ram, state.clone())?;
-        board.processor.vmx.into_iter().for_each(|offer| soft.offer_vmx(offer));
+        board.processor.vmx.into_iter().for_each(|offer| soft.enable_vmx(offer));
         engines.push((id, soft, kvm.transpose()?));
     }
     let (stopped, all_stopped) = mpsc::channel();

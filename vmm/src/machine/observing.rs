@@ -122,7 +122,7 @@ impl Observing {
             _ => {}
         }
         if let Some(has_changed) = self.untold.take() {
-            cpu.announce_code(wishes().any(|it| it.code), !has_changed);
+            cpu.report_code_pages(wishes().any(|it| it.code), !has_changed);
         }
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use cpu::Bus;
+use cpu::{Bus, FlowSink, Probes};
 use flow::TraceContext;
 use recording::guest::{Memory, Space};
-use x86::{MAX_INSTRUCTION_LENGTH, VcpuState};
+use x86::{DeviceBus, MAX_INSTRUCTION_LENGTH, VcpuState};
 
 use super::board::Board;
 use super::host_source::HostSource;
@@ -133,7 +133,8 @@ impl OnKvm {
             self.postponed = Some(state.rip);
             self.board.placement.call();
         } else {
-            let answer = vcpu.write_msr(index, value, at, self.after_wrmsr(&state));
+            let next = TraceContext { ip: self.after_wrmsr(&state), ..at };
+            let answer = vcpu.write_msr_at(index, value, next);
             self.kvm.answer_msr(answer.map(|()| value));
             vcpu.after_msr(&state);
         }

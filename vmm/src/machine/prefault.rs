@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use cpu::GuestRam;
+use memory::GuestRam;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileMemory};
 use x86::PAGE_SIZE;
 
@@ -97,7 +97,7 @@ impl Prefaulter {
 
 #[cfg(test)]
 mod tests {
-    use cpu::Ram;
+    use memory::Ram;
     use vm_memory::Bytes;
 
     use super::*;

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use cpu::VmxOffer;
+use cpu::VmxConfig;
 use intel_pt::Features;
 use x86::Speculation;
 use x86::cpuid::{self, FeatureMask, Table};
@@ -81,7 +81,7 @@ pub struct Processor {
     pub pt: Option<Features>,
     /// What the user has said, if anything.
     counters: Option<bool>,
-    pub vmx: Option<VmxOffer>,
+    pub vmx: Option<VmxConfig>,
     /// Traced code is slowed while its ring is nearly full.
     pub has_backpressure: bool,
     pub speculation: Speculation,
@@ -178,8 +178,8 @@ impl FromStr for Processor {
                     processor.counters = Some(state == "on");
                 }
                 Some(("vmx", state @ ("on" | "off"))) => {
-                    processor.vmx =
-                        (state == "on").then_some(VmxOffer { traces: profile.name != "broadwell" });
+                    processor.vmx = (state == "on")
+                        .then_some(VmxConfig { pt_in_vmx: profile.name != "broadwell" });
                 }
                 _ => {
                     return Err(format!(

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cpu::GuestRam;
 use flow::{Batch, Demand, TraceContext};
 use intel_pt::IntelPt;
+use memory::GuestRam;
 use pmu::Pmu;
 use x86::{GeneralProtection, VcpuState};
 
@@ -44,7 +44,7 @@ impl Tracing {
             if processor.has_backpressure && !board.trial.injects() {
                 unit.use_backpressure();
             }
-            if processor.vmx.is_some_and(|vmx| !vmx.traces) {
+            if processor.vmx.is_some_and(|vmx| !vmx.pt_in_vmx) {
                 unit.forbid_under_vmx();
             }
             unit

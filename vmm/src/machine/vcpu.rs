@@ -4,11 +4,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use apic::{LocalApic, Phase};
-use cpu::{Accepts, Bus, Cpu, Exit, Signal};
+use cpu::{Accepts, Bus, Cpu, Exit, FlowSink, Probes, Signal, System};
 use flow::{Batch, Demand, Event, Nesting, TraceContext};
 use recording::Observer;
 use x86::cpuid::{self, Leaf};
-use x86::{GeneralProtection, Gpr, VcpuState};
+use x86::{DeviceBus, GeneralProtection, Gpr, VcpuState};
 
 use super::board::Board;
 use super::msrs::PlainMsrs;
@@ -69,7 +69,7 @@ impl Vcpu {
     pub fn jump(&mut self, cpu: &mut Cpu, change: impl FnOnce(&mut Cpu)) {
         let from = TraceContext::of(cpu.state()).ip;
         change(cpu);
-        self.nesting(None);
+        self.set_nesting(None);
         let end = Event::Interrupt { from, to: TraceContext::of(cpu.state()) };
         self.flow(Batch { branches: &[], end, tsc: self.tsc.now() });
     }
@@ -248,7 +248,7 @@ impl Vcpu {
     }
 }
 
-impl Bus for Vcpu {
+impl DeviceBus for Vcpu {
     fn read_port(&mut self, port: u16, data: &mut [u8]) {
         self.observing.hit(Tracepoint::Exit);
         self.board.devices.read_port(port, data);
@@ -278,10 +278,6 @@ impl Bus for Vcpu {
         }
     }
 
-    fn uses_ram(&mut self, page: u64) {
-        self.board.prefault.note_use(page);
-    }
-
     fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
         self.hit_msr_tracepoints();
         match index {
@@ -293,12 +289,18 @@ impl Bus for Vcpu {
         }
     }
 
-    fn write_msr(
+    fn write_msr(&mut self, index: u32, value: u64) -> Result<(), GeneralProtection> {
+        // Only the trace unit needs the context, and its MSRs are never written this way.
+        self.write_msr_at(index, value, TraceContext::flat(0, 0))
+    }
+}
+
+impl Bus for Vcpu {
+    fn write_msr_at(
         &mut self,
         index: u32,
         value: u64,
-        at: TraceContext,
-        next_ip: u64,
+        next: TraceContext,
     ) -> Result<(), GeneralProtection> {
         self.hit_msr_tracepoints();
         match index {
@@ -306,12 +308,7 @@ impl Bus for Vcpu {
             x86::msr::TSC_ADJUST => self.tsc.set_adjust(value),
             _ if LocalApic::owns_msr(index) => self.apic.write_msr(index, value, self.tsc.now())?,
             _ if self.tracing.owns_msr(index) => {
-                self.tracing.write_msr(
-                    index,
-                    value,
-                    TraceContext { ip: next_ip, ..at },
-                    self.tsc.now(),
-                )?;
+                self.tracing.write_msr(index, value, next, self.tsc.now())?;
                 self.review_hold();
             }
             _ => self.msrs.write(index, value)?,
@@ -322,27 +319,9 @@ impl Bus for Vcpu {
         }
         Ok(())
     }
+}
 
-    fn read_counter(&mut self, index: u32) -> Result<u64, GeneralProtection> {
-        self.tracing.read_counter(index)
-    }
-
-    fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf {
-        self.cpuid.get(leaf, subleaf)
-    }
-
-    fn cr8(&self) -> u8 {
-        self.apic.cr8()
-    }
-
-    fn set_cr8(&mut self, value: u8) {
-        self.apic.set_cr8(value);
-    }
-
-    fn tsc(&self) -> u64 {
-        self.tsc.now()
-    }
-
+impl System for Vcpu {
     fn take_signal(&mut self, accepts: Accepts) -> Option<Signal> {
         self.pass_on_pmi();
         if self.must_stop() {
@@ -359,6 +338,28 @@ impl Bus for Vcpu {
         }
     }
 
+    fn cr8(&self) -> u8 {
+        self.apic.cr8()
+    }
+
+    fn set_cr8(&mut self, value: u8) {
+        self.apic.set_cr8(value);
+    }
+
+    fn tsc(&self) -> u64 {
+        self.tsc.now()
+    }
+
+    fn read_pmc(&mut self, index: u32) -> Result<u64, GeneralProtection> {
+        self.tracing.read_counter(index)
+    }
+
+    fn cpuid(&self, leaf: u32, subleaf: u32) -> Leaf {
+        self.cpuid.get(leaf, subleaf)
+    }
+}
+
+impl FlowSink for Vcpu {
     fn demand(&self) -> Demand {
         self.tracing.demand().and(self.tsc.demand()).and(self.observing.demand())
     }
@@ -369,9 +370,20 @@ impl Bus for Vcpu {
         self.observing.flow(batch, &self.board);
     }
 
-    fn nesting(&mut self, nesting: Option<Nesting>) {
+    fn set_nesting(&mut self, nesting: Option<Nesting>) {
         self.tracing.unit.iter_mut().for_each(|unit| unit.set_nesting(nesting));
         self.observing.expect_nested(nesting.is_some_and(|it| it.is_nested));
+    }
+}
+
+impl Probes for Vcpu {
+    fn on_probe(&mut self, state: &VcpuState) {
+        self.observing.observers().for_each(|it| it.probe(state, self.tsc.now()));
+    }
+
+    fn nmi_at_probe(&mut self, state: &VcpuState) -> bool {
+        let is_pmi = self.lookout.as_mut().and_then(|lookout| lookout.at_probe(state));
+        is_pmi.inspect(|&is_pmi| self.spring_ambush(is_pmi)).is_some()
     }
 
     fn after_msr(&mut self, state: &VcpuState) {
@@ -384,16 +396,11 @@ impl Bus for Vcpu {
         }
     }
 
-    fn nmi_at_probe(&mut self, state: &VcpuState) -> bool {
-        let is_pmi = self.lookout.as_mut().and_then(|lookout| lookout.at_probe(state));
-        is_pmi.inspect(|&is_pmi| self.spring_ambush(is_pmi)).is_some()
-    }
-
-    fn probe(&mut self, state: &VcpuState) {
-        self.observing.observers().for_each(|it| it.probe(state, self.tsc.now()));
-    }
-
-    fn runs_code(&mut self, state: &VcpuState, page: u64) {
+    fn on_code_page(&mut self, state: &VcpuState, page: u64) {
         self.observing.runs_code(state, page, self.tsc.now());
+    }
+
+    fn on_tlb_fill(&mut self, page: u64) {
+        self.board.prefault.note_use(page);
     }
 }

@@ -1,8 +1,7 @@
 //! Serves one exit from KVM. Nothing here needs KVM itself.
 
-use cpu::Bus;
-use flow::TraceContext;
 use kvm_ioctls::VcpuExit;
+use x86::DeviceBus;
 
 /// What follows an exit.
 #[derive(Debug, PartialEq, Eq)]
@@ -19,10 +18,7 @@ pub enum Next {
     Failed(String),
 }
 
-/// Only the trace unit looks at the place of a write.
-const UNTRACED: TraceContext = TraceContext::flat(0, 0);
-
-pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
+pub fn serve(exit: VcpuExit<'_>, bus: &mut impl DeviceBus) -> Next {
     let is_traces = |index| intel_pt::owns_msr(index) || pmu::owns_msr(index);
     match exit {
         // A longer access is a string instruction's, which Linux makes only of bytes.
@@ -42,7 +38,7 @@ pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
             return Next::TraceMsr { index: msr.index, value: Some(msr.data) };
         }
         VcpuExit::X86Wrmsr(msr) => {
-            *msr.error = bus.write_msr(msr.index, msr.data, UNTRACED, 0).is_err().into();
+            *msr.error = bus.write_msr(msr.index, msr.data).is_err().into();
         }
         VcpuExit::Shutdown => return Next::TripleFault,
         // Every interrupt is edge-triggered, so its end is of no interest.
@@ -54,11 +50,8 @@ pub fn serve(exit: VcpuExit<'_>, bus: &mut impl Bus) -> Next {
 
 #[cfg(test)]
 mod tests {
-    use cpu::{Accepts, Signal};
-    use flow::{Batch, Demand};
     use kvm_ioctls::{MsrExitReason, ReadMsrExit, WriteMsrExit};
     use x86::GeneralProtection;
-    use x86::cpuid::Leaf;
 
     use super::*;
 
@@ -67,7 +60,7 @@ mod tests {
     struct Recorder(Vec<String>);
 
     #[rustfmt::skip]
-    impl Bus for Recorder {
+    impl DeviceBus for Recorder {
         fn read_port(&mut self, port: u16, data: &mut [u8]) { self.read_mmio(port.into(), data) }
         fn write_port(&mut self, port: u16, data: &[u8]) { self.write_mmio(port.into(), data) }
         fn read_mmio(&mut self, address: u64, data: &mut [u8]) {
@@ -78,17 +71,9 @@ mod tests {
         fn read_msr(&mut self, index: u32) -> Result<u64, GeneralProtection> {
             index.is_multiple_of(2).then_some(7).ok_or(GeneralProtection)
         }
-        fn write_msr(&mut self, index: u32, value: u64, _: TraceContext, _: u64) -> Result<(), GeneralProtection> {
+        fn write_msr(&mut self, index: u32, value: u64) -> Result<(), GeneralProtection> {
             self.read_msr(index).map(|_| self.0.push(format!("{index:#x} = {value:#x}")))
         }
-        fn read_counter(&mut self, _: u32) -> Result<u64, GeneralProtection> { unreachable!() }
-        fn cpuid(&self, _: u32, _: u32) -> Leaf { unreachable!() }
-        fn cr8(&self) -> u8 { unreachable!() }
-        fn set_cr8(&mut self, _: u8) { unreachable!() }
-        fn tsc(&self) -> u64 { unreachable!() }
-        fn take_signal(&mut self, _: Accepts) -> Option<Signal> { unreachable!() }
-        fn demand(&self) -> Demand { unreachable!() }
-        fn flow(&mut self, _: Batch<'_>) { unreachable!() }
     }
 
     const FILTERED: MsrExitReason = MsrExitReason::Filter;

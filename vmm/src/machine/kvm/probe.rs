@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use cpu::Ram;
 use flow::{Kind, TraceContext};
 use kvm_bindings::kvm_regs;
 use kvm_ioctls::{Kvm, VcpuExit};
+use memory::Ram;
 use perf_host::Piece;
 use pt::host::{HostFormat, Now, Rewriter};
 use vm_memory::{Bytes, GuestAddress};

@@ -5,11 +5,11 @@
 use std::io;
 
 use apic::Msi;
-use cpu::GuestRam;
 use kvm_bindings::{
     KVM_IRQ_ROUTING_MSI, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_msi, kvm_msi,
 };
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use memory::GuestRam;
 use virtio::PciBus;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
-use cpu::Bus;
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO,
     kvm_cpuid_entry2, kvm_device_attr,
@@ -15,6 +14,7 @@ use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 use vmm_sys_util::signal::register_signal_handler;
+use x86::DeviceBus;
 use x86::GeneralProtection;
 use x86::cpuid::{Leaf, Table};
 
@@ -130,7 +130,7 @@ impl KvmVcpu {
     }
 
     /// Runs the guest to its next exit and serves that. Gives `None` if there was no exit to serve.
-    pub fn run(&mut self, bus: &mut impl Bus) -> Result<Option<Next>, Error> {
+    pub fn run(&mut self, bus: &mut impl DeviceBus) -> Result<Option<Next>, Error> {
         match self.fd.run() {
             Ok(exit) => Ok(Some(serve(exit, bus))),
             // EAGAIN follows the INIT that wakes a secondary processor.
@@ -140,7 +140,7 @@ impl KvmVcpu {
     }
 
     /// Completes the instruction of the last exit, without running another.
-    pub fn settle(&mut self, bus: &mut impl Bus) -> Result<(), Error> {
+    pub fn settle(&mut self, bus: &mut impl DeviceBus) -> Result<(), Error> {
         self.await_kicks();
         set_immediate_exit(true);
         while self.run(bus)?.is_some() {}

@@ -6,9 +6,9 @@ mod audit;
 use std::path::Path;
 use std::sync::Arc;
 
-use cpu::GuestRam;
 use flow::TraceContext;
 use intel_pt::{Fault, IntelPt, Schedule};
+use memory::GuestRam;
 use parking_lot::Mutex;
 use recording::guest::Symbols;
 
