@@ -1,44 +1,48 @@
-//! ptvmm's own addition: an ioctl on a share's root, with which the guest's init asks for work.
+//! ptvmm's extension to FUSE: an ioctl on a share's root with which the guest's init polls for
+//! tasks.
 //!
-//! virtio-fs lets a server neither reach into the guest's caches nor hear of a signal. Locks need
-//! both, so a thread of the init, the agent, does that for it with ordinary system calls.
+//! A virtio-fs server cannot send cache invalidations, and gets no FUSE_INTERRUPT. Locks shared
+//! with the host need both. So a thread of the init, the *agent*, flushes and invalidates the
+//! guest's caches and checks for signals on the server's behalf, with ordinary system calls.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// `_IOWR('p', 1, Message)`. It takes an answer, and waits for the next task.
+/// `_IOWR('p', 1, Message)`. Passes in the result of the last task, and blocks until the next one.
 pub const NEXT_TASK: u32 = 3 << 30 | (size_of::<Message>() as u32) << 16 | (b'p' as u32) << 8 | 1;
 
 /// The values of [`Message::kind`] that the host sends.
 pub mod task {
     /// Write back all dirty pages.
     pub const SYNC: u32 = 1;
-    /// Drop the node's pages.
+    /// Invalidate the file's page cache.
     pub const DROP_PAGES: u32 = 2;
-    /// Likewise, and take over its time.
+    /// Invalidate its page cache, and set its cached mtime.
     pub const SET_TIME: u32 = 3;
-    /// Likewise, and its size.
+    /// Invalidate its page cache, and set its cached mtime and size.
     pub const SET_SIZE: u32 = 4;
-    /// Has a signal come for the thread?
+    /// Report whether the thread `pid`, which waits for a lock, has a signal pending.
     pub const CHECK_SIGNAL: u32 = 5;
 }
 
 /// The values of [`Message::kind`] that the guest sends.
 pub mod answer {
-    /// The task has failed, or no signal has come.
+    /// The task failed, or no signal is pending.
     pub const NO: u32 = 0;
+    /// The task succeeded, or a signal is pending.
     pub const YES: u32 = 1;
-    /// Not an answer: the command has ended and all is written back. This call does not wait.
+    /// The command has exited and all data is written back. With this the ioctl returns at once.
     pub const FINISHED: u32 = 2;
 }
 
+/// The ioctl's argument: an answer on the way in, and a task on the way out.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Message {
     pub kind: u32,
-    pub thread: u32,
-    pub node: u64,
+    pub pid: u32,
+    pub nodeid: u64,
     pub size: u64,
-    /// The time of modification.
+    /// The mtime, with `nanoseconds`.
     pub seconds: i64,
     pub nanoseconds: i64,
 }

@@ -1,5 +1,7 @@
-//! The FUSE messages that virtio-fs and the guest's init know, as of protocol 7.31, the first with
-//! virtio-fs.
+//! FUSE's wire format at protocol 7.31, the first with virtio-fs. The host's virtio-fs server and
+//! the file system in the guest's init both use it.
+//!
+//! Names mostly follow Linux's `include/uapi/linux/fuse.h`. Only what ptvmm uses is declared.
 
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "Linux's include/uapi/linux/fuse.h describes them")]
@@ -57,60 +59,61 @@ pub mod opcode {
     pub const TMPFILE: u32 = 51;
 }
 
-/// In `FsyncIn::flags`.
-pub const SYNC_DATA_ONLY: u32 = 1;
-/// In `LockIn::flags`: the lock is flock's, not fcntl's.
-pub const LOCK_IS_FLOCK: u32 = 1;
-/// In `OpenIn::open_flags`: truncation is to clear the set-ID bits.
-pub const OPEN_CLEARS_SET_ID: u32 = 1;
+/// In `FsyncIn::flags`: `fdatasync` instead of `fsync`.
+pub const FSYNC_FDATASYNC: u32 = 1;
+/// In `LockIn::flags`: a `flock` lock, not an `fcntl` one.
+pub const LK_FLOCK: u32 = 1;
+/// In `OpenIn::open_flags`: `O_TRUNC` must clear the set-user-ID and set-group-ID bits.
+pub const OPEN_KILL_SUIDGID: u32 = 1;
 
+/// The features that INIT negotiates.
 #[bitfield(u32)]
 pub struct InitFlags {
     pub async_read: bool,
     pub posix_locks: bool,
     __: bool,
-    pub atomic_truncate: bool,
+    pub atomic_o_trunc: bool,
     __: bool,
     pub big_writes: bool,
     #[bits(4)]
     __: u8,
     pub flock_locks: bool,
-    pub directory_ioctls: bool,
-    pub auto_invalidate_data: bool,
+    pub has_ioctl_dir: bool,
+    pub auto_inval_data: bool,
     pub readdirplus: bool,
     pub readdirplus_auto: bool,
     __: bool,
     pub writeback_cache: bool,
     __: bool,
-    pub parallel_directory_operations: bool,
+    pub parallel_dirops: bool,
     #[bits(3)]
     __: u8,
     pub max_pages: bool,
     pub cache_symlinks: bool,
     #[bits(4)]
     __: u8,
-    /// `FUSE_HANDLE_KILLPRIV_V2`.
-    pub server_clears_set_id: bool,
+    /// The server clears the set-ID bits on write and truncate.
+    pub handle_killpriv_v2: bool,
     #[bits(3)]
     __: u8,
 }
 
-/// The flags of a WRITE's [`Transfer`].
+/// `FUSE_WRITE_*`, in the flags of a WRITE's [`ReadWriteIn`].
 #[bitfield(u32)]
 pub struct WriteFlags {
-    /// The data comes from the page cache, so the program's `write` has succeeded already.
-    pub is_write_back: bool,
+    /// This is writeback from the page cache, so the program's `write` has already returned.
+    pub write_cache: bool,
     __: bool,
-    pub clears_set_id: bool,
+    pub kill_suidgid: bool,
     #[bits(29)]
     __: u32,
 }
 
-/// The flags of an [`OpenOut`].
+/// `FOPEN_*`, in the flags of an [`OpenOut`].
 #[bitfield(u32)]
 pub struct OpenFlags {
     pub direct_io: bool,
-    /// What the guest has cached of the file is still good.
+    /// The kernel may keep its cached pages of the file.
     pub keep_cache: bool,
     pub nonseekable: bool,
     __: bool,
@@ -120,9 +123,9 @@ pub struct OpenFlags {
     __: u32,
 }
 
-/// Which fields of a [`SetattrIn`] count.
+/// `FATTR_*`: which fields of a [`SetattrIn`] are set.
 #[bitfield(u32)]
-pub struct Changes {
+pub struct SetattrValid {
     pub mode: bool,
     pub uid: bool,
     pub gid: bool,
@@ -130,11 +133,11 @@ pub struct Changes {
     pub atime: bool,
     pub mtime: bool,
     __: bool,
-    pub atime_is_now: bool,
-    pub mtime_is_now: bool,
+    pub atime_now: bool,
+    pub mtime_now: bool,
     #[bits(2)]
     __: u8,
-    pub clears_set_id: bool,
+    pub kill_suidgid: bool,
     #[bits(20)]
     __: u32,
 }
@@ -149,73 +152,83 @@ macro_rules! messages {
 }
 
 messages! {
-    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, thread: u32, unused: u32 }
+    InHeader {
+        len: u32, opcode: u32, unique: u64, nodeid: u64, uid: u32, gid: u32, pid: u32, unused: u32,
+    }
     OutHeader { len: u32, error: i32, unique: u64 }
 
     InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }
     InitOut {
         major: u32, minor: u32, max_readahead: u32, flags: u32,
         max_background: u16, congestion_threshold: u16, max_write: u32,
-        time_granularity: u32, max_pages: u16, unused: [u16; 17],
+        time_gran: u32, max_pages: u16, unused: [u16; 17],
     }
 
-    /// The times are those of access, modification and change.
+    /// The times are atime, mtime and ctime, in that order.
     Attr {
         ino: u64, size: u64, blocks: u64, seconds: [i64; 3], nanoseconds: [u32; 3],
-        mode: u32, links: u32, uid: u32, gid: u32, rdev: u32, block_size: u32, flags: u32,
+        mode: u32, nlink: u32, uid: u32, gid: u32, rdev: u32, blksize: u32, flags: u32,
     }
-    AttrOut { valid_seconds: u64, valid_nanoseconds: u32, unused: u32, attr: Attr }
-    /// Node 0 says that the name does not exist.
+    AttrOut { attr_valid: u64, attr_valid_nsec: u32, unused: u32, attr: Attr }
+    /// A `nodeid` of 0 is a negative entry: the name does not exist.
     EntryOut {
-        node: u64, generation: u64, name_valid_seconds: u64, attr_valid_seconds: u64,
-        valid_nanoseconds: [u32; 2], attr: Attr,
+        nodeid: u64, generation: u64, entry_valid: u64, attr_valid: u64,
+        entry_valid_nsec: u32, attr_valid_nsec: u32, attr: Attr,
     }
     SetattrIn {
-        changes: u32, padding: u32, handle: u64, size: u64, lock_owner: u64,
+        valid: u32, padding: u32, fh: u64, size: u64, lock_owner: u64,
         seconds: [i64; 3], nanoseconds: [u32; 3],
         mode: u32, unused: u32, uid: u32, gid: u32, reserved: u32,
     }
     StatfsOut {
-        blocks: u64, free_blocks: u64, available_blocks: u64, files: u64, free_files: u64,
-        block_size: u32, max_name_len: u32, fragment_size: u32, unused: [u32; 7],
+        blocks: u64, bfree: u64, bavail: u64, files: u64, ffree: u64,
+        bsize: u32, namelen: u32, frsize: u32, unused: [u32; 7],
     }
 
     BatchForgetIn { count: u32, unused: u32 }
-    Forget { node: u64, lookups: u64 }
+    ForgetOne { nodeid: u64, nlookup: u64 }
 
     MknodIn { mode: u32, rdev: u32, umask: u32, unused: u32 }
     MkdirIn { mode: u32, umask: u32 }
     CreateIn { flags: u32, mode: u32, umask: u32, unused: u32 }
     CreateOut { entry: EntryOut, open: OpenOut }
-    Rename2In { new_parent: u64, flags: u32, unused: u32 }
+    Rename2In { newdir: u64, flags: u32, unused: u32 }
 
     OpenIn { flags: u32, open_flags: u32 }
-    OpenOut { handle: u64, flags: u32, unused: u32 }
-    /// The arguments of READ, WRITE, READDIR and READDIRPLUS.
-    Transfer {
-        handle: u64, offset: u64, size: u32, flags: u32, lock_owner: u64,
+    OpenOut { fh: u64, flags: u32, unused: u32 }
+    /// `fuse_read_in` and `fuse_write_in`, which have the same layout. READDIR uses it too.
+    ReadWriteIn {
+        fh: u64, offset: u64, size: u32, flags: u32, lock_owner: u64,
         open_flags: u32, unused: u32,
     }
     WriteOut { size: u32, unused: u32 }
-    FsyncIn { handle: u64, flags: u32, unused: u32 }
-    FallocateIn { handle: u64, offset: u64, len: u64, mode: u32, unused: u32 }
-    LseekIn { handle: u64, offset: u64, whence: u32, unused: u32 }
-    FlushIn { handle: u64, unused: u64, lock_owner: u64 }
+    FsyncIn { fh: u64, flags: u32, unused: u32 }
+    FallocateIn { fh: u64, offset: u64, len: u64, mode: u32, unused: u32 }
+    LseekIn { fh: u64, offset: u64, whence: u32, unused: u32 }
+    FlushIn { fh: u64, unused: u64, lock_owner: u64 }
 
-    /// The end is the last byte.
+    /// `end` is inclusive.
     FileLock { start: u64, end: u64, kind: u32, pid: u32 }
-    LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, unused: u32 }
+    LockIn { fh: u64, owner: u64, lock: FileLock, flags: u32, unused: u32 }
 
     /// Followed by the name and the value.
     SetxattrIn { size: u32, flags: u32 }
-    /// Begins GETXATTR and LISTXATTR, and answers them if it is 0.
+    /// `fuse_getxattr_in` and `fuse_getxattr_out`: the size of the caller's buffer, or in reply to
+    /// a size of 0, the size that it needs.
     XattrSize { size: u32, unused: u32 }
 
-    IoctlIn { handle: u64, flags: u32, command: u32, argument: u64, in_size: u32, out_size: u32 }
+    IoctlIn { fh: u64, flags: u32, cmd: u32, arg: u64, in_size: u32, out_size: u32 }
     IoctlOut { result: i32, flags: u32, unused: [u32; 2] }
 
     /// Followed by the name, padded to eight bytes.
-    Dirent { ino: u64, next_offset: u64, name_len: u32, kind: u32 }
+    Dirent { ino: u64, off: u64, namelen: u32, kind: u32 }
+}
+
+impl OutHeader {
+    /// The header of the reply to request `unique`. `errno` is positive, or 0 for success.
+    pub fn new(unique: u64, errno: i32, payload_len: usize) -> Self {
+        Self { len: (size_of::<Self>() + payload_len) as u32, error: -errno, unique }
+    }
 }
 
 #[cfg(test)]
@@ -228,7 +241,7 @@ mod tests {
             ($($name:ident = $size:expr),*) => { $(assert_eq!(size_of::<$name>(), $size);)* };
         }
         check!(InHeader = 40, OutHeader = 16, InitOut = 64, AttrOut = 104, EntryOut = 128);
-        check!(SetattrIn = 88, StatfsOut = 80, Transfer = 40, CreateOut = 144, Dirent = 24);
+        check!(SetattrIn = 88, StatfsOut = 80, ReadWriteIn = 40, CreateOut = 144, Dirent = 24);
         check!(FlushIn = 24, LockIn = 48, IoctlIn = 32, IoctlOut = 16);
     }
 }

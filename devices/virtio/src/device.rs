@@ -1,45 +1,57 @@
-//! What the transport asks of a virtio device.
+//! The interface between the PCI transport and a virtio device.
 
 use std::os::fd::BorrowedFd;
 
 use vm_memory::GuestMemory;
 
-use crate::queue::{Fault, Queue};
+use crate::queue::{Queue, QueueError};
 
-/// What a device shows to its driver. None of it ever changes.
-pub struct Description {
+/// What the guest may do to a share or a disk. The host enforces it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The guest can change nothing. It may take a minute to see the host's changes to a share.
+    ReadOnly,
+    /// The guest can write. A share has close-to-open consistency with the host.
+    ReadWrite,
+}
+
+/// A device's fixed properties, as its driver sees them.
+pub struct DeviceInfo {
     /// The virtio device ID.
     pub id: u32,
     /// The PCI class, subclass and programming interface.
     pub class: u32,
-    /// The feature bits of the device's own type.
+    /// The device-specific feature bits. The transport adds the generic ones.
     pub features: u64,
     pub queue_sizes: Vec<u16>,
+    /// The device-specific configuration space, which is read-only.
     pub config: Vec<u8>,
 }
 
-pub trait Device<M: GuestMemory>: Send {
-    fn describe(&self) -> Description;
+/// One type of virtio device. The transport owns its queues and sends its interrupts.
+pub trait VirtioDevice<M: GuestMemory>: Send {
+    fn info(&self) -> DeviceInfo;
 
-    /// Does all the work that the queues hand out.
-    fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault>;
+    /// Handles requests until each queue is empty, is out of budget or has to wait for the host.
+    fn process_queues(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), QueueError>;
 
-    /// Forgets the driver. The queues are still as it left them.
+    /// Drops all state that belongs to the driver. The queues can still be read during this call.
     fn reset(&mut self, _memory: &M, _queues: &mut [Queue]) {}
 
-    /// Whether its requests reach the host's files, and so may take long.
+    /// Whether requests may block on the host's storage, and so belong on the I/O thread.
     fn is_storage(&self) -> bool {
         false
     }
 
-    /// The host descriptors whose edges are reported to [`Self::source_changed`].
-    fn sources(&self) -> Vec<BorrowedFd<'_>> {
+    /// The host descriptors for the event loop to watch, edge-triggered.
+    fn event_fds(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
 
-    /// Notes that a source may have become readable or writable. `serve` follows.
-    fn source_changed(&mut self, _index: usize) {}
+    /// Called when the descriptor at `index` of [`Self::event_fds`] may have become readable or
+    /// writable. [`Self::process_queues`] is called next.
+    fn handle_fd_event(&mut self, _index: usize) {}
 
-    /// Delivers what a guest that has stopped for good left for the host.
+    /// Flushes pending output to the host after the guest has stopped for good.
     fn drain(&mut self, _memory: &M, _queues: &mut [Queue]) {}
 }

@@ -1,17 +1,17 @@
-//! A virtqueue that hands out checked requests, a bounded number at a time.
+//! A split virtqueue. It validates descriptor chains, and limits how many are popped at a time.
 
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 use vm_memory::bitmap::BS;
 use vm_memory::{GuestAddress, GuestMemory, GuestMemoryError, Permissions};
 
-use crate::buffers::{Buffers, MAX_SEGMENTS};
+use crate::iovec::{IoVec, MAX_SEGMENTS};
 
-/// How many requests one queue hands out before its thread gets on with something else.
-pub const REQUESTS_PER_TURN: usize = 32;
+/// How many requests may be popped from one queue before its thread moves on to other work.
+pub const QUEUE_BUDGET: usize = 32;
 
-/// A breach of the virtio specification, after which the device needs a reset.
+/// The driver violated the virtio specification. The device stops until it is reset.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum QueueError {
     #[error("bad ring: {0}")]
     Ring(#[from] virtio_queue::Error),
     #[error("a buffer is not in RAM: {0}")]
@@ -20,48 +20,49 @@ pub enum Fault {
     Driver(&'static str),
 }
 
-/// One descriptor chain.
+/// One descriptor chain, split into its device-readable and device-writable parts.
 pub struct Request<'m, M: GuestMemory> {
     pub head: u16,
-    pub readable: Buffers<'m, BS<'m, M::Bitmap>>,
-    pub writable: Buffers<'m, BS<'m, M::Bitmap>>,
+    pub readable: IoVec<'m, BS<'m, M::Bitmap>>,
+    pub writable: IoVec<'m, BS<'m, M::Bitmap>>,
 }
 
-/// A request that is answered after others have been.
-pub struct Deferred {
+/// A request that completes later. It keeps guest addresses, since it cannot borrow guest memory.
+pub struct DeferredRequest {
     head: u16,
-    room: Vec<(GuestAddress, usize)>,
+    writable_segments: Vec<(GuestAddress, usize)>,
 }
 
 pub struct Queue {
     pub ring: virtio_queue::Queue,
-    allowance: usize,
+    budget: usize,
     has_completions: bool,
-    /// Where the answer to the request last popped goes.
-    room: Vec<(GuestAddress, usize)>,
+    /// The device-writable segments of the request popped last, for [`Self::defer`].
+    writable_segments: Vec<(GuestAddress, usize)>,
 }
 
 impl Queue {
     pub fn new(max_size: u16) -> Self {
         let ring = virtio_queue::Queue::new(max_size).expect("queue sizes are powers of two");
-        Self { ring, allowance: 0, has_completions: false, room: Vec::new() }
+        Self { ring, budget: 0, has_completions: false, writable_segments: Vec::new() }
     }
 
-    /// Lets [`Self::pop`] hand out this many more requests.
-    pub fn allow(&mut self, requests: usize) {
-        self.allowance = requests;
+    /// Sets how many more requests [`Self::pop`] may return.
+    pub fn set_budget(&mut self, requests: usize) {
+        self.budget = requests;
     }
 
-    /// Whether requests may be left for which the driver will not notify again.
+    /// Whether the budget is used up. Requests may then remain for which the driver will not notify
+    /// again.
     pub fn is_exhausted(&self) -> bool {
-        self.allowance == 0
+        self.budget == 0
     }
 
-    /// Takes the next request. If the ring is empty, the driver will notify of the next one.
+    /// Pops the next request. If the ring is empty, enables the driver's notifications.
     pub fn pop<'m, M: GuestMemory>(
         &mut self,
         memory: &'m M,
-    ) -> Result<Option<Request<'m, M>>, Fault> {
+    ) -> Result<Option<Request<'m, M>>, QueueError> {
         if !self.ring.ready() || self.is_exhausted() {
             return Ok(None);
         }
@@ -70,66 +71,67 @@ impl Queue {
             chain = self.ring.iter(memory)?.next();
         }
         let Some(chain) = chain else { return Ok(None) };
-        self.allowance -= 1;
-        gather(memory, chain, &mut self.room).map(Some)
+        self.budget -= 1;
+        read_chain(memory, chain, &mut self.writable_segments).map(Some)
     }
 
-    /// Returns the request last popped to the ring, unused.
-    pub fn put_back(&mut self) {
+    /// Returns the request popped last to the available ring.
+    pub fn undo_pop(&mut self) {
         self.ring.go_to_previous_position();
     }
 
-    /// Keeps the request last popped, whose head this is.
-    pub fn defer(&mut self, head: u16) -> Deferred {
-        Deferred { head, room: std::mem::take(&mut self.room) }
+    /// Sets aside the request popped last, whose head is `head`, for [`Self::complete_deferred`].
+    pub fn defer(&mut self, head: u16) -> DeferredRequest {
+        DeferredRequest { head, writable_segments: std::mem::take(&mut self.writable_segments) }
     }
 
-    /// Completes a deferred request with as much of `answer` as it has room for.
-    pub fn answer<M: GuestMemory>(
+    /// Completes a deferred request with as much of `reply` as fits.
+    pub fn complete_deferred<M: GuestMemory>(
         &mut self,
         memory: &M,
-        request: Deferred,
-        answer: &[u8],
-    ) -> Result<(), Fault> {
-        let mut room = Buffers::new();
-        for (address, len) in request.room {
+        request: DeferredRequest,
+        reply: &[u8],
+    ) -> Result<(), QueueError> {
+        let mut buffer = IoVec::new();
+        for (address, len) in request.writable_segments {
             for slice in memory.get_slices(address, len, Permissions::Write)? {
-                room.push(slice?);
+                buffer.push(slice?);
             }
         }
-        self.complete(memory, request.head, room.write(answer))
+        self.complete(memory, request.head, buffer.write(reply))
     }
 
+    /// Adds a request to the used ring.
     pub fn complete<M: GuestMemory>(
         &mut self,
         memory: &M,
         head: u16,
         written: usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), QueueError> {
         self.has_completions = true;
         // virtio-queue ends a chain before its length overflows 32 bits.
         Ok(self.ring.add_used(memory, head, written as u32)?)
     }
 
-    /// Whether the driver wants to hear of the completions since the last call.
+    /// Whether the requests completed since the last call need an interrupt.
     pub fn take_interrupt<M: GuestMemory>(&mut self, memory: &M) -> bool {
         std::mem::take(&mut self.has_completions)
             && self.ring.needs_notification(memory).unwrap_or(true)
     }
 }
 
-/// Reads each descriptor once, so the guest cannot change a chain after it has been checked.
-fn gather<'m, M: GuestMemory>(
+/// Reads each descriptor only once, so the guest cannot change a chain after it has been validated.
+fn read_chain<'m, M: GuestMemory>(
     memory: &'m M,
     chain: DescriptorChain<&M>,
-    room: &mut Vec<(GuestAddress, usize)>,
-) -> Result<Request<'m, M>, Fault> {
-    room.clear();
+    writable_segments: &mut Vec<(GuestAddress, usize)>,
+) -> Result<Request<'m, M>, QueueError> {
+    writable_segments.clear();
     let head = chain.head_index();
-    let mut request = Request { head, readable: Buffers::new(), writable: Buffers::new() };
+    let mut request = Request { head, readable: IoVec::new(), writable: IoVec::new() };
     for descriptor in chain.take(MAX_SEGMENTS) {
         let (buffers, access) = if descriptor.is_write_only() {
-            room.push((descriptor.addr(), descriptor.len() as usize));
+            writable_segments.push((descriptor.addr(), descriptor.len() as usize));
             (&mut request.writable, Permissions::Write)
         } else {
             (&mut request.readable, Permissions::Read)
@@ -141,5 +143,5 @@ fn gather<'m, M: GuestMemory>(
             return Ok(request);
         }
     }
-    Err(Fault::Driver("a descriptor chain is broken, circular or too long"))
+    Err(QueueError::Driver("a descriptor chain is broken, circular or too long"))
 }

@@ -1,16 +1,16 @@
-//! An error here is only ever shown, so it is a sentence.
+//! Errors. The init only ever prints them or sends them to the host, so they are plain strings.
 
 use std::fmt::Display;
 
 pub type Result<T> = std::result::Result<T, String>;
 
-pub trait Doing<T> {
+pub trait Context<T> {
     /// Names the step that failed.
-    fn doing(self, step: impl Display) -> Result<T>;
+    fn context(self, step: impl Display) -> Result<T>;
 }
 
-impl<T, E: Display> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, step: impl Display) -> Result<T> {
+impl<T, E: Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, step: impl Display) -> Result<T> {
         self.map_err(|error| format!("cannot {step}: {error}"))
     }
 }

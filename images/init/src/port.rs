@@ -1,4 +1,4 @@
-//! The virtio console port that leads to ptvmm.
+//! The virtio-console port to ptvmm, and the dispatch of incoming messages to threads.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -11,12 +11,13 @@ use protocol::{Stream, ToGuest, ToHost};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketType};
 
-use crate::error::{Doing, Result};
+use crate::error::{Context, Result};
 
 const PORTS: &str = "/sys/class/virtio-ports";
 const KERNEL_EVENT_GROUP: u32 = 1;
 
-/// The driver learns of ports and their names some time after it loads, and raises a uevent for each.
+/// Waits for the port. The driver learns of ports some time after it loads, and sends a uevent for
+/// each.
 pub struct PortWatcher {
     events: OwnedFd,
 }
@@ -32,21 +33,21 @@ impl PortWatcher {
             rustix::net::bind(&events, &SocketAddrNetlink::new(0, KERNEL_EVENT_GROUP))?;
             rustix::io::Result::Ok(Self { events })
         };
-        listen().doing("listen for uevents (CONFIG_NET)")
+        listen().context("listen for uevents (CONFIG_NET)")
     }
 
     pub fn open(self) -> Result<Port> {
-        crate::options::require_port()?;
+        crate::setup::drivers::require_port()?;
         let device = loop {
             if let Some(device) = find_device() {
                 break device;
             }
-            // Any event, or a report of lost ones, is a reason to look again.
+            // Look again after any uevent, or after an error that reports lost ones.
             let _ = rustix::io::read(&self.events, &mut [0]);
         };
         let file = File::options().read(true).write(true).open(&device);
-        let (sending, closed_outputs, subscribers) = Default::default();
-        Ok(Port { file: file.doing("open the port")?, sending, closed_outputs, subscribers })
+        let (send_lock, closed_outputs, subscribers) = Default::default();
+        Ok(Port { file: file.context("open the port")?, send_lock, closed_outputs, subscribers })
     }
 }
 
@@ -58,7 +59,7 @@ fn find_device() -> Option<PathBuf> {
     Some(Path::new("/dev").join(port.file_name()))
 }
 
-/// Who a message is for.
+/// Which thread a message from the host is for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     /// The start, and powering off.
@@ -73,18 +74,18 @@ pub enum Topic {
 
 pub struct Port {
     file: File,
-    sending: Mutex<()>,
+    send_lock: Mutex<()>,
     closed_outputs: Mutex<Vec<Stream>>,
     subscribers: Mutex<BTreeMap<Topic, Sender<ToGuest>>>,
 }
 
 impl Port {
     pub fn send(&self, message: &ToHost) -> Result<()> {
-        let _whole_frames = self.sending.lock();
-        protocol::send(&self.file, message).doing("write to the host")
+        let _guard = self.send_lock.lock();
+        protocol::send(&self.file, message).context("write to the host")
     }
 
-    /// Whether anybody still reads the stream.
+    /// Sends output, and returns whether the host still has a reader for the stream.
     pub fn send_output(&self, stream: Stream, bytes: &[u8]) -> bool {
         let is_closed = self.closed_outputs.lock().contains(&stream);
         !is_closed && self.send(&ToHost::Output(stream, bytes.into())).is_ok()
@@ -96,7 +97,8 @@ impl Port {
         receiver
     }
 
-    /// Hands each message to its subscriber, and waits for none. They all hear when the port fails.
+    /// Forwards each message to its subscriber without blocking. If the port fails, closes all
+    /// their channels.
     pub fn dispatch(&self) {
         while let Ok(message) = self.receive() {
             use ToGuest::*;
@@ -117,8 +119,8 @@ impl Port {
         self.subscribers.lock().clear();
     }
 
-    /// For one thread at a time.
+    /// Reads one message. Only one thread may do so at a time.
     pub fn receive(&self) -> Result<ToGuest> {
-        protocol::receive(&self.file).doing("read from the host")
+        protocol::receive(&self.file).context("read from the host")
     }
 }

@@ -1,4 +1,4 @@
-//! Whatever a driver can do to a virtio device: registers, descriptors and requests.
+//! Fuzzes the virtio devices with arbitrary register accesses, descriptors and requests.
 
 #[allow(dead_code, reason = "the devices' own tests use the rest")]
 #[path = "../../../devices/virtio/src/tests/driver.rs"]
@@ -34,8 +34,8 @@ enum Action<'a> {
     Config { register: u8, size: u8, value: u32 },
     Register { offset: u16, size: u8, value: u64 },
     Chain { queue: u8, head: u8, address: u64, shift: u8, len: u32, flags: u8, next: u8 },
-    Request { queue: u8, room: u16, bytes: &'a [u8] },
-    Fuse { opcode: u8, node: u8, room: u16, arguments: &'a [u8] },
+    Request { queue: u8, reply_len: u16, bytes: &'a [u8] },
+    Fuse { opcode: u8, nodeid: u8, reply_len: u16, arguments: &'a [u8] },
     FromHost(&'a [u8]),
 }
 
@@ -65,15 +65,15 @@ fn start(device: Device, directory: &Path, socket: UnixStream) -> Driver {
 }
 
 pub fn run(bytes: &[u8]) -> bool {
-    let (mut input, directory, (mut ours, theirs)) =
+    let (mut input, directory, (mut host_end, device_end)) =
         (Unstructured::new(bytes), scratch(), UnixStream::pair().unwrap());
     let (Ok(device), outside) = (input.arbitrary(), directory.path().join("outside")) else {
         return false;
     };
-    fs::write(&outside, OUTSIDE).and_then(|()| ours.set_nonblocking(true)).unwrap();
-    let mut driver = start(device, directory.path(), theirs);
-    // Abuse may move the registers, so the doorbells are looked up once.
-    let (queues, doorbells) = (driver.rings.len(), driver.structure(2));
+    fs::write(&outside, OUTSIDE).and_then(|()| host_end.set_nonblocking(true)).unwrap();
+    let mut driver = start(device, directory.path(), device_end);
+    // The input may move the BAR, so the notification address is looked up only once.
+    let (queues, notify_base) = (driver.rings.len(), driver.structure_address(2));
     for _ in 0..MAX_ACTIONS {
         let Some(action) = (!input.is_empty()).then(|| input.arbitrary().ok()).flatten() else {
             break;
@@ -92,31 +92,37 @@ pub fn run(bytes: &[u8]) -> bool {
                     (usize::from(queue) % queues, address >> (shift % 64), len >> (shift % 32));
                 let descriptor =
                     Descriptor { address, len, flags: flags.into(), next: next.into() };
-                driver
-                    .poke(driver.rings[queue].table + 16 * u64::from(head), descriptor.as_bytes());
-                driver.offer_head(queue, head.into());
+                driver.write_guest(
+                    driver.rings[queue].table + 16 * u64::from(head),
+                    descriptor.as_bytes(),
+                );
+                driver.add_available(queue, head.into());
             }
-            Action::Request { queue, room, bytes } => {
-                driver.offer(
+            Action::Request { queue, reply_len, bytes } => {
+                driver.add_request(
                     usize::from(queue) % queues,
                     bytes,
-                    usize::from(room) + usize::from(bytes.is_empty()),
+                    usize::from(reply_len) + usize::from(bytes.is_empty()),
                 );
             }
-            Action::Fuse { opcode, node, room, arguments } => {
+            Action::Fuse { opcode, nodeid, reply_len, arguments } => {
                 let header = InHeader {
                     len: (size_of::<InHeader>() + arguments.len()) as u32,
                     opcode: (opcode % 64).into(),
                     unique: 1,
-                    node: (node % 8).into(),
+                    nodeid: (nodeid % 8).into(),
                     ..<_>::default()
                 };
-                driver.offer(queues - 1, &[header.as_bytes(), arguments].concat(), room.into());
+                driver.add_request(
+                    queues - 1,
+                    &[header.as_bytes(), arguments].concat(),
+                    reply_len.into(),
+                );
             }
-            Action::FromHost(bytes) => _ = ours.write(bytes),
+            Action::FromHost(bytes) => _ = host_end.write(bytes),
         }
-        (0..queues as u64).for_each(|queue| driver.store(doorbells + 4 * queue, 2, queue));
-        driver.settle();
+        (0..queues as u64).for_each(|queue| driver.store(notify_base + 4 * queue, 2, queue));
+        driver.run_until_idle();
     }
     assert_eq!(fs::read(outside).unwrap(), OUTSIDE);
     !driver.interrupts().is_empty()

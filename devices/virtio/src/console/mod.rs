@@ -12,17 +12,18 @@ use vm_memory::GuestMemory;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::port::Port;
-use crate::device::{Description, Device};
-use crate::queue::{Fault, Queue};
+use crate::device::{DeviceInfo, VirtioDevice};
+use crate::pci::class;
+use crate::queue::{Queue, QueueError};
 use crate::{Error, is_printable};
 
 pub const MAX_PORTS: usize = 31;
 const MAX_NAME_LEN: usize = 255;
 
-/// Linux gives every receive descriptor a page as it boots, so more would cost time and memory.
+/// Linux allocates a page for every receive descriptor at boot, so a larger queue costs time and
+/// memory.
 const QUEUE_SIZE: u16 = 64;
 
-const CLASS_OTHER_COMMUNICATION: u32 = 0x07_80_00;
 const FEATURE_MULTIPORT: u64 = 1 << 1;
 
 const CONTROL_RECEIVE: usize = 2;
@@ -43,18 +44,19 @@ struct Control {
     value: u16,
 }
 
-/// A set of lossless byte streams between the guest and sockets on the host.
+/// A multiport console. Each port is a lossless byte stream between the guest and a host socket.
 ///
-/// Linux lists the ports with their names in `/sys/class/virtio-ports`; one whose name shows there
-/// is connected. Data from the host waits in the socket until the guest has the port open.
+/// Linux lists the ports in `/sys/class/virtio-ports`. A port is connected by the time its name
+/// appears there. Data from the host stays in the socket until the guest opens the port.
 ///
-/// A port cannot be half closed. The guest reads the end of the stream once the host has closed
-/// its end of the socket in both directions; the host reads it after [`crate::PciBus::drain`].
+/// A port cannot be half closed. The guest sees end of file once the host has closed its socket in
+/// both directions. The host sees it after [`crate::PciBus::drain`].
 #[derive(Default)]
 pub struct Console {
     ports: Vec<Port>,
-    /// Control messages that wait for a buffer. None is here twice, which bounds them.
-    announcements: VecDeque<Control>,
+    /// Control messages that wait for a receive buffer. Duplicates are dropped, which bounds the
+    /// queue.
+    pending_control: VecDeque<Control>,
 }
 
 impl Console {
@@ -63,7 +65,7 @@ impl Console {
         Self::default()
     }
 
-    /// Adds a port, numbered from 0, that talks to whoever holds the other end of `socket`.
+    /// Adds a port that is backed by `socket`. Ports are numbered from 0.
     pub fn add_port(&mut self, name: &str, socket: UnixStream) -> Result<(), Error> {
         if !is_printable(name, MAX_NAME_LEN) || self.ports.iter().any(|port| port.name == name) {
             return Err(Error::PortName(name.into()));
@@ -78,42 +80,50 @@ impl Console {
         Ok(())
     }
 
-    fn announce(&mut self, port: usize, event: u16, value: bool) {
+    fn queue_control(&mut self, port: usize, event: u16, value: bool) {
         let message = Control { port: port as u32, event, value: value.into() };
-        if !self.announcements.contains(&message) {
-            self.announcements.push_back(message);
+        if !self.pending_control.contains(&message) {
+            self.pending_control.push_back(message);
         }
     }
 
-    fn obey(&mut self, Control { port: index, event, value }: Control) {
+    fn handle_control(&mut self, Control { port: index, event, value }: Control) {
         let index = index as usize;
         match (event, value, self.ports.get_mut(index)) {
             (DEVICE_READY, 1, _) => {
-                (0..self.ports.len()).for_each(|index| self.announce(index, DEVICE_ADD, true));
+                (0..self.ports.len()).for_each(|index| self.queue_control(index, DEVICE_ADD, true));
             }
             (PORT_READY, 1, Some(port)) => {
-                // In this order, a program that finds the name cannot read a false end of file.
+                // PORT_OPEN goes first, or a program that finds the name could read a false EOF.
                 port.connect();
-                self.announce(index, PORT_OPEN, true);
-                self.announce(index, PORT_NAME, true);
+                self.queue_control(index, PORT_OPEN, true);
+                self.queue_control(index, PORT_NAME, true);
             }
             (PORT_OPEN, _, Some(port)) => port.is_open_in_guest = value != 0,
             _ => {}
         }
     }
 
-    fn take_orders<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+    fn process_control_tx<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        queue: &mut Queue,
+    ) -> Result<(), QueueError> {
         while let Some(mut request) = queue.pop(memory)? {
-            if let Some(message) = request.readable.read_value() {
-                self.obey(message);
+            if let Some(message) = request.readable.read_obj() {
+                self.handle_control(message);
             }
             queue.complete(memory, request.head, 0)?;
         }
         Ok(())
     }
 
-    fn publish<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
-        while let Some(&message) = self.announcements.front()
+    fn process_control_rx<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        queue: &mut Queue,
+    ) -> Result<(), QueueError> {
+        while let Some(&message) = self.pending_control.front()
             && let Some(mut request) = queue.pop(memory)?
         {
             let mut written = request.writable.write(message.as_bytes());
@@ -122,7 +132,7 @@ impl Console {
                     request.writable.write(self.ports[message.port as usize].name.as_bytes());
             }
             queue.complete(memory, request.head, written)?;
-            self.announcements.pop_front();
+            self.pending_control.pop_front();
         }
         Ok(())
     }
@@ -137,49 +147,49 @@ fn transmit_queue(port: usize) -> usize {
     receive_queue(port) + 1
 }
 
-impl<M: GuestMemory> Device<M> for Console {
-    fn describe(&self) -> Description {
+impl<M: GuestMemory> VirtioDevice<M> for Console {
+    fn info(&self) -> DeviceInfo {
         // The driver sets up the queues of port 0 even if there is no such port.
         let ports = self.ports.len().max(1);
         let (columns_and_rows, emergency_write) = (0, 0);
-        Description {
+        DeviceInfo {
             id: VIRTIO_ID_CONSOLE,
-            class: CLASS_OTHER_COMMUNICATION,
+            class: class::OTHER_COMMUNICATION,
             features: FEATURE_MULTIPORT,
             queue_sizes: vec![QUEUE_SIZE; 2 * ports + 2],
             config: [columns_and_rows, ports as u32, emergency_write].as_bytes().to_vec(),
         }
     }
 
-    fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault> {
-        self.take_orders(memory, &mut queues[CONTROL_TRANSMIT])?;
+    fn process_queues(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), QueueError> {
+        self.process_control_tx(memory, &mut queues[CONTROL_TRANSMIT])?;
         for index in 0..self.ports.len() {
             let port = &mut self.ports[index];
             port.transmit(memory, &mut queues[transmit_queue(index)])?;
             port.receive(memory, &mut queues[receive_queue(index)])?;
             if port.take_hang_up() {
-                self.announce(index, PORT_OPEN, false);
+                self.queue_control(index, PORT_OPEN, false);
             }
         }
-        self.publish(memory, &mut queues[CONTROL_RECEIVE])
+        self.process_control_rx(memory, &mut queues[CONTROL_RECEIVE])
     }
 
     fn reset(&mut self, memory: &M, queues: &mut [Queue]) {
-        self.announcements.clear();
+        self.pending_control.clear();
         for (index, port) in self.ports.iter_mut().enumerate() {
             port.disconnect(memory, &mut queues[transmit_queue(index)]);
         }
     }
 
-    fn sources(&self) -> Vec<BorrowedFd<'_>> {
+    fn event_fds(&self) -> Vec<BorrowedFd<'_>> {
         self.ports.iter().map(Port::as_fd).collect()
     }
 
-    fn source_changed(&mut self, index: usize) {
+    fn handle_fd_event(&mut self, index: usize) {
         self.ports[index].socket_changed();
     }
 
-    /// Feeds all sockets at once, so the order in which the host reads them does not matter.
+    /// Writes to all sockets in turn, so the host may read them in any order.
     fn drain(&mut self, memory: &M, queues: &mut [Queue]) {
         self.reset(memory, queues);
         let mut unfinished: Vec<_> = self.ports.iter_mut().collect();
@@ -190,7 +200,7 @@ impl<M: GuestMemory> Device<M> for Console {
             }
             let mut sockets: Vec<_> =
                 unfinished.iter().map(|port| PollFd::new(&**port, PollFlags::OUT)).collect();
-            // After a failed wait, such as an interrupted one, the next round tries again.
+            // If this fails, as with EINTR, the next iteration retries.
             _ = poll(&mut sockets, None);
         }
     }

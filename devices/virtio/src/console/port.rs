@@ -1,4 +1,4 @@
-//! One port: the flow of bytes between two queues and a socket.
+//! One console port: moves bytes between its two queues and its socket.
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -10,30 +10,30 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 use vm_memory::GuestMemory;
 
-use crate::queue::{Fault, Queue};
+use crate::queue::{Queue, QueueError};
 
-/// The most that is kept of a guest's output when its queue goes away. A full queue of Linux's
-/// writes, which are at most 32 KiB each, is a quarter of this.
+/// The most output that is buffered when the transmit queue is reset. Linux writes at most 32 KiB
+/// per request, so a full queue is a quarter of this.
 const MAX_BACKLOG: usize = 8 << 20;
 
 pub struct Port {
     pub name: String,
-    /// Linux throws away what arrives for a port that nobody has open.
+    /// Linux discards input for a port that no process has open.
     pub is_open_in_guest: bool,
     socket: UnixStream,
-    /// The guest's output that has left the queue but does not fit in the socket.
+    /// Output that has been popped from the queue but does not fit in the socket yet.
     backlog: VecDeque<u8>,
-    input: Input,
-    /// Whether the guest was last told that the host is there.
+    input: InputState,
+    /// Whether the last PORT_OPEN sent to the guest said that the host is connected.
     is_connected: bool,
 }
 
-/// What is known of the socket's receiving side.
+/// The state of the socket's receiving side.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Input {
+enum InputState {
     MayHaveData,
     Empty,
-    /// The peer is gone, and the guest has all that it sent.
+    /// The peer has closed the socket, and all its data has been delivered.
     Ended,
 }
 
@@ -44,7 +44,7 @@ impl Port {
             is_open_in_guest: false,
             socket,
             backlog: VecDeque::new(),
-            input: Input::MayHaveData,
+            input: InputState::MayHaveData,
             is_connected: false,
         }
     }
@@ -53,7 +53,7 @@ impl Port {
         self.is_connected = true;
     }
 
-    /// Keeps the output that is still in `queue`: the guest's `write` has long since returned.
+    /// Saves the output that is still in `queue`, since the guest's `write` has already returned.
     pub fn disconnect<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) {
         while let Ok(true) = self.take_output(memory, queue) {}
         self.flush();
@@ -62,45 +62,53 @@ impl Port {
     }
 
     pub fn socket_changed(&mut self) {
-        self.input = Input::MayHaveData;
+        self.input = InputState::MayHaveData;
         self.flush();
     }
 
-    /// Whether the guest must now be told that the host has gone.
+    /// Returns true once, when the guest must be told that the host has disconnected.
     pub fn take_hang_up(&mut self) -> bool {
-        self.input == Input::Ended && std::mem::take(&mut self.is_connected)
+        self.input == InputState::Ended && std::mem::take(&mut self.is_connected)
     }
 
-    /// Moves the guest's output on for as long as the socket takes it.
-    pub fn transmit<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+    /// Sends the guest's output until the queue is empty or the socket is full.
+    pub fn transmit<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        queue: &mut Queue,
+    ) -> Result<(), QueueError> {
         while self.backlog.is_empty() && self.take_output(memory, queue)? {
             self.flush();
         }
         Ok(())
     }
 
-    /// Moves the host's data on for as long as the guest has buffers for it.
-    pub fn receive<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+    /// Delivers the host's input until the socket or the queue is empty.
+    pub fn receive<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        queue: &mut Queue,
+    ) -> Result<(), QueueError> {
         while self.is_open_in_guest
-            && self.input == Input::MayHaveData
+            && self.input == InputState::MayHaveData
             && let Some(mut request) = queue.pop(memory)?
         {
             if request.writable.len() == 0 {
-                return Err(Fault::Driver("a console's receive buffer has no room"));
+                return Err(QueueError::Driver("a console's receive buffer has no room"));
             }
-            match request.writable.fill_from(&self.socket, None) {
+            match request.writable.read_from_fd(&self.socket, None) {
                 Ok(count @ 1..) => queue.complete(memory, request.head, count)?,
                 outcome => {
-                    queue.put_back();
+                    queue.undo_pop();
                     let has_ended = outcome != Err(Errno::AGAIN) && self.peer_is_gone();
-                    self.input = if has_ended { Input::Ended } else { Input::Empty };
+                    self.input = if has_ended { InputState::Ended } else { InputState::Empty };
                 }
             }
         }
         Ok(())
     }
 
-    /// Ends the stream if the whole backlog can be sent now.
+    /// Flushes the backlog. If that empties it, shuts the socket down and returns true.
     pub fn try_finish(&mut self) -> bool {
         self.flush();
         if self.backlog.is_empty() {
@@ -115,10 +123,10 @@ impl Port {
         &mut self,
         memory: &M,
         queue: &mut Queue,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, QueueError> {
         let Some(mut request) = queue.pop(memory)? else { return Ok(false) };
         if self.backlog.len() + request.readable.len() > MAX_BACKLOG {
-            return Err(Fault::Driver("a console's transmit buffer is too large"));
+            return Err(QueueError::Driver("a console's transmit buffer is too large"));
         }
         let mut bytes = vec![0; request.readable.len()];
         request.readable.read(&mut bytes);
@@ -127,20 +135,21 @@ impl Port {
         Ok(true)
     }
 
-    /// Leaves a backlog only if the socket is full, so that an event will follow.
+    /// Sends the backlog. Some remains only if the socket is full, so an event will follow.
     fn flush(&mut self) {
         while !self.backlog.is_empty() {
             match send(&self.socket, self.backlog.as_slices().0, SendFlags::NOSIGNAL) {
                 Ok(count) => _ = self.backlog.drain(..count),
                 Err(Errno::AGAIN) => return,
                 Err(Errno::INTR) => {}
-                // Nobody is left to read it.
+                // The peer has closed the socket.
                 Err(_) => self.backlog.clear(),
             }
         }
     }
 
-    /// A peer that has only stopped writing is not gone: Linux would block the guest's writes too.
+    /// Whether the peer has closed both directions. A half close is not reported to the guest,
+    /// because Linux would then block the guest's writes too.
     fn peer_is_gone(&self) -> bool {
         let mut socket = [PollFd::new(&self.socket, PollFlags::empty())];
         poll(&mut socket, Some(&Timespec::default())).is_ok()

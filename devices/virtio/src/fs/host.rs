@@ -1,19 +1,22 @@
-//! The few ways in which the server reaches host files. None follows a symbolic link.
+//! Access to the host's files. Nothing here follows a symbolic link, so the guest cannot leave the
+//! share.
 
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::error::last_errno;
+
 pub const MAX_NAME_LEN: usize = 255;
 
-/// File systems whose files are controls of the host's kernel, or windows on its processes.
-const KERNEL_FILE_SYSTEMS: [u32; 17] = [
+/// The magic numbers of pseudo file systems, whose files control the host's kernel or expose its
+/// processes.
+const PSEUDO_FS_MAGICS: [u32; 17] = [
     0x0000_9FA0, // proc
     0x6265_6572, // sysfs
     0x0000_1CD1, // devpts
@@ -33,7 +36,7 @@ const KERNEL_FILE_SYSTEMS: [u32; 17] = [
     0x1980_0202, // mqueue
 ];
 
-/// One step down from a directory: not empty, not `.` or `..`, and without a slash.
+/// A single path component: not empty, not `.` or `..`, and without a slash.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(CString);
 
@@ -52,18 +55,18 @@ impl Name {
     }
 }
 
-/// What tells one file from another. The mount counts, because the guest cannot have one
-/// directory in two places, as a bind mount would put it.
+/// Identifies a host file. The mount is part of it, because a bind mount shows one directory at two
+/// paths, and the guest's kernel does not allow that of one inode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Identity {
+pub struct FileId {
     pub device: u64,
     mount: u64,
     pub inode: u64,
-    /// The type bits of the mode. An inode's number can come back as another type of file.
+    /// The file type. An inode number may be reused for a file of another type.
     kind: u32,
 }
 
-impl Identity {
+impl FileId {
     pub fn of(status: &Statx) -> Self {
         Self {
             device: fs::makedev(status.stx_dev_major, status.stx_dev_minor),
@@ -78,33 +81,34 @@ impl Identity {
     }
 }
 
-/// Opens a file only to refer to it, which has no effect on a FIFO or a device.
+/// Opens with `O_PATH`, which has no side effects on a FIFO or a device.
 pub fn open_path(directory: impl AsFd, name: &Name) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     fs::openat(directory, name.as_c_str(), flags, Mode::empty())
 }
 
-/// A path to the very file that `file` refers to, for the calls that refuse `O_PATH` descriptors.
-/// If that is a symbolic link, the path ends at the link.
-pub fn path_of(file: impl AsFd) -> String {
+/// The `/proc/self/fd` path of `file`, for system calls that reject `O_PATH` descriptors. If the
+/// file is a symbolic link, the path resolves to the link itself.
+pub fn proc_path(file: impl AsFd) -> String {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
 }
 
-/// Where the host has `file` now, for a message.
-pub fn name_of(file: impl AsFd) -> PathBuf {
-    std::fs::read_link(path_of(file)).unwrap_or_else(|_| "a file on a share".into())
+/// The current host path of `file`, for error messages.
+pub fn display_path(file: impl AsFd) -> PathBuf {
+    std::fs::read_link(proc_path(file)).unwrap_or_else(|_| "a file on a share".into())
 }
 
-/// Opens a file whose type has been checked. It does not wait for a lease to be given up.
+/// Opens `file` again with other flags. The caller must have checked its type. `O_NONBLOCK` avoids
+/// waiting for a lease to break.
 pub fn reopen(file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    fs::open(path_of(file), flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())
+    fs::open(proc_path(file), flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())
 }
 
-pub fn status(file: impl AsFd) -> Result<Statx> {
+pub fn stat(file: impl AsFd) -> Result<Statx> {
     statx(file, c"", AtFlags::EMPTY_PATH)
 }
 
-pub fn status_at(directory: impl AsFd, name: &Name) -> Result<Statx> {
+pub fn stat_at(directory: impl AsFd, name: &Name) -> Result<Statx> {
     statx(directory, name.as_c_str(), AtFlags::empty())
 }
 
@@ -113,14 +117,15 @@ fn statx(directory: impl AsFd, name: &CStr, flags: AtFlags) -> Result<Statx> {
     fs::statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)
 }
 
-/// Recognises the file systems that the guest must not see into.
-pub struct KernelFiles {
-    /// `statfs` reports devtmpfs as tmpfs, so it goes by its device number. There is only one.
+/// Recognises the pseudo file systems, which are hidden from the guest.
+pub struct PseudoFilesystems {
+    /// `statfs` reports devtmpfs as tmpfs, so it is recognised by its device number. Linux has only
+    /// one instance.
     devtmpfs: Option<u64>,
 }
 
-impl KernelFiles {
-    pub fn find() -> io::Result<Self> {
+impl PseudoFilesystems {
+    pub fn detect() -> io::Result<Self> {
         let mounts = std::fs::read("/proc/self/mountinfo")?;
         let devtmpfs = String::from_utf8_lossy(&mounts).lines().find_map(|line| {
             let (mount, _) = line.split_once(" - devtmpfs ")?;
@@ -130,36 +135,21 @@ impl KernelFiles {
         Ok(Self { devtmpfs })
     }
 
-    pub fn contains(&self, file: impl AsFd, identity: Identity) -> Result<bool> {
-        Ok(self.devtmpfs == Some(identity.device)
-            || KERNEL_FILE_SYSTEMS.contains(&(fs::fstatfs(file)?.f_type as u32)))
+    pub fn contains(&self, file: impl AsFd, file_id: FileId) -> Result<bool> {
+        Ok(self.devtmpfs == Some(file_id.device)
+            || PSEUDO_FS_MAGICS.contains(&(fs::fstatfs(file)?.f_type as u32)))
     }
 }
 
-/// Raises the soft limit on descriptors to the hard one, if the host lets us.
+/// Raises the soft `RLIMIT_NOFILE` to the hard limit, if the host permits.
 pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// The right to hold one descriptor for as long as the guest likes. All shares together get half
-/// of the process's limit, so a guest cannot starve the VMM.
-pub struct Permit(());
-
-static PERMITS: AtomicU64 = AtomicU64::new(0);
-
-impl Permit {
-    pub fn take() -> Result<Self> {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
-        PERMITS
-            .fetch_update(Relaxed, Relaxed, |taken| (taken < limit).then_some(taken + 1))
-            .map(|_| Self(()))
-            .map_err(|_| Errno::NFILE)
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        PERMITS.fetch_sub(1, Relaxed);
-    }
+/// Closes `file` and returns the result, which dropping it would discard.
+#[allow(unsafe_code, reason = "rustix has no safe `close` that reports errors")]
+pub fn close(file: OwnedFd) -> Result<()> {
+    // SAFETY: `into_raw_fd` gives up ownership, so the descriptor is closed only here.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 { Ok(()) } else { Err(last_errno()) }
 }

@@ -1,4 +1,4 @@
-//! Takes FUSE requests apart, and puts the replies together.
+//! Decodes FUSE requests, dispatches them, and encodes the replies.
 
 use std::ffi::{CStr, CString};
 
@@ -9,216 +9,223 @@ use rustix::io::{Errno, Result};
 use vm_memory::bitmap::BitmapSlice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::agent::Agent;
-use super::changes::Maker;
+use super::cache::agent::Agent;
 use super::host::Name;
-use super::listing::Detail;
-use super::locks::Request;
-use super::nodes::{NodeId, Place};
-use super::share::{Caching, Share};
-use super::waiting::{Job, Later, Waiting};
-use super::xattr;
-use crate::buffers::Buffers;
+use super::inode::store::{Dentry, NodeId};
+use super::lock::LockRequest;
+use super::lock::wait_queue::{LockOperation, Pending, WaitQueue};
+use super::passthrough::namei::Credentials;
+use super::passthrough::readdir::ReaddirKind;
+use super::passthrough::xattr;
+use super::passthrough::{CachePolicy, PassthroughFs};
+use crate::iovec::IoVec;
 
-/// The most that Linux will put in one request.
+/// The most pages that Linux puts in one request.
 const MAX_PAGES: u16 = 256;
 const MAX_TRANSFER: u32 = MAX_PAGES as u32 * 4096;
 
-/// Arguments other than data are at most a name and a path.
+/// The strings in a request are at most a name and a path.
 const MAX_ARGUMENTS: usize = 8192;
 
-pub enum Served {
-    /// With a reply of this length.
-    Now(usize),
-    Later(Later),
+pub enum Reply {
+    /// The request is complete, with a reply of this length.
+    Done(usize),
+    /// The request goes on the wait queue.
+    Pending(Pending),
 }
 
-pub fn serve<B: BitmapSlice>(
-    share: &mut Share,
-    waiting: &mut Waiting,
-    mut request: Buffers<'_, B>,
-    mut reply: Buffers<'_, B>,
-) -> Served {
-    let Some(header) = request.read_value::<InHeader>() else { return Served::Now(0) };
+/// Handles one request.
+pub fn handle_request<B: BitmapSlice>(
+    share: &mut PassthroughFs,
+    wait_queue: &mut WaitQueue,
+    mut request: IoVec<'_, B>,
+    mut reply: IoVec<'_, B>,
+) -> Reply {
+    let Some(header) = request.read_obj::<InHeader>() else { return Reply::Done(0) };
     let mut reply_header = reply.split_off_front(size_of::<OutHeader>());
-    let served = match (header.len as usize).checked_sub(size_of::<InHeader>()) {
+    let dispatched = match (header.len as usize).checked_sub(size_of::<InHeader>()) {
         Some(len) if len <= request.len() => {
-            Call { header, input: request.split_off_front(len), output: reply }
-                .start(share, waiting)
+            FuseRequest { header, input: request.split_off_front(len), output: reply }
+                .dispatch(share, wait_queue)
         }
         _ => Err(Errno::INVAL),
     };
-    let outcome = match served {
-        Ok(Served::Now(len)) => Ok(len),
-        Ok(later) => return later,
+    let outcome = match dispatched {
+        Ok(Reply::Done(len)) => Ok(len),
+        Ok(pending) => return pending,
         Err(error) => Err(error),
     };
     let len = outcome.unwrap_or(0);
-    let out = OutHeader {
-        len: (size_of::<OutHeader>() + len) as u32,
-        error: outcome.map_or_else(|error| -error.raw_os_error(), |_| 0),
-        unique: header.unique,
-    };
-    // Requests that take no reply, such as FORGET, come with no room for one.
-    Served::Now(reply_header.write(out.as_bytes()) + len)
+    let out = OutHeader::new(header.unique, outcome.err().map_or(0, Errno::raw_os_error), len);
+    // Requests without a reply, such as FORGET, have no writable buffer, so this writes nothing.
+    Reply::Done(reply_header.write(out.as_bytes()) + len)
 }
 
-struct Call<'i, 'o, B> {
+/// A request in progress: its header, its remaining arguments, and the buffer for the reply's
+/// payload.
+struct FuseRequest<'i, 'o, B> {
     header: InHeader,
-    input: Buffers<'i, B>,
-    output: Buffers<'o, B>,
+    input: IoVec<'i, B>,
+    output: IoVec<'o, B>,
 }
 
-impl<B: BitmapSlice> Call<'_, '_, B> {
-    /// Takes the requests that may have to wait.
-    fn start(mut self, share: &mut Share, waiting: &mut Waiting) -> Result<Served> {
-        let InHeader { node, opcode, unique, thread, .. } = self.header;
-        let job = match opcode {
-            SETLK | SETLKW => Job::Lock {
-                request: Request::new(node, self.argument()?)?,
+impl<B: BitmapSlice> FuseRequest<'_, '_, B> {
+    /// Handles the requests that may have to wait, and passes the others on.
+    fn dispatch(mut self, share: &mut PassthroughFs, wait_queue: &mut WaitQueue) -> Result<Reply> {
+        let InHeader { nodeid, opcode, unique, pid, .. } = self.header;
+        let operation = match opcode {
+            SETLK | SETLKW => LockOperation::Lock {
+                request: LockRequest::new(nodeid, self.argument()?)?,
                 may_block: opcode == SETLKW,
             },
-            FLUSH if share.caching == Caching::CloseToOpen => {
-                Job::Flush { node, owner: self.argument::<FlushIn>()?.lock_owner }
+            FLUSH if share.cache_policy == CachePolicy::CloseToOpen => {
+                LockOperation::Flush { nodeid, owner: self.argument::<FlushIn>()?.lock_owner }
             }
-            RELEASE => Job::Release { node, handle: self.argument::<u64>()?.into() },
-            IOCTL if waiting.agent.is_some() => {
-                if self.argument::<IoctlIn>()?.command != agent::NEXT_TASK {
+            RELEASE => LockOperation::Release { nodeid, fh: self.argument::<u64>()?.into() },
+            IOCTL if wait_queue.agent.is_some() => {
+                if self.argument::<IoctlIn>()?.cmd != agent::NEXT_TASK {
                     return Err(Errno::NOTTY);
                 }
                 let message: agent::Message = self.argument()?;
                 if message.kind != agent::answer::FINISHED {
-                    return waiting.hear_agent(message, unique, thread).map(Served::Later);
+                    return wait_queue.handle_agent_ioctl(message, unique, pid).map(Reply::Pending);
                 }
-                share.writes.note_all_written();
-                return self.reply(&IoctlOut::default()).map(Served::Now);
+                share.writes.record_all_written();
+                return self.reply(&IoctlOut::default()).map(Reply::Done);
             }
-            _ => return self.run_with_agent(share, waiting.agent.as_mut()).map(Served::Now),
+            _ => return self.dispatch_agent(share, wait_queue.agent.as_mut()).map(Reply::Done),
         };
-        Ok(waiting.start(share, job, unique, thread)?.map_or(Served::Now(0), Served::Later))
+        Ok(wait_queue.submit(share, operation, unique, pid)?.map_or(Reply::Done(0), Reply::Pending))
     }
 
-    /// Takes the requests that come from the agent, or give it work.
-    fn run_with_agent(mut self, share: &mut Share, agent: Option<&mut Agent>) -> Result<usize> {
-        let InHeader { node, opcode, thread, .. } = self.header;
-        let Some(agent) = agent else { return self.run(share) };
-        match (opcode, agent.is_updating(node, thread)) {
+    /// Handles the requests that come from the agent or create work for it, and passes the others
+    /// on.
+    fn dispatch_agent(
+        mut self,
+        share: &mut PassthroughFs,
+        agent: Option<&mut Agent>,
+    ) -> Result<usize> {
+        let InHeader { nodeid, opcode, pid, .. } = self.header;
+        let Some(agent) = agent else { return self.dispatch_immediate(share) };
+        match (opcode, agent.is_refreshing(nodeid, pid)) {
             // Without `keep_cache`, Linux drops the file's pages.
             (OPEN, true) => self.reply(&OpenOut::default()),
             (SETATTR, true) => {
                 let new = self.argument()?;
-                self.reply(&share.update_view(node, new)?)
+                self.reply(&share.agent_setattr(nodeid, new)?)
             }
-            // A reader, such as `tail -f`, asks once a second.
+            // A reader such as `tail -f` sends this once a second. Refresh its file if that has
+            // changed.
             (GETATTR, false) => {
-                let is_read =
-                    share.descriptors.is_open(node) && !share.descriptors.has_writer(node);
-                if is_read && share.has_changed(node) {
-                    agent.want_update(node);
+                let is_read = share.fds.is_open(nodeid) && !share.fds.has_writer(nodeid);
+                if is_read && share.has_changed(nodeid) {
+                    agent.request_refresh(nodeid);
                 }
-                self.run(share)
+                self.dispatch_immediate(share)
             }
-            _ => self.run(share),
+            _ => self.dispatch_immediate(share),
         }
     }
 
-    /// Returns the length of the output.
-    fn run(mut self, share: &mut Share) -> Result<usize> {
-        let InHeader { node, opcode, thread, .. } = self.header;
+    /// Handles all other requests. Returns the length of the reply's payload.
+    fn dispatch_immediate(mut self, share: &mut PassthroughFs) -> Result<usize> {
+        let InHeader { nodeid, opcode, pid, .. } = self.header;
         match opcode {
             INIT => {
                 share.unmount();
-                let terms = negotiate(self.argument()?, share.caching)?;
-                self.reply(&terms)
+                let out = negotiate(self.argument()?, share.cache_policy)?;
+                self.reply(&out)
             }
             DESTROY => {
                 share.unmount();
                 Ok(0)
             }
             LOOKUP => {
-                let Place { parent, name } = self.place()?;
-                let entry = share.lookup_or_absence(parent, name);
-                if !entry.is_ok_and(|entry| entry.node != 0) {
-                    share.retries.end(thread);
+                let Dentry { parent, name } = self.dentry()?;
+                let entry = share.lookup_or_negative(parent, name);
+                if !entry.is_ok_and(|entry| entry.nodeid != 0) {
+                    share.estale_retries.end(pid);
                 }
                 self.reply(&entry?)
             }
             FORGET => {
-                share.forget(node, self.argument()?);
+                share.forget(nodeid, self.argument()?);
                 Ok(0)
             }
             BATCH_FORGET => {
                 for _ in 0..self.argument::<BatchForgetIn>()?.count.min(MAX_TRANSFER) {
-                    let Forget { node, lookups } = self.argument()?;
-                    share.forget(node, lookups);
+                    let ForgetOne { nodeid, nlookup } = self.argument()?;
+                    share.forget(nodeid, nlookup);
                 }
                 Ok(0)
             }
-            GETATTR => self.reply(&share.attributes(node)?),
-            READLINK => self.reply(&share.read_link(node)?[..]),
-            STATFS => self.reply(&share.statistics(node)?),
+            GETATTR => self.reply(&share.getattr(nodeid)?),
+            READLINK => self.reply(&share.readlink(nodeid)?[..]),
+            STATFS => self.reply(&share.statfs(nodeid)?),
             OPEN => {
                 let args = self.argument()?;
-                self.reply(&share.open(node, args, thread)?)
+                self.reply(&share.open(nodeid, args, pid)?)
             }
-            OPENDIR => self.reply(&share.open_directory(node)?),
+            OPENDIR => self.reply(&share.opendir(nodeid)?),
             GETLK => {
-                let request = Request::new(node, self.argument()?)?;
+                let request = LockRequest::new(nodeid, self.argument()?)?;
                 self.reply(&share.find_lock(request)?)
             }
             GETXATTR => {
                 let (XattrSize { size, .. }, [name]) = (self.argument()?, self.strings()?);
-                self.reply_or_size(size, &share.attribute(node, &name)?)
+                self.reply_or_size(size, &share.getxattr(nodeid, &name)?)
             }
             LISTXATTR => {
                 let XattrSize { size, .. } = self.argument()?;
-                self.reply_or_size(size, &share.attribute_names(node)?)
+                self.reply_or_size(size, &share.listxattr(nodeid)?)
             }
             READ => {
-                let Transfer { offset, size, .. } = self.transfer()?;
-                share.read(node, offset, self.output.split_off_front(size as usize))
+                let ReadWriteIn { offset, size, .. } = self.read_write_in()?;
+                share.read(nodeid, offset, self.output.split_off_front(size as usize))
             }
             READDIR | READDIRPLUS => {
-                let Transfer { offset, size, .. } = self.transfer()?;
-                let room = self.output.len().min(size as usize);
-                let detail = if opcode == READDIR { Detail::Names } else { Detail::Entries };
-                self.reply(&share.list(node, offset, room, detail)?[..])
+                let ReadWriteIn { offset, size, .. } = self.read_write_in()?;
+                let max_size = self.output.len().min(size as usize);
+                let readdir_kind =
+                    if opcode == READDIR { ReaddirKind::Plain } else { ReaddirKind::Plus };
+                self.reply(&share.readdir(nodeid, offset, max_size, readdir_kind)?[..])
             }
             LSEEK => {
-                let seek = self.argument()?;
-                self.reply(&share.seek(node, seek)?)
+                let args = self.argument()?;
+                self.reply(&share.lseek(nodeid, args)?)
             }
-            FSYNC | FSYNCDIR => share.sync(node, self.argument::<FsyncIn>()?.flags).map(|()| 0),
-            // After ENOSYS, Linux's `sync` would no longer wait for the writes that it has begun.
+            FSYNC | FSYNCDIR => share.fsync(nodeid, self.argument::<FsyncIn>()?.flags).map(|()| 0),
+            // ENOSYS would make Linux's `sync` stop waiting for the writeback that it has started.
             SYNCFS => Ok(0),
             // Directories have no handles, and Linux sends no interrupts over virtio.
             RELEASEDIR | INTERRUPT => Ok(0),
             IOCTL => Err(Errno::NOTTY),
             SETATTR | CREATE | MKDIR | MKNOD | SYMLINK | LINK | UNLINK | RMDIR | RENAME
             | RENAME2 | WRITE | FALLOCATE | TMPFILE | SETXATTR | REMOVEXATTR => {
-                share.require_writable(node)?;
-                self.change(share)
+                share.require_writable(nodeid)?;
+                self.dispatch_mutating(share)
             }
-            // Linux does without these, and does not ask again.
+            // Linux falls back to its own handling, and does not send the opcode again.
             _ => Err(Errno::NOSYS),
         }
     }
 
-    fn change(mut self, share: &mut Share) -> Result<usize> {
-        let InHeader { node, opcode, uid, gid, .. } = self.header;
-        let maker = Maker { uid, gid };
+    /// Handles the requests that modify the file system. The target is known to be writable.
+    fn dispatch_mutating(mut self, share: &mut PassthroughFs) -> Result<usize> {
+        let InHeader { nodeid, opcode, uid, gid, .. } = self.header;
+        let creds = Credentials { uid, gid };
         match opcode {
             SETATTR => {
                 let new = self.argument()?;
-                self.reply(&share.set_attributes(node, new)?)
+                self.reply(&share.setattr(nodeid, new)?)
             }
             CREATE => {
-                let (args, place) = (self.argument()?, self.place()?);
-                self.reply(&share.create(place, args, maker)?)
+                let (args, dentry) = (self.argument()?, self.dentry()?);
+                self.reply(&share.create(dentry, args, creds)?)
             }
             TMPFILE => {
                 let args = self.argument()?;
-                self.reply(&share.create_unnamed(node, args, maker)?)
+                self.reply(&share.tmpfile(nodeid, args, creds)?)
             }
             SETXATTR => {
                 let SetxattrIn { size, flags } = self.argument()?;
@@ -228,57 +235,59 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
                 let mut value = vec![0; size];
                 std::mem::replace(&mut self.input, name).read(&mut value);
                 let [name] = self.strings()?;
-                share.set_attribute(node, &name, &value, flags).map(|()| 0)
+                share.setxattr(nodeid, &name, &value, flags).map(|()| 0)
             }
             REMOVEXATTR => {
                 let [name] = self.strings()?;
-                share.remove_attribute(node, &name).map(|()| 0)
+                share.removexattr(nodeid, &name).map(|()| 0)
             }
             MKDIR => {
-                let (MkdirIn { mode, .. }, place) = (self.argument()?, self.place()?);
-                self.reply(&share.make_directory(place, mode, maker)?)
+                let (MkdirIn { mode, .. }, dentry) = (self.argument()?, self.dentry()?);
+                self.reply(&share.mkdir(dentry, mode, creds)?)
             }
             MKNOD => {
-                let (MknodIn { mode, .. }, place) = (self.argument()?, self.place()?);
-                self.reply(&share.make_node(place, mode, maker)?)
+                let (MknodIn { mode, .. }, dentry) = (self.argument()?, self.dentry()?);
+                self.reply(&share.mknod(dentry, mode, creds)?)
             }
             SYMLINK => {
                 let [name, target] = self.strings()?;
-                self.reply(&share.make_symlink(place(node, &name)?, &target, maker)?)
+                self.reply(&share.symlink(dentry(nodeid, &name)?, &target, creds)?)
             }
             LINK => {
-                let (file, place) = (self.argument()?, self.place()?);
-                self.reply(&share.link(file, place)?)
+                let (file, dentry) = (self.argument()?, self.dentry()?);
+                self.reply(&share.link(file, dentry)?)
             }
-            UNLINK => share.remove(self.place()?, AtFlags::empty()).map(|()| 0),
-            RMDIR => share.remove(self.place()?, AtFlags::REMOVEDIR).map(|()| 0),
+            UNLINK => share.remove(self.dentry()?, AtFlags::empty()).map(|()| 0),
+            RMDIR => share.remove(self.dentry()?, AtFlags::REMOVEDIR).map(|()| 0),
             RENAME | RENAME2 => {
-                let Rename2In { new_parent, flags, .. } = match opcode {
-                    RENAME => Rename2In { new_parent: self.argument()?, ..Rename2In::default() },
+                let Rename2In { newdir, flags, .. } = match opcode {
+                    RENAME => Rename2In { newdir: self.argument()?, ..Rename2In::default() },
                     _ => self.argument()?,
                 };
                 let [from, to] = self.strings()?;
-                share.rename(place(node, &from)?, place(new_parent, &to)?, flags).map(|()| 0)
+                share.rename(dentry(nodeid, &from)?, dentry(newdir, &to)?, flags).map(|()| 0)
             }
             WRITE => {
-                let args = self.transfer()?;
+                let args = self.read_write_in()?;
                 let data = self.input.split_off_front(args.size as usize);
-                self.reply(&share.write(node, args, data)?)
+                self.reply(&share.write(nodeid, args, data)?)
             }
-            FALLOCATE => share.allocate(node, self.argument()?).map(|()| 0),
+            FALLOCATE => share.fallocate(nodeid, self.argument()?).map(|()| 0),
             _ => Err(Errno::NOSYS),
         }
     }
 
     fn argument<T: FromBytes + IntoBytes>(&mut self) -> Result<T> {
-        self.input.read_value().ok_or(Errno::INVAL)
+        self.input.read_obj().ok_or(Errno::INVAL)
     }
 
-    fn transfer(&mut self) -> Result<Transfer> {
-        Some(self.argument::<Transfer>()?).filter(|it| it.size <= MAX_TRANSFER).ok_or(Errno::INVAL)
+    fn read_write_in(&mut self) -> Result<ReadWriteIn> {
+        Some(self.argument::<ReadWriteIn>()?)
+            .filter(|it| it.size <= MAX_TRANSFER)
+            .ok_or(Errno::INVAL)
     }
 
-    /// Takes the strings that end a request.
+    /// Reads the null-terminated strings at the end of a request.
     fn strings<const N: usize>(&mut self) -> Result<[CString; N]> {
         if self.input.len() > MAX_ARGUMENTS {
             return Err(Errno::NAMETOOLONG);
@@ -290,17 +299,17 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
         strings.collect::<Vec<_>>().try_into().map_err(|_| Errno::INVAL)
     }
 
-    /// Takes a name in the directory that the request is addressed to.
-    fn place(&mut self) -> Result<Place> {
+    /// Reads a name in the request's directory.
+    fn dentry(&mut self) -> Result<Dentry> {
         let [name] = self.strings()?;
-        place(self.header.node, &name)
+        dentry(self.header.nodeid, &name)
     }
 
-    /// A guest that offers no room wants to know how much it takes.
-    fn reply_or_size(&mut self, room: u32, bytes: &[u8]) -> Result<usize> {
-        match room {
+    /// Replies to GETXATTR or LISTXATTR. A buffer size of 0 asks only for the size needed.
+    fn reply_or_size(&mut self, max_size: u32, bytes: &[u8]) -> Result<usize> {
+        match max_size {
             0 => self.reply(&XattrSize { size: bytes.len() as u32, unused: 0 }),
-            _ if bytes.len() > room as usize => Err(Errno::RANGE),
+            _ if bytes.len() > max_size as usize => Err(Errno::RANGE),
             _ => self.reply(bytes),
         }
     }
@@ -313,33 +322,35 @@ impl<B: BitmapSlice> Call<'_, '_, B> {
     }
 }
 
-fn place(parent: NodeId, name: &CStr) -> Result<Place> {
-    Ok(Place { parent, name: Name::new(name)? })
+fn dentry(parent: NodeId, name: &CStr) -> Result<Dentry> {
+    Ok(Dentry { parent, name: Name::new(name)? })
 }
 
-/// Without the write-back cache, every `write` would sleep. `perf record` would then never end: it
-/// records its own context switches, and goes on until it finds nothing more to write.
-fn negotiate(guest: InitIn, caching: Caching) -> Result<InitOut> {
+/// Replies to INIT.
+///
+/// Writable shares need the writeback cache. Without it every `write` sleeps, and `perf record`
+/// never ends: it records its own context switches, and runs until it has nothing left to write.
+fn negotiate(guest: InitIn, cache_policy: CachePolicy) -> Result<InitOut> {
     if guest.major != MAJOR || guest.minor < MINOR {
         return Err(Errno::PROTO);
     }
-    let has_opens = caching == Caching::CloseToOpen;
+    let is_close_to_open = cache_policy == CachePolicy::CloseToOpen;
     let wanted = InitFlags::new()
         .with_async_read(true)
         .with_big_writes(true)
         .with_max_pages(true)
-        .with_auto_invalidate_data(true)
+        .with_auto_inval_data(true)
         .with_readdirplus(true)
         .with_readdirplus_auto(true)
-        .with_parallel_directory_operations(true)
-        .with_directory_ioctls(true)
+        .with_parallel_dirops(true)
+        .with_has_ioctl_dir(true)
         // Otherwise Linux would ask for `security.capability` at each write.
-        .with_server_clears_set_id(true)
-        .with_writeback_cache(has_opens)
-        .with_atomic_truncate(has_opens)
-        .with_posix_locks(has_opens)
-        .with_flock_locks(has_opens)
-        .with_cache_symlinks(!has_opens);
+        .with_handle_killpriv_v2(true)
+        .with_writeback_cache(is_close_to_open)
+        .with_atomic_o_trunc(is_close_to_open)
+        .with_posix_locks(is_close_to_open)
+        .with_flock_locks(is_close_to_open)
+        .with_cache_symlinks(!is_close_to_open);
     Ok(InitOut {
         major: MAJOR,
         minor: MINOR,
@@ -347,7 +358,7 @@ fn negotiate(guest: InitIn, caching: Caching) -> Result<InitOut> {
         flags: guest.flags & wanted.into_bits(),
         max_write: MAX_TRANSFER,
         max_pages: MAX_PAGES,
-        time_granularity: 1,
+        time_gran: 1,
         ..InitOut::default()
     })
 }

@@ -1,4 +1,5 @@
-//! Which frames may go to a back end that opens sockets on the host for them.
+//! The egress filter for a user-mode network backend, which opens host sockets on the guest's
+//! behalf.
 
 use std::net::Ipv4Addr;
 
@@ -14,7 +15,7 @@ const DNS_PORT: u16 = 53;
 const WITHOUT_OPTIONS: u8 = 0x45;
 const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3FFF;
 
-/// The clouds whose services for an instance are not link-local: Alibaba's, and Azure's WireServer.
+/// Cloud metadata services outside the link-local range: Alibaba's, and Azure's WireServer.
 const OTHER_METADATA_SERVICES: [Ipv4Addr; 2] =
     [Ipv4Addr::new(100, 100, 100, 200), Ipv4Addr::new(168, 63, 129, 16)];
 
@@ -38,12 +39,14 @@ struct Ipv4Header {
     destination: [u8; 4],
 }
 
-/// What a guest may reach. Only ARP and IPv4 pass, untagged, so no other protocol can carry a packet round it.
+/// Which destinations a guest may reach. Only untagged ARP and IPv4 frames pass, so that no other
+/// encapsulation can bypass the address check.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// Link-local addresses are open, and with them a cloud's credentials.
+    /// Allow link-local addresses, which include a cloud's metadata service and its credentials.
     pub link_local: bool,
-    /// The host's own, which DHCP offers to the guest. DNS reaches them even if they are link-local.
+    /// The host's name servers, which DHCP offers to the guest. DNS to them passes even if they are
+    /// link-local.
     pub name_servers: Vec<Ipv4Addr>,
 }
 
@@ -51,30 +54,30 @@ pub struct Filter {
 pub(super) enum Verdict {
     Pass,
     Drop,
-    /// Dropped for want of [`Filter::link_local`].
+    /// Dropped because [`Filter::link_local`] is off.
     LinkLocal(Ipv4Addr),
 }
 
 impl Filter {
-    /// The frame must be a copy that the guest cannot change.
-    pub(super) fn judge(&self, frame: &[u8]) -> Verdict {
+    /// `frame` must be a private copy, or the guest could change it after the check.
+    pub(super) fn check(&self, frame: &[u8]) -> Verdict {
         let Ok((ethernet, packet)) = EthernetHeader::ref_from_prefix(frame) else {
             return Verdict::Drop;
         };
         match (ethernet.ethertype.get(), Ipv4Header::ref_from_prefix(packet)) {
             (ETHERTYPE_ARP, _) => Verdict::Pass,
-            (ETHERTYPE_IPV4, Ok((header, rest))) => self.judge_packet(header, rest),
+            (ETHERTYPE_IPV4, Ok((header, rest))) => self.check_ipv4(header, rest),
             _ => Verdict::Drop,
         }
     }
 
-    fn judge_packet(&self, header: &Ipv4Header, rest: &[u8]) -> Verdict {
+    fn check_ipv4(&self, header: &Ipv4Header, rest: &[u8]) -> Verdict {
         let to = Ipv4Addr::from(header.destination);
-        let is_guarded = to.is_link_local() || OTHER_METADATA_SERVICES.contains(&to);
-        // A socket takes 0.0.0.0 for the host itself.
+        let is_restricted = to.is_link_local() || OTHER_METADATA_SERVICES.contains(&to);
+        // Connecting to 0.0.0.0 reaches the host's loopback interface.
         if to.is_loopback() || to.is_unspecified() {
             Verdict::Drop
-        } else if !is_guarded
+        } else if !is_restricted
             || self.link_local
             || self.name_servers.contains(&to) && is_dns(header, rest)
         {
@@ -85,7 +88,8 @@ impl Filter {
     }
 }
 
-/// With options or in fragments, the back end could find another port than this does.
+/// Packets with IP options and fragments never count: the backend might parse a different port from
+/// them.
 fn is_dns(header: &Ipv4Header, rest: &[u8]) -> bool {
     header.version_and_length == WITHOUT_OPTIONS
         && header.fragment.get() & MORE_FRAGMENTS_AND_OFFSET == 0

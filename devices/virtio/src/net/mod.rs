@@ -15,85 +15,98 @@ pub use self::filter::Filter;
 use self::stream::Stream;
 use self::tap::Tap;
 use crate::Error;
-use crate::device::{Description, Device};
-use crate::queue::{Fault, Queue};
+use crate::device::{DeviceInfo, VirtioDevice};
+use crate::pci::class;
+use crate::queue::{Queue, QueueError};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 /// With a large MTU, Linux gives each receive descriptor 68 KiB.
 const QUEUE_SIZES: [u16; 2] = [128, 256];
-const CLASS_ETHERNET: u32 = 0x02_00_00;
 
-/// What comes before a frame that needs no offload: all zero but the number of its buffers.
-const PLAIN_HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
+/// The `virtio_net_hdr` of a frame without offloads: all zeros, except that `num_buffers` is 1.
+const VNET_HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
 /// The largest IP packet, with an Ethernet header and a VLAN tag.
 const MAX_FRAME: usize = 65_535 + 18;
 
-enum Wire {
+enum Backend {
     Tap(Tap),
     Stream(Stream),
 }
 
-/// An Ethernet card. While the guest has no buffer for a frame, that waits on the host.
+impl Backend {
+    /// Sends what is buffered, and returns whether the backend can take another frame.
+    fn flush(&mut self) -> bool {
+        match self {
+            Self::Tap(_) => true,
+            Self::Stream(stream) => stream.flush(),
+        }
+    }
+}
+
+/// A network card. Incoming frames stay queued on the host while the guest has no receive buffer.
 pub struct Network {
-    wire: Wire,
+    backend: Backend,
     mac: [u8; 6],
 }
 
 impl Network {
-    /// The largest packet that a card [on a stream](Self::on_stream) takes.
+    /// The MTU of a card with [a stream backend](Self::on_stream).
     pub const STREAM_MTU: u16 = 65_520;
 
-    /// Joins the tap interface `name`, which is made if the caller may do that.
+    /// Attaches to the tap interface `name`. The kernel creates it if the caller has the privilege.
     pub fn on_tap(name: &str, mac: [u8; 6]) -> Result<Self, Error> {
         let tap = Tap::open(name).map_err(|source| Error::Tap { name: name.into(), source })?;
-        Ok(Self { wire: Wire::Tap(tap), mac })
+        Ok(Self { backend: Backend::Tap(tap), mac })
     }
 
-    /// Sends and receives frames on `socket` as passt does, each after its length. Only those that
-    /// the default [`Filter`] passes are sent.
+    /// Exchanges length-prefixed frames on `socket`, as passt and QEMU's `-netdev stream` do.
+    /// Outgoing frames go through the default [`Filter`].
     pub fn on_stream(socket: UnixStream, mac: [u8; 6]) -> Result<Self, Error> {
         let action = "set up the network's socket";
         socket.set_nonblocking(true).map_err(|source| Error::Host { action, source })?;
-        Ok(Self { wire: Wire::Stream(Stream::new(socket)), mac })
+        Ok(Self { backend: Backend::Stream(Stream::new(socket)), mac })
     }
 
-    /// Replaces the filter of a card on a stream. A tap has none: the host's firewall sees its frames.
+    /// Replaces the filter of a stream backend. A tap has none, since the host's firewall sees its
+    /// frames.
     pub fn with_filter(mut self, filter: Filter) -> Self {
-        if let Wire::Stream(stream) = &mut self.wire {
+        if let Backend::Stream(stream) = &mut self.backend {
             stream.filter = filter;
         }
         self
     }
 
-    fn transmit<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
-        while match &mut self.wire {
-            Wire::Tap(_) => true,
-            Wire::Stream(stream) => stream.flush(),
-        } && let Some(mut request) = queue.pop(memory)?
+    fn transmit<M: GuestMemory>(
+        &mut self,
+        memory: &M,
+        queue: &mut Queue,
+    ) -> Result<(), QueueError> {
+        while self.backend.flush()
+            && let Some(mut request) = queue.pop(memory)?
         {
-            let size = request.readable.len().checked_sub(PLAIN_HEADER.len());
-            match &mut self.wire {
+            let size = request.readable.len().checked_sub(VNET_HEADER.len());
+            match &mut self.backend {
                 _ if !matches!(size, Some(1..=MAX_FRAME)) => {}
-                Wire::Tap(tap) => tap.send(&mut request.readable),
-                Wire::Stream(stream) => stream.send(&mut request.readable),
+                Backend::Tap(tap) => tap.send(&mut request.readable),
+                Backend::Stream(stream) => stream.send(&mut request.readable),
             }
             queue.complete(memory, request.head, 0)?;
         }
         Ok(())
     }
 
-    fn receive<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), Fault> {
+    fn receive<M: GuestMemory>(&mut self, memory: &M, queue: &mut Queue) -> Result<(), QueueError> {
         while let Some(mut request) = queue.pop(memory)? {
-            if request.writable.len() <= PLAIN_HEADER.len() {
-                return Err(Fault::Driver("a network's receive buffer has no room"));
+            if request.writable.len() <= VNET_HEADER.len() {
+                return Err(QueueError::Driver("a network's receive buffer has no room"));
             }
-            let written = match &mut self.wire {
-                Wire::Tap(tap) => tap.receive(&mut request.writable),
-                Wire::Stream(stream) => stream.receive(&mut request.writable),
+            let written = match &mut self.backend {
+                Backend::Tap(tap) => tap.receive(&mut request.writable),
+                Backend::Stream(stream) => stream.receive(&mut request.writable),
             };
             let Some(written) = written else {
-                queue.put_back();
+                queue.undo_pop();
                 break;
             };
             queue.complete(memory, request.head, written)?;
@@ -102,16 +115,16 @@ impl Network {
     }
 }
 
-impl<M: GuestMemory> Device<M> for Network {
-    fn describe(&self) -> Description {
-        let features: &[_] = match self.wire {
-            Wire::Tap(_) => &[VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6],
-            Wire::Stream(_) => &[VIRTIO_NET_F_MTU],
+impl<M: GuestMemory> VirtioDevice<M> for Network {
+    fn info(&self) -> DeviceInfo {
+        let features: &[_] = match self.backend {
+            Backend::Tap(_) => &[VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6],
+            Backend::Stream(_) => &[VIRTIO_NET_F_MTU],
         };
         let status_and_queue_pairs = [0; 4];
-        Description {
+        DeviceInfo {
             id: VIRTIO_ID_NET,
-            class: CLASS_ETHERNET,
+            class: class::ETHERNET,
             features: features.iter().fold(1 << VIRTIO_NET_F_MAC, |bits, bit| bits | 1 << bit),
             queue_sizes: QUEUE_SIZES.into(),
             config: [&self.mac[..], &status_and_queue_pairs, &Self::STREAM_MTU.to_le_bytes()]
@@ -119,15 +132,15 @@ impl<M: GuestMemory> Device<M> for Network {
         }
     }
 
-    fn serve(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), Fault> {
+    fn process_queues(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), QueueError> {
         self.transmit(memory, &mut queues[TRANSMIT])?;
         self.receive(memory, &mut queues[RECEIVE])
     }
 
-    fn sources(&self) -> Vec<BorrowedFd<'_>> {
-        vec![match &self.wire {
-            Wire::Tap(tap) => tap.as_fd(),
-            Wire::Stream(stream) => stream.as_fd(),
+    fn event_fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![match &self.backend {
+            Backend::Tap(tap) => tap.as_fd(),
+            Backend::Stream(stream) => stream.as_fd(),
         }]
     }
 }

@@ -1,4 +1,4 @@
-//! Frames on a stream socket, each after its length as four big-endian bytes.
+//! The stream backend: frames on a socket, each prefixed with its length as a big-endian `u32`.
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,8 +9,8 @@ use rustix::net::{SendFlags, send};
 use vm_memory::bitmap::BitmapSlice;
 
 use super::filter::{Filter, Verdict};
-use super::{MAX_FRAME, PLAIN_HEADER};
-use crate::buffers::Buffers;
+use super::{MAX_FRAME, VNET_HEADER};
+use crate::iovec::IoVec;
 
 const LENGTH_SIZE: usize = 4;
 
@@ -18,10 +18,10 @@ pub struct Stream {
     socket: UnixStream,
     pub filter: Filter,
     has_warned: bool,
-    /// What the socket has yet to take of one frame.
-    unsent: Vec<u8>,
-    /// What has been read lies in `inbox[start..end]`.
-    inbox: Box<[u8]>,
+    /// The part of the current outgoing frame that the socket has not accepted yet.
+    tx_buffer: Vec<u8>,
+    /// Received bytes. `rx_buffer[start..end]` has not been delivered yet.
+    rx_buffer: Box<[u8]>,
     start: usize,
     end: usize,
 }
@@ -32,35 +32,37 @@ impl Stream {
             socket,
             filter: Filter::default(),
             has_warned: false,
-            unsent: Vec::new(),
-            inbox: vec![0; 4 * MAX_FRAME].into(),
+            tx_buffer: Vec::new(),
+            rx_buffer: vec![0; 4 * MAX_FRAME].into(),
             start: 0,
             end: 0,
         }
     }
 
-    /// Says whether another frame can be sent. If not, the socket is full, and an event will follow.
+    /// Sends the buffered frame. Returns false if the socket is full, in which case an event will
+    /// follow.
     pub fn flush(&mut self) -> bool {
-        while !self.unsent.is_empty() {
-            match send(&self.socket, &self.unsent, SendFlags::NOSIGNAL) {
-                Ok(count) => _ = self.unsent.drain(..count),
+        while !self.tx_buffer.is_empty() {
+            match send(&self.socket, &self.tx_buffer, SendFlags::NOSIGNAL) {
+                Ok(count) => _ = self.tx_buffer.drain(..count),
                 Err(Errno::AGAIN) => return false,
                 Err(Errno::INTR) => {}
-                Err(_) => self.unsent.clear(),
+                Err(_) => self.tx_buffer.clear(),
             }
         }
         true
     }
 
-    /// Must be followed by a [`flush`](Self::flush).
-    pub fn send<B: BitmapSlice>(&mut self, frame: &mut Buffers<B>) {
-        frame.split_off_front(PLAIN_HEADER.len());
-        self.unsent.extend((frame.len() as u32).to_be_bytes());
-        self.unsent.resize(LENGTH_SIZE + frame.len(), 0);
-        frame.read(&mut self.unsent[LENGTH_SIZE..]);
-        let verdict = self.filter.judge(&self.unsent[LENGTH_SIZE..]);
+    /// Copies a frame out of guest memory and filters it. The caller must then
+    /// [`flush`](Self::flush).
+    pub fn send<B: BitmapSlice>(&mut self, frame: &mut IoVec<B>) {
+        frame.split_off_front(VNET_HEADER.len());
+        self.tx_buffer.extend((frame.len() as u32).to_be_bytes());
+        self.tx_buffer.resize(LENGTH_SIZE + frame.len(), 0);
+        frame.read(&mut self.tx_buffer[LENGTH_SIZE..]);
+        let verdict = self.filter.check(&self.tx_buffer[LENGTH_SIZE..]);
         if verdict != Verdict::Pass {
-            self.unsent.clear();
+            self.tx_buffer.clear();
         }
         if let Verdict::LinkLocal(to) = verdict
             && !std::mem::replace(&mut self.has_warned, true)
@@ -69,21 +71,27 @@ impl Stream {
         }
     }
 
-    /// Gives the bytes written, unless no frame waits. One that does not fit is lost.
-    pub fn receive<B: BitmapSlice>(&mut self, room: &mut Buffers<B>) -> Option<usize> {
+    /// Delivers the next frame and returns the bytes written, or `None` if no whole frame has
+    /// arrived. A frame that does not fit is dropped.
+    pub fn receive<B: BitmapSlice>(&mut self, buffer: &mut IoVec<B>) -> Option<usize> {
         loop {
-            let waiting = &self.inbox[self.start..self.end];
-            let frame = waiting
+            let received = &self.rx_buffer[self.start..self.end];
+            let frame = received
                 .split_first_chunk::<LENGTH_SIZE>()
                 .and_then(|(length, rest)| rest.get(..u32::from_be_bytes(*length) as usize));
             if let Some(frame) = frame {
                 self.start += LENGTH_SIZE + frame.len();
-                let fits = PLAIN_HEADER.len() + frame.len() <= room.len();
-                return Some(if fits { room.write(&PLAIN_HEADER) + room.write(frame) } else { 0 });
+                let fits = VNET_HEADER.len() + frame.len() <= buffer.len();
+                return Some(if fits {
+                    buffer.write(&VNET_HEADER) + buffer.write(frame)
+                } else {
+                    0
+                });
             }
-            self.inbox.copy_within(self.start..self.end, 0);
+            self.rx_buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
-            self.end += self.socket.read(&mut self.inbox[self.end..]).ok().filter(|&it| it > 0)?;
+            self.end +=
+                self.socket.read(&mut self.rx_buffer[self.end..]).ok().filter(|&it| it > 0)?;
         }
     }
 }

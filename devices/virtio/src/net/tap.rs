@@ -1,4 +1,4 @@
-//! A tap interface, which takes and gives frames with their virtio headers.
+//! The tap backend. Frames pass to and from the kernel together with their `virtio_net_hdr`.
 
 #![allow(unsafe_code, reason = "a tap is set up by ioctls")]
 
@@ -9,8 +9,8 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use vm_memory::bitmap::BitmapSlice;
 
-use super::PLAIN_HEADER;
-use crate::buffers::Buffers;
+use super::VNET_HEADER;
+use crate::iovec::IoVec;
 use crate::is_printable;
 
 pub struct Tap(File);
@@ -30,24 +30,26 @@ impl Tap {
         let ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as i16;
         let mut request =
             libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
-        let (fd, header_size) = (file.as_raw_fd(), PLAIN_HEADER.len() as libc::c_int);
-        // SAFETY: the calls take an `ifreq`, an `int` and a number, which outlive them.
+        let (fd, header_size) = (file.as_raw_fd(), VNET_HEADER.len() as libc::c_int);
+        // SAFETY: the first two ioctls access only the `ifreq` and the `int` that they are given.
+        // The third takes its argument by value.
         let has_failed = unsafe {
             libc::ioctl(fd, libc::TUNSETIFF, &raw mut request) < 0
                 || libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &raw const header_size) < 0
-                // An earlier user may have asked for frames larger than the guest takes.
+                // A previous user of the tap may have enabled offloads that this device does not
+                // offer.
                 || libc::ioctl(fd, libc::TUNSETOFFLOAD, 0 as libc::c_ulong) < 0
         };
         if has_failed { Err(io::Error::last_os_error()) } else { Ok(Self(file)) }
     }
 
-    /// A frame that the host refuses is lost, as on a wire.
-    pub fn send<B: BitmapSlice>(&self, frame: &mut Buffers<B>) {
-        _ = frame.empty_into(&self.0, None);
+    /// A frame that the kernel rejects is dropped.
+    pub fn send<B: BitmapSlice>(&self, frame: &mut IoVec<B>) {
+        _ = frame.write_to_fd(&self.0, None);
     }
 
-    pub fn receive<B: BitmapSlice>(&self, room: &mut Buffers<B>) -> Option<usize> {
-        room.fill_from(&self.0, None).ok()
+    pub fn receive<B: BitmapSlice>(&self, buffer: &mut IoVec<B>) -> Option<usize> {
+        buffer.read_from_fd(&self.0, None).ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! A type 0 configuration space (PCI 3.0, 6.1): bytes, and which of their bits can be written.
+//! A type 0 configuration space (PCI 3.0, 6.1), kept as bytes and a mask of the writable bits.
 
 use bitfield_struct::bitfield;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -18,7 +18,7 @@ const HEADER_END: usize = 0x40;
 const STATUS_HAS_CAPABILITIES: u16 = 1 << 4;
 
 #[derive(Clone, Copy)]
-pub struct Identity {
+pub struct DeviceIds {
     pub vendor: u16,
     pub device: u16,
     pub revision: u8,
@@ -40,50 +40,52 @@ pub struct Command {
 pub struct ConfigSpace {
     bytes: [u8; SIZE],
     writable: [u8; SIZE],
-    /// Where the pointer to the next capability goes.
+    /// The offset of the null pointer that ends the capability list.
     last_link: usize,
-    free: usize,
+    /// The offset at which the next capability goes.
+    next_capability: usize,
 }
 
 impl ConfigSpace {
-    pub fn new(Identity { vendor, device, revision, class }: Identity) -> Self {
+    pub fn new(DeviceIds { vendor, device, revision, class }: DeviceIds) -> Self {
         let mut space = Self {
             bytes: [0; SIZE],
             writable: [0; SIZE],
             last_link: CAPABILITIES,
-            free: HEADER_END,
+            next_capability: HEADER_END,
         };
         space.set(VENDOR, [vendor, device]);
         space.set(SUBSYSTEM_VENDOR, [vendor, device]);
         space.set(REVISION_AND_CLASS, class << 8 | u32::from(revision));
         let command = Command::new().with_memory_space(true).with_bus_master(true);
-        space.allow(COMMAND, command.with_interrupt_disable(true).into_bits());
-        space.allow(INTERRUPT_LINE, u8::MAX);
+        space.set_writable(COMMAND, command.with_interrupt_disable(true).into_bits());
+        space.set_writable(INTERRUPT_LINE, u8::MAX);
         space
     }
 
-    /// Makes BAR 0 a 32-bit memory BAR that decodes, as firmware would leave it. Sizing works
-    /// because the bits below `size` stay zero.
+    /// Sets up BAR 0 as an enabled 32-bit memory BAR, as firmware would. The guest can size it
+    /// because the bits below `size` are read-only zeros.
     pub fn add_bar(&mut self, address: u32, size: u32) {
         self.set(BAR0, address);
-        self.allow(BAR0, !(size - 1));
+        self.set_writable(BAR0, !(size - 1));
         self.set(COMMAND, Command::new().with_memory_space(true).into_bits());
     }
 
-    /// Appends a capability, and returns the offset of its ID. `body` follows the link.
+    /// Appends a capability and returns its offset. `body` is what follows the ID and the next
+    /// pointer.
     pub fn add_capability(&mut self, id: u8, body: &[u8]) -> usize {
-        let start = self.free;
+        let start = self.next_capability;
         self.set(STATUS, STATUS_HAS_CAPABILITIES);
         self.set(self.last_link, start as u8);
         self.set(start, id);
         self.bytes[start + 2..][..body.len()].copy_from_slice(body);
         self.last_link = start + 1;
-        self.free = (start + 2 + body.len()).next_multiple_of(4);
+        self.next_capability = (start + 2 + body.len()).next_multiple_of(4);
         start
     }
 
     /// Lets the guest write the bits of `mask`.
-    pub fn allow<T: IntoBytes + Immutable>(&mut self, offset: usize, mask: T) {
+    pub fn set_writable<T: IntoBytes + Immutable>(&mut self, offset: usize, mask: T) {
         self.writable[offset..][..size_of::<T>()].copy_from_slice(mask.as_bytes());
     }
 
@@ -101,7 +103,7 @@ impl ConfigSpace {
         self.get::<u16>(COMMAND).into()
     }
 
-    /// Where BAR 0 is, if it decodes.
+    /// The address of BAR 0, if memory decoding is enabled.
     pub fn bar(&self) -> Option<u32> {
         self.command().memory_space().then(|| self.get(BAR0))
     }

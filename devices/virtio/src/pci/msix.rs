@@ -54,7 +54,7 @@ impl Msix {
         usize::from(vector) < self.table.len()
     }
 
-    /// Sends the message of `vector`, now or when it is unmasked.
+    /// Sends the message of `vector`, or marks it pending while it is masked.
     pub fn signal(&mut self, vector: u16) {
         if self.control.enabled() && self.has_vector(vector) {
             self.pending |= 1 << vector;
@@ -62,7 +62,7 @@ impl Msix {
         }
     }
 
-    /// Withdraws the messages that wait, because their causes are gone.
+    /// Clears the pending bits, as a device reset must.
     pub fn clear_pending(&mut self) {
         self.pending = 0;
     }

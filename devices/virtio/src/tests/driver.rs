@@ -1,5 +1,5 @@
-//! A mock driver for the first device on a bus. Its numbers come from the specifications, not from
-//! the code under test.
+//! A mock driver for the first device on a bus. Its constants come from the specifications, not
+//! from the code under test.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,7 +18,7 @@ pub const RAM_SIZE: u64 = 32 << 20;
 pub const WINDOW: Range<u64> = 0xC000_0000..0xE000_0000;
 pub const MSI_ADDRESS: u64 = 0xFEE0_0000;
 
-/// Rings lie below this address, and buffers take turns above it.
+/// The rings lie below this address. Buffers are allocated above it, round robin.
 const HEAP: u64 = 4 << 20;
 
 pub const NEXT: u16 = 1;
@@ -29,9 +29,9 @@ pub const STATUS: u64 = 0x14;
 pub const NEEDS_RESET: u64 = 0x40;
 
 #[derive(Default)]
-pub struct Messages(Mutex<Vec<u32>>);
+pub struct MsiLog(Mutex<Vec<u32>>);
 
-impl MsiSink for Messages {
+impl MsiSink for MsiLog {
     fn send(&self, address: u64, data: u32) {
         if address == MSI_ADDRESS {
             self.0.lock().unwrap().push(data);
@@ -53,9 +53,9 @@ pub struct Ring {
     pub available: u64,
     used: u64,
     size: u16,
-    pub offered: u16,
-    collected: u16,
-    /// Where the device's answer to each head goes.
+    pub avail_idx: u16,
+    used_idx: u16,
+    /// The address of each request's writable buffer, by head.
     outputs: HashMap<u16, u64>,
 }
 
@@ -64,22 +64,23 @@ pub struct Driver {
     pub memory: Memory,
     pub rings: Vec<Ring>,
     events: EventManager<Arc<PciBus<Memory>>>,
-    messages: Arc<Messages>,
+    msi_log: Arc<MsiLog>,
     heap: u64,
 }
 
 impl Driver {
     pub fn new(add: impl FnOnce(&mut PciBus<Memory>) -> Result<(), Error>) -> Self {
         let memory = Memory::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
-        let messages = Arc::new(Messages::default());
-        let mut bus = PciBus::new(memory.clone(), WINDOW, messages.clone());
+        let msi_log = Arc::new(MsiLog::default());
+        let mut bus = PciBus::new(memory.clone(), WINDOW, msi_log.clone());
         add(&mut bus).unwrap();
         let bus = Arc::new(bus);
         let mut events = EventManager::new().unwrap();
         events.add_subscriber(bus.clone());
-        Self { bus, memory, rings: Vec::new(), events, messages, heap: HEAP }
+        Self { bus, memory, rings: Vec::new(), events, msi_log, heap: HEAP }
     }
 
+    /// Writes CONFIG_ADDRESS, and returns the data port for `register`.
     pub fn select(&self, slot: u32, register: u32) -> u16 {
         self.bus.write_port(0xCF8, (1 << 31 | slot << 11 | register & !3).as_bytes());
         0xCFC + register as u16 % 4
@@ -113,8 +114,8 @@ impl Driver {
             .unwrap()
     }
 
-    /// The address of a virtio structure.
-    pub fn structure(&self, kind: u32) -> u64 {
+    /// The address of the virtio structure whose `cfg_type` is `kind`.
+    pub fn structure_address(&self, kind: u32) -> u64 {
         self.in_bar(self.capability(9, kind) + 8)
     }
 
@@ -135,12 +136,12 @@ impl Driver {
     }
 
     pub fn status(&self) -> u64 {
-        self.load(self.structure(1) + STATUS, 1)
+        self.load(self.structure_address(1) + STATUS, 1)
     }
 
-    /// Resets the device and asks for `features`. Tells whether it agreed.
+    /// Resets the device and requests `features`. Returns whether the device accepts them.
     pub fn negotiate(&self, features: u64) -> bool {
-        let common = self.structure(1);
+        let common = self.structure_address(1);
         for status in [0, 1, 3] {
             self.store(common + STATUS, 1, status);
         }
@@ -152,9 +153,10 @@ impl Driver {
         self.status() == 0xB
     }
 
-    /// Starts the device with all that it offers. Queue N gets vector and message N + 1.
+    /// Starts the device with all its features. Queue N gets MSI-X vector N + 1, whose data is N +
+    /// 1.
     pub fn start(&mut self) {
-        let common = self.structure(1);
+        let common = self.structure_address(1);
         let offered = |half| {
             self.store(common, 4, half);
             self.load(common + 4, 4) << (32 * half)
@@ -184,7 +186,7 @@ impl Driver {
             self.store(common + register + 4, 4, 0);
         }
         self.store(common + 0x1C, 2, 1);
-        Ring { table, available, used, size, offered: 0, collected: 0, outputs: HashMap::new() }
+        Ring { table, available, used, size, avail_idx: 0, used_idx: 0, outputs: HashMap::new() }
     }
 
     pub fn allocate(&mut self, bytes: &[u8]) -> u64 {
@@ -195,34 +197,37 @@ impl Driver {
         address
     }
 
-    pub fn peek<T: ByteValued>(&self, address: u64) -> T {
+    pub fn read_guest<T: ByteValued>(&self, address: u64) -> T {
         self.memory.read_obj(GuestAddress(address)).unwrap()
     }
 
-    pub fn poke(&self, address: u64, bytes: &[u8]) {
+    pub fn write_guest(&self, address: u64, bytes: &[u8]) {
         self.memory.write_slice(bytes, GuestAddress(address)).unwrap();
     }
 
     pub fn has_room(&self, queue: usize) -> bool {
         let ring = &self.rings[queue];
-        ring.offered.wrapping_sub(ring.collected) < ring.size
+        ring.avail_idx.wrapping_sub(ring.used_idx) < ring.size
     }
 
-    /// Makes `head` available, and tells whether the device has asked to be notified of it.
-    pub fn offer_head(&mut self, queue: usize, head: u16) -> bool {
-        let Ring { available, used, size, offered, .. } = self.rings[queue];
-        self.poke(available + 4 + 2 * u64::from(offered % size), head.as_bytes());
-        self.poke(available + 2, offered.wrapping_add(1).as_bytes());
-        self.rings[queue].offered = offered.wrapping_add(1);
-        self.peek::<u16>(used + 4 + 8 * u64::from(size)) == offered
+    /// Adds `head` to the available ring. Returns whether the device wants a notification.
+    pub fn add_available(&mut self, queue: usize, head: u16) -> bool {
+        let Ring { available, used, size, avail_idx, .. } = self.rings[queue];
+        self.write_guest(available + 4 + 2 * u64::from(avail_idx % size), head.as_bytes());
+        self.write_guest(available + 2, avail_idx.wrapping_add(1).as_bytes());
+        self.rings[queue].avail_idx = avail_idx.wrapping_add(1);
+        self.read_guest::<u16>(used + 4 + 8 * u64::from(size)) == avail_idx
     }
 
-    /// Offers `input` and `room` bytes for an answer, in pieces that suit no structure. Returns
-    /// where the answer goes, and whether to notify.
-    pub fn offer(&mut self, queue: usize, input: &[u8], room: usize) -> (u64, bool) {
-        let output = self.allocate(&vec![0; room]);
+    /// Adds a request with `input` and a writable buffer of `reply_len` bytes, split at odd offsets
+    /// so that structures straddle descriptors. Returns that buffer's address, and whether to
+    /// notify.
+    pub fn add_request(&mut self, queue: usize, input: &[u8], reply_len: usize) -> (u64, bool) {
+        let output = self.allocate(&vec![0; reply_len]);
         let mut chain = Vec::new();
-        for (start, len, flags) in [(self.allocate(input), input.len(), 0), (output, room, WRITE)] {
+        for (start, len, flags) in
+            [(self.allocate(input), input.len(), 0), (output, reply_len, WRITE)]
+        {
             let mut cuts: Vec<_> = [0].into_iter().chain((7..len).step_by(4093)).collect();
             cuts.push(len);
             for piece in cuts.windows(2).filter(|piece| piece[0] != piece[1]) {
@@ -234,50 +239,56 @@ impl Driver {
         chain.last_mut().unwrap().flags &= !NEXT;
         let address = self.allocate(chain.as_bytes());
         let table = Descriptor { address, len: 16 * chain.len() as u32, flags: INDIRECT, next: 0 };
-        let head = self.rings[queue].offered % self.rings[queue].size;
-        self.poke(self.rings[queue].table + 16 * u64::from(head), table.as_bytes());
+        let head = self.rings[queue].avail_idx % self.rings[queue].size;
+        self.write_guest(self.rings[queue].table + 16 * u64::from(head), table.as_bytes());
         self.rings[queue].outputs.insert(head, output);
-        (output, self.offer_head(queue, head))
+        (output, self.add_available(queue, head))
     }
 
     pub fn notify(&self, queue: usize) {
-        self.store(self.structure(2) + 4 * queue as u64, 2, queue as u64);
+        self.store(self.structure_address(2) + 4 * queue as u64, 2, queue as u64);
     }
 
-    /// Notifies only when asked to, as Linux does.
-    pub fn submit(&mut self, queue: usize, input: &[u8], room: usize) {
-        if self.offer(queue, input, room).1 {
+    /// Adds a request, and notifies only if the device wants that, as Linux does.
+    pub fn submit(&mut self, queue: usize, input: &[u8], reply_len: usize) {
+        if self.add_request(queue, input, reply_len).1 {
             self.notify(queue);
         }
     }
 
-    /// Takes one answer, and asks for an interrupt at the next.
-    pub fn collect(&mut self, queue: usize) -> Option<Vec<u8>> {
-        let Ring { available, used, size, collected, .. } = self.rings[queue];
-        if self.peek::<u16>(used + 2) == collected {
+    /// Pops one used buffer, and asks for an interrupt at the next.
+    pub fn pop_used(&mut self, queue: usize) -> Option<Vec<u8>> {
+        let Ring { available, used, size, used_idx, .. } = self.rings[queue];
+        if self.read_guest::<u16>(used + 2) == used_idx {
             return None;
         }
-        let [head, len]: [u32; 2] = self.peek(used + 4 + 8 * u64::from(collected % size));
-        self.poke(available + 4 + 2 * u64::from(size), collected.wrapping_add(1).as_bytes());
+        let [head, len]: [u32; 2] = self.read_guest(used + 4 + 8 * u64::from(used_idx % size));
+        self.write_guest(available + 4 + 2 * u64::from(size), used_idx.wrapping_add(1).as_bytes());
         let ring = &mut self.rings[queue];
-        ring.collected = collected.wrapping_add(1);
-        let mut answer = vec![0; len as usize];
+        ring.used_idx = used_idx.wrapping_add(1);
+        let mut reply = vec![0; len as usize];
         let output = GuestAddress(ring.outputs[&(head as u16)]);
-        self.memory.read_slice(&mut answer, output).unwrap();
-        Some(answer)
+        self.memory.read_slice(&mut reply, output).unwrap();
+        Some(reply)
     }
 
-    pub fn collect_all(&mut self, queue: usize) -> Vec<Vec<u8>> {
-        std::iter::from_fn(|| self.collect(queue)).collect()
+    pub fn pop_all_used(&mut self, queue: usize) -> Vec<Vec<u8>> {
+        std::iter::from_fn(|| self.pop_used(queue)).collect()
     }
 
     /// Runs the event loop until it is idle.
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         let is_idle = (0..1000).any(|_| self.events.run_with_timeout(0).unwrap() == 0);
         assert!(is_idle, "the event loop spins");
     }
 
+    /// Blocks until the event loop has handled an event. The timeout only catches a hang.
+    pub fn wait_for_event(&mut self) {
+        assert_ne!(self.events.run_with_timeout(600_000).unwrap(), 0, "no event has come");
+    }
+
+    /// Takes the data of the MSIs sent so far.
     pub fn interrupts(&self) -> Vec<u32> {
-        std::mem::take(&mut self.messages.0.lock().unwrap())
+        std::mem::take(&mut self.msi_log.0.lock().unwrap())
     }
 }

@@ -1,15 +1,12 @@
-//! The devices as a driver meets them: through ports, BARs and rings in guest memory.
+//! Tests of the devices through a mock driver, which uses only I/O ports, BARs and virtqueues.
 
 mod block;
-mod confinement;
 mod console;
 mod driver;
-mod entropy;
-mod files;
-mod fuse;
-mod locks;
+mod fs;
 mod net;
 mod pci;
+mod rng;
 mod transport;
 
 fn seeded(cases: u32) -> proptest::test_runner::Config {

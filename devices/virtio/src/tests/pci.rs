@@ -5,7 +5,7 @@ use std::sync::Arc;
 use vm_memory::GuestAddress;
 use zerocopy::IntoBytes;
 
-use super::driver::{Driver, Memory, Messages, WINDOW};
+use super::driver::{Driver, Memory, MsiLog, WINDOW};
 use crate::{Console, Error, PciBus};
 
 fn console() -> Driver {
@@ -48,7 +48,7 @@ fn only_bar_0_has_a_size() {
 }
 
 #[test]
-fn a_bar_decodes_where_it_is_put_within_the_window() {
+fn a_bar_can_move_within_the_mmio_window() {
     let driver = console();
     let queue_count = |base: u64| driver.load(base + 0x12, 2);
     assert_eq!(queue_count(WINDOW.start), 4);
@@ -62,7 +62,7 @@ fn a_bar_decodes_where_it_is_put_within_the_window() {
 }
 
 #[test]
-fn configuration_space_has_a_window_on_the_bar() {
+fn the_pci_cfg_capability_accesses_the_bar() {
     let driver = console();
     let window = driver.capability(9, 5);
     driver.set_config(window + 8, 4, 0x14);
@@ -76,9 +76,9 @@ fn configuration_space_has_a_window_on_the_bar() {
 #[test]
 fn the_bus_runs_out_of_slots_or_addresses() {
     let memory = Memory::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
-    for (window, room) in [(WINDOW, 31), (0x1000..0xC000, 2), (1 << 32..1 << 33, 0)] {
-        let mut bus = PciBus::new(memory.clone(), window, Arc::new(Messages::default()));
-        (0..room).for_each(|_| bus.add_console(Console::new()).unwrap());
+    for (window, capacity) in [(WINDOW, 31), (0x1000..0xC000, 2), (1 << 32..1 << 33, 0)] {
+        let mut bus = PciBus::new(memory.clone(), window, Arc::new(MsiLog::default()));
+        (0..capacity).for_each(|_| bus.add_console(Console::new()).unwrap());
         assert!(matches!(bus.add_console(Console::new()), Err(Error::BusFull)));
     }
 }

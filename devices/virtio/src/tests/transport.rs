@@ -1,14 +1,14 @@
-//! Features, interrupts, and rings that are broken.
+//! Feature negotiation, interrupts and malformed rings.
 
 use fuse::opcode::STATFS;
 use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
 use super::driver::*;
-use super::fuse::{Mount, REQUESTS, ROOT, message};
+use super::fs::client::{Mount, REQUESTS, ROOT, encode_request};
 use super::seeded;
 use crate::Access;
-use crate::queue::REQUESTS_PER_TURN;
+use crate::queue::QUEUE_BUDGET;
 
 const VECTOR: u32 = REQUESTS as u32 + 1;
 const CONFIG_VECTOR: u32 = 0;
@@ -20,7 +20,7 @@ fn mount() -> Mount {
 }
 
 #[test]
-fn only_offered_features_with_version_1_are_agreed_to() {
+fn features_must_be_offered_and_include_version_1() {
     let driver = mount().driver;
     assert!(driver.negotiate(1 << 32));
     assert!(!driver.negotiate(0));
@@ -28,9 +28,9 @@ fn only_offered_features_with_version_1_are_agreed_to() {
 }
 
 #[test]
-fn a_vector_beyond_the_table_reads_as_none() {
+fn an_out_of_range_vector_reads_as_no_vector() {
     let driver = mount().driver;
-    let register = driver.structure(1) + 0x10;
+    let register = driver.structure_address(1) + 0x10;
     for (written, read) in [(2, 2), (3, 0xFFFF)] {
         driver.store(register, 2, written);
         assert_eq!(driver.load(register, 2), read);
@@ -38,7 +38,7 @@ fn a_vector_beyond_the_table_reads_as_none() {
 }
 
 #[test]
-fn a_masked_message_waits_as_a_pending_bit() {
+fn a_masked_msi_sets_its_pending_bit() {
     let masks: [fn(&Driver, bool); 2] = [
         |driver, on| driver.store(driver.msix_entry(VECTOR.into()) + 12, 4, on.into()),
         |driver, on| driver.set_config(driver.msix_control(), 2, 0x8000 | u32::from(on) << 14),
@@ -55,64 +55,67 @@ fn a_masked_message_waits_as_a_pending_bit() {
 }
 
 #[test]
-fn a_driver_that_has_yet_to_collect_is_not_interrupted_again() {
+fn event_idx_suppresses_repeated_interrupts() {
     let mut driver = mount().driver;
-    (0..3).for_each(|_| driver.submit(REQUESTS, &message(STATFS, ROOT, &[]), 96));
+    (0..3).for_each(|_| driver.submit(REQUESTS, &encode_request(STATFS, ROOT, &[]), 96));
     assert_eq!(driver.interrupts(), [VECTOR]);
-    assert_eq!(driver.collect_all(REQUESTS).len(), 3);
+    assert_eq!(driver.pop_all_used(REQUESTS).len(), 3);
 }
 
 #[test]
 fn requests_wait_for_bus_mastering() {
     let mut driver = mount().driver;
     driver.set_config(4, 2, 0b010);
-    driver.submit(REQUESTS, &message(STATFS, ROOT, &[]), 96);
-    assert_eq!(driver.collect(REQUESTS), None);
+    driver.submit(REQUESTS, &encode_request(STATFS, ROOT, &[]), 96);
+    assert_eq!(driver.pop_used(REQUESTS), None);
     driver.set_config(4, 2, 0b110);
-    assert!(driver.collect(REQUESTS).is_some());
+    assert!(driver.pop_used(REQUESTS).is_some());
 }
 
 #[test]
 fn a_notification_does_bounded_work_and_the_event_loop_the_rest() {
     let mut driver = mount().driver;
-    (0..200).for_each(|_| _ = driver.offer(REQUESTS, &message(STATFS, ROOT, &[]), 96));
+    (0..200).for_each(|_| _ = driver.add_request(REQUESTS, &encode_request(STATFS, ROOT, &[]), 96));
     driver.notify(REQUESTS);
-    assert_eq!(driver.collect_all(REQUESTS).len(), REQUESTS_PER_TURN);
-    driver.settle();
-    assert_eq!(driver.collect_all(REQUESTS).len(), 200 - REQUESTS_PER_TURN);
-    assert!(driver.offer(REQUESTS, &[0], 0).1, "the device must ask for the next notification");
+    assert_eq!(driver.pop_all_used(REQUESTS).len(), QUEUE_BUDGET);
+    driver.run_until_idle();
+    assert_eq!(driver.pop_all_used(REQUESTS).len(), 200 - QUEUE_BUDGET);
+    assert!(
+        driver.add_request(REQUESTS, &[0], 0).1,
+        "the device must ask for the next notification"
+    );
 }
 
 #[test]
 fn a_broken_ring_stops_the_device_until_it_is_reset() {
-    let one = |address, len, flags, next| Descriptor { address, len, flags, next };
+    let descriptor_of = |address, len, flags, next| Descriptor { address, len, flags, next };
     let table = mount().driver.rings[REQUESTS].table;
     let cases = [
-        ("outside RAM", one(RAM_SIZE, 64, 0, 0), 0, 0),
-        ("across the end of RAM", one(RAM_SIZE - 8, 64, WRITE, 0), 0, 0),
-        ("wrapping", one(u64::MAX - 8, 64, WRITE, 0), 0, 0),
-        ("circular", one(0x100, 64, NEXT, 0), 0, 0),
-        ("next beyond the table", one(0x100, 64, NEXT, 512), 0, 0),
-        ("nested indirection", one(table, 16, INDIRECT, 0), 0, 0),
-        ("ragged indirect table", one(0x100, 17, INDIRECT, 0), 0, 0),
-        ("head beyond the table", one(0x100, 64, 0, 0), 512, 0),
-        ("index far ahead", one(0x100, 64, 0, 0), 0, 600),
+        ("outside RAM", descriptor_of(RAM_SIZE, 64, 0, 0), 0, 0),
+        ("across the end of RAM", descriptor_of(RAM_SIZE - 8, 64, WRITE, 0), 0, 0),
+        ("wrapping", descriptor_of(u64::MAX - 8, 64, WRITE, 0), 0, 0),
+        ("circular", descriptor_of(0x100, 64, NEXT, 0), 0, 0),
+        ("next beyond the table", descriptor_of(0x100, 64, NEXT, 512), 0, 0),
+        ("nested indirection", descriptor_of(table, 16, INDIRECT, 0), 0, 0),
+        ("ragged indirect table", descriptor_of(0x100, 17, INDIRECT, 0), 0, 0),
+        ("head beyond the table", descriptor_of(0x100, 64, 0, 0), 512, 0),
+        ("index far ahead", descriptor_of(0x100, 64, 0, 0), 0, 600),
     ];
     for (case, descriptor, head, skipped) in cases {
         let mut driver = mount().driver;
-        driver.poke(table, descriptor.as_bytes());
-        driver.rings[REQUESTS].offered += skipped;
-        driver.offer_head(REQUESTS, head);
+        driver.write_guest(table, descriptor.as_bytes());
+        driver.rings[REQUESTS].avail_idx += skipped;
+        driver.add_available(REQUESTS, head);
         driver.notify(REQUESTS);
         driver.notify(REQUESTS);
-        driver.settle();
+        driver.run_until_idle();
         assert_eq!(driver.status(), 0xF | NEEDS_RESET, "{case}");
         assert_eq!(driver.interrupts(), [CONFIG_VECTOR], "{case}");
-        assert_eq!([(); 2].map(|()| driver.load(driver.structure(3), 1)), [2, 0], "{case}");
+        assert_eq!([(); 2].map(|()| driver.load(driver.structure_address(3), 1)), [2, 0], "{case}");
 
         driver.start();
-        driver.submit(REQUESTS, &message(STATFS, ROOT, &[]), 96);
-        assert_eq!(driver.collect(REQUESTS).unwrap().len(), 96, "{case}");
+        driver.submit(REQUESTS, &encode_request(STATFS, ROOT, &[]), 96);
+        assert_eq!(driver.pop_used(REQUESTS).unwrap().len(), 96, "{case}");
     }
 }
 
@@ -144,7 +147,7 @@ proptest! {
     #![proptest_config(seeded(300))]
 
     #[test]
-    fn the_device_works_after_any_abuse_and_a_reset(actions in prop::collection::vec(action(), 40)) {
+    fn a_reset_recovers_from_any_driver_actions(actions in prop::collection::vec(action(), 40)) {
         let mut driver = mount().driver;
         for action in actions {
             match action {
@@ -158,15 +161,15 @@ proptest! {
                 }
                 Action::Chain(head, descriptor) => {
                     let slot = driver.rings[REQUESTS].table + 16 * u64::from(head);
-                    driver.poke(slot, descriptor.as_bytes());
-                    driver.offer_head(REQUESTS, head);
+                    driver.write_guest(slot, descriptor.as_bytes());
+                    driver.add_available(REQUESTS, head);
                     driver.notify(REQUESTS);
                 }
             }
         }
-        driver.settle();
+        driver.run_until_idle();
         driver.start();
-        driver.submit(REQUESTS, &message(STATFS, ROOT, &[]), 96);
-        prop_assert_eq!(driver.collect(REQUESTS).unwrap().len(), 96);
+        driver.submit(REQUESTS, &encode_request(STATFS, ROOT, &[]), 96);
+        prop_assert_eq!(driver.pop_used(REQUESTS).unwrap().len(), 96);
     }
 }

@@ -1,6 +1,6 @@
-//! A virtio device as a modern PCI function with MSI-X (virtio 1.2, 4.1).
+//! The virtio-pci transport: a virtio device as a modern PCI function with MSI-X (virtio 1.2, 4.1).
 
-mod common;
+mod common_cfg;
 mod layout;
 
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,81 +12,81 @@ use parking_lot::{Mutex, MutexGuard};
 use vm_memory::GuestMemory;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use self::common::{Common, Effect};
+use self::common_cfg::{CommonCfg, WriteEffect};
 pub use self::layout::BAR_SIZE;
 use self::layout::{
-    COMMON, DEVICE_CONFIG, ISR, Landmarks, MSIX_PENDING, MSIX_TABLE, NOTIFY, NOTIFY_STRIDE,
+    COMMON, CapabilityOffsets, DEVICE_CONFIG, ISR, MSIX_PENDING, MSIX_TABLE, NOTIFY, NOTIFY_STRIDE,
 };
-use crate::device::{Description, Device};
+use crate::device::{DeviceInfo, VirtioDevice};
 use crate::pci::config::ConfigSpace;
 use crate::pci::msix::Msix;
 use crate::pci::read_bytes;
-use crate::queue::{Fault, Queue, REQUESTS_PER_TURN};
+use crate::queue::{QUEUE_BUDGET, Queue, QueueError};
 use crate::{Error, MsiSink};
 
 /// The bit of the ISR register that stands for a change of configuration or status.
 const ISR_CONFIG: u8 = 1 << 1;
 
-/// The base of a BAR that does not decode: no access starts there.
-const NOWHERE: u64 = u64::MAX;
+/// Stands for the address of a BAR that is disabled. No access matches it.
+const UNMAPPED: u64 = u64::MAX;
 
-pub struct Function<M> {
-    /// A copy of the BAR, so that finding a function waits for no other's lock.
+pub struct VirtioPciDevice<M> {
+    /// A copy of the BAR's address, so that decoding an access takes no lock.
     base: AtomicU64,
     base_at_reset: u32,
-    /// Has the event loop serve the queues.
-    doorbell: EventFd,
-    /// Only the event loop does that.
-    pub is_apart: bool,
+    /// Signalled to make the event loop process the queues.
+    notify_fd: EventFd,
+    /// The queues are processed only on the I/O thread, never on a vCPU's.
+    pub uses_iothread: bool,
     state: Mutex<State<M>>,
 }
 
 struct State<M> {
     memory: M,
-    device: Box<dyn Device<M>>,
-    description: Description,
+    device: Box<dyn VirtioDevice<M>>,
+    info: DeviceInfo,
     config: ConfigSpace,
-    landmarks: Landmarks,
+    capabilities: CapabilityOffsets,
     msix: Msix,
-    common: Common,
+    common: CommonCfg,
     isr: u8,
     has_warned: bool,
 }
 
-impl<M: GuestMemory> Function<M> {
+impl<M: GuestMemory> VirtioPciDevice<M> {
     pub fn new(
-        device: Box<dyn Device<M>>,
+        device: Box<dyn VirtioDevice<M>>,
         memory: M,
         bar: u32,
         msi: Arc<dyn MsiSink>,
     ) -> Result<Self, Error> {
-        let doorbell = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)
+        let notify_fd = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)
             .map_err(|source| Error::Host { action: "create a device's eventfd", source })?;
-        let description = device.describe();
-        let (config, landmarks) = layout::config_space(&description, bar);
+        let info = device.info();
+        let (config, capabilities) = layout::config_space(&info, bar);
         let state = State {
-            msix: Msix::new(layout::vectors(&description), msi),
-            common: Common::new(&description),
+            msix: Msix::new(layout::vectors(&info), msi),
+            common: CommonCfg::new(&info),
             memory,
             device,
-            description,
+            info,
             config,
-            landmarks,
+            capabilities,
             isr: 0,
             has_warned: false,
         };
         Ok(Self {
             base: AtomicU64::new(bar.into()),
             base_at_reset: bar,
-            doorbell,
-            is_apart: false,
+            notify_fd,
+            uses_iothread: false,
             state: Mutex::new(state),
         })
     }
 
-    pub fn set_apart_if_storage(&mut self) {
+    pub fn use_iothread_if_storage(&mut self) {
         let is_storage = self.lock().device.is_storage();
-        self.is_apart = is_storage;
+        self.uses_iothread = is_storage;
     }
 
     /// The offset of `address` in the BAR.
@@ -95,23 +95,24 @@ impl<M: GuestMemory> Function<M> {
         (offset < BAR_SIZE.into()).then_some(offset as usize)
     }
 
-    /// The addresses that notify the queues, once the driver has the device, and what they may ring.
-    pub fn doorbell(&self) -> (Vec<u64>, &EventFd) {
+    /// The queue notification addresses and the eventfd for them. There are no addresses until the
+    /// driver enables memory decoding and bus mastering.
+    pub fn ioeventfd(&self) -> (Vec<u64>, &EventFd) {
         let state = self.lock();
         let base = state.config.bar().filter(|_| state.config.command().bus_master());
         let queues = |base| {
             let first = u64::from(base) + NOTIFY as u64;
-            (first..).step_by(NOTIFY_STRIDE as usize).take(state.description.queue_sizes.len())
+            (first..).step_by(NOTIFY_STRIDE as usize).take(state.info.queue_sizes.len())
         };
-        (base.into_iter().flat_map(queues).collect(), &self.doorbell)
+        (base.into_iter().flat_map(queues).collect(), &self.notify_fd)
     }
 
     pub fn read_config(&self, offset: usize, data: &mut [u8]) {
         let state = &mut *self.lock();
-        if let Some((target, len)) = state.landmarks.window_target(&state.config, offset) {
+        if let Some((target, len)) = state.capabilities.pci_cfg_target(&state.config, offset) {
             let mut bytes = [0; 4];
             state.read_bar(target, &mut bytes[..len]);
-            state.config.set(state.landmarks.window_data(), bytes);
+            state.config.set(state.capabilities.pci_cfg_data(), bytes);
         }
         state.config.read(offset, data);
     }
@@ -120,19 +121,19 @@ impl<M: GuestMemory> Function<M> {
         let state = &mut *self.lock();
         let was_master = state.config.command().bus_master();
         state.config.write(offset, data);
-        self.base.store(state.config.bar().map_or(NOWHERE, u64::from), Relaxed);
+        self.base.store(state.config.bar().map_or(UNMAPPED, u64::from), Relaxed);
 
-        // A message is a write to memory, so it too waits for bus mastering.
+        // An MSI is a memory write, so it stays pending while bus mastering is off.
         let is_master = state.config.command().bus_master();
-        let control = state.landmarks.msix_control(&state.config);
+        let control = state.capabilities.msix_control(&state.config);
         state
             .msix
             .set_control(control.with_function_masked(control.function_masked() || !is_master));
         if is_master && !was_master {
-            self.prompt(state);
+            self.notify(state);
         }
-        if let Some((target, len)) = state.landmarks.window_target(&state.config, offset) {
-            let bytes: [u8; 4] = state.config.get(state.landmarks.window_data());
+        if let Some((target, len)) = state.capabilities.pci_cfg_target(&state.config, offset) {
+            let bytes: [u8; 4] = state.config.get(state.capabilities.pci_cfg_data());
             self.write_locked(state, target, &bytes[..len]);
         }
     }
@@ -143,83 +144,84 @@ impl<M: GuestMemory> Function<M> {
 
     pub fn write_bar(&self, offset: usize, data: &[u8]) {
         match offset {
-            // The lock may be held for as long as the host's disk takes.
-            NOTIFY..MSIX_TABLE if self.is_apart => self.ring(),
+            // Avoid the lock: the I/O thread holds it while it blocks on the host's disk.
+            NOTIFY..MSIX_TABLE if self.uses_iothread => self.kick(),
             _ => self.write_locked(&mut self.lock(), offset, data),
         }
     }
 
-    /// What the event loop is to watch: the doorbell, then the device's own descriptors.
-    pub fn sources(&self) -> Vec<(RawFd, EventSet)> {
+    /// The descriptors for the event loop to watch: the notification eventfd, then the device's
+    /// own.
+    pub fn event_fds(&self) -> Vec<(RawFd, EventSet)> {
         let edges = EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED;
-        let mut sources = vec![(self.doorbell.as_raw_fd(), EventSet::IN)];
-        sources.extend(self.lock().device.sources().iter().map(|fd| (fd.as_raw_fd(), edges)));
-        sources
+        let mut event_fds = vec![(self.notify_fd.as_raw_fd(), EventSet::IN)];
+        event_fds.extend(self.lock().device.event_fds().iter().map(|fd| (fd.as_raw_fd(), edges)));
+        event_fds
     }
 
-    /// Acts on an event from one of [`Self::sources`].
-    pub fn wake(&self, source: usize) {
+    /// Handles an event on the descriptor at `index` of [`Self::event_fds`].
+    pub fn handle_event(&self, index: usize) {
         let state = &mut *self.lock();
-        match source.checked_sub(1) {
-            None => _ = self.doorbell.read(),
-            Some(index) => state.device.source_changed(index),
+        match index.checked_sub(1) {
+            None => _ = self.notify_fd.read(),
+            Some(index) => state.device.handle_fd_event(index),
         }
-        self.serve(state);
+        self.process_queues(state);
     }
 
     pub fn reset(&self) {
         let state = &mut *self.lock();
         state.reset();
         state.msix.reset();
-        state.config = layout::config_space(&state.description, self.base_at_reset).0;
+        state.config = layout::config_space(&state.info, self.base_at_reset).0;
         self.base.store(self.base_at_reset.into(), Relaxed);
     }
 
     pub fn drain(&self) {
         let state = &mut *self.lock();
-        state.allow_whole_queues();
+        state.lift_budgets();
         state.device.drain(&state.memory, &mut state.common.queues);
     }
 
     fn write_locked(&self, state: &mut State<M>, offset: usize, data: &[u8]) {
         match offset {
             COMMON..ISR => match state.common.write(offset - COMMON, data, &state.msix) {
-                Effect::None => {}
-                Effect::Reset => state.reset(),
-                Effect::Start => self.prompt(state),
+                WriteEffect::None => {}
+                WriteEffect::Reset => state.reset(),
+                WriteEffect::Start => self.notify(state),
             },
-            NOTIFY..MSIX_TABLE => self.prompt(state),
+            NOTIFY..MSIX_TABLE => self.notify(state),
             MSIX_TABLE..MSIX_PENDING => state.msix.write_table(offset - MSIX_TABLE, data),
             _ => {}
         }
     }
 
-    /// Acts on a vCPU's word that there may be work.
-    fn prompt(&self, state: &mut State<M>) {
-        if self.is_apart { self.ring() } else { self.serve(state) }
+    /// Handles a notification from a vCPU: here, or by waking the I/O thread.
+    fn notify(&self, state: &mut State<M>) {
+        if self.uses_iothread { self.kick() } else { self.process_queues(state) }
     }
 
-    fn ring(&self) {
-        // This fails only if the doorbell is ringing already.
-        _ = self.doorbell.write(1);
+    fn kick(&self) {
+        // This fails only if the counter is saturated, and then the event loop wakes anyway.
+        _ = self.notify_fd.write(1);
     }
 
-    /// Gives every queue one turn, and leaves what remains to the event loop.
-    fn serve(&self, state: &mut State<M>) {
-        if !state.common.status.is_live() || !state.config.command().bus_master() {
+    /// Processes one budget of requests on every queue, and leaves the rest to the event loop.
+    fn process_queues(&self, state: &mut State<M>) {
+        if !state.common.status.is_active() || !state.config.command().bus_master() {
             return;
         }
-        let Common { queues, queue_vectors, .. } = &mut state.common;
-        queues.iter_mut().for_each(|queue| queue.allow(REQUESTS_PER_TURN));
-        let outcome = state.device.serve(&state.memory, queues);
+        let CommonCfg { queues, queue_vectors, .. } = &mut state.common;
+        queues.iter_mut().for_each(|queue| queue.set_budget(QUEUE_BUDGET));
+        let outcome = state.device.process_queues(&state.memory, queues);
         for (queue, &vector) in queues.iter_mut().zip(&*queue_vectors) {
             if queue.take_interrupt(&state.memory) {
                 state.msix.signal(vector);
             }
         }
         match outcome {
-            Err(fault) => state.give_up(&fault),
-            Ok(()) if queues.iter().any(Queue::is_exhausted) => self.ring(),
+            Err(error) => state.set_needs_reset(&error),
+            Ok(()) if queues.iter().any(Queue::is_exhausted) => self.kick(),
             Ok(()) => {}
         }
     }
@@ -235,7 +237,7 @@ impl<M: GuestMemory> State<M> {
             COMMON..ISR => self.common.read(offset - COMMON, data),
             ISR => read_bytes(&[std::mem::take(&mut self.isr)], 0, data),
             DEVICE_CONFIG..NOTIFY => {
-                read_bytes(&self.description.config, offset - DEVICE_CONFIG, data);
+                read_bytes(&self.info.config, offset - DEVICE_CONFIG, data);
             }
             MSIX_TABLE..MSIX_PENDING => self.msix.read_table(offset - MSIX_TABLE, data),
             MSIX_PENDING.. => self.msix.read_pending(offset - MSIX_PENDING, data),
@@ -244,24 +246,26 @@ impl<M: GuestMemory> State<M> {
     }
 
     fn reset(&mut self) {
-        self.allow_whole_queues();
+        self.lift_budgets();
         self.device.reset(&self.memory, &mut self.common.queues);
-        self.common = Common::new(&self.description);
+        self.common = CommonCfg::new(&self.info);
         self.msix.clear_pending();
         self.isr = 0;
     }
 
-    /// For a device's last look at its queues. Those of a driver that broke the rules stay shut.
-    fn allow_whole_queues(&mut self) {
-        let is_live = self.common.status.is_live();
-        for (queue, &size) in self.common.queues.iter_mut().zip(&self.description.queue_sizes) {
-            queue.allow(if is_live { size.into() } else { 0 });
+    /// Lets the device empty its queues before a reset or a drain, unless the driver has broken
+    /// them.
+    fn lift_budgets(&mut self) {
+        let is_active = self.common.status.is_active();
+        for (queue, &size) in self.common.queues.iter_mut().zip(&self.info.queue_sizes) {
+            queue.set_budget(if is_active { size.into() } else { 0 });
         }
     }
 
-    fn give_up(&mut self, fault: &Fault) {
+    /// Sets `DEVICE_NEEDS_RESET` and sends a configuration change interrupt.
+    fn set_needs_reset(&mut self, error: &QueueError) {
         if !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!("the guest's driver broke a virtio device, and must reset it: {fault}");
+            tracing::warn!("the guest's driver broke a virtio device, and must reset it: {error}");
         }
         self.common.status.set_needs_reset(true);
         self.isr |= ISR_CONFIG;
