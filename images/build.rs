@@ -1,18 +1,22 @@
-//! Builds the guest's init and the kernel suite for `initramfs.rs` to embed. They are static where the
-//! host has a static C library. Fedora has none by default, so there they bring the host's shared ones.
+//! Builds the guest's init and the kernel suite, which `src/initramfs` embeds.
 //!
-//! Stable Cargo cannot depend on a binary, nor link one package statically, so this runs a second
-//! Cargo with a target directory of its own.
+//! They are linked statically if the host has a static C library. Otherwise, as on Fedora, the
+//! host's shared libraries are embedded with them.
+//!
+//! Stable Cargo can neither depend on a binary nor link a single package statically, so this runs a
+//! second Cargo with its own target directory.
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
 const PROFILE: &str = "init";
+/// The sources of those programs. Each must exist, or Cargo reruns this script at every build.
 const SOURCES: [&str; 7] =
     ["init", "protocol", "../flow", "../fuse", "../guest-tests/suite", "../pt/src", "../x86/src"];
-/// Where the initramfs has the shared libraries, apart from any of perf's. The first is the loader.
+/// Where the initramfs keeps the shared libraries, separate from any that perf brings.
 const LIBRARY_DIRECTORY: &str = "/ptvmm-lib";
+/// The first is the dynamic loader.
 const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.1"];
 
 /// Where the linker would find a library.

@@ -1,5 +1,7 @@
-//! The cache directory. An entry is built aside under a lock and appears by one rename, so whatever
-//! a reader finds is whole, and readers take no lock.
+//! The cache directory.
+//!
+//! An entry is built in a scratch directory under a lock, and published with one rename. So readers
+//! never see a partial entry, and need no lock.
 
 use std::fs::{self, File, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,13 +9,13 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use crate::apt::LIST_LIFETIME;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::progress::Progress;
 
 const LOCK: &str = "lock";
 const SCRATCH: &str = "scratch";
 const APT: &str = "apt";
-/// In that directory, a file for each thing that could not be fetched.
+/// The negative cache, inside [`APT`]: one stamp file for each thing that could not be fetched.
 const ABSENT: &str = "absent";
 
 /// A directory of kernels and unpacked packages.
@@ -75,7 +77,7 @@ impl Entry {
             }
             path.read_dir()?.map(|child| size_of_tree(&child?.path())).sum()
         }
-        size_of_tree(&self.path).doing("measure", &self.path)
+        size_of_tree(&self.path).context("measure", &self.path)
     }
 }
 
@@ -88,9 +90,9 @@ impl Cache {
         Self::at(base.ok_or(Error::NoCacheDirectory)?.join("ptvmm"))
     }
 
-    /// The cache in `root`, which is created when something is first stored.
+    /// The cache at `root`. The directory is created on the first store.
     pub fn at(root: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { root: std::path::absolute(&root).doing("locate", &root)? })
+        Ok(Self { root: std::path::absolute(&root).context("locate", &root)? })
     }
 
     /// The cache's directory.
@@ -107,39 +109,40 @@ impl Cache {
         Ok(entries)
     }
 
-    /// Empties the cache, once no build is running. Files that are not ours stay.
+    /// Waits for any running build, then empties the cache. Files that ptvmm did not create stay.
     pub fn clean(&self) -> Result<()> {
         if !self.root.exists() {
             return Ok(());
         }
-        let builder = self.builder()?;
+        let writer = self.writer()?;
         let mut directories = Kind::ALL.map(Kind::name).into_iter().chain([APT]);
-        directories.try_for_each(|name| builder.discard(&self.root.join(name)))
+        directories.try_for_each(|name| writer.discard(&self.root.join(name)))
     }
 
-    /// Has what could not be fetched looked for again.
+    /// Clears the negative cache, so that failed downloads are tried again.
     pub fn forget_absences(&self) -> Result<()> {
-        let notes = self.root.join(APT).join(ABSENT);
-        if notes.exists() {
-            unless_absent(fs::remove_dir_all(&notes)).doing("remove", &notes)
+        let stamps = self.root.join(APT).join(ABSENT);
+        if stamps.exists() {
+            ignore_not_found(fs::remove_dir_all(&stamps)).context("remove", &stamps)
         } else {
             Ok(())
         }
     }
 
-    /// Whether a search for this has failed within a day, so that a run need not start apt again.
-    pub(crate) fn is_known_absent(&self, name: &str) -> bool {
-        let noted = self.absence(name).metadata().and_then(|it| it.modified());
-        noted.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < LIST_LIFETIME))
+    /// Whether fetching `name` has failed within the last day, so that a run need not start apt
+    /// again.
+    pub(crate) fn has_failed_recently(&self, name: &str) -> bool {
+        let failed_at = self.failure_stamp(name).metadata().and_then(|it| it.modified());
+        failed_at.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < LIST_LIFETIME))
     }
 
-    pub(crate) fn note_absent(&self, name: &str) {
-        // Without the note, the next run only searches again.
+    pub(crate) fn record_failure(&self, name: &str) {
+        // If this fails, the next run just searches again.
         _ = fs::create_dir_all(self.root.join(APT).join(ABSENT))
-            .and_then(|()| fs::write(self.absence(name), "\n"));
+            .and_then(|()| fs::write(self.failure_stamp(name), "\n"));
     }
 
-    fn absence(&self, name: &str) -> PathBuf {
+    fn failure_stamp(&self, name: &str) -> PathBuf {
         self.root.join(APT).join(ABSENT).join(name)
     }
 
@@ -147,11 +150,11 @@ impl Cache {
         let directory = self.root.join(kind.name());
         let children = match directory.read_dir() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            children => children.doing("read", &directory)?,
+            children => children.context("read", &directory)?,
         };
         let mut entries = Vec::new();
         for child in children {
-            let child = child.doing("read", &directory)?;
+            let child = child.context("read", &directory)?;
             let name = child.file_name().to_string_lossy().into_owned();
             entries.push(Entry { kind, name, path: child.path() });
         }
@@ -159,53 +162,54 @@ impl Cache {
         Ok(entries)
     }
 
-    /// The directory of an entry, which `fill` builds unless it exists.
+    /// Returns an entry's directory. If the entry does not exist yet, `fill` builds it.
     pub(crate) fn get_or_build(
         &self,
         kind: Kind,
         name: &str,
-        fill: impl FnOnce(&Builder, &Path) -> Result<()>,
+        fill: impl FnOnce(&CacheWriter, &Path) -> Result<()>,
     ) -> Result<PathBuf> {
         let path = self.path_of(kind, name);
         if path.exists() {
             return Ok(path);
         }
-        let builder = self.builder()?;
-        builder.build(kind, name, |staging| fill(&builder, staging))
+        let writer = self.writer()?;
+        writer.build(kind, name, |staging| fill(&writer, staging))
     }
 
-    /// Likewise, for an entry that is made from the file at `source`. It replaces the one for any other `state` of that.
+    /// Like [`Self::get_or_build`], for an entry derived from the file at `source`. `version`
+    /// identifies that file's contents, and entries for its other versions are removed.
     pub(crate) fn get_or_replace(
         &self,
         kind: Kind,
         source: &Path,
-        state: impl Hash,
+        version: impl Hash,
         fill: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let place = digest(source);
-        self.get_or_build(kind, &format!("{place}-{}", digest(state)), |builder, entry| {
+        let prefix = digest(source);
+        self.get_or_build(kind, &format!("{prefix}-{}", digest(version)), |writer, entry| {
             fill(entry)?;
             let mut stale = self.entries_of(kind)?;
-            stale.retain(|it| it.name.starts_with(&place));
-            stale.iter().try_for_each(|it| builder.discard(&it.path))
+            stale.retain(|it| it.name.starts_with(&prefix));
+            stale.iter().try_for_each(|it| writer.discard(&it.path))
         })
     }
 
-    /// Takes the lock, waiting for whoever holds it.
-    pub(crate) fn builder(&self) -> Result<Builder<'_>> {
+    /// Takes the cache's lock, and waits if another process holds it.
+    pub(crate) fn writer(&self) -> Result<CacheWriter<'_>> {
         fs::create_dir_all(&self.root)
             .map_err(|source| Error::CacheDirectory { path: self.root.clone(), source })?;
         let path = self.root.join(LOCK);
         let lock = File::options().read(true).append(true).create(true).open(&path);
-        let lock = lock.doing("create", &path)?;
+        let lock = lock.context("create", &path)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 let _progress = Progress::spinner("Waiting for another ptvmm to finish building");
-                lock.lock().doing("lock", &path)?;
+                lock.lock().context("lock", &path)?;
             }
-            result => result.doing("lock", &path)?,
+            result => result.context("lock", &path)?,
         }
-        Ok(Builder { cache: self, lock })
+        Ok(CacheWriter { cache: self, lock })
     }
 
     fn path_of(&self, kind: Kind, name: &str) -> PathBuf {
@@ -213,14 +217,15 @@ impl Cache {
     }
 }
 
-/// The sole right to change the cache.
-pub(crate) struct Builder<'a> {
+/// Holds the cache's lock, which every change to the cache needs.
+pub(crate) struct CacheWriter<'a> {
     cache: &'a Cache,
     lock: File,
 }
 
-impl Builder<'_> {
-    /// Has `fill` fill an empty directory, and publishes that, unless the entry exists by now.
+impl CacheWriter<'_> {
+    /// Calls `fill` on an empty directory and publishes that as an entry, unless the entry already
+    /// exists.
     pub fn build(
         &self,
         kind: Kind,
@@ -233,25 +238,25 @@ impl Builder<'_> {
         }
         let staging = self.scratch("entry")?;
         fill(&staging)?;
-        // Or a power cut could keep the rename and lose the contents.
-        rustix::fs::syncfs(&self.lock).doing("flush", &staging)?;
+        // Without this, a crash could persist the rename but not the contents.
+        rustix::fs::syncfs(&self.lock).context("flush", &staging)?;
         let parent = self.cache.root.join(kind.name());
-        fs::create_dir_all(&parent).doing("create", &parent)?;
-        fs::rename(&staging, &path).doing("create", &path)?;
+        fs::create_dir_all(&parent).context("create", &parent)?;
+        fs::rename(&staging, &path).context("create", &path)?;
         Ok(path)
     }
 
-    /// Removes a directory so that no reader sees a part of it.
+    /// Removes a directory atomically, by moving it into the scratch directory.
     pub fn discard(&self, path: &Path) -> Result<()> {
         let trash = self.scratch("trash")?;
-        unless_absent(fs::rename(path, trash)).doing("remove", path)
+        ignore_not_found(fs::rename(path, trash)).context("remove", path)
     }
 
-    /// An empty directory that lasts as long as the builder.
+    /// Creates an empty directory that is removed when the lock is released.
     pub fn scratch(&self, name: &str) -> Result<PathBuf> {
         let path = self.cache.root.join(SCRATCH).join(name);
-        unless_absent(fs::remove_dir_all(&path)).doing("remove", &path)?;
-        fs::create_dir_all(&path).doing("create", &path)?;
+        ignore_not_found(fs::remove_dir_all(&path)).context("remove", &path)?;
+        fs::create_dir_all(&path).context("create", &path)?;
         Ok(path)
     }
 
@@ -260,20 +265,20 @@ impl Builder<'_> {
         self.cache.root.join(APT)
     }
 
-    /// A handle that keeps the cache locked for as long as it is open.
+    /// A duplicate of the lock's descriptor. The cache stays locked while it is open.
     pub fn share_lock(&self) -> Result<File> {
-        self.lock.try_clone().doing("share the lock on", &self.cache.root)
+        self.lock.try_clone().context("share the lock on", &self.cache.root)
     }
 }
 
-impl Drop for Builder<'_> {
+impl Drop for CacheWriter<'_> {
     fn drop(&mut self) {
         // What cannot be removed now only wastes space until the next build.
         let _ = fs::remove_dir_all(self.cache.root.join(SCRATCH));
     }
 }
 
-fn unless_absent(result: io::Result<()>) -> io::Result<()> {
+fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 

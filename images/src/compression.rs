@@ -40,7 +40,7 @@ impl Compression {
     }
 }
 
-/// Fails unless `from` has fewer than `limit` bytes.
+/// Copies `from` to `to`, and fails if it has `limit` bytes or more.
 pub(crate) fn copy_up_to(limit: u64, from: impl Read, to: &mut impl Write) -> io::Result<()> {
     if io::copy(&mut from.take(limit), to)? == limit {
         return Err(io::Error::other(format!("it unpacks to {} MiB or more", limit >> 20)));

@@ -1,4 +1,4 @@
-//! How the host's distribution installs what ptvmm cannot fetch.
+//! Hints for error messages: how the host's distribution installs what ptvmm cannot fetch.
 
 use std::fs;
 
@@ -9,8 +9,8 @@ pub(crate) enum Package {
     Perf,
 }
 
-/// The cure, as the end of a message.
-pub(crate) fn install_command(package: Package) -> String {
+/// The advice for installing `package`, worded to end an error message.
+pub(crate) fn install_hint(package: Package) -> String {
     let files = ["/etc/os-release", "/usr/lib/os-release"];
     let release = files.into_iter().find_map(|it| fs::read_to_string(it).ok());
     command_for(&release.unwrap_or_default(), package)

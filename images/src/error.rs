@@ -1,13 +1,13 @@
-//! Why an image could not be had.
+//! Errors from fetching and preparing images.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::distribution::{Package, install_command};
+use crate::distribution::{Package, install_hint};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-/// Why a kernel or a package could not be had.
+/// Why a kernel or a package could not be provided.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the variants")]
@@ -18,7 +18,7 @@ pub enum Error {
     CacheDirectory { path: PathBuf, source: io::Error },
     #[error("cannot {action} {}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
-    #[error("cannot fetch {0}, because this machine has no apt; {cure}", cure = without_apt(.0))]
+    #[error("cannot fetch {0}, because this machine has no apt; {hint}", hint = hint_without_apt(.0))]
     NoApt(String),
     #[error("cannot {action}:\n{diagnostics}")]
     Tool { action: String, diagnostics: String },
@@ -36,7 +36,7 @@ pub enum Error {
     NoModules(String, String),
     #[error(
         "Debian's perf cannot be fetched; {}, or give --perf the program",
-        install_command(Package::Perf)
+        install_hint(Package::Perf)
     )]
     NoPerf { source: Option<Box<Error>> },
     #[error("kmod could not be fetched; install it, or try again with `ptvmm image build`")]
@@ -51,21 +51,21 @@ pub enum Error {
     MissingOptions { path: PathBuf, options: Vec<&'static str> },
 }
 
-fn without_apt(goal: &str) -> String {
-    match goal {
-        "perf" => format!("{}, or give --perf the program", install_command(Package::Perf)),
-        _ if goal.starts_with("Linux ") => "give --kernel a bzImage or a build tree".into(),
+fn hint_without_apt(target: &str) -> String {
+    match target {
+        "perf" => format!("{}, or give --perf the program", install_hint(Package::Perf)),
+        _ if target.starts_with("Linux ") => "give --kernel a bzImage or a build tree".into(),
         _ => "install it in your distribution's way".into(),
     }
 }
 
-/// Names the step and the file of a failed system call.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T>;
+/// Adds the action and the path to an I/O error.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, action: &'static str, path: impl AsRef<Path>) -> Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T> {
         self.map_err(|error| Error::Io { action, path: path.as_ref().into(), source: error.into() })
     }
 }

@@ -1,7 +1,7 @@
-//! Kernels, the initramfs and Debian packages, kept in the user's cache directory.
+//! Kernels, initramfs images and Debian packages, kept in the user's cache directory.
 //!
-//! Nothing here needs root or installs anything. Packages come through the machine's own apt,
-//! which runs only when the cache lacks something.
+//! Nothing here needs root or installs anything. Packages are downloaded with the host's apt, which
+//! runs only on a cache miss.
 //!
 //! ```no_run
 //! use ptvmm_images::{Cache, KernelChoice};
@@ -14,27 +14,20 @@
 //! ```
 
 mod apt;
-mod archive;
-mod bzimage;
 mod cache;
 mod compression;
-mod config;
 mod distribution;
 mod error;
 mod initramfs;
 mod kernel;
-mod kmod;
 mod modules;
 mod packages;
-mod perf;
 mod progress;
-mod release;
-mod sources;
 
 pub use cache::{Cache, Entry, Kind};
-pub use config::{KERNEL_CONFIG, Purpose};
 pub use error::Error;
 pub use initramfs::{Initramfs, SUITE, minimal_initramfs};
+pub use kernel::config::{KERNEL_CONFIG, Purpose};
 pub use kernel::{Kernel, KernelChoice};
-pub use kmod::ModuleDirectory;
+pub use modules::kmod::ModuleDirectory;
 pub use packages::{LOADER, Packages};

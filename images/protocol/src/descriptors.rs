@@ -6,58 +6,58 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::Text;
 
-/// One of them.
+/// An inherited descriptor.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Descriptor {
-    /// The same on both sides.
+    /// Its number, which is the same in host and guest.
     pub number: RawFd,
-    /// As `F_GETFL` gives them.
+    /// Its `F_GETFL` flags.
     pub flags: u32,
-    /// What the command gets.
+    /// The kind of file that the command gets.
     pub kind: DescriptorKind,
 }
 
-/// What stands in for a descriptor of the host's.
+/// How the guest reproduces a host descriptor.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum DescriptorKind {
-    /// A duplicate of one with a lower number.
+    /// A duplicate of this lower-numbered descriptor.
     SameAs(RawFd),
     /// The pseudo-terminal.
     Terminal,
-    /// A directory or a device, which the guest has under the same name.
+    /// A directory or a device, which the guest opens at the same path.
     Path(Text),
     /// An end of a pipe.
     Pipe,
     /// A Unix socket of this `SOCK_` type.
     Socket(u32),
-    /// A file on which the host does each [`FileRequest`], with its offset at the start.
+    /// A regular file, with its initial offset. Each access goes to the host as a [`FileRequest`].
     File(u64),
-    /// An end of the pipe of make's jobserver.
+    /// One end of the pipe of make's jobserver.
     Jobserver,
 }
 
 /// A system call on an inherited file.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum FileRequest {
-    /// This many bytes from this offset.
+    /// `pread`: the offset and the length.
     Read(u64, u32),
-    /// At this offset.
+    /// `pwrite`: the offset and the data.
     Write(u64, Vec<u8>),
-    /// At the end.
+    /// `write` at the end of the file.
     Append(Vec<u8>),
     /// `fstat`.
     Status,
-    /// To this size.
+    /// `ftruncate` to this size.
     Truncate(u64),
     /// `fsync`.
     Sync,
     /// `flock`, without waiting.
     Lock(Lock),
-    /// The command has left the offset here.
+    /// `lseek` to the offset at which the command left the file.
     Seek(u64),
 }
 
-/// What `flock` is to do.
+/// A `flock` operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Lock {
     /// `LOCK_SH`.
@@ -68,22 +68,22 @@ pub enum Lock {
     Release,
 }
 
-/// What a [`FileRequest`] gives.
+/// The result of a [`FileRequest`].
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum FileReply {
-    /// What has been read.
+    /// The bytes read.
     Data(Vec<u8>),
-    /// How many bytes have been written.
+    /// The number of bytes written.
     Written(u32),
-    /// Of the file.
+    /// The result of `fstat`.
     Status {
-        /// In bytes.
+        /// The size in bytes.
         size: u64,
         /// The permissions.
         mode: u32,
-        /// In seconds since 1970.
+        /// The mtime, in seconds since 1970.
         modified: i64,
     },
-    /// Nothing.
+    /// Success, with no data.
     Done,
 }

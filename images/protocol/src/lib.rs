@@ -1,4 +1,4 @@
-//! What ptvmm and its guest's init say to each other.
+//! The protocol between ptvmm and the init in its guest.
 //!
 //! One virtio console port carries everything, as framed messages. The init is built into ptvmm, so
 //! both ends are always of one version. A run goes:
@@ -30,7 +30,7 @@ pub use descriptors::*;
 pub use mounts::*;
 pub use wire::{receive, send};
 
-/// An argument, a path or the like, which need not be UTF-8.
+/// The bytes of an argument, a path or another OS string, which need not be UTF-8.
 pub type Text = Vec<u8>;
 
 /// The name of the virtio console port.
@@ -38,7 +38,8 @@ pub const PORT: &str = "ptvmm.session";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.
 pub const MODULE_DIRECTORY: &str = "/modules";
 
-/// If the initramfs has this file, the init starts the system on the first disk, and talks to nobody.
+/// If the initramfs has this file, the init boots the system on the first disk, and does not use
+/// this protocol.
 pub const BOOT_FROM_DISK: &str = "/boot-from-disk";
 
 /// The addresses on the network of `--net user`, whose prefix has 24 bits.
@@ -52,34 +53,35 @@ pub mod user_network {
     pub const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 }
 
-/// Holds only a link to [`Job::perf`].
+/// A guest directory for `PATH`, which holds only a link to [`Job::perf`].
 pub const PERF_DIRECTORY: &str = "/run/ptvmm/bin";
 
-/// The most bytes in one `Input` or `Output`. A datagram of the largest usual size fits.
+/// The most bytes in one `Input` or `Output`. It is enough for a Unix datagram of the default
+/// maximum size.
 pub const CHUNK: usize = 256 * 1024;
 
 /// How long the guest's processes get between SIGTERM and SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(5);
 
-/// How long a token of make's jobserver waits in the guest for a taker.
+/// How long a jobserver token stays in the guest's pipe before it is returned to the host.
 pub const TOKEN_OFFER: Duration = Duration::from_millis(10);
 
-/// The command and its surroundings.
+/// The command to run, and its environment.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Job {
     /// The program and its arguments.
     pub command: Vec<Text>,
-    /// Whether that is the user's shell, which ignores SIGTERM.
+    /// Whether the command is the user's interactive shell, which ignores SIGTERM.
     pub is_shell: bool,
     /// The whole environment.
     pub environment: Vec<(Text, Text)>,
-    /// The files that it sees.
+    /// The guest's mounts.
     pub mounts: Mounts,
-    /// The program that is to be `perf`, whatever its name.
+    /// The path of the program to run as `perf`.
     pub perf: Option<Text>,
     /// Whether to join the [`user_network`].
     pub has_user_network: bool,
-    /// The host's name.
+    /// The host name to set.
     pub hostname: Text,
     /// The host's time as this is sent, in nanoseconds since 1970.
     pub time_ns: u64,
@@ -87,17 +89,17 @@ pub struct Job {
     pub umask: u32,
     /// The resource limits.
     pub limits: Vec<Limit>,
-    /// What stdin is.
+    /// The kind of file that stdin is.
     pub stdin: Source,
-    /// What stdout is.
+    /// The kind of file that stdout is.
     pub stdout: Sink,
-    /// What stderr is.
+    /// The kind of file that stderr is.
     pub stderr: Sink,
-    /// The terminal, if any stream is one.
+    /// The terminal's settings, if any stream is a terminal.
     pub terminal: Option<Terminal>,
-    /// The descriptors from 3 on, in order.
+    /// The inherited descriptors from 3 up, in ascending order.
     pub descriptors: Vec<Descriptor>,
-    /// The FIFO of make's jobserver, if that has a name.
+    /// The path of make's jobserver, if that is a named FIFO.
     pub jobserver_fifo: Option<Text>,
 }
 
@@ -106,22 +108,22 @@ pub struct Job {
 pub struct Limit {
     /// An `RLIMIT_` constant.
     pub resource: u32,
-    /// The limit in force.
+    /// The soft limit.
     pub soft: u64,
-    /// How far that may be raised.
+    /// The hard limit.
     pub hard: u64,
 }
 
-/// How the command has ended.
+/// How the command ended.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Exit {
-    /// As `wait` gives it.
+    /// The raw status from `wait`.
     pub wait_status: i32,
-    /// The name of the last process that the OOM killer has ended, if any.
+    /// The name of the last process that the OOM killer killed, if any.
     pub oom_victim: Option<String>,
 }
 
-/// What the command gets as stdin. Programs tell these apart: perf reads a pipe as its data file.
+/// The kind of file that the command gets as stdin. It matters: perf reads a pipe as its data file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Source {
     /// `/dev/null`.
@@ -130,38 +132,39 @@ pub enum Source {
     Terminal,
     /// A socket.
     Socket,
-    /// A pipe, which also stands for files.
+    /// A pipe. This is also used if the host's stdin is a file.
     Pipe,
 }
 
-/// What the command gets as stdout or stderr.
+/// The kind of file that the command gets as stdout or stderr.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Sink {
     /// `/dev/null`.
     Null,
     /// The pseudo-terminal.
     Terminal,
-    /// Something whose bytes the init sends as `Output`.
+    /// A socket or a FUSE file, whose data the init forwards as `Output`.
     Relayed,
 }
 
 /// The host's terminal, for which the command gets a pseudo-terminal.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Terminal {
-    /// The host's terminal is raw, so echo, line editing and newlines are the guest's job.
+    /// The host's terminal is in raw mode, so the guest does echo, line editing and newline
+    /// translation.
     pub raw: bool,
-    /// The key that erases a character.
+    /// The erase character, `VERASE`.
     pub erase: u8,
-    /// Its size at the start.
+    /// The initial size.
     pub size: WindowSize,
 }
 
 /// A terminal's size in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct WindowSize {
-    /// Its height.
+    /// The height.
     pub rows: u16,
-    /// Its width.
+    /// The width.
     pub columns: u16,
 }
 
@@ -174,7 +177,7 @@ pub enum Stream {
     Stderr,
     /// The terminal.
     Terminal,
-    /// An inherited pipe or socket. Each `Output` awaits its `OutputTaken`.
+    /// An inherited pipe or socket. The init waits for `OutputTaken` after each `Output`.
     Descriptor(RawFd),
 }
 
@@ -183,9 +186,10 @@ pub enum Stream {
 pub enum ToGuest {
     /// Set up the guest for the command.
     Run(Box<Job>),
-    /// Start it.
+    /// Start the command.
     Start,
-    /// A copy of the bytes that are next on this descriptor. No more come before `InputTaken`.
+    /// The next bytes on this descriptor, which the host has not consumed yet. No more are sent
+    /// before `InputTaken`.
     Input(RawFd, Vec<u8>),
     /// End of file on this descriptor.
     InputEnded(RawFd),
@@ -193,9 +197,9 @@ pub enum ToGuest {
     OutputTaken(RawFd),
     /// The answer to `File`, or an errno.
     FileReply(Result<FileReply, i32>),
-    /// A token of make's jobserver, on loan.
+    /// A token taken from make's jobserver, for the guest to use or return.
     Token(u8),
-    /// Nobody reads this stream any more.
+    /// The reader of this stream has closed it.
     OutputClosed(Stream),
     /// The terminal has a new size.
     Resize(WindowSize),
@@ -207,7 +211,7 @@ pub enum ToGuest {
     Terminate,
     /// Send SIGKILL to every process, and sync.
     Kill,
-    /// The last message has arrived.
+    /// The host has received the init's last message, so the guest may power off.
     PowerOff,
 }
 
@@ -218,9 +222,9 @@ pub enum ToHost {
     Ready,
     /// The guest is set up.
     Starting,
-    /// The command cannot be executed, with this errno.
+    /// `exec` failed with this errno.
     NotStarted(i32),
-    /// The command has ended. Its output and its status are yet to come.
+    /// The command has exited. Its remaining output and its status follow.
     Ended,
     /// No process is left, and the files are synced.
     Synced,
@@ -228,13 +232,13 @@ pub enum ToHost {
     Output(Stream, Vec<u8>),
     /// The command has closed this descriptor, or shut it down for writing.
     OutputEnded(RawFd),
-    /// The command has read this much of the last `Input`: all of it, unless it has ended.
+    /// The command has read this many bytes of the last `Input`: all of them, unless it has exited.
     InputTaken(RawFd, u32),
-    /// Do this to an inherited file.
+    /// Perform a system call on an inherited file.
     File(RawFd, FileRequest),
-    /// Tokens of make's jobserver that nobody in the guest wants.
+    /// Jobserver tokens that the guest returns.
     Tokens(Vec<u8>),
-    /// The last message. It has no content after `NotStarted`.
+    /// The last message. It is `None` after `NotStarted`.
     Exited(Option<Exit>),
     /// The guest could not be set up, for this reason.
     Failed(String),

@@ -4,9 +4,10 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::Text;
 
-/// The virtio-fs tag of the host's `/`, of which the host lets the guest change only some parts.
+/// The virtio-fs tag of the host's `/`. Only some subtrees of it are writable.
 pub const ROOT_TAG: &str = "root";
-/// The virtio-fs tag of the host's `/` again, read-only and cached for long.
+/// The virtio-fs tag of a second share of the host's `/`, which is read-only and cached for a
+/// minute.
 pub const CACHED_TAG: &str = "cached";
 
 /// What the init mounts.
@@ -14,31 +15,31 @@ pub const CACHED_TAG: &str = "cached";
 pub struct Mounts {
     /// The working directory. Like all paths here, it has no symbolic links.
     pub directory: Text,
-    /// What is at `/`.
+    /// The mount at `/`.
     pub root: Contents,
-    /// What is elsewhere, each after those above it.
+    /// The other mounts by path, parents first.
     pub list: Vec<(Text, Contents)>,
-    /// Those of the guest's own directories that the command may not change.
+    /// The guest's own mounts, such as `/run`, that are made read-only before the command starts.
     pub read_only: Vec<Text>,
     /// The program with which the kernel loads modules.
     pub modprobe: Option<Text>,
 }
 
-/// What a directory shows, and where writes to it go.
+/// What is mounted at a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Contents {
-    /// That part of [`ROOT_TAG`].
+    /// A read-only bind mount of the same path in [`ROOT_TAG`].
     #[default]
     ReadOnly,
-    /// Likewise.
+    /// A writable bind mount of the same path in [`ROOT_TAG`].
     Writable,
-    /// That part of [`CACHED_TAG`].
+    /// A bind mount of the same path in [`CACHED_TAG`].
     Cached,
-    /// Likewise, under a layer in the guest's memory.
+    /// An overlayfs with that path in [`CACHED_TAG`] as the lower layer, and a tmpfs as the upper.
     Overlay,
-    /// Only such a layer.
+    /// An empty tmpfs.
     Empty,
-    /// All of the share with this tag.
+    /// The virtio-fs share with this tag.
     Share(String),
 }
 

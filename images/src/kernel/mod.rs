@@ -1,21 +1,24 @@
-//! The kernel that `--kernel` names.
+//! Resolves `--kernel` to a loadable file and its modules.
 
+mod bzimage;
+pub(crate) mod config;
+mod debian;
 mod default;
 mod local;
-mod packaged;
+mod release;
 
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::cache::Cache;
-use crate::error::{Doing, Error, Result};
-use crate::{Purpose, config, initramfs, modules, release};
+use crate::error::{Context, Error, Result};
+use crate::{Purpose, initramfs, modules};
 
 /// Which kernel to boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum KernelChoice {
-    /// Debian's cloud kernel 6.12; where apt cannot give that, the kernel that the host runs.
+    /// Debian's cloud kernel 6.12, or the host's running kernel if apt cannot provide that.
     #[default]
     Default,
     /// Debian's newest cloud kernel of a version such as `6.12` or `6.1.0-47`.
@@ -29,7 +32,8 @@ impl KernelChoice {
     pub const DEFAULT_VERSIONS: [&str; 2] = ["6.12", "6.1"];
 }
 
-/// Reads `--kernel`. What looks like a version is one; `./6.12` names a file.
+/// Parses `--kernel`. Anything that looks like a version is taken as one, so write `./6.12` for a
+/// file.
 impl From<OsString> for KernelChoice {
     fn from(argument: OsString) -> Self {
         match argument.to_str() {
@@ -45,23 +49,23 @@ pub struct Kernel {
     path: PathBuf,
     original: PathBuf,
     modules: Modules,
-    /// The user has named none, and this is the one that the host runs.
-    is_hosts: bool,
+    /// This is the host's running kernel, used as the fallback for the default.
+    is_host_kernel: bool,
 }
 
 #[derive(Clone, Debug)]
 enum Modules {
-    /// Already chosen, decompressed and archived in this file.
+    /// A Debian kernel: the init's modules are already in this cpio archive.
     Archived(PathBuf),
-    /// Still to be looked for, near the kernel and in this cache.
-    Unknown(Cache),
+    /// A local kernel: its modules are looked for on demand, near the kernel and in this cache.
+    Local(Cache),
 }
 
 impl Cache {
     /// Finds a kernel, and fetches or unpacks it unless the cache has it already.
     pub fn kernel(&self, choice: &KernelChoice) -> Result<Kernel> {
         match choice {
-            KernelChoice::Version(version) => packaged::get(self, version),
+            KernelChoice::Version(version) => debian::get(self, version),
             KernelChoice::Path(path) => local::get(self, path),
             KernelChoice::Default => default::get(self),
         }
@@ -79,14 +83,14 @@ impl Kernel {
         &self.original
     }
 
-    /// An uncompressed initramfs with ptvmm's init and the modules that it needs on this kernel.
-    /// A kernel whose modules cannot be found is taken to have the drivers built in.
+    /// An uncompressed initramfs with ptvmm's init and the modules that it needs on this kernel. If
+    /// no modules can be found, the drivers are assumed to be built in.
     pub fn initramfs(&self) -> Result<Vec<u8>> {
         self.try_initramfs().map_err(|error| match error {
-            Error::MissingOptions { .. } | Error::MissingDriver { .. } if self.is_hosts => {
+            Error::MissingOptions { .. } | Error::MissingDriver { .. } if self.is_host_kernel => {
                 Error::HostKernel(format!(
                     "{error}\nThat is this host's kernel; {}",
-                    default::cure()
+                    default::advice()
                 ))
             }
             error => error,
@@ -96,30 +100,31 @@ impl Kernel {
     fn try_initramfs(&self) -> Result<Vec<u8>> {
         self.check_config(Purpose::Command)?;
         let archive = match &self.modules {
-            Modules::Archived(path) => fs::read(path).doing("read", path)?,
-            Modules::Unknown(cache) => match local::module_directory(cache, &self.original)? {
-                Some(directory) => initramfs::archive_modules(&modules::needed(&directory)?),
+            Modules::Archived(path) => fs::read(path).context("read", path)?,
+            Modules::Local(cache) => match local::module_directory(cache, &self.original)? {
+                Some(directory) => initramfs::archive_modules(&modules::for_init(&directory)?),
                 None => Vec::new(),
             },
         };
         Ok(initramfs::with_init(&archive))
     }
 
-    /// What to append to the [`initramfs`](Self::initramfs), for its init to load these drivers too.
+    /// An archive to append to the [`initramfs`](Self::initramfs), so that the init loads these
+    /// drivers too.
     pub fn further_drivers(&self, names: &[&str]) -> Result<Vec<u8>> {
-        const AFTER_THE_OTHERS: usize = 500;
+        // Sorts after the modules that are already in the initramfs.
+        const FIRST_INDEX: usize = 500;
         self.require_modules(names)?;
-        Ok(initramfs::archive_modules_from(AFTER_THE_OTHERS, &self.modules(names)?))
+        Ok(initramfs::archive_modules_from(FIRST_INDEX, &self.modules(names)?))
     }
 
-    /// Names the options that the kernel lacks, if its configuration lies in its tree or beside it.
+    /// Fails with the options that the kernel lacks. Passes if no configuration is found in its
+    /// build tree or next to it.
     pub fn check_config(&self, purpose: Purpose) -> Result<()> {
-        let name =
-            self.original.file_name().and_then(|name| name.to_str()?.strip_prefix("vmlinuz-"));
-        let installed = name.map(|release| format!("config-{release}"));
+        let installed = debian::release(&self.original).map(|release| format!("config-{release}"));
         let installed = installed.or(self.original.ends_with("vmlinuz").then(|| "config".into()));
         let installed = installed.map(|name| self.original.with_file_name(name));
-        let mut files = local::tree_of(&self.original)
+        let mut files = local::build_tree(&self.original)
             .map(|tree| tree.join(".config"))
             .into_iter()
             .chain(installed);
@@ -132,19 +137,20 @@ impl Kernel {
         }
     }
 
-    /// The perf that has been built in the kernel's tree.
+    /// The perf in the kernel's build tree, if it has been built.
     pub fn perf(&self) -> Option<PathBuf> {
-        let tree = local::tree_of(&self.original)?;
-        // With `make O=`, a link leads to the source.
+        let tree = local::build_tree(&self.original)?;
+        // With `make O=`, the `source` link points to the source tree.
         ["tools/perf/perf", "source/tools/perf/perf"]
             .map(|it| tree.join(it))
             .into_iter()
             .find(|it| it.is_file())
     }
 
-    /// Fails for a packaged kernel that has come without its modules, among which are `names`.
+    /// Fails if this is a Debian kernel whose modules package is no longer available. `names` are
+    /// for the message.
     pub(crate) fn require_modules(&self, names: &[&str]) -> Result<()> {
-        match packaged::release(&self.original) {
+        match debian::release(&self.original) {
             Some(release)
                 if matches!(self.modules, Modules::Archived(_))
                     && self.module_directory()?.is_none() =>
@@ -155,16 +161,16 @@ impl Kernel {
         }
     }
 
-    /// Those of the modules `names` that it has, and what they need, in the order to load them.
+    /// Those of `names` that the kernel has as modules, with their dependencies, in load order.
     pub(crate) fn modules(&self, names: &[&str]) -> Result<Vec<modules::Module>> {
-        self.module_directory()?.map_or(Ok(Vec::new()), |it| modules::available(&it, names))
+        self.module_directory()?.map_or(Ok(Vec::new()), |it| modules::resolve(&it, names))
     }
 
     /// Its build tree, or where its modules are installed.
     pub(crate) fn module_directory(&self) -> Result<Option<PathBuf>> {
         match &self.modules {
-            Modules::Archived(_) => Ok(packaged::module_directory(&self.original)),
-            Modules::Unknown(cache) => local::module_directory(cache, &self.original),
+            Modules::Archived(_) => Ok(debian::module_directory(&self.original)),
+            Modules::Local(cache) => local::module_directory(cache, &self.original),
         }
     }
 }

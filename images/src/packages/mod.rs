@@ -1,7 +1,11 @@
-//! Debian packages, unpacked where they can be run from.
+//! Debian packages, unpacked into the cache so that their programs can run without being installed.
 
+mod perf;
+
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fs, io};
 
 use crate::apt::{Apt, Dependencies};
 use crate::cache::{Cache, Kind};
@@ -10,13 +14,14 @@ use crate::error::{Error, Result};
 const LIBRARY_DIRECTORIES: [&str; 3] =
     ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib"];
 
-/// Where every program looks for its dynamic loader.
+/// The standard path of the x86-64 dynamic loader.
 pub const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 
-/// A tree that holds some packages, and their dependencies. It is the same whatever the machine has installed.
+/// A tree of unpacked packages with their dependencies. Its contents do not depend on what the host
+/// has installed.
 #[derive(Clone, Debug)]
 pub struct Packages {
-    pub(crate) root: PathBuf,
+    root: PathBuf,
 }
 
 impl Cache {
@@ -25,7 +30,8 @@ impl Cache {
         self.unpacked(names, Dependencies::AllButLibc, "")
     }
 
-    /// Likewise, with the C library too, as the makings of a guest's disk.
+    /// Like [`Self::packages`], but with the C library too, so that the tree can be a guest's root
+    /// file system.
     pub fn packages_alone(&self, names: &[&str]) -> Result<Packages> {
         self.unpacked(names, Dependencies::All, "__alone")
     }
@@ -45,10 +51,10 @@ impl Cache {
         if names.is_empty() {
             return Err(Error::PackageName(String::new()));
         }
-        // No package's name holds an underscore.
+        // Package names cannot contain an underscore, so the key is unambiguous.
         let root =
-            self.get_or_build(Kind::Packages, &(names.join("_") + suffix), |builder, root| {
-                let mut apt = Apt::new(builder, &names.join(", "))?;
+            self.get_or_build(Kind::Packages, &(names.join("_") + suffix), |writer, root| {
+                let mut apt = Apt::new(writer, &names.join(", "))?;
                 apt.with_lists(|apt| apt.unpack(&names, dependencies, root))
             })?;
         Ok(Packages { root })
@@ -61,7 +67,7 @@ impl Packages {
         &self.root
     }
 
-    /// Where the file is that would be installed as `/installed`.
+    /// The path in the tree of the file that would be installed at `installed`.
     pub fn path(&self, installed: impl AsRef<Path>) -> PathBuf {
         let installed = installed.as_ref();
         self.root.join(installed.strip_prefix("/").unwrap_or(installed))
@@ -73,7 +79,8 @@ impl Packages {
         directories.join(":".as_ref())
     }
 
-    /// The dynamic loader of its programs: its own if it has a C library, and else the machine's.
+    /// The dynamic loader for the tree's programs: its own if it has a C library, or else the
+    /// host's.
     pub fn loader(&self) -> PathBuf {
         let own = self.path(LIBRARY_DIRECTORIES[0]).join("ld-linux-x86-64.so.2");
         if own.exists() { own } else { LOADER.into() }
@@ -87,7 +94,13 @@ impl Packages {
     }
 }
 
-/// Debian Policy, 5.6.1. Anything else, apt could take for an option or a pattern.
+/// Writes an executable script that starts a program from an unpacked package.
+pub(crate) fn write_wrapper(path: &Path, script: &str) -> io::Result<()> {
+    fs::write(path, script)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755))
+}
+
+/// Debian Policy, 5.6.1. apt could take any other string for an option or a pattern.
 fn is_package_name(name: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.starts_with(plain) && name.chars().all(|c| plain(c) || "+-.".contains(c))

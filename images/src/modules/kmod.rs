@@ -1,44 +1,47 @@
-//! A kernel's modules as modprobe wants them: in `lib/modules/RELEASE`, with depmod's indexes.
+//! Lays out a kernel's modules for modprobe: in `lib/modules/RELEASE`, with depmod's indexes.
 //!
-//! An entry holds the indexes, and links to the modules where they lie. So a module that is built again
-//! needs no new entry.
+//! A cache entry holds the indexes and symbolic links to the modules, so rebuilding a module does
+//! not invalidate it.
 
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
 use crate::cache::{Cache, Kind};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::packages::write_wrapper;
 use crate::progress::Progress;
 use crate::{Kernel, modules};
 
 const PROGRAMS: [&str; 6] = ["modprobe", "depmod", "insmod", "rmmod", "lsmod", "modinfo"];
-/// What the kernel's build writes, and depmod reads.
+/// The files that Kbuild writes and depmod reads.
 const LISTS: [&str; 3] = ["modules.order", "modules.builtin", "modules.builtin.modinfo"];
 
 /// What a guest needs to load its kernel's modules.
 #[derive(Clone, Debug)]
 pub struct ModuleDirectory {
-    /// What belongs at `/lib/modules/RELEASE`. It is so named, and alone in its parent.
+    /// The directory for `/lib/modules/RELEASE`. It is named after the release, and is its parent's
+    /// only entry.
     pub path: PathBuf,
-    /// The host's, or else Debian's.
+    /// The host's modprobe, or Debian's if the host has none.
     pub modprobe: PathBuf,
 }
 
 impl Cache {
-    /// Indexes the modules of `kernel`, if it has any, unless the cache has that already.
+    /// Indexes the modules of `kernel`, unless that is cached. Returns `None` if it has no modules,
+    /// or there is no kmod.
     pub fn module_directory(&self, kernel: &Kernel) -> Result<Option<ModuleDirectory>> {
         let Some(source) = kernel.module_directory()? else { return Ok(None) };
-        let source = source.canonicalize().doing("locate", &source)?;
+        let source = source.canonicalize().context("locate", &source)?;
         let programs = match self.kmod() {
-            // Then modprobe is not found in the guest either.
+            // The host has no kmod, so the guest has no modprobe to use an index.
             Err(Error::NoApt(_)) => return Ok(None),
             programs => programs?,
         };
-        let changed = |name| source.join(name).metadata().and_then(|it| it.modified()).ok();
-        let state = ["modules.dep.bin", "modules.order", "Module.symvers"].map(changed);
-        let entry = self.get_or_replace(Kind::Modules, &source, state, |entry| {
+        let mtime = |name| source.join(name).metadata().and_then(|it| it.modified()).ok();
+        let version = ["modules.dep.bin", "modules.order", "Module.symvers"].map(mtime);
+        let entry = self.get_or_replace(Kind::Modules, &source, version, |entry| {
             index(&source, entry, &programs.join("depmod"))
         })?;
         let path = entry.join("lib/modules").read_dir().ok().and_then(|mut it| it.next()?.ok());
@@ -54,54 +57,52 @@ impl Cache {
         if let Some(directory) = directories.find(|it| it.is_absolute() && has_both(it)) {
             return Ok(directory);
         }
-        if self.is_known_absent("kmod") {
+        if self.has_failed_recently("kmod") {
             return Err(Error::NoKmod);
         }
         let package = self.packages(&["kmod"]).inspect_err(|error| {
             if matches!(error, Error::Tool { .. }) {
-                self.note_absent("kmod");
+                self.record_failure("kmod");
             }
         })?;
         let entry = self.get_or_build(Kind::Modules, "kmod", |_, entry| {
-            write_launchers(package.root(), entry).doing("write in", entry)
+            write_wrappers(package.root(), entry).context("write in", entry)
         })?;
         Ok(entry.join("bin"))
     }
 }
 
-fn write_launchers(package: &Path, entry: &Path) -> io::Result<()> {
+fn write_wrappers(package: &Path, entry: &Path) -> io::Result<()> {
     let kmod = if package.join("usr/bin/kmod").exists() { "usr/bin/kmod" } else { "bin/kmod" };
     symlink(package, entry.join("root"))?;
     ["bin", "names"].iter().try_for_each(|name| fs::create_dir(entry.join(name)))?;
     for name in PROGRAMS {
         symlink(Path::new("../root").join(kmod), entry.join("names").join(name))?;
-        let launcher = entry.join("bin").join(name);
-        fs::write(&launcher, include_str!("kmod.sh"))?;
-        fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755))?;
+        write_wrapper(&entry.join("bin").join(name), include_str!("kmod.sh"))?;
     }
     Ok(())
 }
 
-/// Leaves `entry` empty for a kernel that has no modules.
+/// Fills `entry` with links and indexes, or leaves it empty if the kernel has no modules.
 fn index(source: &Path, entry: &Path, depmod: &Path) -> Result<()> {
     let Some(release) = modules::release(source)? else { return Ok(()) };
     let _progress = Progress::spinner(&format!("Indexing the modules of Linux {release}"));
     let directory = entry.join("lib/modules").join(&release);
     let link = |target: &Path| {
         let link = directory.join(target.strip_prefix(source).unwrap_or(target));
-        fs::create_dir_all(link.parent().unwrap_or(&directory)).doing("create", &link)?;
-        symlink(target, &link).doing("create", &link)
+        fs::create_dir_all(link.parent().unwrap_or(&directory)).context("create", &link)?;
+        symlink(target, &link).context("create", &link)
     };
     if source.join("modules.dep.bin").exists() {
-        let mut files = source.read_dir().doing("read", source)?;
-        return files.try_for_each(|file| link(&file.doing("read", source)?.path()));
+        let mut files = source.read_dir().context("read", source)?;
+        return files.try_for_each(|file| link(&file.context("read", source)?.path()));
     }
     let files = modules::files(source)?.into_iter().chain(LISTS.map(|name| source.join(name)));
     files
         .filter(|file| file.starts_with(source) && file.exists())
         .try_for_each(|file| link(&file))?;
     let output = Command::new(depmod).arg("-b").arg(entry).arg(&release).output();
-    let output = output.doing("run", depmod)?;
+    let output = output.context("run", depmod)?;
     if output.status.success() {
         return Ok(());
     }

@@ -1,11 +1,15 @@
-//! The initramfs: the init built into this program, and one kernel's modules. It is put together at
-//! each start, so a cache never holds the init of another ptvmm.
+//! Builds the initramfs from the init that is embedded in ptvmm and one kernel's modules.
+//!
+//! It is built at every start and never cached, so it cannot contain the init of another version of
+//! ptvmm.
+
+mod newc;
 
 use std::collections::HashSet;
 use std::path::Path;
 
+use self::newc::Archive;
 use crate::Kernel;
-use crate::archive::Archive;
 use crate::error::Result;
 use crate::modules::Module;
 
@@ -16,29 +20,31 @@ const LIBRARIES: &[(&str, &[u8])] =
 /// The kernel suite of `ptvmm test`.
 pub const SUITE: &[u8] = include_bytes!(concat!(env!("PTVMM_GUEST_PROGRAMS"), "/ptvmm-suite"));
 
-/// An uncompressed initramfs in the making.
+/// A builder for an uncompressed initramfs.
 pub struct Initramfs {
-    start: Vec<u8>,
+    /// The archives of `/init`, its libraries and the modules, which precede `files`.
+    base: Vec<u8>,
     files: Archive,
     directories: HashSet<String>,
 }
 
 impl Initramfs {
-    /// With the kernel suite of `ptvmm test` as `/init`.
+    /// An initramfs whose `/init` is the kernel suite of `ptvmm test`.
     pub fn with_suite() -> Self {
-        Self::with(SUITE)
+        Self::with_init_program(SUITE)
     }
 
-    fn with(init: &[u8]) -> Self {
-        Self { start: with_libraries(init), files: Archive::default(), directories: HashSet::new() }
+    fn with_init_program(init: &[u8]) -> Self {
+        Self { base: with_libraries(init), files: Archive::default(), directories: HashSet::new() }
     }
 
-    /// With an init that loads `kernel`'s drivers for ptvmm's devices, and starts the system on the first disk.
+    /// An initramfs that loads `kernel`'s drivers for ptvmm's devices, and boots the system on the
+    /// first disk.
     pub fn for_disk(kernel: &Kernel) -> Result<Self> {
         const DRIVERS: [&str; 7] =
             ["virtio_pci", "virtio_blk", "virtio_net", "virtio_rng", "virtiofs", "button", "evdev"];
         kernel.require_modules(&["virtio_blk"])?;
-        let mut initramfs = Self::with(INIT);
+        let mut initramfs = Self::with_init_program(INIT);
         initramfs.add_modules(kernel, &DRIVERS)?;
         initramfs.add(protocol::BOOT_FROM_DISK, &[]);
         Ok(initramfs)
@@ -46,23 +52,24 @@ impl Initramfs {
 
     /// Adds an executable file, and the directories above it.
     pub fn add(&mut self, path: &str, contents: &[u8]) {
-        let above: Vec<_> = Path::new(path).ancestors().skip(1).filter_map(Path::to_str).collect();
-        above.into_iter().rev().skip(1).for_each(|directory| self.add_directory(directory));
+        let parents: Vec<_> =
+            Path::new(path).ancestors().skip(1).filter_map(Path::to_str).collect();
+        parents.into_iter().rev().skip(1).for_each(|directory| self.add_directory(directory));
         self.files.file(path, 0o755, contents);
     }
 
-    /// Adds those of the modules `names` that `kernel` has, for the init to load.
+    /// Adds those of `names` that `kernel` has as modules, for the init to load.
     pub fn add_modules(&mut self, kernel: &Kernel, names: &[&str]) -> Result<()> {
         let mut directory = Archive::default();
         directory.directory(protocol::MODULE_DIRECTORY);
-        self.start.extend(directory.into_bytes());
-        self.start.extend(archive_modules(&kernel.modules(names)?));
+        self.base.extend(directory.into_bytes());
+        self.base.extend(archive_modules(&kernel.modules(names)?));
         Ok(())
     }
 
-    /// The archive.
+    /// Finishes the archive.
     pub fn into_bytes(self) -> Vec<u8> {
-        [self.start, self.files.into_bytes()].concat()
+        [self.base, self.files.into_bytes()].concat()
     }
 
     fn add_directory(&mut self, path: &str) {
@@ -72,11 +79,12 @@ impl Initramfs {
     }
 }
 
-/// The part that depends on the kernel. The init loads these files in the order of their names.
+/// Archives modules under numbered names, since the init loads them in the order of their names.
 pub(crate) fn archive_modules(modules: &[Module]) -> Vec<u8> {
     archive_modules_from(0, modules)
 }
 
+/// Like [`archive_modules`], with numbers that start at `first`.
 pub(crate) fn archive_modules_from(first: usize, modules: &[Module]) -> Vec<u8> {
     let mut archive = Archive::default();
     for (index, Module { name, elf }) in (first..).zip(modules) {
@@ -85,6 +93,7 @@ pub(crate) fn archive_modules_from(first: usize, modules: &[Module]) -> Vec<u8> 
     archive.into_bytes()
 }
 
+/// The initramfs for running a command: ptvmm's init, followed by `archived_modules`.
 pub(crate) fn with_init(archived_modules: &[u8]) -> Vec<u8> {
     let mut archive = Archive::default();
     archive.directory(protocol::MODULE_DIRECTORY);
@@ -104,7 +113,7 @@ pub fn minimal_initramfs(init: &[u8]) -> Vec<u8> {
     let mut archive = Archive::default();
     archive.directory("/dev");
     archive.character_device("/dev/console", 5, 1);
-    // Rust's runtime opens this if the kernel has no console to give.
+    // Rust's runtime opens this for stdio if the kernel has no console.
     archive.character_device("/dev/null", 1, 3);
     archive.file("/init", 0o755, init);
     archive.into_bytes()

@@ -11,7 +11,7 @@ pub(crate) fn of_package(name: &str) -> Option<&str> {
     (is_version(version) && version.matches('.').count() >= 2).then_some(release)
 }
 
-/// Whether `text` starts as `MAJOR.MINOR` and holds only what a release can.
+/// Whether `text` starts with `MAJOR.MINOR`, and has only characters that a release can have.
 pub(crate) fn is_version(text: &str) -> bool {
     let is_number = |part: &str| part.parse::<u32>().is_ok();
     let mut parts = text.split(['.', '-', '+']);
@@ -20,7 +20,7 @@ pub(crate) fn is_version(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c))
 }
 
-/// The newest release that starts with the whole parts of `version`: 6.1 does not select 6.12.
+/// The newest release that matches `version` in whole components: 6.1 does not match 6.12.
 pub(crate) fn newest<'a>(
     releases: impl IntoIterator<Item = &'a str>,
     version: &str,
@@ -55,7 +55,7 @@ mod tests {
     ];
 
     #[test]
-    fn a_version_selects_the_newest_release_with_its_whole_parts() {
+    fn a_version_selects_the_newest_release_by_whole_components() {
         for (version, expected) in [
             ("6.1", Some(RELEASES[1])),
             ("6.1.0-9", Some(RELEASES[0])),

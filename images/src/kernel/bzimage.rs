@@ -1,4 +1,5 @@
-//! The vmlinux inside a bzImage. Offsets are from Linux's `Documentation/arch/x86/boot.rst`.
+//! Extracts the vmlinux from a bzImage. The offsets are from Linux's
+//! `Documentation/arch/x86/boot.rst`.
 
 use crate::compression::Compression;
 
@@ -29,7 +30,7 @@ pub(crate) fn release(image: &[u8]) -> Option<&str> {
     str::from_utf8(text.split(|&byte| byte == b' ' || byte == 0).next()?).ok()
 }
 
-/// The ELF kernel, or `None` if only the image's own code can decompress it.
+/// The ELF kernel, or `None` if the compression is unknown and the image must decompress itself.
 pub(crate) fn vmlinux(image: &[u8]) -> Result<Option<Vec<u8>>, String> {
     if u16::from_le_bytes(field(image, VERSION)?) < OLDEST_VERSION
         || u16::from_le_bytes(field(image, XLOADFLAGS)?) & XLF_KERNEL_64 == 0
@@ -46,7 +47,7 @@ pub(crate) fn vmlinux(image: &[u8]) -> Result<Option<Vec<u8>>, String> {
     let payload = image.get(start..start + length).ok_or(TRUNCATED)?;
     let Some(compression) = Compression::of(payload) else { return Ok(None) };
 
-    // Every payload ends with the plain size, but only in gzip is that part of the stream.
+    // Every payload ends with its uncompressed size, which only gzip counts as part of the stream.
     let (stream, size) = payload.split_last_chunk().ok_or(TRUNCATED)?;
     let stream = if compression == Compression::Gzip { payload } else { stream };
     match compression.decompress(stream) {
@@ -70,7 +71,7 @@ mod tests {
         (0..5000u32).flat_map(|n| (n / 3).to_le_bytes()).collect()
     }
 
-    /// As `scripts/Makefile.lib` makes them.
+    /// Payloads in the formats that Linux's `scripts/Makefile.lib` produces.
     fn payloads() -> [Vec<u8>; 4] {
         let plain = plain();
         let size = (plain.len() as u32).to_le_bytes();
@@ -123,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_a_file_or_a_payload_that_is_cut_short() {
+    fn rejects_a_truncated_file_or_payload() {
         for payload in payloads() {
             let image = image_with(&payload);
             for length in 0..image.len() {

@@ -1,5 +1,7 @@
-//! The "newc" archives that Linux unpacks (`Documentation/driver-api/early-userspace/buffer-format.rst`).
-//! They need no trailer, so appending one to another gives a third.
+//! Writes cpio archives in the "newc" format, which Linux unpacks as an initramfs
+//! (`Documentation/driver-api/early-userspace/buffer-format.rst`).
+//!
+//! Linux needs no trailer, so two archives can simply be concatenated.
 
 use std::io::Write;
 

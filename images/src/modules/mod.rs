@@ -1,7 +1,9 @@
-//! The modules that the init needs, from an installed module directory or a build tree.
+//! Finds kernel modules and their dependencies, in an installed module directory or a build tree.
 //!
-//! Only depmod writes `modules.dep`, and neither a package nor a build tree has met it. Both have
-//! `modules.order`, and each module names its own dependencies.
+//! Neither an unpacked package nor a build tree has a `modules.dep`, since depmod has not run. So
+//! this uses `modules.order` and each module's `depends=` field.
+
+pub(crate) mod kmod;
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -11,15 +13,16 @@ use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection};
 
 use crate::compression::Compression;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 
-/// The console comes before the file systems, so that its port opens while they load.
+/// The drivers that the init needs. The console comes first, so that its port appears while
+/// virtio-fs loads.
 const DRIVERS: [(&str, &str); 3] = [
     ("virtio_pci", "CONFIG_VIRTIO_PCI"),
     ("virtio_console", "CONFIG_VIRTIO_CONSOLE"),
     ("virtiofs", "CONFIG_VIRTIO_FS"),
 ];
-/// Only `--overlay` needs it, and says so if it is missing.
+/// Optional: only `--overlay` needs it, and reports it if it is missing.
 const OVERLAY: &str = "overlay";
 const BUILT_IN_LIST: &str = "modules.builtin";
 const MODULE_LIST: &str = "modules.order";
@@ -33,73 +36,74 @@ pub(crate) fn is_module_directory(directory: &Path) -> bool {
     directory.join(BUILT_IN_LIST).is_file()
 }
 
-/// The drivers that are not built in, decompressed, each after what it depends on.
-pub(crate) fn needed(directory: &Path) -> Result<Vec<Module>> {
-    let mut loader = loader(directory)?;
+/// The init's drivers that are not built in, with their dependencies, in load order.
+pub(crate) fn for_init(directory: &Path) -> Result<Vec<Module>> {
+    let mut resolver = resolver(directory)?;
     for (name, option) in DRIVERS {
-        if !loader.seen.contains(name) && !loader.files.contains_key(name) {
+        if !resolver.seen.contains(name) && !resolver.files.contains_key(name) {
             return Err(Error::MissingDriver { path: directory.into(), option });
         }
-        loader.add(name)?;
+        resolver.add(name)?;
     }
-    if loader.files.contains_key(OVERLAY) {
-        loader.add(OVERLAY)?;
+    if resolver.files.contains_key(OVERLAY) {
+        resolver.add(OVERLAY)?;
     }
-    Ok(loader.modules)
+    Ok(resolver.modules)
 }
 
-/// Likewise, for those of `names` that the kernel has as modules.
-pub(crate) fn available(directory: &Path, names: &[&str]) -> Result<Vec<Module>> {
-    let mut loader = loader(directory)?;
+/// Those of `names` that the kernel has as modules, with their dependencies, in load order.
+pub(crate) fn resolve(directory: &Path, names: &[&str]) -> Result<Vec<Module>> {
+    let mut resolver = resolver(directory)?;
     for name in names {
-        if loader.files.contains_key(*name) {
-            loader.add(name)?;
+        if resolver.files.contains_key(*name) {
+            resolver.add(name)?;
         }
     }
-    Ok(loader.modules)
+    Ok(resolver.modules)
 }
 
-/// The file of each module, which a build tree may have yet to make.
+/// The path of every module. In a build tree, some may not be built yet.
 pub(crate) fn files(directory: &Path) -> Result<Vec<PathBuf>> {
-    Ok(loader(directory)?.files.values().map(|plain| find_file(plain)).collect())
+    Ok(resolver(directory)?.files.values().map(|plain| find_file(plain)).collect())
 }
 
-/// The release of the kernel that the modules are for, if anything tells.
+/// The release that the modules are built for, from the build tree or a module's `vermagic`.
 pub(crate) fn release(directory: &Path) -> Result<Option<String>> {
     let mut text = fs::read_to_string(directory.join("include/config/kernel.release")).ok();
     if text.is_none()
         && let Some(path) = files(directory)?.into_iter().find(|path| path.exists())
     {
-        text = Some(field(&read(&path)?, "vermagic=").map_err(|error| bad_module(&path, error))?);
+        text = Some(modinfo(&read(&path)?, "vermagic=").map_err(|error| bad_module(&path, error))?);
     }
     let word = text.as_deref().and_then(|text| text.split_whitespace().next());
     Ok(word.filter(|word| !word.contains('/')).map(str::to_owned))
 }
 
-fn loader(directory: &Path) -> Result<Loader> {
+fn resolver(directory: &Path) -> Result<Resolver> {
     let built_in = read_list(directory, BUILT_IN_LIST)?;
     // A kernel without CONFIG_MODULES has no such list.
     let files = match directory.join(MODULE_LIST).exists() {
         true => read_list(directory, MODULE_LIST)?,
         false => HashMap::new(),
     };
-    Ok(Loader { files, seen: built_in.into_keys().collect(), modules: Vec::new() })
+    Ok(Resolver { files, seen: built_in.into_keys().collect(), modules: Vec::new() })
 }
 
-struct Loader {
+struct Resolver {
     files: HashMap<String, PathBuf>,
+    /// The modules that are built in or already resolved.
     seen: HashSet<String>,
     modules: Vec<Module>,
 }
 
-impl Loader {
+impl Resolver {
     fn add(&mut self, name: &str) -> Result<()> {
         if !self.seen.insert(name.into()) {
             return Ok(());
         }
         let path = find_file(&self.files[name]);
         let elf = read(&path)?;
-        let names = field(&elf, "depends=").map_err(|error| bad_module(&path, error))?;
+        let names = modinfo(&elf, "depends=").map_err(|error| bad_module(&path, error))?;
         for dependency in names.split(',').filter(|name| !name.is_empty()).map(canonical) {
             if !self.seen.contains(&dependency) && !self.files.contains_key(&dependency) {
                 let problem = format!("it needs {dependency}, which {MODULE_LIST} lacks");
@@ -115,7 +119,7 @@ impl Loader {
 /// Each module's name and path. Build trees list `.o` files since Linux 6.2.
 fn read_list(directory: &Path, list: &str) -> Result<HashMap<String, PathBuf>> {
     let path = directory.join(list);
-    let text = fs::read_to_string(&path).doing("read", &path)?;
+    let text = fs::read_to_string(&path).context("read", &path)?;
     let module = |line: &str| {
         let stem = line.split_once(".ko").map(|(stem, _)| stem).or(line.strip_suffix(".o"))?;
         Some((canonical(stem.rsplit('/').next()?), directory.join(format!("{stem}.ko"))))
@@ -131,7 +135,7 @@ fn find_file(plain: &Path) -> PathBuf {
 
 /// The module's ELF file, decompressed.
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path).doing("read the module", path)?;
+    let bytes = fs::read(path).context("read the module", path)?;
     match Compression::of(&bytes) {
         Some(compression) => {
             compression.decompress(&bytes).map_err(|error| bad_module(path, error))
@@ -140,12 +144,12 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-/// What follows `prefix` in the module's description of itself, if anything.
-fn field(elf: &[u8], prefix: &str) -> object::Result<String> {
+/// The value of a `.modinfo` field, or an empty string. `prefix` includes the `=`.
+fn modinfo(elf: &[u8], prefix: &str) -> object::Result<String> {
     let file = ElfFile64::<Endianness>::parse(elf)?;
     let info = file.section_by_name(".modinfo").map(|section| section.data()).transpose()?;
     let mut fields = info.unwrap_or_default().split(|&byte| byte == 0);
-    let value = fields.find_map(|field| field.strip_prefix(prefix.as_bytes()));
+    let value = fields.find_map(|modinfo| modinfo.strip_prefix(prefix.as_bytes()));
     Ok(String::from_utf8_lossy(value.unwrap_or_default()).into())
 }
 
@@ -153,7 +157,7 @@ fn bad_module(path: &Path, problem: impl ToString) -> Error {
     Error::BadModule { path: path.into(), problem: problem.to_string() }
 }
 
-/// Linux does not tell `-` from `_` in a module's name.
+/// Linux treats `-` and `_` in a module's name as the same.
 fn canonical(name: &str) -> String {
     name.replace('-', "_")
 }

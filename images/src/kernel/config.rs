@@ -1,14 +1,15 @@
-//! What a kernel's configuration must hold.
+//! The Kconfig options that ptvmm needs, and the check of a `.config` against them.
 
-/// A fragment of configuration, for `make` to merge.
+/// The options as a Kconfig fragment, for `make` to merge.
 pub const KERNEL_CONFIG: &str = include_str!("ptvmm.config");
 
-/// What a kernel is wanted for. Each needs all that those before it do.
+/// What a kernel will be used for. The value is how many sections of [`KERNEL_CONFIG`] that
+/// requires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// To boot into an initramfs, and talk on the serial port.
+    /// Booting into an initramfs, with a serial console.
     Boot = 1,
-    /// To run a command among the host's files.
+    /// Running a command on the host's files.
     Command = 2,
 }
 
@@ -27,7 +28,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_the_purpose_needs_is_missed() {
+    fn only_options_required_for_the_purpose_are_reported() {
         let config = KERNEL_CONFIG
             .replace("CONFIG_ACPI=y", "# CONFIG_ACPI is not set")
             .replace("CONFIG_UNIX=y", "")
