@@ -12,7 +12,7 @@ name=ptvmm-$version-x86_64-linux
 out=$target/dist
 rm -rf "$out"
 
-# What goes below a prefix such as /usr or ~/.local.
+# The files to install under a prefix such as /usr or ~/.local.
 prefix=$out/$name
 share=$prefix/share
 install -D --strip "$ptvmm" "$prefix/bin/ptvmm"

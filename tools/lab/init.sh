@@ -1,9 +1,10 @@
 #!/bin/sh
-# The lab's first process, run by BusyBox. If it fails, the kernel panics and run.sh shows the console.
+# PID 1 of the lab, run by BusyBox: mounts the host's files over 9p, runs the command, and powers off.
+# If it fails, the kernel panics and run.sh shows the console.
 set -eu
 
-# share TAG OPTIONS DIRECTORY
-share() {
+# mount_9p TAG OPTIONS DIRECTORY
+mount_9p() {
     mkdir -p "$3"
     mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$2" "$1" "$3"
 }
@@ -11,7 +12,7 @@ share() {
 load_modules() {
     while read -r module; do
         case $module in
-        # The kernel hands npt=N from its command line to init as a variable.
+        # The kernel passes npt=N from its command line to init as an environment variable.
         kvm_amd) insmod "/modules/$module.ko" "npt=${npt:?}" ;;
         *) insmod "/modules/$module.ko" ;;
         esac
@@ -19,7 +20,7 @@ load_modules() {
 }
 
 mount_root() {
-    share host ro,cache=loose /host
+    mount_9p host ro,cache=loose /host
     mount -t proc proc /host/proc
     mount -t sysfs sysfs /host/sys
     mount -t devtmpfs devtmpfs /host/dev
@@ -38,12 +39,12 @@ mount_root() {
     mkdir -m 1777 $layers/upper
     mount -t overlay -o lowerdir=/host/tmp,upperdir=$layers/upper,workdir=$layers/work overlay /host/tmp
 
-    # Writes to these two reach the host at once, so they outlive a lab that runs out of time.
-    share exchange cache=mmap /host/run/lab
-    share directory cache=mmap "/host$(readlink /host/run/lab/directory)"
+    # Writes to these two go straight to the host, so they survive a timeout.
+    mount_9p exchange cache=mmap /host/run/lab
+    mount_9p directory cache=mmap "/host$(readlink /host/run/lab/directory)"
 }
 
-# kill_all_but PID PID. All are stopped first, so that none forks meanwhile.
+# kill_all_but PID PID. Stops every process first, so that none can fork meanwhile.
 kill_all_but() {
     kill -STOP -1
     for process in /proc/[0-9]*; do
@@ -57,7 +58,7 @@ kill_all_but() {
 
 run_command() {
     ip link set lo up
-    # Pipes, because a command that opens /dev/stdout would truncate a file.
+    # Use pipes: with plain files, a command that opens /dev/stdout would truncate its output.
     mkfifo /run/init/stdout /run/init/stderr
     cat /run/init/stdout >>/run/lab/stdout &
     stdout_relay=$!
@@ -66,7 +67,7 @@ run_command() {
 
     status=0
     (exec env -i setsid /bin/sh /run/lab/command </dev/null >/run/init/stdout 2>/run/init/stderr) || status=$?
-    # What the command left behind in the lab would hold the pipes open.
+    # Processes that the command left behind would hold the pipes open.
     kill_all_but $stdout_relay $stderr_relay
     wait $stdout_relay $stderr_relay
     sync

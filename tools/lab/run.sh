@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a command on a Linux that has a real /dev/kvm, inside QEMU's software CPU. See docs/lab.md.
+# Runs a command on a Linux that has a real /dev/kvm, inside QEMU with TCG. See docs/lab.md.
 set -eu
 
 usage='usage: tools/lab/run.sh [--cpus N] [--no-npt] [--without FEATURE] [--cmdline TEXT] [--timeout SECONDS] [--] COMMAND...'
@@ -68,7 +68,7 @@ build_initramfs() {
     (cd "$initramfs" && find . | "$busybox" cpio -o -H newc -R 0:0 2>/dev/null) >"$scratch/initramfs.cpio"
 }
 
-# Fills the directory that the lab sees as /run/lab.
+# Fills the exchange directory, /run/lab in the guest, which carries the command in and its output out.
 prepare_exchange() {
     mkdir -p "$exchange/bin"
     # A copy, so that a build on the host cannot change the program under the lab.
@@ -88,46 +88,46 @@ prepare_exchange() {
 }
 
 start_qemu() {
-    share=local,security_model=none,multidevs=remap
-    # The kernel's own tests of the clock and of its ciphers are slow or wrong on a software CPU.
+    virtfs=local,security_model=none,multidevs=remap
+    # The kernel's timer checks and crypto self-tests are unreliable or slow under TCG.
     cmdline='console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check cryptomgr.notests'
     LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu:$qemu/lib/x86_64-linux-gnu:$qemu/usr/lib \
         QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
-        timeout --foreground --kill-after 5 "$seconds" "$qemu/usr/bin/qemu-system-x86_64" \
+        timeout --foreground --kill-after 5 "$time_limit" "$qemu/usr/bin/qemu-system-x86_64" \
         -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
-        -accel tcg -cpu "max,la57=off$hidden" -smp "$cpus" -m 3G \
+        -accel tcg -cpu "max,la57=off$cpu_flags" -smp "$cpus" -m 3G \
         -nodefaults -no-user-config -no-reboot -display none -serial "file:$scratch/console" \
-        -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt $further" \
-        -virtfs "$share,mount_tag=host,readonly=on,path=/" \
-        -virtfs "$share,mount_tag=directory,path=$(qemu_value "$directory")" \
-        -virtfs "$share,mount_tag=exchange,path=$(qemu_value "$exchange")" \
+        -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt $extra_cmdline" \
+        -virtfs "$virtfs,mount_tag=host,readonly=on,path=/" \
+        -virtfs "$virtfs,mount_tag=directory,path=$(qemu_value "$directory")" \
+        -virtfs "$virtfs,mount_tag=exchange,path=$(qemu_value "$exchange")" \
         </dev/null >"$scratch/qemu" 2>&1 &
-    machine=$!
+    qemu_pid=$!
 }
 
-# Prints a file as it grows, until the lab ends. If nobody reads any more, that ends the lab.
+# Prints a file as it grows, until QEMU exits. Stops QEMU if the reader of the output goes away.
 follow() {
-    tail -c +1 -f -s 0.1 --pid "$machine" "$1" || {
-        : >"$scratch/unread"
-        kill "$machine" 2>/dev/null
+    tail -c +1 -f -s 0.1 --pid "$qemu_pid" "$1" || {
+        : >"$scratch/output-closed"
+        kill "$qemu_pid" 2>/dev/null
     }
 }
 
 # shellcheck disable=SC2317 # The EXIT trap calls it.
 clean_up() {
-    [ -z "$machine" ] || kill "$machine" 2>/dev/null || :
+    [ -z "$qemu_pid" ] || kill "$qemu_pid" 2>/dev/null || :
     wait
     rm -rf "$scratch"
 }
 
-cpus=1 npt=1 seconds=600 hidden='' further=''
+cpus=1 npt=1 time_limit=600 cpu_flags='' extra_cmdline=''
 while [ $# -gt 0 ]; do
     case $1 in
     --cpus) require_positive "$1" "${2-}" && cpus=$2 && shift ;;
-    --timeout) require_positive "$1" "${2-}" && seconds=$2 && shift ;;
+    --timeout) require_positive "$1" "${2-}" && time_limit=$2 && shift ;;
     --no-npt) npt=0 ;;
-    --without) hidden=$hidden,${2?$usage}=off && shift ;;
-    --cmdline) further=${2?$usage} && shift ;;
+    --without) cpu_flags=$cpu_flags,${2?$usage}=off && shift ;;
+    --cmdline) extra_cmdline=${2?$usage} && shift ;;
     -h | --help) echo "$usage" && exit ;;
     --) shift && break ;;
     -*) fail 2 "unknown option $1; $usage" ;;
@@ -153,7 +153,7 @@ busybox=$(find "$(package busybox-static)" -type f -path '*/bin/busybox')
 linux=$(package linux-image-amd64)
 vmlinux=$("$ptvmm" image build --kernel "$(find "$linux/boot" -name 'vmlinuz-*')")
 
-machine=
+qemu_pid=
 scratch=$(mktemp -d -t ptvmm-lab.XXXXXX)
 initramfs=$scratch/initramfs exchange=$scratch/exchange
 trap clean_up EXIT
@@ -166,13 +166,13 @@ prepare_exchange "$@"
 start_qemu
 follow "$exchange/stdout" &
 follow "$exchange/stderr" >&2 &
-ending=0
-wait "$machine" || ending=$?
-machine=
+qemu_status=0
+wait "$qemu_pid" || qemu_status=$?
+qemu_pid=
 wait
 
-[ ! -e "$scratch/unread" ] || exit 141
+[ ! -e "$scratch/output-closed" ] || exit 141
 [ ! -s "$exchange/status" ] || exit "$(cat "$exchange/status")"
-[ "$ending" != 124 ] || fail 124 "the time limit of $seconds s ran out; --timeout raises it"
+[ "$qemu_status" != 124 ] || fail 124 "the time limit of $time_limit s ran out; --timeout raises it"
 tail -q -n 60 "$scratch/console" "$scratch/qemu" >&2 2>/dev/null || :
 fail 125 'the lab stopped before the command ended'
