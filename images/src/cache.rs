@@ -120,7 +120,7 @@ impl Cache {
     }
 
     /// Clears the negative cache, so that failed downloads are tried again.
-    pub fn forget_absences(&self) -> Result<()> {
+    pub fn clear_failed_fetches(&self) -> Result<()> {
         let stamps = self.root.join(APT).join(ABSENT);
         if stamps.exists() {
             ignore_not_found(fs::remove_dir_all(&stamps)).context("remove", &stamps)

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use introspect::Task;
+
 use crate::code::Version;
-use crate::guest::Task;
 use crate::note::{Fact, Note, Page};
 
 #[derive(Clone)]

@@ -3,15 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use introspect::Task;
 use x86::PAGE_SIZE;
 
 use crate::code::CodeFile;
-use crate::guest::Task;
 
 pub const PAGE: usize = PAGE_SIZE as usize;
-
-/// A user page is saved with the start of the next, into which its last instruction may run.
-pub const TAIL: usize = 16;
 
 /// One version of a page of code.
 #[derive(Debug)]

@@ -1,8 +1,9 @@
 //! One vCPU's part of a whole trace.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use flow::ledger::{Account, Cause};
 use flow::{Batch, Event, TraceContext};
@@ -10,42 +11,97 @@ use pt::encoder::{Config, Encoder};
 
 use crate::branches::Branches;
 use crate::note::Note;
+use crate::options::{Format, OnFull, RecordOptions};
 use crate::output::{Item, Output};
 use crate::perf_data::PerfDirectory;
-use crate::plan::{Format, OnFull, RecordPlan};
+use crate::{Notify, VmInfo};
+
+/// How long after its duration a recording ends although the guest is idle, and so gives no flow.
+const IDLE_GRACE: Duration = Duration::from_secs(1);
 
 /// What the vCPUs share of a recording.
 pub struct Recording {
-    pub plan: RecordPlan,
+    pub options: RecordOptions,
     pub config: Config,
     pub output: Output,
+    notify: Notify,
     /// Trace that is this old is passed on, however little there is. In ticks of the TSC, as is
     /// the duration.
-    pub patience: u64,
-    pub duration: u64,
-    /// The time of the first batch. Finding the kernel's symbols comes before that, and takes a while.
-    pub began: AtomicU64,
+    flush_interval: u64,
+    duration: u64,
+    /// The time of the first batch, by the guest's TSC and by the host's clock. Finding the kernel's
+    /// symbols comes before that, and takes a while.
+    began: AtomicU64,
+    began_on_host: OnceLock<Instant>,
     /// That of its trace, and that of all of it.
-    pub trace_size: AtomicU64,
-    pub size: AtomicU64,
-    /// It has reached its size or its duration.
-    pub is_over: AtomicBool,
+    trace_size: AtomicU64,
+    size: AtomicU64,
+    is_over: AtomicBool,
 }
 
 impl Recording {
-    /// The part of `max-size` that is left for the trace that the vCPUs have yet to pass on.
-    pub const RESERVE: u64 = 16;
+    /// One part in so many of `max-size` is left for the trace that the vCPUs have yet to pass on.
+    const RESERVE: u64 = 16;
+
+    pub fn new(mut options: RecordOptions, config: Config, output: Output, vm: &VmInfo) -> Self {
+        let reserve = options.max_size.map(|size| size / Self::RESERVE / u64::from(vm.cpus));
+        options.watermark = options.watermark.min(reserve.map_or(usize::MAX, |it| it as usize));
+        let ticks = |it: Duration| (it.as_secs_f64() * vm.tsc_hz as f64) as u64;
+        Self {
+            duration: options.duration.map_or(u64::MAX, ticks),
+            options,
+            config,
+            output,
+            notify: vm.notify.clone(),
+            flush_interval: vm.tsc_hz / 10,
+            began: u64::MAX.into(),
+            began_on_host: OnceLock::new(),
+            trace_size: 0.into(),
+            size: 0.into(),
+            is_over: false.into(),
+        }
+    }
+
+    /// Whether it has reached its size or its duration.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(Relaxed)
+    }
+
+    fn end(&self) {
+        if !self.is_over.swap(true, Relaxed) {
+            (self.notify)();
+        }
+    }
+
+    /// When it is to end at the latest.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.began_on_host.get()?.checked_add(self.options.duration?.checked_add(IDLE_GRACE)?)
+    }
+
+    /// Starts its duration with the first batch, and ends it after that.
+    #[inline]
+    fn advance_to(&self, tsc: u64) {
+        if self.began.load(Relaxed) > tsc {
+            self.began.fetch_min(tsc, Relaxed);
+            _ = self.began_on_host.set(Instant::now());
+            (self.notify)();
+        }
+        if tsc.saturating_sub(self.began.load(Relaxed)) >= self.duration {
+            self.end();
+        }
+    }
 
     /// How much more it may grow.
     pub fn room(&self) -> u64 {
-        let limit = self.plan.max_size.map_or(u64::MAX, |size| size - size / Self::RESERVE);
+        let limit = self.options.max_size.map_or(u64::MAX, |size| size - size / Self::RESERVE);
         limit.saturating_sub(self.size.load(Relaxed))
     }
 
     pub fn grow(&self, bytes: u64) {
         self.size.fetch_add(bytes, Relaxed);
         if self.room() == 0 {
-            self.is_over.store(true, Relaxed);
+            self.end();
         }
     }
 
@@ -81,7 +137,7 @@ impl Recorder {
         place: TraceContext,
         tsc: u64,
     ) -> Self {
-        let (piece, writer) = if recording.plan.format == Format::Branches {
+        let (piece, writer) = if recording.options.format == Format::Branches {
             let mut text = Branches::new(recording.config, place);
             (text.state("start", tsc).to_vec(), Writer::Text(text.into()))
         } else {
@@ -103,7 +159,7 @@ impl Recorder {
 
     #[inline]
     pub fn is_over(&self) -> bool {
-        self.recording.is_over.load(Relaxed)
+        self.recording.is_over()
     }
 
     #[inline]
@@ -129,17 +185,12 @@ impl Recorder {
             Writer::Text(text) => text.describe(batch),
         });
         let recording = &*self.recording;
-        if recording.began.load(Relaxed) > self.tsc {
-            recording.began.fetch_min(self.tsc, Relaxed);
-        }
-        if self.tsc.saturating_sub(recording.began.load(Relaxed)) >= recording.duration {
-            recording.is_over.store(true, Relaxed);
-        }
-        let is_due = self.piece.len() >= recording.plan.watermark
-            || self.tsc.wrapping_sub(self.piece_began) >= recording.patience;
+        recording.advance_to(self.tsc);
+        let is_due = self.piece.len() >= recording.options.watermark
+            || self.tsc.wrapping_sub(self.piece_began) >= recording.flush_interval;
         // If the piece is dropped, the stream must start again from a known address.
         if is_due && !matches!(batch.end, Event::Cr3Somewhere(_)) {
-            self.pass_on(recording.plan.on_full);
+            self.pass_on(recording.options.on_full);
         }
     }
 
@@ -168,20 +219,20 @@ impl Recorder {
     }
 
     fn pass_on(&mut self, on_full: OnFull) {
-        let Recording { plan, output, trace_size, is_over, .. } = &*self.recording;
+        let Recording { options, output, trace_size, .. } = &*self.recording;
         let began = std::mem::replace(&mut self.piece_began, self.tsc);
         if self.piece.is_empty() {
             return;
         }
-        let next = Vec::with_capacity(self.piece.capacity().min(2 * plan.watermark));
+        let next = Vec::with_capacity(self.piece.capacity().min(2 * options.watermark));
         let (bytes, cpu) = (std::mem::replace(&mut self.piece, next), self.cpu);
         let len = bytes.len() as u64;
         let item = Item::Trace { cpu, tsc: began, bytes, account: Some(self.account.clone()) };
         if on_full == OnFull::Drop && !output.takes(&item) {
             return self.drop_piece(len, began);
         }
-        if trace_size.fetch_add(len, Relaxed) + len > plan.max_size.unwrap_or(u64::MAX) {
-            return is_over.store(true, Relaxed);
+        if trace_size.fetch_add(len, Relaxed) + len > options.max_size.unwrap_or(u64::MAX) {
+            return self.recording.end();
         }
         self.recording.grow(len);
         if let Some(bytes) = self.dropped.take() {

@@ -1,10 +1,10 @@
 //! Follows the task that one vCPU runs.
 
 use flow::TraceContext;
+use introspect::{Linux, Memory, Task};
 use x86::PAGE_SIZE;
 
-use crate::catalogue::Process;
-use crate::guest::{Linux, Memory, Task};
+use crate::sideband::Process;
 
 /// Added to the page number of its CR3, this is the pid of a process whose own is not known.
 const UNKNOWN_PIDS: u32 = 1 << 30;

@@ -14,17 +14,18 @@ use std::time::{Duration, Instant};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use flow::ledger::Cause;
+use introspect::Task;
 use parking_lot::Mutex;
 use pt::encoder::Clock;
 
 use crate::code::CodeFile;
 use crate::destination::{Directory, Ending, LocalDestination};
-use crate::guest::Task;
-use crate::note::{Fact, Note, PAGE, Page, Patch, TAIL};
+use crate::format::TAIL;
+use crate::note::{Fact, Note, PAGE, Page, Patch};
+use crate::options::{Settings, Timing};
 use crate::output::{self, CutOff, Item, Sink};
 use crate::perf_data::{Description, PerfDirectory};
-use crate::plan::{Settings, Timing};
-use crate::{Error, Machine};
+use crate::{Error, VmInfo};
 
 const MAGIC: &[u8] = b"ptvmm-stream 1\n";
 const TIMINGS: [Timing; 4] = [Timing::None, Timing::Tsc, Timing::Mtc, Timing::Cyc];
@@ -113,7 +114,7 @@ impl<'a> Message<'a> {
         })
     }
 
-    /// Unless it is something that no machine with so many `cpus` sends.
+    /// Unless it is something that no vm with so many `cpus` sends.
     fn into_item(self, cpus: u8) -> Option<Item> {
         const MAX_IMAGE: u64 = 1 << 30;
         let note = |tsc, fact| Item::Note(Note { tsc, fact });
@@ -189,16 +190,15 @@ impl Client {
     pub fn new(
         socket: UnixStream,
         preamble: &[u8],
-        machine: &Machine,
+        vm: &VmInfo,
         settings: &Settings,
     ) -> io::Result<Self> {
         socket.set_write_timeout(Some(POLL))?;
         let mut client =
             Self { socket, unsent: [preamble, MAGIC].concat(), given_up_at: Arc::default() };
         let &Settings { kernel, user, compress_returns, timing, .. } = settings;
-        let &Machine {
-            cpus, tsc_hz, clock: Clock { tsc_per_crystal_tick, core_bus_ratio }, ..
-        } = machine;
+        let &VmInfo { cpus, tsc_hz, clock: Clock { tsc_per_crystal_tick, core_bus_ratio }, .. } =
+            vm;
         let timing = timing as u8;
         client.send(&Header {
             cpus,

@@ -3,8 +3,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{boot, image_command, session};
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Options that cannot go together.
@@ -18,25 +16,26 @@ pub enum Error {
     #[error(transparent)]
     Images(#[from] images::Error),
     #[error(transparent)]
-    ImageCommand(#[from] image_command::Error),
-    #[error(transparent)]
-    Session(#[from] session::Error),
-    #[error(transparent)]
     Virtio(#[from] virtio::Error),
+    /// That of a module with a type of its own, which this one must not depend on.
     #[error(transparent)]
-    Boot(#[from] boot::Error),
+    Module(Box<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
     Cpu(#[from] cpu::Error),
     #[error(transparent)]
     Memory(#[from] memory::MapError),
     #[error("cannot use KVM")]
-    NoKvm(#[from] crate::host::Lack),
+    NoKvm(#[from] Unavailable),
     #[error("cannot trace with the host's PT")]
-    NoHostPt(#[source] crate::host::Lack),
+    NoHostPt(#[source] Unavailable),
     #[error(transparent)]
     Perf(#[from] perf_host::Error),
     #[error(transparent)]
     Recording(#[from] recording::Error),
+    #[error(transparent)]
+    Report(#[from] report::Error),
+    #[error(transparent)]
+    Symbol(#[from] introspect::SymbolError),
     #[error("cannot sample {0}")]
     Sampler(String, #[source] perf_host::Error),
     #[error("KVM refused to {action}")]
@@ -77,5 +76,19 @@ impl Error {
     pub fn with_causes(&self) -> String {
         let chain = std::iter::successors(Some(self as &dyn std::error::Error), |it| it.source());
         chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}
+
+/// Why something of the host's cannot be used.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}; {cure}")]
+pub struct Unavailable {
+    pub reason: String,
+    pub cure: &'static str,
+}
+
+impl From<perf_host::Error> for Unavailable {
+    fn from(error: perf_host::Error) -> Self {
+        Self { reason: error.reason, cure: error.cure }
     }
 }

@@ -21,7 +21,7 @@ pub const FIRMWARE: Range<u64> = 0xA_0000..MIB;
 pub const FIRMWARE_TRACE: u64 = 0xA_0000;
 /// Begins with the RSDP, where a search of the firmware's area finds it.
 pub const ACPI_TABLES: GuestAddress = GuestAddress(0xE_0000);
-/// Holds the BARs of PCI devices. The APICs follow it, and then the rest of RAM.
+/// KvmBlockers the BARs of PCI devices. The APICs follow it, and then the rest of RAM.
 pub const PCI_WINDOW: Range<u64> = 3 * GIB..apic::IoApic::ADDRESS;
 const HIGH_RAM: u64 = 4 * GIB;
 

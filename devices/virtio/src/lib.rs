@@ -2,7 +2,7 @@
 //!
 //! A queue notification is handled on the vCPU's thread, up to a budget of requests. Remaining
 //! requests, and input from the host's sockets, are handled by the event loop to which the bus
-//! subscribes. Disks and file systems can run on [an I/O thread](PciBus::set_storage_apart)
+//! subscribes. Disks and file systems can run on [an I/O thread](PciBus::move_storage_to_iothread)
 //! instead.
 //!
 //! ```
@@ -51,11 +51,11 @@ mod tests;
 mod transport;
 
 pub use block::Block;
-pub use bus::{CONFIG_PORTS, PciBus, Storage};
+pub use bus::{CONFIG_PORTS, IoThreadSubscriber, PciBus};
 pub use console::Console;
 pub use device::Access;
 pub use error::Error;
-pub use fs::{FileSystem, Writes};
+pub use fs::{FileSystem, WritebackStatus};
 pub use net::{Filter, Network};
 pub use pci::MsiSink;
 

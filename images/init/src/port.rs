@@ -106,7 +106,7 @@ impl Port {
                 Run(_) | Start | PowerOff => Topic::Run,
                 Resize(_) | Interrupt | Signal(_) | Terminate | Kill => Topic::Command,
                 Input(fd, _) | InputEnded(fd) => Topic::Input(fd),
-                OutputTaken(fd) | OutputClosed(Stream::Descriptor(fd)) => Topic::Output(fd),
+                OutputWritten(fd) | OutputClosed(Stream::Descriptor(fd)) => Topic::Output(fd),
                 FileReply(_) => Topic::Files,
                 Token(_) => Topic::Tokens,
                 OutputClosed(stream) => {

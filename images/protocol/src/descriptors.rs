@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::Text;
+use crate::OsBytes;
 
 /// An inherited descriptor.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -25,7 +25,7 @@ pub enum DescriptorKind {
     /// The pseudo-terminal.
     Terminal,
     /// A directory or a device, which the guest opens at the same path.
-    Path(Text),
+    Path(OsBytes),
     /// An end of a pipe.
     Pipe,
     /// A Unix socket of this `SOCK_` type.

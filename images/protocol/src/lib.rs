@@ -9,7 +9,7 @@
 //!                              <-    Run
 //! Starting                     ->
 //!                              <-    Start     (so the host is recording)
-//! Output, InputTaken, File...  <->   Input, OutputTaken, FileReply, Signal, Terminate, Kill...
+//! Output, InputConsumed, File...  <->   Input, OutputWritten, FileReply, Signal, Terminate, Kill...
 //! NotStarted                   ->            (only if exec has failed)
 //! Ended                        ->
 //! Synced                       ->
@@ -31,7 +31,7 @@ pub use mounts::*;
 pub use wire::{receive, send};
 
 /// The bytes of an argument, a path or another OS string, which need not be UTF-8.
-pub type Text = Vec<u8>;
+pub type OsBytes = Vec<u8>;
 
 /// The name of the virtio console port.
 pub const PORT: &str = "ptvmm.session";
@@ -58,54 +58,54 @@ pub const PERF_DIRECTORY: &str = "/run/ptvmm/bin";
 
 /// The most bytes in one `Input` or `Output`. It is enough for a Unix datagram of the default
 /// maximum size.
-pub const CHUNK: usize = 256 * 1024;
+pub const MAX_CHUNK: usize = 256 * 1024;
 
 /// How long the guest's processes get between SIGTERM and SIGKILL.
-pub const GRACE: Duration = Duration::from_secs(5);
+pub const KILL_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 /// How long a jobserver token stays in the guest's pipe before it is returned to the host.
-pub const TOKEN_OFFER: Duration = Duration::from_millis(10);
+pub const TOKEN_HOLD_TIME: Duration = Duration::from_millis(10);
 
 /// The command to run, and its environment.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Job {
     /// The program and its arguments.
-    pub command: Vec<Text>,
+    pub command: Vec<OsBytes>,
     /// Whether the command is the user's interactive shell, which ignores SIGTERM.
     pub is_shell: bool,
     /// The whole environment.
-    pub environment: Vec<(Text, Text)>,
+    pub environment: Vec<(OsBytes, OsBytes)>,
     /// The guest's mounts.
     pub mounts: Mounts,
     /// The path of the program to run as `perf`.
-    pub perf: Option<Text>,
+    pub perf: Option<OsBytes>,
     /// Whether to join the [`user_network`].
     pub has_user_network: bool,
     /// The host name to set.
-    pub hostname: Text,
+    pub hostname: OsBytes,
     /// The host's time as this is sent, in nanoseconds since 1970.
     pub time_ns: u64,
     /// The file mode creation mask.
     pub umask: u32,
     /// The resource limits.
-    pub limits: Vec<Limit>,
+    pub limits: Vec<Rlimit>,
     /// The kind of file that stdin is.
-    pub stdin: Source,
+    pub stdin: StdinKind,
     /// The kind of file that stdout is.
-    pub stdout: Sink,
+    pub stdout: OutputKind,
     /// The kind of file that stderr is.
-    pub stderr: Sink,
+    pub stderr: OutputKind,
     /// The terminal's settings, if any stream is a terminal.
     pub terminal: Option<Terminal>,
     /// The inherited descriptors from 3 up, in ascending order.
     pub descriptors: Vec<Descriptor>,
     /// The path of make's jobserver, if that is a named FIFO.
-    pub jobserver_fifo: Option<Text>,
+    pub jobserver_fifo: Option<OsBytes>,
 }
 
 /// The arguments of `setrlimit`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Limit {
+pub struct Rlimit {
     /// An `RLIMIT_` constant.
     pub resource: u32,
     /// The soft limit.
@@ -125,7 +125,7 @@ pub struct Exit {
 
 /// The kind of file that the command gets as stdin. It matters: perf reads a pipe as its data file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Source {
+pub enum StdinKind {
     /// `/dev/null`.
     Null,
     /// The pseudo-terminal.
@@ -138,7 +138,7 @@ pub enum Source {
 
 /// The kind of file that the command gets as stdout or stderr.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Sink {
+pub enum OutputKind {
     /// `/dev/null`.
     Null,
     /// The pseudo-terminal.
@@ -177,7 +177,7 @@ pub enum Stream {
     Stderr,
     /// The terminal.
     Terminal,
-    /// An inherited pipe or socket. The init waits for `OutputTaken` after each `Output`.
+    /// An inherited pipe or socket. The init waits for `OutputWritten` after each `Output`.
     Descriptor(RawFd),
 }
 
@@ -189,12 +189,12 @@ pub enum ToGuest {
     /// Start the command.
     Start,
     /// The next bytes on this descriptor, which the host has not consumed yet. No more are sent
-    /// before `InputTaken`.
+    /// before `InputConsumed`.
     Input(RawFd, Vec<u8>),
     /// End of file on this descriptor.
     InputEnded(RawFd),
     /// The last `Output` for this descriptor has been written.
-    OutputTaken(RawFd),
+    OutputWritten(RawFd),
     /// The answer to `File`, or an errno.
     FileReply(Result<FileReply, i32>),
     /// A token taken from make's jobserver, for the guest to use or return.
@@ -233,7 +233,7 @@ pub enum ToHost {
     /// The command has closed this descriptor, or shut it down for writing.
     OutputEnded(RawFd),
     /// The command has read this many bytes of the last `Input`: all of them, unless it has exited.
-    InputTaken(RawFd, u32),
+    InputConsumed(RawFd, u32),
     /// Perform a system call on an inherited file.
     File(RawFd, FileRequest),
     /// Jobserver tokens that the guest returns.

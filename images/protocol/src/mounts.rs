@@ -2,7 +2,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::Text;
+use crate::OsBytes;
 
 /// The virtio-fs tag of the host's `/`. Only some subtrees of it are writable.
 pub const ROOT_TAG: &str = "root";
@@ -14,20 +14,20 @@ pub const CACHED_TAG: &str = "cached";
 #[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Mounts {
     /// The working directory. Like all paths here, it has no symbolic links.
-    pub directory: Text,
+    pub directory: OsBytes,
     /// The mount at `/`.
-    pub root: Contents,
+    pub root: MountKind,
     /// The other mounts by path, parents first.
-    pub list: Vec<(Text, Contents)>,
+    pub list: Vec<(OsBytes, MountKind)>,
     /// The guest's own mounts, such as `/run`, that are made read-only before the command starts.
-    pub read_only: Vec<Text>,
+    pub read_only: Vec<OsBytes>,
     /// The program with which the kernel loads modules.
-    pub modprobe: Option<Text>,
+    pub modprobe: Option<OsBytes>,
 }
 
 /// What is mounted at a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Contents {
+pub enum MountKind {
     /// A read-only bind mount of the same path in [`ROOT_TAG`].
     #[default]
     ReadOnly,
@@ -46,6 +46,6 @@ pub enum Contents {
 impl Mounts {
     /// Whether the kernel must have overlayfs.
     pub fn has_overlay(&self) -> bool {
-        self.root == Contents::Overlay || self.list.iter().any(|it| it.1 == Contents::Overlay)
+        self.root == MountKind::Overlay || self.list.iter().any(|it| it.1 == MountKind::Overlay)
     }
 }

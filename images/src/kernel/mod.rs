@@ -111,7 +111,7 @@ impl Kernel {
 
     /// An archive to append to the [`initramfs`](Self::initramfs), so that the init loads these
     /// drivers too.
-    pub fn further_drivers(&self, names: &[&str]) -> Result<Vec<u8>> {
+    pub fn extra_drivers(&self, names: &[&str]) -> Result<Vec<u8>> {
         // Sorts after the modules that are already in the initramfs.
         const FIRST_INDEX: usize = 500;
         self.require_modules(names)?;

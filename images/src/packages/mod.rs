@@ -32,7 +32,7 @@ impl Cache {
 
     /// Like [`Self::packages`], but with the C library too, so that the tree can be a guest's root
     /// file system.
-    pub fn packages_alone(&self, names: &[&str]) -> Result<Packages> {
+    pub fn packages_with_libc(&self, names: &[&str]) -> Result<Packages> {
         self.unpacked(names, Dependencies::All, "__alone")
     }
 

@@ -6,11 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use introspect::{Inode, Linux};
 use object::{Object, ReadRef};
 use x86::PAGE_SIZE;
 
 use super::host_files::{HostFile, HostFiles, Wanted};
-use crate::guest::{Inode, Linux};
 use crate::note::PAGE;
 use crate::perf_data::mappings::MAX_BUILD_ID;
 

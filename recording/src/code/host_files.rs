@@ -15,7 +15,7 @@ use object::ReadCache;
 
 use super::files::{Contents, build_id};
 use super::page_of;
-use crate::Machine;
+use crate::VmInfo;
 use crate::note::PAGE;
 
 /// After this long, as with a server that is down, a file counts as missing.
@@ -65,9 +65,9 @@ pub struct HostFiles(Sender<(Wanted, Sender<Option<Found>>)>);
 
 impl HostFiles {
     /// The thread ends when this is dropped.
-    pub fn start(machine: &Machine) -> io::Result<Self> {
+    pub fn start(vm: &VmInfo) -> io::Result<Self> {
         let (requests, received) = mpsc::channel::<(Wanted, Sender<_>)>();
-        let (shares, confine) = (machine.shares.clone(), machine.confine.clone());
+        let (shares, confine) = (vm.shares.clone(), vm.confine.clone());
         let (started, is_confined) = mpsc::channel();
         thread::Builder::new().name("recording".into()).spawn(move || {
             _ = started.send(confine(None));

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::note::{PAGE, Page, Patch, TAIL};
+use crate::format::TAIL;
+use crate::note::{PAGE, Page, Patch};
 
 /// Changes that lie closer than a record is long share one.
 const MERGED_GAP: usize = 128;

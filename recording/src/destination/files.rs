@@ -11,9 +11,9 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::MARKER;
 use crate::Error;
-use crate::perf_data::{CODE, DATA, KALLSYMS, KCORE, MODULES};
+use crate::format::MARKER;
+use crate::format::{CODE, DATA, KALLSYMS, KCORE, MODULES};
 
 /// The names of the recording's files, each ended by a NUL.
 const LIST: &str = "ptvmm-files";

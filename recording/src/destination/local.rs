@@ -13,7 +13,8 @@ use rustix::fs::OFlags;
 use super::files::{COMPLETE, Files};
 use super::{Destination, Ending};
 use crate::Error;
-use crate::perf_data::{DATA, mappings};
+use crate::format::DATA;
+use crate::perf_data::mappings;
 
 /// Writes recordings to a path.
 pub struct LocalDestination {

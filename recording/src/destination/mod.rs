@@ -17,9 +17,6 @@ pub use self::client::{
 pub use self::local::LocalDestination;
 use crate::Error;
 
-/// The file by which a directory is known as a recording. It has the format, and then how writing it ended.
-pub(crate) const MARKER: &str = "ptvmm-recording";
-
 /// How the writing of a recording ended.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Ending {

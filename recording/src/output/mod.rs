@@ -14,9 +14,9 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::streams::Streams;
 use crate::destination::Ending;
-use crate::guest::Task;
 use crate::note::Note;
-use crate::{Error, Machine, OnFull};
+use crate::{Error, Notify, OnFull, VmInfo};
+use introspect::Task;
 
 pub enum Item {
     /// Whole packets, of which the account has heard as buffered.
@@ -111,6 +111,7 @@ struct Shared {
     /// The vCPUs may be held up until all is written.
     is_prompt: bool,
     path: PathBuf,
+    notify: Notify,
     writer: Mutex<Option<JoinHandle<Written>>>,
 }
 
@@ -137,16 +138,24 @@ impl Output {
         mut sink: impl Sink + 'static,
         path: &Path,
         Buffering { capacity, rate, on_full }: Buffering,
-        machine: &Machine,
+        vm: &VmInfo,
     ) -> Result<Self, Error> {
         let (queue, changed, writer) = Default::default();
         let (cut_off, is_prompt) = (sink.cut_off(), on_full == OnFull::Stall && rate.is_none());
-        let shared =
-            Shared { queue, changed, capacity, cut_off, is_prompt, path: path.into(), writer };
+        let shared = Shared {
+            queue,
+            changed,
+            capacity,
+            cut_off,
+            is_prompt,
+            path: path.into(),
+            notify: vm.notify.clone(),
+            writer,
+        };
         let output = Self(Arc::new(shared));
         let own = output.clone();
         let (confine, directory) =
-            (machine.confine.clone(), sink.cut_off().is_none().then(|| path.to_owned()));
+            (vm.confine.clone(), sink.cut_off().is_none().then(|| path.to_owned()));
         let writer = thread::Builder::new().name("recording".into()).spawn(move || {
             let confined = confine(directory.as_deref());
             let written = own.serve(&mut sink, rate, confined);
@@ -256,7 +265,9 @@ impl Output {
             }
             let class = Self::class(&item);
             let mut queue = self.0.queue.lock();
-            queue.has_failed = outcome.is_err();
+            if outcome.is_err() && !std::mem::replace(&mut queue.has_failed, true) {
+                (self.0.notify)();
+            }
             if let Some(rate) = rate.filter(|_| class == 0 && outcome.is_ok()) {
                 let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
                 self.0.changed.wait_while_for(&mut queue, |queue| !queue.hurries, pause);

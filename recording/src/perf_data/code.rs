@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 use super::build_id_cache::{BuildIdCache, Entry, hex};
 use super::mappings::{self, Name};
-use super::{CODE, DATA};
 use crate::code::{CodeFile, Contents, page_of};
 use crate::destination::Directory;
+use crate::format::{CODE, DATA};
 use crate::note::{PAGE, Page};
 
 /// The guest chooses which files are copied, so their number and their size have bounds.

@@ -5,18 +5,19 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use flow::ledger::Cause;
+use introspect::Task;
 use perf_event_open_sys::bindings::*;
 use x86::PAGE_SIZE;
 
+use super::Description;
 use super::code::CodeStore;
 use super::file::DataFile;
 use super::kcore::Kcore;
 use super::mappings::Name;
 use super::record::Fields;
-use super::{CAUSE_SHIFT, CODE, DATA, Description, UNKNOWN};
 use crate::Error;
 use crate::destination::{Directory, Ending};
-use crate::guest::Task;
+use crate::format::{CAUSE_SHIFT, CODE, DATA, UNKNOWN};
 use crate::note::{Fact, Note, PAGE};
 use crate::output::{Item, Sample, Sink};
 
@@ -187,7 +188,7 @@ impl PerfDirectory {
 
     fn add_sample(&mut self, sample: &Sample) {
         let Description { conversion, samplers, .. } = &self.data.description;
-        let (plan, id) = (
+        let (options, id) = (
             &samplers[sample.sampler],
             self.data.id(self.data.sampler_event(sample.sampler), sample.cpu),
         );
@@ -199,10 +200,15 @@ impl PerfDirectory {
         let mut record = Fields::record(PERF_RECORD_SAMPLE, mode)
             .words([id, sample.ip])
             .halves([sample.task.pid, sample.task.tid])
-            .words([conversion.nanoseconds(sample.tsc), sample.cr3, sample.cpu.into(), plan.period])
+            .words([
+                conversion.nanoseconds(sample.tsc),
+                sample.cr3,
+                sample.cpu.into(),
+                options.period,
+            ])
             .words([2 + callers.len() as u64, context, sample.ip])
             .words(callers.iter().copied());
-        if plan.size > 0 {
+        if options.size > 0 {
             record =
                 record.words([sample.trace.len().next_multiple_of(8) as u64]).padded(&sample.trace);
         }

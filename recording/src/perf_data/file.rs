@@ -8,7 +8,8 @@ use perf_event_open_sys::bindings::*;
 use pt::encoder::Config;
 
 use super::record::Fields;
-use super::{DATA_OFFSET, Description, HEADER_SIZE, MAGIC, tool};
+use super::{DATA_OFFSET, Description};
+use crate::format::{HEADER_SIZE, MAGIC, tool};
 
 /// The largest attribute that perf 6.1 takes.
 const ATTR_SIZE: u64 = 128;
@@ -196,13 +197,13 @@ fn events(description: &Description) -> Vec<(Vec<u8>, String)> {
             | if config.kernel { 0 } else { EXCLUDE_KERNEL };
         (attr(PT_TYPE, pt_config(&config), 1, 0, flags, 0), "intel_pt//".into())
     });
-    let samplers = description.samplers.iter().map(|plan| {
-        let aux = if plan.size > 0 { PERF_SAMPLE_AUX } else { 0 };
+    let samplers = description.samplers.iter().map(|options| {
+        let aux = if options.size > 0 { PERF_SAMPLE_AUX } else { 0 };
         let fields = PERF_SAMPLE_ADDR | PERF_SAMPLE_PERIOD | PERF_SAMPLE_CALLCHAIN | aux;
         let clock = PERF_COUNT_SW_CPU_CLOCK.into();
         (
-            attr(PERF_TYPE_SOFTWARE, clock, plan.period, fields, 0, plan.size as u32),
-            plan.name.clone(),
+            attr(PERF_TYPE_SOFTWARE, clock, options.period, fields, 0, options.size as u32),
+            options.name.clone(),
         )
     });
     trace.into_iter().chain(samplers).collect()

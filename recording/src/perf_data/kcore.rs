@@ -8,13 +8,13 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use introspect::listing;
 use object::elf;
 use x86::PAGE_SIZE;
 
 use super::record::Fields;
-use super::{KALLSYMS, KCORE, MODULES};
 use crate::destination::Directory;
-use crate::guest::listing;
+use crate::format::{KALLSYMS, KCORE, MODULES};
 
 /// Modules lie upwards of a random place not far above such a boundary.
 const MODULES_ALIGNMENT: u64 = 16 << 20;

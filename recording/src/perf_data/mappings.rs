@@ -7,11 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use introspect::bytes::{c_string, number};
 use perf_event_open_sys::bindings::*;
 
+use super::DATA_OFFSET;
 use super::record::Fields;
-use super::{DATA_OFFSET, tool};
-use crate::{c_string, number};
+use crate::format::tool;
 
 /// The longest build-id that a record holds.
 pub const MAX_BUILD_ID: usize = 20;

@@ -12,7 +12,7 @@ pub fn run(bytes: &[u8]) -> bool {
         (directory.path().join("kernel"), Cache::at(directory.path().join("cache")).unwrap());
     fs::write(&file, bytes).unwrap();
     let Ok(kernel) = cache.kernel(&KernelChoice::Path(file)) else { return false };
-    _ = kernel.further_drivers(&[]);
+    _ = kernel.extra_drivers(&[]);
     ptvmm::dry_run::loads_kernel(kernel.path())
 }
 

@@ -4,8 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
-use recording::guest::Symbols;
-use recording::{Machine, Observatory, Observer, Phase, Plan, RecordPlan, SamplePlan, Settings};
+use introspect::Symbols;
+use recording::{
+    LocalDestination, RecordOptions, SampleOptions, Settings, TraceSession, VcpuTracer, VmInfo,
+};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use x86::{Gpr, Segment, VcpuState};
 
@@ -49,23 +51,17 @@ pub fn observe(image: &[u8], directory: &Path) {
         ss: Segment::flat_data(3, 3),
         ..kernel.clone()
     };
-    let sampler = SamplePlan {
+    let sampler = SampleOptions {
         name: "sampler".into(),
         function: None,
         period: 1,
-        size: SamplePlan::MIN_SIZE,
+        size: SampleOptions::MIN_SIZE,
         settings: Settings::default(),
         from_boot: true,
     };
-    let plan = Plan {
-        record: Some(RecordPlan::new(directory.join("trace"))),
-        samplers: vec![sampler],
-        sample_file: directory.join("samples"),
-        ..Plan::default()
-    };
     let (shares, ledger, known) = Default::default();
     let confine = Arc::new(|_: Option<&Path>| Ok(()));
-    let machine = Machine {
+    let vm = VmInfo {
         ram,
         cpus: 1,
         clock: CLOCK,
@@ -74,26 +70,29 @@ pub fn observe(image: &[u8], directory: &Path) {
         ledger,
         kernel: known,
         confine,
+        notify: Arc::new(|| {}),
         warn: |_| {},
     };
-    let observatory = Observatory::new(plan, machine, Phase::During).unwrap();
-    let mut observer = Observer::new(observatory.clone(), 0);
-    observer.refresh(&kernel, 1000).unwrap();
-    observer.runs_code(&kernel, KERNEL, 1000);
-    for (tsc, state) in [(2000, &user), (3000, &kernel)] {
-        let branches = [Branch::new(Outcomes::NONE.then(true), Kind::Jump, FUNCTION)];
-        observer.flow(Batch {
-            branches: &branches,
-            end: Event::FarJump(TraceContext::of(state)),
-            tsc,
-        });
-        observer.runs_code(state, state.rip & !0xFFF, tsc);
-        observer.sample(0, 1, state, tsc);
+    let to = |name| Arc::new(LocalDestination::new(&directory.join(name)));
+    let record =
+        TraceSession::record(to("trace"), RecordOptions::new(directory.join("trace")), vm.clone());
+    for session in [record, TraceSession::sample(to("samples"), vec![sampler], vm)] {
+        let session = Arc::new(session.unwrap());
+        let mut tracer = VcpuTracer::new(session.clone(), 0);
+        tracer.refresh(&kernel, 1000).unwrap();
+        tracer.runs_code(&kernel, KERNEL, 1000);
+        for (tsc, state) in [(2000, &user), (3000, &kernel)] {
+            let branches = [Branch::new(Outcomes::NONE.then(true), Kind::Jump, FUNCTION)];
+            let end = Event::FarJump(TraceContext::of(state));
+            tracer.flow(Batch { branches: &branches, end, tsc });
+            tracer.runs_code(state, state.rip & !0xFFF, tsc);
+            tracer.sample(0, 1, state, tsc);
+        }
+        // Code beyond the image is taken for a module's.
+        tracer.runs_code(&kernel, KERNEL + (1 << 30), 4000);
+        tracer.finish();
+        session.finish().unwrap();
     }
-    // Code beyond the image is taken for a module's.
-    observer.runs_code(&kernel, KERNEL + (1 << 30), 4000);
-    observer.finish();
-    observatory.finish().unwrap();
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

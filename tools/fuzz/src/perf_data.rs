@@ -4,7 +4,7 @@ use std::fs;
 use std::num::NonZero;
 use std::path::Path;
 
-use recording::report::{Options, report};
+use report::{Options, report};
 use tempfile::TempDir;
 
 use crate::{kernel_memory, scratch};

@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use crate::machine::Kind;
+use super::ApiState;
 use crate::stats::loss::{Loss, Sink};
-use crate::steward::Steward;
+use crate::trace::TraceKind;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -30,9 +30,9 @@ fn seconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e9
 }
 
-pub fn render(steward: &Steward) -> String {
-    let (remote, mut page) = (&steward.remote, Page(String::new()));
-    let (stats, running) = (remote.stats(), remote.observations().running());
+pub fn render(state: &ApiState) -> String {
+    let (vm, mut page) = (&state.vm, Page(String::new()));
+    let (stats, running) = (vm.stats(), vm.traces().active());
     let label = |key: &str, value: &str| format!("{key}=\"{value}\"");
     let by_accel = |kvm, soft| [(label("accel", "kvm"), kvm), (label("accel", "soft"), soft)];
     let by_cause = |figure: fn(&Loss) -> f64| {
@@ -46,12 +46,12 @@ pub fn render(steward: &Steward) -> String {
             .map(move |it| (format!("vcpu=\"{}\",sink=\"{}\"", it.vcpu, it.sink), figure(it)))
     };
     let (on_kvm, [samples, lost_samples]) =
-        (f64::from(remote.placement().on_kvm()), remote.observations().samples());
-    let count = |kind: Kind| {
+        (f64::from(vm.accel_switch().on_kvm()), vm.traces().samples());
+    let count = |kind: TraceKind| {
         (label("kind", kind.name()), running.iter().filter(|it| it.kind == kind).count() as f64)
     };
 
-    page.single("paused", "Whether the guest is paused.", remote.is_paused().into());
+    page.single("paused", "Whether the guest is paused.", vm.is_paused().into());
     page.family("accel", "What runs the guest now.", by_accel(on_kvm, 1.0 - on_kvm));
     page.family(
         "accel_seconds_total",
@@ -65,7 +65,7 @@ pub fn render(steward: &Steward) -> String {
         seconds(stats.handover_ns),
     );
     page.single("kvm_exits_total", "Exits from KVM to ptvmm.", stats.kvm_exits as f64);
-    page.family("tracing", "What the host traces now.", Kind::ALL.map(count));
+    page.family("tracing", "What the host traces now.", TraceKind::ALL.map(count));
     page.family("trace_bytes_total", "Trace produced.", by_sink(|it| it.produced_bytes as f64));
     page.family(
         "trace_delivered_bytes_total",

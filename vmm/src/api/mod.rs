@@ -2,12 +2,12 @@
 //!
 //! A request may wait for vCPUs and for disks, so each has a thread rather than a turn in the event loop.
 
-pub mod client;
-mod http;
+pub mod http;
 mod metrics;
-mod orders;
 mod routes;
+mod state;
 mod trace_dirs;
+mod trace_requests;
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -26,11 +26,10 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use self::http::{Connection, Refusal};
 use self::routes::Audience;
 pub use self::routes::check_request;
+pub use self::state::ApiState;
 pub use self::trace_dirs::TraceDirs;
-use crate::cli::ServiceOptions;
+use crate::config::ServiceConfig;
 use crate::error::Error;
-use crate::machine;
-use crate::steward::Steward;
 
 /// For each listener.
 const MAX_CONNECTIONS: usize = 64;
@@ -44,17 +43,17 @@ pub struct Listeners {
 
 impl Listeners {
     /// Clients can connect from now on, and get their answers once the guest has started.
-    pub fn bind(options: &ServiceOptions) -> Result<Self, Error> {
-        let trace_dirs = TraceDirs::new(options)?.into();
+    pub fn bind(config: &ServiceConfig) -> Result<Self, Error> {
+        let trace_dirs = TraceDirs::new(config)?.into();
         let mut listeners = Self { waiting: Vec::new(), path: None, trace_dirs };
-        if let Some(path) = &options.api_socket {
+        if let Some(path) = &config.api_socket {
             listeners.waiting.push((
                 bind_private(path).map_err(Error::file("listen on", path))?,
                 Audience::Owner,
             ));
             listeners.path = Some(path.clone());
         }
-        if let Some(address) = options.metrics_listen {
+        if let Some(address) = config.metrics_listen {
             let listener = TcpListener::bind(address)
                 .map_err(Error::host("listen on the address of --metrics-listen"))?;
             listeners.waiting.push((listener.into(), Audience::Monitoring));
@@ -62,16 +61,14 @@ impl Listeners {
         Ok(listeners)
     }
 
-    pub fn has_any(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
-    pub fn serve(&mut self, steward: &Arc<Steward>) -> Result<(), Error> {
+    pub fn serve(&mut self, state: ApiState) -> Result<(), Error> {
+        let state = Arc::new(state);
         self.waiting.drain(..).try_for_each(|(listener, audience)| {
-            let (own, trace_dirs) = (steward.clone(), self.trace_dirs.clone());
-            machine::spawn("api", steward.remote.switch(), move || {
-                accept(&listener, audience, &own, &trace_dirs)
-            })
+            let (own, trace_dirs) = (state.clone(), self.trace_dirs.clone());
+            state
+                .vm
+                .shutdown_request()
+                .spawn("api", move || accept(&listener, audience, &own, &trace_dirs))
         })
     }
 }
@@ -111,7 +108,7 @@ fn bind_private(path: &Path) -> io::Result<OwnedFd> {
 fn accept(
     listener: impl AsFd,
     audience: Audience,
-    steward: &Arc<Steward>,
+    state: &Arc<ApiState>,
     trace_dirs: &Arc<TraceDirs>,
 ) -> Result<(), Error> {
     let (tickets, mut refused) = (Arc::new(()), VecDeque::new());
@@ -121,8 +118,8 @@ fn accept(
             thread::sleep(Duration::from_millis(50));
             continue;
         };
-        let (mut connection, ticket, steward) =
-            (Connection::new(socket), tickets.clone(), steward.clone());
+        let (mut connection, ticket, state) =
+            (Connection::new(socket), tickets.clone(), state.clone());
         if Arc::strong_count(&tickets) > MAX_CONNECTIONS + 1 {
             connection
                 .refuse(&Refusal::new(503, "ptvmm is busy with too many requests; try again"));
@@ -134,7 +131,7 @@ fn accept(
         refused.retain(Connection::has_time_left);
         let trace_dirs = trace_dirs.clone();
         _ = thread::Builder::new().name("request".into()).spawn(move || {
-            routes::answer(connection, audience, &steward, &trace_dirs);
+            routes::answer(connection, audience, &state, &trace_dirs);
             drop(ticket);
         });
     }

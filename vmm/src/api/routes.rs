@@ -7,11 +7,12 @@ use recording::ClientDestination;
 use serde_json::{Value, json};
 
 use self::Handler::{Does, Starts};
+use super::ApiState;
 use super::http::{Connection, JSON, Refusal, Request};
-use super::{TraceDirs, metrics, orders};
+use super::{TraceDirs, metrics, trace_requests};
 use crate::error::Error;
-use crate::machine::{Kind, Observation, Order};
-use crate::steward::Steward;
+use crate::shutdown::Cause;
+use crate::trace::{ActiveTrace, TraceKind, TraceRequest};
 
 const OPENAPI: &str = include_str!("../../openapi.json");
 
@@ -31,42 +32,42 @@ enum Answer {
 
 #[derive(Clone, Copy)]
 enum Handler {
-    Does(fn(&Steward) -> Result<Answer, Refusal>),
-    /// Makes an order of the body, for that to be started.
-    Starts(fn(&[u8], &Connection) -> Result<Order, Refusal>),
+    Does(fn(&ApiState) -> Result<Answer, Refusal>),
+    /// Makes a request of the body, for that to be started.
+    Starts(fn(&[u8], &Connection) -> Result<TraceRequest, Refusal>),
 }
 
 #[rustfmt::skip]
 const ROUTES: [(&str, &str, Handler); 15] = [
     ("GET", "/status", Does(status)),
-    ("GET", "/stats", Does(|steward| Ok(Answer::Json(json!(steward.remote.stats()))))),
-    ("GET", "/metrics", Does(|steward| Ok(Answer::Text(metrics::CONTENT_TYPE, metrics::render(steward))))),
+    ("GET", "/stats", Does(|state| Ok(Answer::Json(json!(state.vm.stats()))))),
+    ("GET", "/metrics", Does(|state| Ok(Answer::Text(metrics::CONTENT_TYPE, metrics::render(state))))),
     ("GET", "/openapi.json", Does(|_| Ok(Answer::Text(JSON, OPENAPI.into())))),
     ("POST", "/pause", Does(pause)),
     ("POST", "/resume", Does(resume)),
     ("POST", "/shutdown", Does(shut_down)),
-    ("POST", "/dump", Does(|steward| Ok(Answer::Json(describe(&*steward.remote.observations().dump()?))))),
-    ("POST", "/record/start", Starts(orders::recording)),
-    ("POST", "/record/stream", Starts(orders::stream)),
-    ("POST", "/record/stop", Does(|steward| stop(steward, Kind::Record))),
-    ("POST", "/sample/start", Starts(orders::samplers)),
-    ("POST", "/sample/stop", Does(|steward| stop(steward, Kind::Sample))),
-    ("POST", "/flight-recorder/start", Starts(orders::flight_recorder)),
-    ("POST", "/flight-recorder/stop", Does(|steward| stop(steward, Kind::FlightRecorder))),
+    ("POST", "/dump", Does(|state| Ok(Answer::Json(describe(&*state.vm.traces().dump()?))))),
+    ("POST", "/record/start", Starts(trace_requests::recording)),
+    ("POST", "/record/stream", Starts(trace_requests::stream)),
+    ("POST", "/record/stop", Does(|state| stop(state, TraceKind::Record))),
+    ("POST", "/sample/start", Starts(trace_requests::samplers)),
+    ("POST", "/sample/stop", Does(|state| stop(state, TraceKind::Sample))),
+    ("POST", "/flight-recorder/start", Starts(trace_requests::flight_recorder)),
+    ("POST", "/flight-recorder/stop", Does(|state| stop(state, TraceKind::FlightRecorder))),
 ];
 
 pub fn answer(
     mut connection: Connection,
     audience: Audience,
-    steward: &Steward,
+    state: &ApiState,
     trace_dirs: &TraceDirs,
 ) {
     let answer = connection.read_request().and_then(|request| match handler(&request, audience)? {
-        Does(work) => work(steward),
+        Does(work) => work(state),
         Starts(read) => start(
             read(&request.body, &connection)?,
             connection.descriptor.take(),
-            steward,
+            state,
             trace_dirs,
         ),
     });
@@ -110,28 +111,26 @@ impl From<Error> for Refusal {
 
 /// With a `client`'s socket, that makes the files.
 fn start(
-    order: Order,
+    request: TraceRequest,
     client: Option<OwnedFd>,
-    steward: &Steward,
+    state: &ApiState,
     trace_dirs: &TraceDirs,
 ) -> Result<Answer, Refusal> {
-    let (observations, file) = (steward.remote.observations(), order.file());
+    let (traces, file) = (state.vm.traces(), request.file());
     let Some(file) = file else {
-        return Ok(observations.start(order, None).map(|()| Answer::Streamed)?);
+        return Ok(traces.start(request, None).map(|()| Answer::Streamed)?);
     };
     if let Some(socket) = client.filter(|_| trace_dirs.lets_clients_write) {
         let client =
             ClientDestination::new(socket).map_err(Error::host("use the client's socket"))?;
-        observations.start(order, Some(client))?;
-    } else if let Err(error) =
-        trace_dirs.check(&file).and_then(|()| observations.start(order, None))
-    {
+        traces.start(request, Some(client))?;
+    } else if let Err(error) = trace_dirs.check(&file).and_then(|()| traces.start(request, None)) {
         let client_may_write = trace_dirs.lets_clients_write && is_not_ours_to_write(&error);
         let mut refusal = Refusal::from(error);
         refusal.client_may_write = client_may_write;
         return Err(refusal);
     }
-    status(steward)
+    status(state)
 }
 
 /// The client may have other rights than ours, and other mounts.
@@ -145,59 +144,59 @@ fn is_not_ours_to_write(error: &Error) -> bool {
     matches!(source.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
 }
 
-fn describe(observation: &Observation) -> Value {
-    json!({ "kind": observation.kind, "file": observation.file_name(), "samplers": observation.observatory.sampler_stats() })
+fn describe(trace: &ActiveTrace) -> Value {
+    json!({ "kind": trace.kind, "file": trace.file_name(), "samplers": trace.session.sampler_stats() })
 }
 
-fn status(steward: &Steward) -> Result<Answer, Refusal> {
-    let (remote, placement) = (&steward.remote, steward.remote.placement());
-    let mut held_by = placement.holds().names();
-    if !remote.uses_kvm() {
+fn status(state: &ApiState) -> Result<Answer, Refusal> {
+    let (vm, switch) = (&state.vm, state.vm.accel_switch());
+    let mut held_by = switch.blockers().names();
+    if !vm.uses_kvm() {
         held_by.insert(0, "no_kvm");
-    } else if held_by.is_empty() && !placement.on_kvm() {
+    } else if held_by.is_empty() && !switch.on_kvm() {
         held_by.push("quiet_spell");
     }
-    let state = match (steward.is_shutting_down(), remote.is_paused()) {
+    let run_state = match (state.is_shutting_down(), vm.is_paused()) {
         (true, _) => "shutting_down",
         (_, true) => "paused",
         _ => "running",
     };
     Ok(Answer::Json(json!({
-        "state": state,
-        "accel": if placement.on_kvm() { "kvm" } else { "soft" },
+        "state": run_state,
+        "accel": if switch.on_kvm() { "kvm" } else { "soft" },
         "held_by": held_by,
-        "trace_source": remote.stats().trace_source,
-        "tracing": remote.observations().running().iter().map(|it| describe(it)).collect::<Vec<_>>(),
-        "last_failure": remote.observations().last_failure(),
-        "sandbox": steward.sandbox,
-        "uptime_ns": steward.started.elapsed().as_nanos() as u64,
+        "trace_source": vm.stats().trace_source,
+        "tracing": vm.traces().active().iter().map(|it| describe(it)).collect::<Vec<_>>(),
+        "last_failure": vm.traces().last_failure(),
+        "sandbox": state.sandbox,
+        "uptime_ns": state.started.elapsed().as_nanos() as u64,
         "pid": std::process::id(),
         "version": env!("CARGO_PKG_VERSION"),
     })))
 }
 
-fn pause(steward: &Steward) -> Result<Answer, Refusal> {
-    if steward.is_shutting_down() {
+fn pause(state: &ApiState) -> Result<Answer, Refusal> {
+    if state.is_shutting_down() {
         return Err(Error::Conflict("the guest is shutting down").into());
     }
-    steward.remote.pause()?;
+    state.vm.pause()?;
     tracing::info!("paused");
-    status(steward)
+    status(state)
 }
 
-fn resume(steward: &Steward) -> Result<Answer, Refusal> {
-    steward.remote.resume();
+fn resume(state: &ApiState) -> Result<Answer, Refusal> {
+    state.vm.resume();
     tracing::info!("resumed");
-    status(steward)
+    status(state)
 }
 
-fn shut_down(steward: &Steward) -> Result<Answer, Refusal> {
-    steward.shut_down()?;
-    status(steward)
+fn shut_down(state: &ApiState) -> Result<Answer, Refusal> {
+    state.powerdown.request(Cause::Request);
+    status(state)
 }
 
-fn stop(steward: &Steward, kind: Kind) -> Result<Answer, Refusal> {
-    let stopped = steward.remote.observations().stop(kind)?;
+fn stop(state: &ApiState, kind: TraceKind) -> Result<Answer, Refusal> {
+    let stopped = state.vm.traces().stop(kind)?;
     Ok(Answer::Json(
         json!({ "stopped": stopped.iter().map(|it| describe(it)).collect::<Vec<_>>() }),
     ))

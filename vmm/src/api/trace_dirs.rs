@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::cli::ServiceOptions;
+use crate::config::ServiceConfig;
 use crate::error::Error;
 
 #[derive(Clone, Default)]
@@ -15,15 +15,15 @@ pub struct TraceDirs {
 
 impl TraceDirs {
     /// Those of `--trace-dir`, or else the working directory.
-    pub fn new(options: &ServiceOptions) -> Result<Self, Error> {
+    pub fn new(config: &ServiceConfig) -> Result<Self, Error> {
         let real = |path: &PathBuf| {
             path.read_dir()
                 .and_then(|_| path.canonicalize())
                 .map_err(Error::file("keep traces in", path))
         };
         let mut directories: Vec<_> =
-            options.trace_dir.iter().map(real).collect::<Result<_, _>>()?;
-        let lets_clients_write = directories.is_empty() && options.api_socket.is_some();
+            config.trace_dirs.iter().map(real).collect::<Result<_, _>>()?;
+        let lets_clients_write = directories.is_empty() && config.api_socket.is_some();
         if lets_clients_write {
             // A service starts in the root, below which is everything.
             directories.extend(std::env::current_dir().ok().filter(|it| it.parent().is_some()));

@@ -48,6 +48,12 @@ pub enum Error {
     Memory(#[from] vm_memory::GuestMemoryError),
 }
 
+impl From<Error> for crate::error::Error {
+    fn from(error: Error) -> Self {
+        Self::Module(error.into())
+    }
+}
+
 /// Reads a whole initramfs, which may be a pipe.
 pub fn read_initramfs(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();

@@ -1,30 +1,23 @@
 //! The command line.
 
-mod equipment;
-pub mod observation;
-mod pairs;
+mod ctl;
+mod devices;
+mod inject;
+mod run;
 mod service;
 mod test;
-mod trial;
-mod values;
+mod trace;
 
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-pub use self::equipment::EquipmentOptions;
-pub use self::observation::ObservationOptions;
-pub use self::service::{
-    CtlOptions, CtlRequest, FileAction, LogFormat, SampleAction, ServiceOptions,
-};
+pub use self::ctl::{CtlOptions, CtlRequest, FileAction, SampleAction};
+pub use self::run::{Accel, RunOptions};
+pub use self::service::LogFormat;
 pub use self::test::{Format, TestOptions};
-use self::trial::TrialOptions;
-use self::values::{cpu_count, duration, memory_size};
-use crate::image_command::ImageCommand;
-use crate::machine::Processor;
 use crate::text;
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
@@ -62,7 +55,7 @@ fn in_any_case(command: clap::Command) -> clap::Command {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Boot a guest that sees this machine's files, and run a command or a shell in it
-    #[command(after_help = STATUSES)]
+    #[command(after_help = run::STATUSES)]
     Run(Box<RunOptions>),
     /// Test whether a kernel's support for instruction tracing works
     #[command(after_help = test::STATUSES)]
@@ -93,145 +86,6 @@ pub enum Command {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Accel {
-    /// KVM where the host has it, else the software CPU
-    Auto,
-    /// KVM, and the software CPU only while the guest is traced
-    Kvm,
-    /// The software CPU throughout
-    Soft,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum TraceSource {
-    /// The host's PT where that traces guests, else the software CPU
-    Auto,
-    /// The host's PT, and the software CPU only for what that cannot give
-    Host,
-    /// The software CPU
-    Emulated,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum GuestClock {
-    /// Real time
-    Host,
-    /// One tick of the TSC for each instruction, and real time while the guest is idle
-    Instructions,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum OnReboot {
-    /// End the run
-    Exit,
-    /// Reset the machine, and boot it again
-    Restart,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum CpuChoice {
-    Help,
-    Processor(Processor),
-}
-
-const STATUSES: &str = "\
-Exit status:
-  COMMAND's own, or
-    2  the command line is wrong    125  ptvmm failed
-  123  a crash, or --fail-on        126  COMMAND cannot be executed
-  124  --timeout ran out            127  COMMAND was not found";
-
-#[derive(Debug, Args)]
-pub struct RunOptions {
-    /// A bzImage, a vmlinux, a build tree, or a packaged version such as 6.12
-    #[arg(long, value_name = "FILE|DIR|VERSION")]
-    pub kernel: Option<OsString>,
-
-    /// Boot into this initramfs: the guest sees no host file, and its serial port is the terminal
-    #[arg(long, value_name = "FILE")]
-    pub initramfs: Option<PathBuf>,
-
-    /// The perf on the guest's PATH [default: the kernel tree's, else yours, else Debian's]
-    #[arg(long, value_name = "FILE", conflicts_with = "initramfs")]
-    pub perf: Option<PathBuf>,
-
-    /// Let the command change this directory, and discard the changes at the end; may be repeated
-    #[arg(long, value_name = "PATH", conflicts_with_all = ["initramfs", "disk"])]
-    pub overlay: Vec<PathBuf>,
-
-    /// What a reboot does in a guest without a command [default: restart with --disk, else exit]
-    #[arg(long, value_name = "ACTION", conflicts_with = "command")]
-    pub on_reboot: Option<OnReboot>,
-
-    /// Add to the kernel's command line
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub cmdline: Option<String>,
-
-    /// The number of the guest's processors
-    #[arg(long, value_name = "N", default_value = "1", value_parser = cpu_count)]
-    #[arg(allow_hyphen_values = true)]
-    pub cpus: u8,
-
-    /// What kind they are; `--cpu help` lists the profiles
-    #[arg(
-        long,
-        value_name = "PROFILE[,pt=off][,counters=off][,vmx=on]",
-        default_value = "default"
-    )]
-    #[arg(value_parser = cpu_choice)]
-    pub cpu: CpuChoice,
-
-    /// The guest's RAM, such as 512M or 4G
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = memory_size)]
-    #[arg(allow_hyphen_values = true)]
-    pub memory: u64,
-
-    /// End the guest after this long, such as 30s or 5m
-    #[arg(long, value_name = "DURATION", value_parser = duration, allow_hyphen_values = true)]
-    pub timeout: Option<Duration>,
-
-    /// Write the serial console, with all kernel messages, to this file
-    #[arg(long, value_name = "FILE")]
-    pub console: Option<PathBuf>,
-
-    /// What runs the guest
-    #[arg(long, default_value = "auto")]
-    pub accel: Accel,
-
-    /// Where traces come from
-    #[arg(long, default_value = "auto")]
-    pub trace_source: TraceSource,
-
-    /// What the guest's time follows
-    #[arg(long, default_value = "host")]
-    pub clock: GuestClock,
-
-    /// Write figures about the run to this file, as JSON
-    #[arg(long, value_name = "FILE")]
-    pub stats: Option<PathBuf>,
-
-    /// Show kernel messages on stderr
-    #[arg(short, long)]
-    pub verbose: bool,
-
-    #[command(flatten, next_help_heading = "Devices")]
-    pub equipment: EquipmentOptions,
-
-    #[command(flatten, next_help_heading = "Running as a service")]
-    pub service: ServiceOptions,
-
-    #[command(flatten, next_help_heading = "Tracing from the host")]
-    pub observation: ObservationOptions,
-
-    #[command(flatten, next_help_heading = "Testing the guest's driver")]
-    pub trial: TrialOptions,
-
-    /// What to run in the guest [default: a shell]
-    #[arg(trailing_var_arg = true, conflicts_with = "initramfs", help_heading = "Arguments")]
-    pub command: Vec<OsString>,
-}
-
 #[derive(Debug, Args)]
 pub struct ReportOptions {
     /// A recording, a perf.data, a file of bare packets, or - for stdin
@@ -258,11 +112,6 @@ pub struct ReportOptions {
     pub threads: Option<NonZero<usize>>,
 }
 
-fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
-    let text = cpu_text(text);
-    if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Processor) }
-}
-
 #[derive(Debug, Args)]
 pub struct DoctorOptions {
     /// Write JSON
@@ -282,24 +131,31 @@ pub struct DoctorOptions {
     pub kernel: Option<OsString>,
 }
 
-/// An argument of `--cpu`, as the manual spells it.
-fn cpu_text(text: &str) -> String {
-    let (profile, options) = match text.split_once(',').unwrap_or((text, "")) {
-        (first, _) if first.contains('=') => (None, text),
-        (profile, options) => (Some(pairs::word(profile)), options),
-    };
-    let options = pairs::pairs(options).into_iter().map(|(key, value)| {
-        format!(
-            "{key}={}",
-            pairs::switch(value).map_or(value, |is_on| if is_on { "on" } else { "off" })
-        )
-    });
-    profile.into_iter().chain(options).collect::<Vec<_>>().join(",")
+/// What to do with the cache.
+#[derive(Debug, Subcommand)]
+pub enum ImageCommand {
+    /// Fetch what the cache lacks of Linux 6.12, Linux 6.1 and perf, and print where they are
+    Build {
+        /// Prepare this kernel instead (repeatable)
+        #[arg(long = "kernel", value_name = "FILE|DIR|VERSION")]
+        kernels: Vec<OsString>,
+        /// Unpack this Debian package instead, with its dependencies (repeatable; all go into
+        /// one tree)
+        #[arg(long = "package", value_name = "NAME")]
+        packages: Vec<String>,
+    },
+    /// Print the kernel options that ptvmm needs, as a fragment for make to merge
+    Config,
+    /// Show what the cache holds
+    List,
+    /// Empty the cache
+    Clean,
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::values::cpu_text;
 
     fn read(words: &[&str]) -> Result<Cli, clap::Error> {
         Cli::read_from(["ptvmm"].iter().chain(words).map(OsString::from).collect())

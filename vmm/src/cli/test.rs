@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use clap::{Args, FromArgMatches, ValueEnum};
 
-use super::values::duration;
-use super::{Accel, TraceSource, cpu_text, trial};
-use crate::machine::{PROFILES, Processor};
+use super::Accel;
+use crate::config::values::{cpu_text, duration};
+use crate::config::{CpuModel, PROFILES, TraceSource, inject};
 
 pub const STATUSES: &str = "\
 Exit status:
@@ -116,11 +116,11 @@ impl TestOptions {
 fn cpu(text: &str) -> Result<String, String> {
     let text = cpu_text(text);
     if text != "all" {
-        text.parse::<Processor>()?;
+        text.parse::<CpuModel>()?;
     }
     Ok(text)
 }
 
 fn injection(text: &str) -> Result<String, String> {
-    trial::injection(text).map(|_| text.into())
+    inject::injection(text).map(|_| text.into())
 }

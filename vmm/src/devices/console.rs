@@ -12,10 +12,10 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::complaint::{self, Severity};
-use super::ration::Ration;
+use super::oops_detector::{self, Severity};
+use super::rate_limiter::RateLimiter;
 use crate::error::Error;
-use crate::switch::{Crash, Outcome, Switch};
+use crate::shutdown::{Crash, Outcome, ShutdownRequest};
 use crate::text;
 
 /// Enough for an oops and the panic that follows it.
@@ -57,17 +57,17 @@ pub struct Console {
     /// The unfinished line of the log.
     line: Vec<u8>,
     tail: Tail,
-    switch: Switch,
-    ration: Option<Ration>,
-    /// How much of the present line has come, and how many lines in a row are beyond the ration.
+    shutdown: ShutdownRequest,
+    limiter: Option<RateLimiter>,
+    /// How much of the present line has come, and how many lines in a row are beyond the limit.
     column: usize,
     withheld: u64,
 }
 
 impl Console {
     /// A console that shows its log on stderr if `verbose`.
-    pub fn new(terminal: Terminal, verbose: bool, switch: Switch) -> Self {
-        let (fail_on, file, line, tail, ration, column, withheld) = Default::default();
+    pub fn new(terminal: Terminal, verbose: bool, shutdown: ShutdownRequest) -> Self {
+        let (fail_on, file, line, tail, limiter, column, withheld) = Default::default();
         let was_on_terminal = io::stdout().is_terminal();
         Self {
             terminal,
@@ -77,16 +77,16 @@ impl Console {
             file,
             line,
             tail,
-            switch,
-            ration,
+            shutdown,
+            limiter,
             column,
             withheld,
         }
     }
 
     /// Bounds what goes to the file and to stderr.
-    pub fn ration(&mut self) {
-        self.ration = Some(Ration::new());
+    pub fn limit_rate(&mut self) {
+        self.limiter = Some(RateLimiter::new());
     }
 
     /// Copies both the log and the terminal to `file`, which is called `path`.
@@ -122,14 +122,14 @@ impl Console {
     fn charge(&mut self, byte: u8) {
         /// About what a line costs a logger besides its text.
         const LINE_COST: usize = 100;
-        let Some(ration) = &mut self.ration else { return };
+        let Some(limiter) = &mut self.limiter else { return };
         let (is_first, withheld) = (self.column == 0, self.withheld);
         self.column = if byte == b'\n' { 0 } else { (self.column + 1) % LINE_LIMIT };
         if is_first {
-            self.withheld = if ration.has_any(Instant::now()) { 0 } else { withheld + 1 };
+            self.withheld = if limiter.has_any(Instant::now()) { 0 } else { withheld + 1 };
         }
         if self.withheld == 0 {
-            ration.spend(1 + usize::from(is_first) * LINE_COST);
+            limiter.spend(1 + usize::from(is_first) * LINE_COST);
         }
         if withheld > self.withheld {
             let note = format!("ptvmm: left out {withheld} lines of a flood");
@@ -158,13 +158,13 @@ impl Console {
 
     fn end_line(&mut self) {
         let line = text::printable(&std::mem::take(&mut self.line));
-        let ends_panic = complaint::message(&line).starts_with(END_OF_PANIC);
-        if self.fail_on.is_some() && complaint::severity(&line) >= self.fail_on {
-            self.switch.complain(complaint::message(&line).into());
+        let ends_panic = oops_detector::message(&line).starts_with(END_OF_PANIC);
+        if self.fail_on.is_some() && oops_detector::severity(&line) >= self.fail_on {
+            self.shutdown.fail_on(oops_detector::message(&line).into());
         }
         self.show(line);
         if ends_panic {
-            self.switch.end(Outcome::Crash(Crash::Panic));
+            self.shutdown.request(Outcome::Crash(Crash::Panic));
         }
     }
 
@@ -172,7 +172,7 @@ impl Console {
         if let Some((path, file)) = &mut self.file
             && let Err(source) = write(file)
         {
-            self.switch.end(Outcome::Failed(Error::file(WRITE, path)(source)));
+            self.shutdown.request(Outcome::Failed(Error::file(WRITE, path)(source)));
             self.file = None;
         }
     }
@@ -180,13 +180,13 @@ impl Console {
     fn check_stdout(&self, result: io::Result<()>) {
         // The signal that stops the guest may have ended the reader too, or come from a closed terminal.
         let is_moot = |error: &io::Error| match error.raw_os_error() {
-            Some(libc::EPIPE) => self.switch.is_ending(),
+            Some(libc::EPIPE) => self.shutdown.is_pending(),
             code => code == Some(libc::EIO) && self.was_on_terminal,
         };
         if let Err(error) = result
             && !is_moot(&error)
         {
-            self.switch.end(Outcome::Failed(Error::host("write to stdout")(error)));
+            self.shutdown.request(Outcome::Failed(Error::host("write to stdout")(error)));
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The devices that all vCPUs share, and the addresses at which they answer.
 
-pub mod complaint;
 pub mod console;
+pub mod oops_detector;
 pub mod passt;
 pub mod power;
-mod ration;
+mod rate_limiter;
 pub mod rtc;
 pub mod serial;
 

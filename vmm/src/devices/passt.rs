@@ -22,7 +22,7 @@ const START_LIMIT: Duration = Duration::from_secs(10);
 
 /// One `--publish`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Publication {
+pub struct PortForward {
     pub host: SocketAddr,
     pub guest: u16,
     pub is_udp: bool,
@@ -37,7 +37,7 @@ pub struct Passt {
 impl Passt {
     /// Also gives the socket for the guest's frames.
     pub fn start(
-        publications: &[Publication],
+        publications: &[PortForward],
         mac: [u8; 6],
         cache: &Cache,
     ) -> Result<(Self, UnixStream), Error> {
@@ -53,7 +53,7 @@ impl Passt {
         if !has_default_route() {
             command.args(["--interface", "lo"]);
         }
-        for &Publication { host, guest, is_udp } in publications {
+        for &PortForward { host, guest, is_udp } in publications {
             // passt would carry on without the port.
             let bound = if is_udp {
                 UdpSocket::bind(host).map(drop)

@@ -6,7 +6,7 @@ use memory::GuestRam;
 use vm_memory::Bytes;
 
 use crate::layout;
-use crate::switch::{Crash, Outcome, Switch};
+use crate::shutdown::{Crash, Outcome, ShutdownRequest};
 
 pub const SLEEP_PORT: u16 = 0x600;
 pub const RESET_PORT: u16 = 0x601;
@@ -26,7 +26,7 @@ pub type Restart = Box<dyn Fn() + Send + Sync>;
 
 pub struct Power {
     memory: GuestRam,
-    switch: Switch,
+    shutdown: ShutdownRequest,
     /// Absent if a reset ends the run.
     restart: Option<Restart>,
     /// The button has been pressed, so a reset ends the run too.
@@ -34,8 +34,8 @@ pub struct Power {
 }
 
 impl Power {
-    pub fn new(memory: GuestRam, switch: Switch, restart: Option<Restart>) -> Self {
-        Self { memory, switch, restart, is_going_down: false.into() }
+    pub fn new(memory: GuestRam, shutdown: ShutdownRequest, restart: Option<Restart>) -> Self {
+        Self { memory, shutdown, restart, is_going_down: false.into() }
     }
 
     pub(super) fn expect_power_off(&self) {
@@ -44,14 +44,14 @@ impl Power {
 
     pub fn write_sleep(&self, value: u8) {
         if value == POWER_OFF {
-            self.switch.end(Outcome::PowerOff);
+            self.shutdown.request(Outcome::PowerOff);
         }
     }
 
     /// With `reboot=panic_warm`, Linux asks for a warm start after a panic and at no other time.
     pub fn write_reset(&self, value: u8) {
         match (value, self.memory.read_obj(layout::RESET_FLAG)) {
-            (RESET, Ok(WARM_START)) => self.switch.end(Outcome::Crash(Crash::Panic)),
+            (RESET, Ok(WARM_START)) => self.shutdown.request(Outcome::Crash(Crash::Panic)),
             (RESET, _) => self.reset(),
             _ => {}
         }
@@ -60,7 +60,7 @@ impl Power {
     pub fn reset(&self) {
         match self.restart.as_ref().filter(|_| !self.is_going_down.load(SeqCst)) {
             Some(restart) => restart(),
-            None => self.switch.end(Outcome::Reset),
+            None => self.shutdown.request(Outcome::Reset),
         }
     }
 }

@@ -7,29 +7,29 @@ use std::path::Path;
 use kvm_bindings::{KVM_API_VERSION, KVM_CAP_VCPU_ATTRIBUTES};
 use kvm_ioctls::Kvm;
 
-use super::Lack;
+use crate::error::Unavailable;
 
 const DEVICE: &str = "/dev/kvm";
 
 /// Opens KVM, unless it could not run a stock kernel. Some kinds do harm if they are even tried.
-pub fn open_kvm() -> Result<Kvm, Lack> {
+pub fn open_kvm() -> Result<Kvm, Unavailable> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     check_processor(&cpuinfo, Path::new("/sys/module/kvm_pvm").exists())?;
     let kvm =
         Kvm::new().map_err(|error| explain(std::io::Error::from_raw_os_error(error.errno())))?;
     if kvm.get_api_version() != KVM_API_VERSION as i32 {
         let reason = format!("{DEVICE} does not answer as KVM does");
-        return Err(Lack { reason, cure: "pass the real device into this container" });
+        return Err(Unavailable { reason, cure: "pass the real device into this container" });
     }
     // The TSC's offset is such an attribute, and the newest thing that we need.
     if kvm.check_extension_raw(KVM_CAP_VCPU_ATTRIBUTES.into()) <= 0 {
         let reason = "this KVM cannot set a guest's TSC offset".into();
-        return Err(Lack { reason, cure: "update the host to Linux 5.16 or later" });
+        return Err(Unavailable { reason, cure: "update the host to Linux 5.16 or later" });
     }
     Ok(kvm)
 }
 
-fn check_processor(cpuinfo: &str, has_pvm: bool) -> Result<(), Lack> {
+fn check_processor(cpuinfo: &str, has_pvm: bool) -> Result<(), Unavailable> {
     let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let (reason, cure) = if has_pvm {
         (
@@ -44,10 +44,10 @@ fn check_processor(cpuinfo: &str, has_pvm: bool) -> Result<(), Lack> {
     } else {
         return Ok(());
     };
-    Err(Lack { reason: reason.into(), cure })
+    Err(Unavailable { reason: reason.into(), cure })
 }
 
-fn explain(error: std::io::Error) -> Lack {
+fn explain(error: std::io::Error) -> Unavailable {
     let (reason, cure) = match error.kind() {
         ErrorKind::NotFound => (
             format!("there is no {DEVICE}"),
@@ -59,7 +59,7 @@ fn explain(error: std::io::Error) -> Lack {
         ),
         _ => (format!("{DEVICE} cannot be opened: {error}"), "see the host's kernel log"),
     };
-    Lack { reason, cure }
+    Unavailable { reason, cure }
 }
 
 #[cfg(test)]

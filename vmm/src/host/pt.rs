@@ -1,10 +1,10 @@
 //! Whether this user can trace a vCPU's thread with the host's own PT unit.
 
 use perf_host::{Mode, Pmu, Target, TraceOptions, Tracer};
-use pt::host::HostFormat;
+use pt::host::{HostFormat, TipOrder};
 use pt::packet::Rates;
 
-use super::Lack;
+use crate::error::Unavailable;
 
 /// The guest's PMI comes late by about the watermark.
 const RING: TraceOptions = TraceOptions {
@@ -28,11 +28,13 @@ const MODELS_WITH_BAD_TMA: [u32; 7] = [0x55, 0x6A, 0x6C, 0x8F, 0xAD, 0xAE, 0xCF]
 pub struct HostPt {
     target: Target,
     pub format: HostFormat,
+    /// Only tracing a guest shows it.
+    pub tip_order: TipOrder,
 }
 
 impl HostPt {
     /// Says nothing of whether it traces under VMX, which only running a guest can.
-    pub fn find() -> Result<Self, Lack> {
+    pub fn find() -> Result<Self, Unavailable> {
         let pmu = Pmu::find("intel_pt")?;
         let tsc_ratio = pmu.attribute("tsc_art_ratio").and_then(|ratio| {
             let (ticks, crystal_ticks) = ratio.split_once(':')?;
@@ -54,15 +56,19 @@ impl HostPt {
             },
             linear_addresses: pmu.capability("payloads_lip") != 0,
         };
-        let host = Self { target: Target::this_thread(pmu.kind(), config), format };
+        let host = Self {
+            target: Target::this_thread(pmu.kind(), config),
+            format,
+            tip_order: TipOrder::InOrder,
+        };
         host.open().map(|_| host)
     }
 
     /// A tracer of the calling thread.
-    pub fn open(&self) -> Result<Tracer, Lack> {
+    pub fn open(&self) -> Result<Tracer, Unavailable> {
         let parse = |text: std::ffi::OsString| {
             let kib = text.to_str().and_then(|it| it.parse::<u16>().ok());
-            kib.ok_or(Lack {
+            kib.ok_or(Unavailable {
                 reason: format!("{RING_KIB} is {text:?}"),
                 cure: "give a number up to 65535, or unset it",
             })

@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use protocol::{CHUNK, FileReply, FileRequest, Lock};
+use protocol::{FileReply, FileRequest, Lock, MAX_CHUNK};
 use rustix::fs::{self, FlockOperation, SeekFrom};
 use rustix::io::{self, ReadWriteFlags};
 
@@ -28,7 +28,7 @@ impl HostFile {
         let advance = |count: &usize| self.offset = shared.wrapping_add(*count as u64);
         match request {
             FileRequest::Read(offset, size) => {
-                let mut bytes = vec![0; CHUNK.min(size as usize)];
+                let mut bytes = vec![0; MAX_CHUNK.min(size as usize)];
                 let count = if offset == shared {
                     io::read(fd, &mut bytes).inspect(advance)?
                 } else {

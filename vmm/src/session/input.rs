@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 
-use protocol::{CHUNK, ToGuest};
+use protocol::{MAX_CHUNK, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
@@ -18,7 +18,7 @@ use super::keys::{CTRL_C, Keys};
 use super::link::Link;
 use super::source::Source;
 use super::{spawn, terminal};
-use crate::shutdown::{Cause, Stopper};
+use crate::shutdown::{Cause, PowerdownRequest};
 
 pub type Chunks = Box<dyn Iterator<Item = Vec<u8>> + Send>;
 
@@ -35,14 +35,15 @@ impl Reader {
     /// For a stdin that is no [`Source`], such as a terminal.
     pub fn start_on_stdin(link: &Arc<Link>, is_raw: bool) -> io::Result<Self> {
         // While the guest boots, Ctrl-C has no command to interrupt.
-        let (booting, stopper) = (link.clone(), link.stopper().clone());
-        let chunks = if is_raw { keys(move || !booting.has_started(), stopper)? } else { bytes() };
+        let (booting, powerdown) = (link.clone(), link.powerdown().clone());
+        let chunks =
+            if is_raw { keys(move || !booting.has_started(), powerdown)? } else { bytes() };
         Self::sending(link, 0, chunks, None)
     }
 
     pub fn start(link: &Arc<Link>, number: RawFd, source: Source) -> io::Result<Self> {
         let source = Arc::new(source);
-        let (own, mut buffer) = (source.clone(), vec![0; CHUNK]);
+        let (own, mut buffer) = (source.clone(), vec![0; MAX_CHUNK]);
         let chunks =
             std::iter::from_fn(move || own.peek(&mut buffer).map(|it| buffer[..it].into()));
         Self::sending(link, number, Box::new(chunks), Some(source))
@@ -91,7 +92,7 @@ pub fn bytes() -> Chunks {
 /// guest even when that takes nothing.
 pub fn keys(
     ctrl_c_quits: impl Fn() -> bool + Send + 'static,
-    stopper: Stopper,
+    powerdown: PowerdownRequest,
 ) -> io::Result<Chunks> {
     let (typed, queued) = mpsc::channel();
     spawn("keys", move || {
@@ -99,11 +100,11 @@ pub fn keys(
         while let Some(chunk) = read_chunk() {
             match keys.filter(&chunk) {
                 Ok(chunk) if !(chunk.contains(&CTRL_C) && ctrl_c_quits()) => _ = typed.send(chunk),
-                _ => stopper.request(Cause::Keys),
+                _ => powerdown.request(Cause::Keys),
             }
         }
         // A raw terminal has no end of file, unless it is gone.
-        stopper.request(Cause::Signal(libc::SIGHUP));
+        powerdown.request(Cause::Signal(libc::SIGHUP));
     })?;
     Ok(Box::new(queued.into_iter()))
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use images::Cache;
-use protocol::{Job, Limit, PERF_DIRECTORY, Sink, Source, Text};
+use protocol::{Job, OsBytes, OutputKind, PERF_DIRECTORY, Rlimit, StdinKind};
 use rustix::fs::{FileType, Mode, makedev};
 use rustix::process::{Resource, getrlimit};
 use rustix::stdio::{stderr, stdin, stdout};
@@ -74,7 +74,7 @@ pub fn refresh(mut job: Job) -> Job {
     job
 }
 
-fn text(value: impl Into<OsString>) -> Text {
+fn text(value: impl Into<OsString>) -> OsBytes {
     value.into().into_vec()
 }
 
@@ -107,7 +107,7 @@ fn umask() -> u32 {
 }
 
 /// Read before a share raises the limit on descriptors.
-fn limits() -> Vec<Limit> {
+fn limits() -> Vec<Rlimit> {
     use Resource::*;
     let resources = [
         Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending,
@@ -117,26 +117,26 @@ fn limits() -> Vec<Limit> {
         let limit = getrlimit(resource);
         let [soft, hard] =
             [limit.current, limit.maximum].map(|it| it.unwrap_or(libc::RLIM_INFINITY));
-        Limit { resource: resource as u32, soft, hard }
+        Rlimit { resource: resource as u32, soft, hard }
     };
     resources.map(limit).into()
 }
 
-fn source(fd: BorrowedFd) -> Source {
+fn source(fd: BorrowedFd) -> StdinKind {
     let kind =
         rustix::fs::fstat(fd).map(|file| (FileType::from_raw_mode(file.st_mode), file.st_rdev));
     match kind {
-        _ if fd.is_terminal() => Source::Terminal,
-        Ok((FileType::CharacterDevice, device)) if device == makedev(1, 3) => Source::Null,
-        Ok((FileType::Socket, _)) => Source::Socket,
-        _ => Source::Pipe,
+        _ if fd.is_terminal() => StdinKind::Terminal,
+        Ok((FileType::CharacterDevice, device)) if device == makedev(1, 3) => StdinKind::Null,
+        Ok((FileType::Socket, _)) => StdinKind::Socket,
+        _ => StdinKind::Pipe,
     }
 }
 
-fn sink(fd: BorrowedFd) -> Sink {
+fn sink(fd: BorrowedFd) -> OutputKind {
     match source(fd) {
-        Source::Null => Sink::Null,
-        Source::Terminal => Sink::Terminal,
-        Source::Socket | Source::Pipe => Sink::Relayed,
+        StdinKind::Null => OutputKind::Null,
+        StdinKind::Terminal => OutputKind::Terminal,
+        StdinKind::Socket | StdinKind::Pipe => OutputKind::Relayed,
     }
 }

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use protocol::{TOKEN_OFFER, ToGuest};
+use protocol::{TOKEN_HOLD_TIME, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::link::Link;
@@ -95,7 +95,7 @@ impl Jobserver {
             _ = poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], None);
             let Some(token) = self.borrow(self.loans.lock().as_mut()?) else { continue };
             link.send(&ToGuest::Token(token));
-            thread::sleep(3 * TOKEN_OFFER);
+            thread::sleep(3 * TOKEN_HOLD_TIME);
             let is_sated = std::mem::take(&mut self.loans.lock().as_mut()?.has_any_come_back);
             if is_sated {
                 thread::sleep(PAUSE);

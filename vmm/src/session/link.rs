@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use protocol::{ToGuest, ToHost};
 
 use super::{Ending, Error};
-use crate::shutdown::{Cause, Stopper};
+use crate::shutdown::{Cause, PowerdownRequest};
 
 pub struct Link {
     socket: UnixStream,
@@ -18,13 +18,13 @@ pub struct Link {
     pub ended: OnceLock<()>,
     pub synced: OnceLock<()>,
     result: Mutex<Option<Result<Ending, Error>>>,
-    stopper: Stopper,
+    powerdown: PowerdownRequest,
 }
 
 impl Link {
-    pub fn new(socket: UnixStream, stopper: Stopper) -> Self {
+    pub fn new(socket: UnixStream, powerdown: PowerdownRequest) -> Self {
         let (sending, started, ended, synced, result) = Default::default();
-        Self { socket, sending, started, ended, synced, result, stopper }
+        Self { socket, sending, started, ended, synced, result, powerdown }
     }
 
     pub fn send(&self, message: &ToGuest) {
@@ -38,8 +38,8 @@ impl Link {
         protocol::receive(&self.socket)
     }
 
-    pub fn stopper(&self) -> &Stopper {
-        &self.stopper
+    pub fn powerdown(&self) -> &PowerdownRequest {
+        &self.powerdown
     }
 
     /// Whether the init has been told to start the command, before which it takes no other message.
@@ -64,7 +64,7 @@ impl Link {
     /// Fails the run, but lets the command finish its files.
     pub fn fail(&self, error: Error) {
         self.conclude(Err(error));
-        self.stopper.request(Cause::Failure);
+        self.powerdown.request(Cause::Failure);
     }
 
     pub fn take_result(&self) -> Option<Result<Ending, Error>> {

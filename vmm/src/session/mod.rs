@@ -41,7 +41,7 @@ pub use self::mounts::{Mounts, Share};
 pub use self::signals::{Requests, die_of, ending_signals};
 use self::terminal::RawMode;
 pub use self::terminal::restore as restore_terminal;
-use crate::shutdown::Stopper;
+use crate::shutdown::PowerdownRequest;
 
 /// How long output that a stopped guest left behind may wait for its reader.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
@@ -66,6 +66,12 @@ pub enum Error {
     /// Something other than the init wrote to its port.
     #[error("the guest sent a message that makes no sense")]
     Protocol,
+}
+
+impl From<Error> for crate::error::Error {
+    fn from(error: Error) -> Self {
+        Self::Module(error.into())
+    }
 }
 
 /// How far the command has come.
@@ -122,10 +128,10 @@ impl Session {
 
     /// Takes over stdio, and gives the socket for the console port named [`PORT`].
     ///
-    /// The guest powers off after the command. If the session ends in any other way, it tells `stopper`.
+    /// The guest powers off after the command. If the session ends in any other way, it tells `powerdown`.
     pub fn start(
         mut self,
-        stopper: &Stopper,
+        powerdown: &PowerdownRequest,
         on_progress: impl Fn(Progress) + Send + 'static,
     ) -> Result<(Running, UnixStream), Error> {
         self.job.mounts = self.mounts.for_guest();
@@ -134,7 +140,7 @@ impl Session {
             .iter()
             .for_each(|directory| job::append_to_path(&mut self.job, directory));
         let (ours, theirs) = UnixStream::pair().map_err(host("create a socket"))?;
-        let link = Arc::new(Link::new(ours, stopper.clone()));
+        let link = Arc::new(Link::new(ours, powerdown.clone()));
         let is_raw = self.job.terminal.as_ref().is_some_and(|terminal| terminal.raw);
         if is_raw && self.job.is_shell {
             crate::text::report("this shell runs in the guest; leave with `exit` or Ctrl-A x");
@@ -166,14 +172,14 @@ impl Running {
 }
 
 /// For a guest without our init: hands stdin to `to_guest`, which may block. A terminal is raw for as
-/// long as the result lives, and Ctrl-A x goes to `stopper`.
+/// long as the result lives, and Ctrl-A x goes to `powerdown`.
 pub fn relay_stdin(
     mut to_guest: impl FnMut(&[u8]) + Send + 'static,
-    stopper: &Stopper,
+    powerdown: &PowerdownRequest,
 ) -> Result<Option<RawMode>, Error> {
     let is_raw = terminal::describe().is_some_and(|terminal| terminal.raw);
     let raw_mode = raw_mode_if(is_raw)?;
-    let chunks = if is_raw { input::keys(|| false, stopper.clone()) } else { Ok(input::bytes()) };
+    let chunks = if is_raw { input::keys(|| false, powerdown.clone()) } else { Ok(input::bytes()) };
     chunks
         .and_then(|chunks| spawn("stdin", move || chunks.for_each(|chunk| to_guest(&chunk))))
         .map_err(host("relay stdin"))?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use images::{Cache, Kernel, ModuleDirectory};
-use protocol::{CACHED_TAG, Contents, ROOT_TAG, Text, user_network};
+use protocol::{CACHED_TAG, MountKind, OsBytes, ROOT_TAG, user_network};
 use virtio::{Access, FileSystem};
 
 use crate::error::Error;
@@ -89,17 +89,17 @@ impl Mounts {
         self.writable.iter().try_for_each(|path| root.allow_writes(path))?;
         // The host's /dev is hidden.
         if self.writable.iter().any(|path| path.starts_with(SHARED_MEMORY)) {
-            root.graft_directory(SHARED_MEMORY.as_ref(), SHARED_MEMORY.as_ref())?;
+            root.bind_directory(SHARED_MEMORY.as_ref(), SHARED_MEMORY.as_ref())?;
         }
         let mut both = [root, FileSystem::new(CACHED_TAG, "/".as_ref(), Access::ReadOnly)?];
         for file_system in &mut both {
             if let Some((path, directory)) = self.modules.as_ref().and_then(place_of) {
-                file_system.graft_directory(&path, directory)?;
+                file_system.bind_directory(&path, directory)?;
             }
             // The host's may be a link to a file that the guest lacks, or name a server on loopback.
             if has_user_network {
                 let text = format!("nameserver {}\n", user_network::NAME_SERVER);
-                file_system.graft_text("/etc/resolv.conf".as_ref(), &text)?;
+                file_system.bind_text_file("/etc/resolv.conf".as_ref(), &text)?;
             }
         }
         Ok(both)
@@ -113,23 +113,23 @@ impl Mounts {
             && !self.further.iter().any(|share| system.starts_with(&share.path));
         // Of two for one directory, the later wins.
         let mut wanted: Vec<_> =
-            is_cached.then_some((system, Contents::Cached)).into_iter().collect();
-        wanted.extend(self.writable.iter().map(|path| (&**path, Contents::Writable)));
-        wanted.extend(self.further.iter().map(|it| (&*it.path, Contents::Share(it.tag.clone()))));
+            is_cached.then_some((system, MountKind::Cached)).into_iter().collect();
+        wanted.extend(self.writable.iter().map(|path| (&**path, MountKind::Writable)));
+        wanted.extend(self.further.iter().map(|it| (&*it.path, MountKind::Share(it.tag.clone()))));
         wanted.extend(self.overlays.iter().filter_map(|path| Some((&**path, layer(path)?))));
         if is_under(SHARED_MEMORY.as_ref(), &self.overlays) {
-            wanted.push((SHARED_MEMORY.as_ref(), Contents::Empty));
+            wanted.push((SHARED_MEMORY.as_ref(), MountKind::Empty));
         }
         wanted.sort_by_key(|(path, _)| *path);
 
-        let (mut root, mut list) = (Contents::ReadOnly, Vec::<(&Path, Contents)>::new());
+        let (mut root, mut list) = (MountKind::ReadOnly, Vec::<(&Path, MountKind)>::new());
         for (path, contents) in wanted {
             // A rename works only within one mount.
             let above = list.iter().rfind(|above| path.starts_with(above.0)).map(|above| &above.1);
             let above = above.or((!is_under(path, &MEMORY_DIRECTORIES)).then_some(&root));
             if path.parent().is_none() {
                 root = contents;
-            } else if contents != Contents::Writable || above != Some(&Contents::Writable) {
+            } else if contents != MountKind::Writable || above != Some(&MountKind::Writable) {
                 list.push((path, contents));
             }
         }
@@ -147,7 +147,7 @@ impl Mounts {
     }
 }
 
-fn text(path: &Path) -> Text {
+fn text(path: &Path) -> OsBytes {
     path.as_os_str().as_bytes().into()
 }
 
@@ -174,12 +174,12 @@ fn overlay(named: &Path) -> Result<PathBuf, Error> {
 }
 
 /// What to mount for an overlay. The guest's own directories only need to stay writable.
-fn layer(path: &Path) -> Option<Contents> {
+fn layer(path: &Path) -> Option<MountKind> {
     match path {
         _ if MEMORY_DIRECTORIES.iter().any(|own| path == Path::new(own)) => None,
         _ if path == Path::new(SHARED_MEMORY) => None,
-        _ if path.starts_with("/dev") || !path.exists() => Some(Contents::Empty),
-        _ => Some(Contents::Overlay),
+        _ if path.starts_with("/dev") || !path.exists() => Some(MountKind::Empty),
+        _ => Some(MountKind::Overlay),
     }
 }
 

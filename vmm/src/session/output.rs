@@ -14,7 +14,7 @@ use super::{Ending, Error, Progress, job, terminal, writer};
 pub fn serve(link: &Link, job: Job, relays: Relays, on_progress: impl Fn(Progress)) {
     if let Err(error) = try_serve(link, job, relays, on_progress) {
         link.conclude(Err(error));
-        link.stopper().switch_off();
+        link.powerdown().force();
     }
 }
 
@@ -63,7 +63,7 @@ fn try_serve(
                     closed.push(stream);
                 }
             }
-            ToHost::InputTaken(number, count) => {
+            ToHost::InputConsumed(number, count) => {
                 relays.readers.get(&number).ok_or(Error::Protocol)?.take(count as usize);
             }
             ToHost::File(number, request) => {

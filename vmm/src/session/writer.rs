@@ -29,7 +29,7 @@ impl Writer {
                 if !pass_on(&link, Stream::Descriptor(number), fd.as_fd(), &bytes) {
                     return;
                 }
-                link.send(&ToGuest::OutputTaken(number));
+                link.send(&ToGuest::OutputWritten(number));
             }
         })?;
         Ok(Self(sender))

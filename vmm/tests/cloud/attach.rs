@@ -220,7 +220,8 @@ fn in_the_lab_the_guest_returns_to_kvm() {
         .fold(Vm::new().time_limit(900), Vm::arg)
         .in_lab(&[], &["sh", "-ec", SCRIPT, "sh"]);
     disks::busybox(&vm.dir().join("disk.raw"));
-    let busybox = images::Cache::for_user().unwrap().packages_alone(&["busybox-static"]).unwrap();
+    let busybox =
+        images::Cache::for_user().unwrap().packages_with_libc(&["busybox-static"]).unwrap();
     std::fs::copy(busybox.path("bin/busybox"), vm.dir().join("busybox")).unwrap();
     vm.boot().success();
 

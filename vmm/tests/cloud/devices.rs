@@ -160,7 +160,8 @@ fn a_tap_carries_frames_both_ways() {
         $busybox ip link set t0 up
         $busybox wget -Y off -q -O - --post-data='seq 30000' http://10.0.2.15/cgi-bin/sh
         kill $!; wait $!"#;
-    let busybox = images::Cache::for_user().unwrap().packages_alone(&["busybox-static"]).unwrap();
+    let busybox =
+        images::Cache::for_user().unwrap().packages_with_libc(&["busybox-static"]).unwrap();
     let vm = Vm::new().arg("--disk=disk.raw").arg("--net=tap=t0");
     disks::busybox(&vm.dir().join("disk.raw"));
     let mut apart = std::process::Command::new("unshare");

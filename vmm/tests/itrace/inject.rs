@@ -77,15 +77,15 @@ fn a_crash_just_after_the_start_writes_while_tracing(kernel: &str) {
     let cache = images::Cache::for_user().unwrap();
     let kexec = cache.packages(&["kexec-tools"]).unwrap();
     let image = cache.kernel(&std::ffi::OsString::from(kernel).into()).unwrap();
-    let vm =
-        Vm::new().kernel(kernel).arg("--strict").arg("--inject=nmi,after=RTIT_CTL,mask=1,skip=1");
+    let vm = Vm::new()
+        .kernel(kernel)
+        .arg("--strict")
+        .arg("--inject=nmi,after=RTIT_CTL,mask=1,in=pt_event_snapshot_aux");
     on_host(cc("exact/recursion.c", &vm.dir().join("program")).args(FREESTANDING));
     let output = vm.arg("--cmdline=crashkernel=256M unknown_nmi_panic").shell(&format!(
         "LD_LIBRARY_PATH={} {} -s -p {} --append 'panic=-1 reboot=panic_warm'
-        # Nothing may come between the first start and the first sample, and reading a share sleeps.
-        cp program /tmp
-        chrt --fifo 1 perf record -o /tmp/data --per-thread --aux-sample \
-            -e '{{intel_pt//u,page-faults/period=1/u}}' /tmp/program",
+        perf record -o /tmp/data --per-thread --aux-sample \
+            -e '{{intel_pt//u,page-faults/period=1/u}}' ./program",
         kexec.library_path().display(),
         kexec.path("sbin/kexec").display(),
         image.original().display(),

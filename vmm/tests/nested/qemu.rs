@@ -34,7 +34,7 @@ fn record(vm: &Vm, kernel: &str) {
     let cache = Cache::for_user().unwrap();
     let (qemu, busybox) = (
         cache.packages(&["qemu-system-x86"]).unwrap(),
-        cache.packages_alone(&["busybox-static"]).unwrap(),
+        cache.packages_with_libc(&["busybox-static"]).unwrap(),
     );
     let mut initramfs = Initramfs::with_suite();
     initramfs.add("/bin/busybox", &fs::read(busybox.path("bin/busybox")).unwrap());

@@ -63,7 +63,7 @@ pub fn systemd(image: &Path, more_packages: &[&str]) {
 
 fn make(image: &Path, packages: &[&str], files: &[(&str, &str)], links: &[(&str, &str)]) {
     let root = image.with_extension("root");
-    let tree = Cache::for_user().unwrap().packages_alone(packages).unwrap();
+    let tree = Cache::for_user().unwrap().packages_with_libc(packages).unwrap();
     on_host(Command::new("cp").arg("-a").arg(tree.root()).arg(&root));
     let place = |name: &str| {
         fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();

@@ -43,10 +43,10 @@ impl<M: GuestMemory> EventSubscriber for PciBus<M> {
 }
 
 /// The subscriber for the I/O thread's event loop. It runs the devices that
-/// [`PciBus::set_storage_apart`] has moved there.
-pub struct Storage<M>(pub Arc<PciBus<M>>);
+/// [`PciBus::move_storage_to_iothread`] has moved there.
+pub struct IoThreadSubscriber<M>(pub Arc<PciBus<M>>);
 
-impl<M: GuestMemory> MutEventSubscriber for Storage<M> {
+impl<M: GuestMemory> MutEventSubscriber for IoThreadSubscriber<M> {
     fn init(&mut self, ops: &mut EventOps) {
         self.0.subscribe(ops, true);
     }

@@ -11,7 +11,7 @@ use bitfield_struct::bitfield;
 use vm_memory::GuestMemory;
 use vmm_sys_util::eventfd::EventFd;
 
-pub use self::event_loop::Storage;
+pub use self::event_loop::IoThreadSubscriber;
 use crate::block::DiskImage;
 use crate::device::VirtioDevice;
 use crate::pci::config::{ConfigSpace, DeviceIds};
@@ -99,8 +99,8 @@ impl<M: GuestMemory + Clone> PciBus<M> {
     }
 
     /// Moves the disks and file systems added so far to an I/O thread: the event loop to which a
-    /// [`Storage`] subscribes. No other thread then opens the host's files or blocks on them.
-    pub fn set_storage_apart(&mut self) {
+    /// [`IoThreadSubscriber`] subscribes. No other thread then opens the host's files or blocks on them.
+    pub fn move_storage_to_iothread(&mut self) {
         self.functions.iter_mut().for_each(VirtioPciDevice::use_iothread_if_storage);
     }
 
@@ -164,7 +164,7 @@ impl<M: GuestMemory> PciBus<M> {
 
     /// Each device's queue notification addresses and its eventfd, for `KVM_IOEVENTFD`. The
     /// addresses can change with any write to [`CONFIG_PORTS`].
-    pub fn doorbells(&self) -> impl Iterator<Item = (Vec<u64>, &EventFd)> {
+    pub fn ioeventfds(&self) -> impl Iterator<Item = (Vec<u64>, &EventFd)> {
         self.functions.iter().map(VirtioPciDevice::ioeventfd)
     }
 

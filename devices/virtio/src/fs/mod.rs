@@ -28,7 +28,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use vm_memory::GuestMemory;
 
 use self::cache::agent::Agent;
-pub use self::cache::writeback::Writes;
+pub use self::cache::writeback::WritebackStatus;
 use self::host::{FileId, Name, PseudoFilesystems};
 use self::inode::id_map::IdMap;
 use self::inode::mounts::PinnedFile;
@@ -93,13 +93,13 @@ impl FileSystem {
 
     /// Shows `directory` at the host path `path`, like a bind mount that only the guest sees. Only
     /// the parent of `path` has to exist.
-    pub fn graft_directory(&mut self, path: &Path, directory: &Path) -> Result<(), Error> {
+    pub fn bind_directory(&mut self, path: &Path, directory: &Path) -> Result<(), Error> {
         let pinned = self.share.pin_directory(directory).map_err(cannot_share(directory))?;
         self.bind(path, pinned).map_err(cannot_share(path))
     }
 
     /// Shows a read-only file that contains `text` at the host path `path`.
-    pub fn graft_text(&mut self, path: &Path, text: &str) -> Result<(), Error> {
+    pub fn bind_text_file(&mut self, path: &Path, text: &str) -> Result<(), Error> {
         let make = || {
             let mut file =
                 File::from(rustix::fs::memfd_create(c"virtiofs-file", MemfdFlags::CLOEXEC)?);
@@ -112,7 +112,7 @@ impl FileSystem {
 
     /// A handle that reports which of the guest's writes did not reach the host. It outlives the
     /// device.
-    pub fn writes(&self) -> Writes {
+    pub fn writes(&self) -> WritebackStatus {
         self.share.writes.clone()
     }
 

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
-use protocol::{Job, Limit, PERF_DIRECTORY};
+use protocol::{Job, PERF_DIRECTORY, Rlimit};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{self, Pid};
 
@@ -44,7 +44,7 @@ pub fn raise_nofile_limit(job: &Job) {
     if hard_limit > DEFAULT_NR_OPEN {
         _ = fs::write("/proc/sys/fs/nr_open", hard_limit.to_string());
     }
-    _ = set_limit(&Limit {
+    _ = set_limit(&Rlimit {
         resource: libc::RLIMIT_NOFILE,
         soft: DEFAULT_NR_OPEN,
         hard: DEFAULT_NR_OPEN.max(hard_limit),
@@ -85,7 +85,7 @@ pub fn spawn(job: &Job, fds: CommandFds) -> io::Result<Pid> {
     Ok(Pid::from_child(&command.spawn()?))
 }
 
-fn set_limit(limit: &Limit) -> io::Result<()> {
+fn set_limit(limit: &Rlimit) -> io::Result<()> {
     let values = libc::rlimit { rlim_cur: limit.soft, rlim_max: limit.hard };
     // SAFETY: the call only reads `values`.
     let result = unsafe { libc::setrlimit(limit.resource, &values) };

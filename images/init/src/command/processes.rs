@@ -4,7 +4,7 @@ use std::sync::Once;
 use std::time::Duration;
 use std::{fs, thread};
 
-use protocol::GRACE;
+use protocol::KILL_GRACE_PERIOD;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
@@ -27,7 +27,7 @@ pub fn reap_all() {
     }
 }
 
-/// Sends SIGTERM now, and SIGKILL after [`GRACE`].
+/// Sends SIGTERM now, and SIGKILL after [`KILL_GRACE_PERIOD`].
 pub fn terminate_all() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -35,7 +35,7 @@ pub fn terminate_all() {
         signal_all(Signal::CONT);
         // A guest that is out of memory may have no room for a thread.
         let timer = thread::Builder::new().spawn(|| {
-            thread::sleep(GRACE);
+            thread::sleep(KILL_GRACE_PERIOD);
             kill_all();
         });
         if timer.is_err() {

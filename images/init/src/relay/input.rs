@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use protocol::{CHUNK, ToGuest, ToHost};
+use protocol::{MAX_CHUNK, ToGuest, ToHost};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::net::{Shutdown, shutdown};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
@@ -43,8 +43,8 @@ impl Input {
     ) -> io::Result<Arc<Self>> {
         ioctl_fionbio(&init_end, true)?;
         // One of these applies, to a pipe or to a socket. A larger buffer saves round trips.
-        _ = rustix::pipe::fcntl_setpipe_size(&init_end, CHUNK);
-        _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&init_end, 2 * CHUNK);
+        _ = rustix::pipe::fcntl_setpipe_size(&init_end, MAX_CHUNK);
+        _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&init_end, 2 * MAX_CHUNK);
         let input = Arc::new(Self {
             port,
             number,
@@ -61,7 +61,7 @@ impl Input {
         let mut written = self.written.lock();
         if let Some(written) = written.take() {
             let taken = written.saturating_sub(self.unread()) as u32;
-            _ = self.port.send(&ToHost::InputTaken(self.number, taken));
+            _ = self.port.send(&ToHost::InputConsumed(self.number, taken));
         }
     }
 
@@ -106,7 +106,7 @@ pub fn feed_terminal(port: &'static Port, mut master: &'static File) -> io::Resu
         while let Ok(ToGuest::Input(_, keys)) = messages.recv()
             && master.write_all(&keys).is_ok()
         {
-            _ = port.send(&ToHost::InputTaken(0, keys.len() as u32));
+            _ = port.send(&ToHost::InputConsumed(0, keys.len() as u32));
         }
         if let Ok(modes) = tcgetattr(master) {
             _ = master.write_all(&[modes.special_codes[SpecialCodeIndex::VEOF]]);

@@ -1,7 +1,7 @@
 //! The guest's side of make's jobserver.
 //!
 //! There is no way to tell that a process is waiting on a pipe. So the host periodically sends a
-//! token, and any token that stays in the pipe for [`TOKEN_OFFER`] goes back to it, whether it was
+//! token, and any token that stays in the pipe for [`TOKEN_HOLD_TIME`] goes back to it, whether it was
 //! never taken or has been released.
 
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::thread;
 
-use protocol::{TOKEN_OFFER, ToGuest, ToHost};
+use protocol::{TOKEN_HOLD_TIME, ToGuest, ToHost};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::port::{Port, Topic};
@@ -40,7 +40,7 @@ pub fn serve_fifo(port: &'static Port, path: &Path) -> io::Result<()> {
         let mut tokens = [0; 4096];
         loop {
             _ = poll(&mut [PollFd::new(&pipe, PollFlags::IN)], None);
-            thread::sleep(TOKEN_OFFER);
+            thread::sleep(TOKEN_HOLD_TIME);
             if let Ok(count) = pipe.read(&mut tokens) {
                 _ = port.send(&ToHost::Tokens(tokens[..count].into()));
             }

@@ -13,7 +13,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
-use protocol::{CHUNK, Job, Stream, ToGuest};
+use protocol::{Job, MAX_CHUNK, Stream, ToGuest};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use self::inherited::Inherited;
@@ -104,7 +104,7 @@ fn handle_control_messages(
 }
 
 fn forward_terminal(port: &Port, mut master: &File) {
-    let mut buffer = vec![0; CHUNK];
+    let mut buffer = vec![0; MAX_CHUNK];
     while let Ok(length @ 1..) = master.read(&mut buffer) {
         port.send_output(Stream::Terminal, &buffer[..length]);
     }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use protocol::{Job, Sink, Source, Terminal, WindowSize};
+use protocol::{Job, OutputKind, StdinKind, Terminal, WindowSize};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Winsize,
@@ -38,20 +38,20 @@ pub fn connect(port: &'static Port, output: Output, job: &Job) -> io::Result<(St
     };
 
     let (stdin, input) = match job.stdin {
-        Source::Null => (null()?, None),
-        Source::Terminal => {
+        StdinKind::Null => (null()?, None),
+        StdinKind::Terminal => {
             pty.iter().try_for_each(|pty| input::feed_terminal(port, pty.master))?;
             (slave()?, None)
         }
-        Source::Pipe => io::pipe()
+        StdinKind::Pipe => io::pipe()
             .and_then(|(command_end, init_end)| stream(command_end.into(), init_end.into()))?,
-        Source::Socket => UnixStream::pair()
+        StdinKind::Socket => UnixStream::pair()
             .and_then(|(command_end, init_end)| stream(command_end.into(), init_end.into()))?,
     };
     let open = |sink, relayed: fn(Output) -> io::Result<OwnedFd>| match sink {
-        Sink::Null => null(),
-        Sink::Terminal => slave(),
-        Sink::Relayed => relayed(output),
+        OutputKind::Null => null(),
+        OutputKind::Terminal => slave(),
+        OutputKind::Relayed => relayed(output),
     };
     let (stdout, stderr) = (open(job.stdout, Output::stdout)?, open(job.stderr, Output::stderr)?);
     let terminal = pty.is_some().then(slave).transpose()?;

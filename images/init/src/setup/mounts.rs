@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use protocol::{CACHED_TAG, Contents, Mounts, ROOT_TAG};
+use protocol::{CACHED_TAG, MountKind, Mounts, ROOT_TAG};
 use rustix::fs::{major, minor};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
@@ -42,17 +42,17 @@ pub fn enter_host_root(mounts: &Mounts) -> Result<()> {
     }
     let mut shares = vec![mount_share(ROOT_TAG, ROOT_SHARE.as_ref())?];
     mount_source(CACHED_TAG, "virtiofs", CACHED_SHARE.as_ref(), MountFlags::RDONLY, c"")?;
-    let mut mount_one = |index: usize, path: &Path, contents: &Contents| {
+    let mut mount_one = |index: usize, path: &Path, contents: &MountKind| {
         let target = join_under(NEW_ROOT, path);
         match contents {
-            Contents::ReadOnly => {
+            MountKind::ReadOnly => {
                 bind(&join_under(ROOT_SHARE, path), &target).and_then(|()| make_read_only(&target))
             }
-            Contents::Writable => bind(&join_under(ROOT_SHARE, path), &target),
-            Contents::Cached => bind(&join_under(CACHED_SHARE, path), &target),
-            Contents::Overlay => overlay(index, &join_under(CACHED_SHARE, path), &target),
-            Contents::Empty => mount_source("tmpfs", "tmpfs", &target, MountFlags::empty(), c""),
-            Contents::Share(tag) => {
+            MountKind::Writable => bind(&join_under(ROOT_SHARE, path), &target),
+            MountKind::Cached => bind(&join_under(CACHED_SHARE, path), &target),
+            MountKind::Overlay => overlay(index, &join_under(CACHED_SHARE, path), &target),
+            MountKind::Empty => mount_source("tmpfs", "tmpfs", &target, MountFlags::empty(), c""),
+            MountKind::Share(tag) => {
                 // The agent keeps a mount of its own, so that the command can unmount this one.
                 let source = PathBuf::from(format!("/shares/{index}"));
                 shares.push(mount_share(tag, &source)?);

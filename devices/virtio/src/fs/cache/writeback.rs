@@ -16,7 +16,7 @@ const MAX_ERRORS: usize = 100;
 
 /// The writeback status of one share. It outlives the device.
 #[derive(Clone, Default)]
-pub struct Writes(Arc<Mutex<State>>);
+pub struct WritebackStatus(Arc<Mutex<State>>);
 
 type ErrorCallback = Box<dyn Fn(PathBuf, io::Error) + Send>;
 
@@ -27,14 +27,14 @@ struct State {
     on_error: Option<ErrorCallback>,
 }
 
-impl Writes {
+impl WritebackStatus {
     /// The first 100 files whose writeback the host refused, each with its error.
     pub fn lost(&self) -> Vec<(PathBuf, io::Error)> {
         self.0.lock().lost.iter().map(|(path, error)| (path.clone(), (*error).into())).collect()
     }
 
     /// Sets a callback that is called as each file is added to [`Self::lost`].
-    pub fn on_loss(&self, on_error: impl Fn(PathBuf, io::Error) + Send + 'static) {
+    pub fn on_writeback_error(&self, on_error: impl Fn(PathBuf, io::Error) + Send + 'static) {
         self.0.lock().on_error = Some(Box::new(on_error));
     }
 

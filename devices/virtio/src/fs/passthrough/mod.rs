@@ -20,7 +20,7 @@ use rustix::io::{Errno, Result};
 
 use crate::fs::cache::partial_pages::PartialPages;
 use crate::fs::cache::revalidate::EstaleRetries;
-use crate::fs::cache::writeback::Writes;
+use crate::fs::cache::writeback::WritebackStatus;
 use crate::fs::host::{self, FileId, Name, PseudoFilesystems};
 use crate::fs::inode::fd_table::{FdAccess, FdTable, SharedFd};
 use crate::fs::inode::id_map::IdMap;
@@ -49,7 +49,7 @@ pub struct PassthroughFs {
     pub id_map: IdMap,
     pub estale_retries: EstaleRetries,
     pub partial_pages: PartialPages,
-    pub writes: Writes,
+    pub writes: WritebackStatus,
     root: PinnedFile,
     pseudo_fs: PseudoFilesystems,
 }
@@ -71,7 +71,7 @@ impl PassthroughFs {
             id_map: IdMap::new(root.file_id.device),
             estale_retries: EstaleRetries::default(),
             partial_pages: PartialPages::default(),
-            writes: Writes::default(),
+            writes: WritebackStatus::default(),
             root,
             pseudo_fs,
         })

@@ -160,7 +160,7 @@ fn a_writable_subtree_gives_no_write_access_outside_it() {
     fs::hard_link(path("share/file"), path("twin")).unwrap();
     let mut file_system = FileSystem::with_agent("share", fixture.top.path()).unwrap();
     file_system.allow_writes(&path("share")).unwrap();
-    file_system.graft_text(&path("share/to-file"), "grafted").unwrap();
+    file_system.bind_text_file(&path("share/to-file"), "grafted").unwrap();
     let (before, mut mount) = (fixture.snapshot("outside"), Mount::of(file_system));
     let [share, outside, secret, hard_link, file, bound] =
         ["share", "outside", "outside/secret", "twin", "share/file", "share/to-file"]

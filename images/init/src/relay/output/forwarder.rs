@@ -8,7 +8,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
-use protocol::{CHUNK, Stream, ToGuest, ToHost};
+use protocol::{MAX_CHUNK, Stream, ToGuest, ToHost};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -48,10 +48,10 @@ impl Forwarder {
 
 impl Source {
     fn forward(&self, port: &Port, number: RawFd, acks: &Receiver<ToGuest>) {
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; MAX_CHUNK];
         while let Some(length) = self.read(&mut buffer) {
             _ = port.send(&ToHost::Output(Stream::Descriptor(number), buffer[..length].into()));
-            if !matches!(acks.recv(), Ok(ToGuest::OutputTaken(_))) {
+            if !matches!(acks.recv(), Ok(ToGuest::OutputWritten(_))) {
                 _ = shutdown(&self.init_end, Shutdown::Read);
                 return;
             }

@@ -1,0 +1,18 @@
+//! Reads fields from bytes that are not trusted.
+
+/// The little-endian number of `N` bytes at `offset`, if they are there.
+pub fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<u64> {
+    let field: &[u8; N] = bytes.get(offset..)?.first_chunk()?;
+    Some(field.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+/// `bytes` up to their first NUL.
+pub fn c_string(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
+/// A name that the guest chose, as one word that cannot steer a terminal or a parser.
+pub fn plain_name(bytes: &[u8]) -> String {
+    let plain = |c: char| if c.is_control() || c.is_whitespace() || c == ';' { '_' } else { c };
+    String::from_utf8_lossy(c_string(bytes)).chars().map(plain).collect()
+}

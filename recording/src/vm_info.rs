@@ -1,0 +1,40 @@
+//! What a trace session needs of the VM that it traces.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use flow::ledger::Ledger;
+use introspect::{KnownKernel, Ram};
+use pt::encoder::Clock;
+
+/// Is called on each thread that writes a recording, with the directory that it needs.
+pub type Confine = Arc<dyn Fn(Option<&Path>) -> io::Result<()> + Send + Sync>;
+
+/// Asks for [`poll`](crate::TraceSession::poll) to be called soon. vCPUs call it, so it must not block.
+pub type Notify = Arc<dyn Fn() + Send + Sync>;
+
+/// The VM, as its trace sessions see it.
+#[derive(Clone)]
+pub struct VmInfo {
+    /// Its memory.
+    pub ram: Arc<dyn Ram>,
+    /// The number of its vCPUs.
+    pub cpus: u8,
+    /// The clocks of its trace.
+    pub clock: Clock,
+    /// The rate of its TSC.
+    pub tsc_hz: u64,
+    /// The host's directories that it sees, each as a file system of its own.
+    pub shares: Vec<PathBuf>,
+    /// Where loss is noted.
+    pub ledger: Ledger,
+    /// The kernel that earlier sessions have found in it.
+    pub kernel: KnownKernel,
+    /// Limits what the writers can do.
+    pub confine: Confine,
+    /// Wakes the thread that polls the sessions.
+    pub notify: Notify,
+    /// Tells the user what a recording will lack.
+    pub warn: fn(&str),
+}

@@ -1,0 +1,38 @@
+//! Why there is no report.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a trace could not be read, or a report not written.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The host refused something.
+    #[error("cannot {action} {path:?}")]
+    File {
+        /// What was tried.
+        action: &'static str,
+        /// With which file.
+        path: PathBuf,
+        /// The host's answer.
+        source: io::Error,
+    },
+    /// The file cannot be reported on.
+    #[error("{path:?} {problem}")]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+}
+
+impl Error {
+    /// For `map_err`.
+    pub(crate) fn file(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(io::Error) -> Self + use<> {
+        let path = path.into();
+        move |source| Self::File { action, path, source }
+    }
+}

@@ -1,0 +1,57 @@
+//! `--inject`, `--strict`, `--log` and `--fail-on`.
+
+use clap::{Args, ValueEnum};
+
+use crate::config::inject::injection;
+use crate::devices::oops_detector::Severity;
+use crate::inject::{InjectConfig, Injection};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Topic {
+    /// The trace unit's MSRs, ToPA regions and PMIs
+    Rtit,
+}
+
+#[derive(Debug, Args)]
+pub struct InjectOptions {
+    /// Make something rare happen; may be repeated
+    ///
+    /// Faults: pmi-delay[,bytes=SIZE], pmi-drop, pmi-spurious, overflow, topa-error, msr-reset,
+    /// enabled-at-boot, long-tnt, padding, cbr, and nmi with at=SYMBOL+OFFSET, sweep=FUNCTION or
+    /// after=MSR[,value=BITS][,mask=BITS][,in=FUNCTION], and optionally pmi.
+    /// When: every=SIZE, chance=P, skip=N, count=N
+    #[arg(long, value_name = "FAULT[,OPTIONS]", value_parser = injection)]
+    inject: Vec<Injection>,
+
+    /// Decides what --inject leaves to chance
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+
+    /// Report what a driver must not do to the trace unit
+    #[arg(long)]
+    strict: bool,
+
+    /// Show these events on stderr as they happen
+    #[arg(long, value_name = "TOPIC")]
+    log: Option<Topic>,
+
+    /// End the run with status 123 when the guest's kernel logs a warning, an oops or a panic
+    #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
+    fail_on: Vec<Severity>,
+}
+
+impl InjectOptions {
+    pub fn fail_on(&self) -> Option<Severity> {
+        self.fail_on.iter().copied().min()
+    }
+
+    pub fn into_config(self) -> InjectConfig {
+        InjectConfig {
+            seed: self.seed,
+            strict: self.strict,
+            fails_on_report: self.fail_on() == Some(Severity::Warn),
+            log: self.log == Some(Topic::Rtit),
+            injections: self.inject,
+        }
+    }
+}

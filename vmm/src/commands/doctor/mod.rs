@@ -1,0 +1,82 @@
+//! `ptvmm doctor`.
+
+mod check;
+mod host_info;
+
+use serde_json::{Value, json};
+
+use crate::cli::DoctorOptions;
+use crate::error::{Error, Unavailable};
+use crate::host::{self, HostPt};
+use crate::stats;
+use crate::vm::{probe_host_pt, probe_kvm};
+
+/// What keeps each accelerator, and the host's PT, from this host.
+struct Unavailabilities {
+    kvm: Option<Unavailable>,
+    host_pt: Option<Unavailable>,
+    soft: Option<Unavailable>,
+}
+
+/// Gives the status to exit with.
+pub fn run(options: &DoctorOptions) -> Result<u8, Error> {
+    let lacks = Unavailabilities::find();
+    if options.check {
+        return check::run(options, &lacks);
+    }
+    print(&if options.json { format!("{}\n", lacks.to_json()) } else { lacks.to_text() })?;
+    Ok(0)
+}
+
+fn print(text: &str) -> Result<(), Error> {
+    super::print("write the report", text)
+}
+
+impl Unavailabilities {
+    fn find() -> Self {
+        let kvm = host::open_kvm().and_then(|kvm| match probe_kvm(&kvm) {
+            Ok(()) => Ok(kvm),
+            Err(error) => Err(Unavailable {
+                reason: error.with_causes(),
+                cure: "stop any other hypervisor, and see the host's kernel log",
+            }),
+        });
+        let host_pt = kvm.as_ref().map_or_else(|_| HostPt::find(), probe_host_pt).err();
+        let soft = cpu::check_host().err().map(|it| Unavailable {
+            reason: it.to_string(),
+            cure: "use a newer host, or have its hypervisor pass the CPU's features on",
+        });
+        Self { kvm: kvm.err(), host_pt, soft }
+    }
+
+    fn accel(&self) -> &'static str {
+        if self.kvm.is_none() { "kvm" } else { "soft" }
+    }
+
+    fn trace_source(&self) -> &'static str {
+        stats::trace_source(self.kvm.is_none() && self.host_pt.is_none())
+    }
+
+    fn to_json(&self) -> Value {
+        let named = |what, lack: &Unavailable| json!({"what": what, "reason": lack.reason, "cure": lack.cure});
+        let lacks = [("kvm", &self.kvm), ("host_pt", &self.host_pt), ("soft", &self.soft)];
+        let lacks: Vec<_> = lacks
+            .into_iter()
+            .filter_map(|(what, lack)| Some(named(what, lack.as_ref()?)))
+            .collect();
+        json!({"accel": self.accel(), "trace_source": self.trace_source(), "lacks": lacks})
+    }
+
+    fn to_text(&self) -> String {
+        let explained = |label: &str, lack: &Option<Unavailable>| {
+            let lines = |Unavailable { reason, cure }: &Unavailable| {
+                format!("  {label:12}{reason}\n    cure      {cure}\n")
+            };
+            lack.as_ref().map(lines).unwrap_or_default()
+        };
+        let (kvm, pt) = (explained("no KVM", &self.kvm), explained("no host PT", &self.host_pt));
+        let soft = explained("no soft CPU", &self.soft);
+        let (accel, source) = (self.accel(), self.trace_source());
+        format!("accelerator   {accel}\n{kvm}{soft}trace source  {source}\n{pt}")
+    }
+}

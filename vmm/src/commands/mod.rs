@@ -1,0 +1,38 @@
+//! The subcommands of `ptvmm`.
+
+mod ctl;
+mod doctor;
+mod image;
+mod manual;
+mod receive;
+mod report;
+mod run;
+mod test;
+
+use std::io::{self, ErrorKind, Write};
+
+use crate::cli::Command;
+use crate::error::Error;
+
+/// Gives the status to exit with.
+pub fn execute(command: Command) -> Result<u8, Error> {
+    match command {
+        Command::Run(options) => run::run(*options),
+        Command::Test(options) => test::run(&options),
+        Command::Ctl(options) => ctl::run(&options),
+        Command::Receive { file } => receive::run(&file).map(|()| 0),
+        Command::Report(options) => report::run(&options).map(|()| 0),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Image(command) => image::run(command).map(|()| 0),
+        Command::Completions { shell } => manual::print_completions(shell).map(|()| 0),
+        Command::Manual { directory } => manual::write_pages(&directory).map(|()| 0),
+    }
+}
+
+/// Writes to stdout. A reader that has had enough, as `head` does, is no failure of the `action`.
+fn print(action: &'static str, output: impl AsRef<[u8]>) -> Result<(), Error> {
+    match io::stdout().write_all(output.as_ref()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::host(action)(error)),
+        _ => Ok(()),
+    }
+}

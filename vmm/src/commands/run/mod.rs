@@ -1,0 +1,175 @@
+//! `ptvmm run`.
+
+mod boot;
+mod devices;
+mod exit_status;
+mod file_uses;
+mod powerdown;
+mod sandbox;
+mod signals;
+
+use std::mem;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use images::Cache;
+use recording::Phase;
+
+use self::devices::Backends;
+use self::exit_status::{Ended, Status};
+use self::powerdown::{Guest, Powerdown};
+use crate::api::{ApiState, Listeners};
+use crate::cli::{LogFormat, RunOptions};
+use crate::config::{ConsoleConfig, VmConfig, describe_profiles};
+use crate::devices::console::{self, Console, Terminal};
+use crate::error::Error;
+use crate::host::output_file::OutputFile;
+use crate::sandbox::Sandbox;
+use crate::session::{self, Inherited, Mounts, Progress, Requests, Session};
+use crate::shutdown::{PowerdownRequest, ShutdownRequest};
+use crate::text;
+use crate::trace::TraceKind;
+use crate::vm::{Launch, VmBuilder, VmHandle};
+
+/// Runs a guest, and gives the status to exit with.
+pub fn run(options: RunOptions) -> Result<u8, Error> {
+    if options.service.log_format == LogFormat::Json {
+        text::log_as_json();
+    }
+    let Some(config) = options.into_config()? else {
+        return super::print("list the profiles", describe_profiles()).map(|()| 0);
+    };
+    match run_guest(config)? {
+        Status::Code(status) => Ok(status),
+        Status::Signal(signal) => session::die_of(signal),
+    }
+}
+
+fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
+    let inherited = Inherited::take().map_err(Error::host("list the inherited descriptors"))?;
+    let mut builder = VmBuilder::new(config.machine, config.console.verbose)?;
+    let cache = Cache::for_user()?;
+    let kernel = cache.kernel(&config.boot.kernel)?;
+    let (boot, terminal) = boot::prepare(&config, &kernel)?;
+    let (has_command, is_service) = (terminal == Terminal::Elsewhere, config.is_service());
+    let perf = config.command.perf.clone().or_else(|| kernel.perf());
+    file_uses::check(&config, &kernel, perf.as_deref(), has_command.then_some(&inherited))?;
+
+    // What another run may hold comes first, so that a second start spoils none of its files.
+    let mut listeners = Listeners::bind(&config.service)?;
+    // Without a command the inherited descriptors stay open too, since a lock may depend on one.
+    let mut session = None;
+    if has_command {
+        let mounts = Mounts::new(&kernel, &config.command.overlays, &cache)?;
+        session =
+            Some(Session::new(&config.command.words, mounts, inherited, perf.as_deref(), &cache)?);
+    }
+    let backends = Backends::attach(&config.devices, session.as_mut(), &mut builder, &cache)?;
+    let open =
+        |action, path: &Option<PathBuf>| path.as_deref().map(|it| OutputFile::open(action, it));
+    let stats_file = open("write the statistics to", &config.stats).transpose()?;
+    let mut console_file = open(console::WRITE, &config.console.file).transpose()?;
+
+    // No thread has started yet, so all inherit the signal mask and the sandbox.
+    let signals = Requests::intercept().map_err(Error::host("watch for signals"))?;
+    let sandbox = match config.service.sandbox {
+        true => Sandbox::enter(&sandbox::allowed_paths(&config, &backends)?)?,
+        false => Sandbox::default(),
+    };
+    let shutdown = builder.shutdown.clone();
+    let console = console(&config.console, terminal, console_file.as_mut(), is_service, &shutdown)?;
+    let (tail, sandbox_layers) = (console.tail(), sandbox.layers());
+    let may_dump =
+        is_service || config.traces.iter().any(|it| it.kind() == TraceKind::FlightRecorder);
+
+    // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
+    let started = Arc::new(OnceLock::<VmHandle>::new());
+    let (powerdown, powerdown_requests) = PowerdownRequest::new(shutdown);
+    let program = session.as_ref().map(Session::program);
+    let session =
+        session.map(|it| attach(it, &mut builder, &powerdown, started.clone())).transpose()?;
+    let raw_mode = (!has_command).then(|| {
+        let vm = started.clone();
+        session::relay_stdin(move |bytes| vm.wait().devices().serial.receive(bytes), &powerdown)
+    });
+    let raw_mode = raw_mode.transpose()?;
+
+    let (traces, inject) = (mem::take(&mut config.traces), mem::take(&mut config.inject));
+    let running = builder.start(Launch { boot, console, traces, has_command, inject, sandbox })?;
+    let vm = started.get_or_init(|| running.handle.clone());
+    let command = session.as_ref().map(|it| it.control.clone());
+    let guest = command.clone().map_or_else(|| Guest::system(&config), Guest::Command);
+    let outputs_complete =
+        Powerdown::start(powerdown.clone(), powerdown_requests, vm.clone(), guest, config.timeout)?;
+    let handler = signals::handler(powerdown.clone(), command, may_dump.then(|| vm.clone()));
+    signals.serve(handler).map_err(Error::host("watch for signals"))?;
+    listeners.serve(ApiState {
+        vm: vm.clone(),
+        powerdown: powerdown.clone(),
+        started: Instant::now(),
+        sandbox: sandbox_layers,
+    })?;
+    tracing::info!(
+        cpus = config.machine.cpus,
+        memory_bytes = config.machine.memory,
+        "guest started"
+    );
+
+    let (outcome, stats) = running.wait();
+    drop(raw_mode);
+    let command = session.map(session::Running::finish);
+    let finished = [
+        stats_file.map_or(Ok(()), |file| file.replace(stats.to_json().as_bytes())),
+        // The log of a service is its operator's to delete.
+        console_file.filter(|_| has_command).map_or(Ok(()), OutputFile::restore_log),
+        backends.finish(),
+    ];
+    drop(listeners);
+    _ = outputs_complete.set(());
+
+    stats.accounts.summary().inspect(|summary| text::report(summary));
+    vm.injection_summary().iter().for_each(|line| text::report(line));
+    let ended =
+        Ended { outcome, cause: powerdown.cause(), command: program.zip(command), is_service };
+    ended.conclude(&config, vm, &tail, finished)
+}
+
+fn console(
+    config: &ConsoleConfig,
+    terminal: Terminal,
+    file: Option<&mut OutputFile>,
+    is_service: bool,
+    shutdown: &ShutdownRequest,
+) -> Result<Console, Error> {
+    let mut console = Console::new(terminal, config.verbose, shutdown.clone());
+    if let Some((path, file)) = config.file.as_ref().zip(file) {
+        console.copy_to(path, file.start_log()?);
+    }
+    console.fail_on = config.fail_on;
+    if is_service {
+        console.limit_rate();
+    }
+    Ok(console)
+}
+
+/// Gives the VM the port that `session` needs, and hands stdio over to it.
+fn attach(
+    session: Session,
+    builder: &mut VmBuilder,
+    powerdown: &PowerdownRequest,
+    vm: Arc<OnceLock<VmHandle>>,
+) -> Result<session::Running, Error> {
+    let (running, socket) = session.start(powerdown, move |progress| {
+        let traces = vm.wait().traces();
+        match progress {
+            Progress::Starting => traces.set_phase(Phase::During),
+            Progress::NotStarted => traces.discard(),
+            Progress::Ended => traces.set_phase(Phase::After),
+        }
+    })?;
+    let mut console = virtio::Console::new();
+    console.add_port(session::PORT, socket)?;
+    builder.pci.add_console(console)?;
+    Ok(running)
+}

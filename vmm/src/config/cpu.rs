@@ -1,0 +1,228 @@
+//! The processors that `--cpu` offers.
+
+use std::str::FromStr;
+
+use cpu::VmxConfig;
+use intel_pt::Features;
+use x86::Speculation;
+use x86::cpuid::{self, FeatureMask, Table};
+
+/// What sets one processor apart. The instruction set is the same for all, but for PTWRITE.
+#[derive(Debug)]
+pub struct Profile {
+    pub name: &'static str,
+    about: &'static str,
+    /// The model and stepping in family 6, if not the default's.
+    model: Option<(u8, u8)>,
+    pt: Features,
+}
+
+/// The words are those of CPUID leaf 0x14 on the real parts.
+pub const PROFILES: [Profile; 6] = [
+    Profile {
+        name: "default",
+        about: "everything: all periods, 2 address ranges, PTWRITE, TNT disable",
+        model: None,
+        // As on every real part. simple-pt keeps only two bits of the count.
+        pt: Features::ALL.with_address_ranges(2),
+    },
+    Profile {
+        name: "broadwell",
+        about: "one ToPA entry to a table; no MTC, CYC, address ranges or tracing under VMX",
+        model: Some((0x3D, 4)),
+        pt: Features::from_cpuid([0x01, 0x1, 0, 0]),
+    },
+    Profile {
+        name: "skylake",
+        about: "MTC, CYC, 2 address ranges",
+        model: Some((0x5E, 3)),
+        pt: Features::from_cpuid([0x0F, 0x7, 0x0249_0002, 0x003F_3FFF]),
+    },
+    Profile {
+        name: "goldmont",
+        about: "as skylake, with linear addresses and higher CYC thresholds",
+        model: Some((0x5C, 9)),
+        pt: Features::from_cpuid([0x0F, 0x8000_0007, 0x0249_0002, 0x003F_FFFF]),
+    },
+    Profile {
+        name: "icelake",
+        about: "as skylake, with lower CYC thresholds",
+        model: Some((0x7E, 5)),
+        pt: Features::from_cpuid([0x4F, 0x7, 0x0249_0002, 0x003F_1FFF]),
+    },
+    Profile {
+        name: "alderlake",
+        about: "as skylake, with PTWRITE and far lower CYC thresholds",
+        // Linux would take its model's hybrid PMU for granted, whatever CPUID says.
+        model: None,
+        pt: Features::from_cpuid([0x5F, 0x7, 0x0249_0002, 0x003F_003F]),
+    },
+];
+
+/// Not a profile of the trace unit, since perf records PT only on Intel's processors.
+const HOST: &str = "host";
+const ABOUT_HOST: &str =
+    "the host's vendor, with no trace unit or counters; the host can still record it";
+
+/// What `--cpu help` prints.
+pub fn describe_profiles() -> String {
+    let rows = PROFILES.iter().map(|it| (it.name, it.about)).chain([(HOST, ABOUT_HOST)]);
+    let rows: String = rows.map(|(name, about)| format!("{name:11}{about}\n")).collect();
+    rows + "\nAdd ,pt=off to hide the trace unit, or ,counters=off to hide the PMU's events.\n\
+            Add ,ranges=4 for more address ranges than a real part has.\n\
+            Add ,backpressure=off to lose trace when a buffer fills, as hardware does.\n\
+            Add ,vmx=on to let the guest run KVM.\n"
+}
+
+/// A profile, with its switches.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuModel {
+    profile: &'static Profile,
+    pub pt: Option<Features>,
+    /// What the user has said, if anything.
+    counters: Option<bool>,
+    pub vmx: Option<VmxConfig>,
+    /// Traced code is slowed while its ring is nearly full.
+    pub has_backpressure: bool,
+    pub speculation: Speculation,
+    pub features: FeatureMask,
+    /// The host's, if the guest is told that the processor is AMD's.
+    pub amd_signature: Option<u32>,
+}
+
+impl CpuModel {
+    pub fn has_counters(&self) -> bool {
+        self.counters.unwrap_or(true)
+    }
+
+    /// The trace unit interrupts through the PMU, so that stays for as long as either is on.
+    pub fn has_pmu(&self) -> bool {
+        self.has_counters() || self.pt.is_some()
+    }
+
+    /// Under KVM the host's CPU runs PTWRITE while nobody traces, and so must have it.
+    pub fn on_kvm(self) -> Self {
+        use std::arch::x86_64::{__cpuid, __cpuid_count};
+        let host = (__cpuid(0).eax >= 0x14).then(|| __cpuid_count(0x14, 0).ebx);
+        if host.is_some_and(|packets| Features::from_cpuid([packets, 0, 0, 0]).ptwrite()) {
+            return self;
+        }
+        Self { pt: self.pt.map(Features::without_ptwrite), ..self }
+    }
+
+    /// `perf record` tries a counter before it traces, which would take the guest off KVM just then.
+    pub fn for_host_source(self) -> Self {
+        Self { counters: self.counters.or(Some(false)), ..self }
+    }
+
+    pub fn advertise(&self, cpuid: Table) -> Table {
+        let mut cpuid = cpuid.restricted_to(self.features).with_speculation(self.speculation);
+        if let Some(signature) = self.amd_signature {
+            cpuid = cpuid.with_amd_vendor(signature);
+        }
+        if let Some((model, stepping)) = self.profile.model {
+            cpuid = cpuid.with_model(model, stepping);
+        }
+        if self.vmx.is_some() {
+            cpuid = cpuid.with_vmx();
+        }
+        if self.has_pmu() {
+            cpuid = cpuid.with_pmu(pmu::cpuid(self.has_counters()));
+        }
+        self.pt.iter().fold(cpuid, |cpuid, pt| cpuid.with_pt(&pt.cpuid()))
+    }
+}
+
+impl FromStr for CpuModel {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut words = text.split(',').map(str::trim).peekable();
+        let name = words.next_if(|word| !word.contains('=')).unwrap_or(PROFILES[0].name);
+        if name.eq_ignore_ascii_case(HOST) {
+            let amd_signature = cpuid::host_amd_signature();
+            return match words.next() {
+                Some(_) => Err(format!("{HOST} has no trace unit, counters or VMX to set")),
+                None => Ok(Self { amd_signature, .."pt=off,counters=off".parse()? }),
+            };
+        }
+        let profile =
+            PROFILES.iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+                let names = PROFILES.each_ref().map(|it| it.name).join(", ");
+                format!("the profiles are {names} and {HOST}")
+            })?;
+        let mut processor = Self {
+            profile,
+            pt: None,
+            counters: None,
+            vmx: None,
+            has_backpressure: true,
+            speculation: Speculation::SOFTWARE_CPU,
+            features: FeatureMask::default(),
+            amd_signature: None,
+        };
+        let (mut pt, mut has_pt) = (profile.pt, true);
+        for word in words {
+            match word.split_once('=') {
+                Some(("pt", state @ ("on" | "off"))) => has_pt = state == "on",
+                Some(("ranges", _)) if profile.pt.address_ranges() == 0 => {
+                    return Err(format!("{} has no address ranges", profile.name));
+                }
+                Some(("ranges", count @ ("1" | "2" | "3" | "4"))) => {
+                    pt = pt.with_address_ranges(count.parse().expect("it is a digit"));
+                }
+                Some(("backpressure", state @ ("on" | "off"))) => {
+                    processor.has_backpressure = state == "on";
+                }
+                Some(("counters", state @ ("on" | "off"))) => {
+                    processor.counters = Some(state == "on");
+                }
+                Some(("vmx", state @ ("on" | "off"))) => {
+                    processor.vmx = (state == "on")
+                        .then_some(VmxConfig { pt_in_vmx: profile.name != "broadwell" });
+                }
+                _ => {
+                    return Err(format!(
+                        "{word:?} is none of pt=on|off, counters=on|off, ranges=1..4, \
+                         backpressure=on|off and vmx=on|off"
+                    ));
+                }
+            }
+        }
+        Ok(Self { pt: has_pt.then_some(pt), ..processor })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_profile_and_switches_are_parsed() {
+        let parse = |text: &str| {
+            text.parse::<CpuModel>().map(|it| (it.profile.name, it.pt.is_some(), it.has_counters()))
+        };
+        assert_eq!(parse("Skylake"), Ok(("skylake", true, true)));
+        assert_eq!(parse("pt=off"), Ok(("default", false, true)));
+        assert_eq!(parse("icelake, counters=off,pt=on"), Ok(("icelake", true, false)));
+        assert_eq!(parse("host"), Ok(("default", false, false)));
+        assert!(parse("host,pt=on").unwrap_err().contains("no trace unit"));
+        assert!(parse("haswell").unwrap_err().contains("broadwell"));
+        for text in ["", "default,", "default,pt", "default,pt=maybe", "default,skylake"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn no_profile_has_more_than_two_address_ranges_unless_asked() {
+        let ranges =
+            |text: &str| text.parse::<CpuModel>().map(|it| it.pt.unwrap().cpuid()[1].eax & 7);
+        for profile in PROFILES.iter().filter(|it| it.name != "broadwell") {
+            assert_eq!(ranges(profile.name), Ok(2), "{}", profile.name);
+        }
+        assert_eq!(ranges("ranges=4,pt=on"), Ok(4));
+        assert!(
+            ["ranges=0", "ranges=5", "broadwell,ranges=2"].iter().all(|it| ranges(it).is_err())
+        );
+    }
+}

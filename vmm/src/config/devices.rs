@@ -1,0 +1,151 @@
+//! Disks, shares and the network card.
+
+use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::pairs::{pairs, split_file, switch, word};
+use crate::devices::passt::PortForward;
+
+pub struct DeviceConfig {
+    /// The guest boots from the first.
+    pub disks: Vec<Volume>,
+    pub shares: Vec<Volume>,
+    pub net: Option<Net>,
+    /// Only for the user network.
+    pub port_forwards: Vec<PortForward>,
+}
+
+/// A disk or a share.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    pub path: PathBuf,
+    pub is_read_only: bool,
+    /// What the guest knows it by.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Net {
+    /// Absent for the user network.
+    pub tap: Option<String>,
+    pub mac: Option<[u8; 6]>,
+    pub link_local: bool,
+}
+
+/// The options may stand on either side of the path.
+pub fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
+    let bytes = text.as_bytes();
+    let commas = (1..=bytes.len()).filter(|&start| bytes[start - 1] == b',');
+    let named = [0].into_iter().chain(commas).find_map(|start| {
+        let equals = start + bytes[start..].iter().position(|&byte| byte == b'=')?;
+        let is_path = bytes[start..equals].trim_ascii().eq_ignore_ascii_case(b"path");
+        is_path.then(|| (&bytes[..start], bytes[equals + 1..].trim_ascii_start()))
+    });
+    let (before, rest) = named.unwrap_or((&[], bytes));
+    let (path, after) = split_file(OsStr::from_bytes(rest))?;
+    let (before, mut volume) =
+        (String::from_utf8_lossy(before), Volume { path, is_read_only: false, name: None });
+    for (key, value) in pairs(&before).into_iter().chain(after) {
+        match key.as_str() {
+            "readonly" => {
+                volume.is_read_only = switch(value).map_err(|it| format!("\"readonly\": {it}"))?
+            }
+            _ if key == name_key => volume.name = Some(value.into()),
+            _ => return Err(format!("{key:?}: the options are path, readonly, {name_key}")),
+        }
+    }
+    Ok(volume)
+}
+
+pub fn net(text: &str) -> Result<Net, String> {
+    const FORMS: &str = "give user[,link-local=on] or tap=NAME, and optionally mac=ADDRESS";
+    let mut options = pairs(text).into_iter();
+    let tap = match options.next() {
+        Some((kind, name)) if kind == "tap" && text.split(',').all(|it| word(it) != "tap") => {
+            Some(name.into())
+        }
+        Some((kind, "on")) if kind == "user" => None,
+        _ => return Err(FORMS.into()),
+    };
+    let mut net = Net { tap, mac: None, link_local: false };
+    for (key, value) in options {
+        match key.as_str() {
+            "mac" => net.mac = Some(mac(value)?),
+            "link-local" if net.tap.is_none() => {
+                net.link_local = switch(value).map_err(|it| format!("\"link-local\": {it}"))?
+            }
+            _ => return Err(FORMS.into()),
+        }
+    }
+    Ok(net)
+}
+
+fn mac(text: &str) -> Result<[u8; 6], &'static str> {
+    let bytes: Option<Vec<_>> =
+        text.split([':', '-']).map(|it| u8::from_str_radix(it, 16).ok()).collect();
+    let mac = bytes.and_then(|it| <[u8; 6]>::try_from(it).ok()).filter(|mac| mac[0] & 1 == 0);
+    mac.ok_or("give a unicast address such as 02:00:00:00:00:01")
+}
+
+pub fn port_forward(text: &str) -> Result<PortForward, &'static str> {
+    let text = word(text);
+    let (ports, is_udp) =
+        text.strip_suffix("/udp").map_or((text.trim_end_matches("/tcp"), false), |it| (it, true));
+    let port = |text: &str| text.trim().parse::<u16>().ok().filter(|&port| port != 0);
+    let parsed = match ports.split(':').collect::<Vec<_>>()[..] {
+        [host, guest] => (Some(Ipv4Addr::LOCALHOST), port(host), port(guest)),
+        [address, host, guest] => (address.parse().ok(), port(host), port(guest)),
+        _ => (None, None, None),
+    };
+    match parsed {
+        (Some(address), Some(host), Some(guest)) => {
+            Ok(PortForward { host: SocketAddr::from((address, host)), guest, is_udp })
+        }
+        _ => Err("give two ports from 1 to 65535, as in 8080:80 or 0.0.0.0:8080:80"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_read_as_people_write_it() {
+        for text in [
+            "path=a,b.raw,readonly=on",
+            "a,b.raw,readonly",
+            "readonly=on,path=a,b.raw",
+            "ReadOnly = Yes, PATH = a,b.raw",
+            "Path=a,b.raw , READONLY",
+        ] {
+            let expected = Volume { path: "a,b.raw".into(), is_read_only: true, name: None };
+            assert_eq!(volume(&text.into(), "tag"), Ok(expected), "{text}");
+        }
+        assert!(volume(&"path=a,ro=on".into(), "tag").unwrap_err().contains("readonly, tag"));
+        assert!(volume(&"path=".into(), "tag").unwrap_err().contains("name"));
+    }
+
+    #[test]
+    fn networks_and_ports_are_checked() {
+        assert_eq!(
+            net("tap=t0,mac=2:0:0:0:0:aB"),
+            Ok(Net { tap: Some("t0".into()), mac: Some([2, 0, 0, 0, 0, 0xAB]), link_local: false })
+        );
+        assert_eq!(
+            ["user", "user,link-local=on"].map(|it| net(it).unwrap().link_local),
+            [false, true]
+        );
+        assert!(
+            ["tap", "users", "user,mac=1:2:3:4:5:6", "tap=a,b", "tap=a,link-local=on"]
+                .into_iter()
+                .all(|it| net(it).is_err())
+        );
+        assert_eq!(port_forward("8080:80").unwrap().host.to_string(), "127.0.0.1:8080");
+        assert!(port_forward("0.0.0.0:53:53/udp").unwrap().is_udp);
+        assert!(
+            ["80", "0:80", "70000:80", "host:1:2"].into_iter().all(|it| port_forward(it).is_err())
+        );
+    }
+}

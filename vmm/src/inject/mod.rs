@@ -1,0 +1,113 @@
+//! Tests a guest's driver: `--inject`, `--strict` and `--log rtit`.
+
+mod nmi;
+mod rtit_log;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use flow::TraceContext;
+use intel_pt::{Fault, IntelPt, Schedule};
+use introspect::Symbols;
+use memory::GuestRam;
+use parking_lot::Mutex;
+
+use self::nmi::NmiInjector;
+pub use self::nmi::{NmiInjection, NmiKind, NmiLocation, NmiTrigger};
+use self::rtit_log::RtitLog;
+pub use self::rtit_log::RtitLogger;
+use crate::layout;
+use crate::shutdown::ShutdownRequest;
+
+/// One `--inject`.
+#[derive(Clone, Debug)]
+pub enum Injection {
+    InUnit(Fault, Schedule),
+    EnabledAtBoot,
+    Nmi(NmiInjection),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct InjectConfig {
+    pub injections: Vec<Injection>,
+    pub seed: u64,
+    /// Report what a driver must not do.
+    pub strict: bool,
+    /// Such a report ends the run.
+    pub fails_on_report: bool,
+    /// Log what the driver and the unit do.
+    pub log: bool,
+}
+
+/// What the vCPUs of a VM share of it.
+pub struct FaultInjection {
+    config: InjectConfig,
+    nmis: Option<Arc<NmiInjector>>,
+    log: Option<Arc<RtitLog>>,
+}
+
+impl FaultInjection {
+    /// `kernel` is the file that was booted.
+    pub fn new(
+        config: InjectConfig,
+        ram: &GuestRam,
+        kernel: &Path,
+        shutdown: &ShutdownRequest,
+    ) -> Self {
+        let symbols = Arc::new(Mutex::new(Symbols::new(Arc::new(ram.clone()), kernel)));
+        let nmis = config.injections.iter().filter_map(|injection| match injection {
+            Injection::Nmi(nmi) => Some(nmi.clone()),
+            _ => None,
+        });
+        let nmis = NmiInjector::new(nmis.collect(), config.seed, symbols.clone()).map(Arc::new);
+        let log = (config.strict || config.log)
+            .then(|| Arc::new(RtitLog::new(&config, symbols, shutdown.clone())));
+        Self { config, nmis, log }
+    }
+
+    /// For one vCPU, if there are NMIs to inject.
+    pub fn nmi_trigger(&self) -> Option<NmiTrigger> {
+        self.nmis.clone().map(NmiTrigger::new)
+    }
+
+    /// For one vCPU, if anything is logged or checked.
+    pub fn logger(&self, vcpu: u8) -> Option<RtitLogger> {
+        self.log.clone().map(|log| RtitLogger::new(log, vcpu))
+    }
+
+    /// What the user should know of the injected NMIs, at the end of the run.
+    pub fn summary(&self) -> Vec<String> {
+        self.nmis.iter().flat_map(|it| it.summary()).collect()
+    }
+
+    /// KVM shows us neither single instructions nor halts.
+    pub fn needs_software_cpu(&self) -> bool {
+        let needs =
+            |it: &_| matches!(it, Injection::Nmi(_) | Injection::InUnit(Fault::MsrReset, _));
+        self.config.injections.iter().any(needs)
+    }
+
+    pub fn has_injections(&self) -> bool {
+        !self.config.injections.is_empty()
+    }
+
+    /// Gives a vCPU's new unit its faults.
+    pub fn configure(&self, unit: &mut IntelPt<GuestRam>, vcpu: u8) {
+        let faults = self.config.injections.iter().filter_map(|injection| match *injection {
+            Injection::InUnit(fault, schedule) => Some((fault, schedule)),
+            _ => None,
+        });
+        unit.inject(&faults.collect::<Vec<_>>(), self.config.seed ^ u64::from(vcpu) << 56);
+        if self.log.is_some() {
+            unit.watch();
+        }
+    }
+
+    /// Does to a unit what firmware would, before the `first` instruction.
+    pub fn boot(&self, unit: &mut IntelPt<GuestRam>, first: TraceContext) {
+        if self.config.injections.iter().any(|it| matches!(it, Injection::EnabledAtBoot)) {
+            unit.enable_for_firmware(layout::FIRMWARE_TRACE, first)
+                .expect("every profile has ToPA");
+        }
+    }
+}

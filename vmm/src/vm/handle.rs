@@ -1,0 +1,110 @@
+//! A running VM, as threads other than its own see it.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use super::handover::AccelSwitch;
+use super::shared::{RunControl, VmShared};
+use crate::devices::Devices;
+use crate::error::Error;
+use crate::shutdown::{Outcome, ShutdownRequest};
+use crate::stats::Stats;
+use crate::trace::TraceManager;
+use crate::wait::wait_until;
+
+/// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The same for one that may have to wait until a disk has taken its trace.
+const RECORDING_STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Clones act on the same VM.
+#[derive(Clone)]
+pub struct VmHandle(pub(super) Arc<VmShared>);
+
+impl VmHandle {
+    pub fn devices(&self) -> &Devices {
+        &self.0.platform.devices
+    }
+
+    pub fn traces(&self) -> &TraceManager {
+        &self.0.traces
+    }
+
+    pub fn accel_switch(&self) -> &AccelSwitch {
+        &self.0.control.accel_switch
+    }
+
+    pub fn shutdown_request(&self) -> &ShutdownRequest {
+        &self.0.control.shutdown
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    pub fn uses_kvm(&self) -> bool {
+        self.0.accel.kvm.is_some()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.0.control.pause.is_requested()
+    }
+
+    /// Returns once no vCPU is in the guest.
+    pub fn pause(&self) -> Result<(), Error> {
+        let RunControl { pause, kicker, shutdown, .. } = &self.0.control;
+        pause.set(true);
+        kicker.kick_all();
+        let has_paused = wait_until(5 * STOP_TIMEOUT, || {
+            pause.parked_vcpus() == self.0.cpus.count
+                || !pause.is_requested()
+                || shutdown.is_requested()
+        });
+        let stuck =
+            "a vCPU waits for a recording or for the console's reader, and will pause after that";
+        has_paused.then_some(()).ok_or(Error::Conflict(stuck))
+    }
+
+    pub fn resume(&self) {
+        self.0.control.pause.set(false);
+        self.0.control.kicker.kick_all();
+    }
+
+    /// What the user should know of the injected NMIs.
+    pub fn injection_summary(&self) -> Vec<String> {
+        self.0.injection.summary()
+    }
+}
+
+pub struct RunningVm {
+    pub handle: VmHandle,
+    pub(super) outcome: Receiver<Outcome>,
+    pub(super) vcpus_stopped: Receiver<()>,
+}
+
+impl RunningVm {
+    /// Waits for the end of the run, stops the vCPUs, and completes the recordings.
+    pub fn wait(self) -> (Outcome, Stats) {
+        let VmShared { control, traces, .. } = &*self.handle.0;
+        let outcome = self.outcome.recv();
+        // The guest gets a moment to log the rest of its report.
+        let is_logging = matches!(outcome, Ok(Outcome::FailOn(_)));
+        let later = is_logging.then(|| self.outcome.recv_timeout(STOP_TIMEOUT).ok()).flatten();
+        control.shutdown.request(Outcome::Timeout);
+        let active = traces.active();
+        active.iter().for_each(|it| it.session.lift_rate_limit());
+        control.kicker.kick_all();
+        let is_urgent = active.is_empty() || matches!(outcome, Ok(Outcome::Failed(_)));
+        let timeout = if is_urgent { STOP_TIMEOUT } else { RECORDING_STOP_TIMEOUT };
+        _ = self.vcpus_stopped.recv_timeout(timeout);
+        let unwritten = traces.finish().map(Outcome::Failed);
+        let outcomes =
+            outcome.into_iter().chain(later).chain(self.outcome.try_iter()).chain(unwritten);
+        let (failures, others): (Vec<_>, _) =
+            outcomes.partition(|it| matches!(it, Outcome::Failed(_)));
+        let outcome = failures.into_iter().chain(others).next().unwrap_or(Outcome::Timeout);
+        (outcome, self.handle.stats())
+    }
+}
