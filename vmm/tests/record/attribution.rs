@@ -124,7 +124,7 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
 }
 
 /// The guest's perf and the host trace the same work, between two system calls that nothing else makes.
-fn assert_same_tasks_as_the_guests_perf(kernel: &str, compares_names: bool) {
+fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
     const MARK: &str = "nice true";
     let work = format!(
         "echo ready; read _; {MARK}; ls /usr | cat >/dev/null; sleep 0.01; {MARK}; echo done; read _"
@@ -145,18 +145,22 @@ fn assert_same_tasks_as_the_guests_perf(kernel: &str, compares_names: bool) {
     tenant.wait().success();
 
     let [guest, host] = ["guest", "host"].map(|file| {
-        let decoded =
-            script(&tenant.vm, file, "--itrace=c --show-switch-events -F comm,tid,ip,sym");
+        let shown = "--itrace=c --show-switch-events --show-task-events -F comm,tid,ip,sym";
+        let decoded = script(&tenant.vm, file, shown);
         let is_mark = |line: &&str| line.ends_with("sys_setpriority");
         let lines: Vec<_> = decoded.lines().collect();
         let marked =
             lines.iter().position(is_mark).unwrap()..lines.iter().rposition(is_mark).unwrap();
-        let mut is_named = true;
+        let (mut is_named, mut renaming) = (true, None);
         let call = |line: &&str| {
             // A record cannot name a task that has given up its pid. perf then goes on with the
             // last one until the next record, or has the tid -1.
             if line.contains("PERF_RECORD_SWITCH") {
                 is_named = !line.contains(" next ") || !line.contains("-1/-1");
+            } else if line.contains("PERF_RECORD_COMM") {
+                renaming = None;
+            }
+            if line.contains("PERF_RECORD_") {
                 return None;
             }
             let [comm @ .., tid, ip, function] = &line.split_whitespace().collect::<Vec<_>>()[..]
@@ -165,10 +169,15 @@ fn assert_same_tasks_as_the_guests_perf(kernel: &str, compares_names: bool) {
             };
             // The guest's perf knows the time of a new name, and not its instruction. It has its
             // first names from /proc, where a kworker's ends in its last work.
-            let is_compared = compares_names && *function == "__switch_to";
+            let is_compared = *function == "__switch_to";
             let comm = if is_compared { comm.join(" ") } else { String::new() };
             let task = format!("{tid} {}", comm.split('-').next().unwrap());
-            Some((ip.to_string(), (is_named && *tid != "-1").then_some(task)))
+            // A task can be preempted after it has its new name, and before the kernel records that.
+            if file == "guest" && *function == "__set_task_comm" {
+                renaming = Some(tid.to_string());
+            }
+            let is_stale = is_compared && renaming.as_deref() == Some(tid);
+            Some((ip.to_string(), (is_named && !is_stale && *tid != "-1").then_some(task)))
         };
         lines[marked].iter().filter_map(call).collect::<Vec<_>>()
     });
@@ -183,21 +192,7 @@ fn assert_same_tasks_as_the_guests_perf(kernel: &str, compares_names: bool) {
     assert!(tids.chunk_by(PartialEq::eq).count() > 10);
 }
 
-on_both_kernels!(twins_replaced_files_and_renamed_threads_keep_their_names);
-
-#[test]
-fn every_call_has_the_task_that_the_guests_perf_gives_it_on_6_1() {
-    assert_same_tasks_as_the_guests_perf("6.1", true);
-}
-
-#[test]
-fn every_call_has_the_task_that_the_guests_perf_gives_it_on_6_12() {
-    assert_same_tasks_as_the_guests_perf("6.12", true);
-}
-
-/// This kernel is preemptible, also between setting a name and recording that, so names are left out.
-#[test]
-#[ignore = "slow: make test-all"]
-fn every_call_has_the_tid_that_the_guests_perf_gives_it_on_7_3() {
-    assert_same_tasks_as_the_guests_perf("7.3", false);
-}
+on_both_kernels!(
+    twins_replaced_files_and_renamed_threads_keep_their_names,
+    every_call_has_the_task_that_the_guests_perf_gives_it,
+);
