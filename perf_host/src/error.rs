@@ -26,6 +26,10 @@ impl Error {
         Self { errno: error.raw_os_error(), ..explained }
     }
 
+    pub(crate) fn switching(error: io::Error) -> Self {
+        Self::refused("start or stop a perf event", error)
+    }
+
     pub(crate) fn opening(error: io::Error, traces_kernel: bool) -> Self {
         let (reason, cure) = match error.raw_os_error() {
             Some(libc::EACCES) => {

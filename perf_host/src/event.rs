@@ -1,131 +1,107 @@
-//! Opens events, and starts and stops them.
+//! The system call and the ioctls of a perf event.
 
 #![allow(unsafe_code, reason = "perf_event_open and its ioctls have no safe wrapper")]
 
+use std::ffi::CString;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::{fs, io};
+use std::time::Duration;
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::Error;
-
-const TRACEFS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
-
-/// The events that perf knows by a plain name.
-const NAMED: [(&str, u32, u32); 9] = [
-    ("cpu-clock", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_CPU_CLOCK),
-    ("task-clock", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_TASK_CLOCK),
-    ("page-faults", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS),
-    ("context-switches", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_CONTEXT_SWITCHES),
-    ("cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CPU_CYCLES),
-    ("instructions", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_INSTRUCTIONS),
-    ("branches", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_BRANCH_INSTRUCTIONS),
-    ("branch-misses", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_BRANCH_MISSES),
-    ("cache-misses", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CACHE_MISSES),
-];
-
-/// An event, and the thread on which it is to be watched, whichever CPU runs that.
+/// What an event watches: `pid` and `cpu`, as `perf_event_open` takes them.
 #[derive(Clone, Copy, Debug)]
-pub struct Target {
-    kind: u32,
-    config: u64,
-    thread: i32,
-    kernel: bool,
+pub struct Scope {
+    /// A thread, 0 for the caller, or -1 for all.
+    pub pid: i32,
+    /// A CPU, or -1 for any.
+    pub cpu: i32,
 }
 
-impl Target {
-    /// On the thread that opens it, in user and kernel code.
-    pub fn this_thread(kind: u32, config: u64) -> Self {
-        Self { kind, config, thread: 0, kernel: true }
+impl Scope {
+    /// The calling thread, on any CPU.
+    pub const THIS_THREAD: Self = Self { pid: 0, cpu: -1 };
+
+    /// The calling thread, while it runs on `cpu`.
+    pub const fn this_thread_on(cpu: i32) -> Self {
+        Self { pid: 0, cpu }
     }
 
-    /// Likewise, for an event such as `cpu-clock` or a tracepoint such as `sched:sched_switch`.
-    pub fn named(name: &str) -> Result<Self, Error> {
-        if let Some(&(_, kind, config)) = NAMED.iter().find(|event| event.0 == name) {
-            return Ok(Self::this_thread(kind, config.into()));
-        }
-        let Some((system, event)) = name.split_once(':').filter(|_| !name.contains(['/', '.']))
-        else {
-            let known = NAMED.map(|event| event.0).join(", ");
-            return Err(Error::new(
-                format!("{name:?} is none of {known}"),
-                "name one of them, or a tracepoint",
-            ));
-        };
-        let read = |root| fs::read_to_string(format!("{root}/events/{system}/{event}/id")).ok();
-        let id = TRACEFS.into_iter().find_map(|root| read(root)?.trim().parse().ok());
-        id.map(|id| Self::this_thread(sys::PERF_TYPE_TRACEPOINT, id)).ok_or_else(|| {
-            Error::new(
-                format!("the host has no tracepoint {name} that you can see"),
-                "mount tracefs on /sys/kernel/tracing, readable to you, and load the tracepoint's module",
-            )
-        })
-    }
-
-    /// Whether it is a tracepoint, which only ever fires in the kernel.
-    pub fn is_tracepoint(self) -> bool {
-        self.kind == sys::PERF_TYPE_TRACEPOINT
-    }
-
-    /// On another thread.
-    pub fn on_thread(self, thread: i32) -> Self {
-        Self { thread, ..self }
-    }
-
-    /// Leaves the kernel out, which needs less permission.
-    pub fn user_only(self) -> Self {
-        Self { kernel: false, ..self }
-    }
-
-    /// Opens it, disabled, with whatever else `configure` sets.
-    pub(crate) fn open(self, configure: impl FnOnce(&mut perf_event_attr)) -> Result<Event, Error> {
-        // A longer structure would be refused by an older kernel only if its rest were not zero.
-        let size = size_of::<perf_event_attr>() as u32;
-        let mut attr =
-            perf_event_attr { type_: self.kind, config: self.config, size, ..Default::default() };
-        attr.set_disabled(1);
-        attr.set_exclude_kernel((!self.kernel).into());
-        attr.set_exclude_hv(1);
-        configure(&mut attr);
-        // SAFETY: `attr` is as large as it says, and holds no pointer.
-        match unsafe {
-            perf_event_open(&mut attr, self.thread, -1, -1, sys::PERF_FLAG_FD_CLOEXEC.into())
-        } {
-            ..0 => Err(Error::opening(io::Error::last_os_error(), self.kernel)),
-            // SAFETY: the descriptor is new, so nothing else owns it.
-            fd => Ok(Event(unsafe { OwnedFd::from_raw_fd(fd) })),
-        }
+    /// Every thread on `cpu`.
+    pub const fn whole_cpu(cpu: i32) -> Self {
+        Self { pid: -1, cpu }
     }
 }
 
+/// An open event. Its methods return the kernel's errors as they are.
 #[derive(Debug)]
-pub(crate) struct Event(OwnedFd);
+pub struct Event(OwnedFd);
 
 impl Event {
-    pub fn set_enabled(&self, enabled: bool) -> Result<(), Error> {
-        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
-        // SAFETY: both take a number, and the descriptor is an event's.
-        match unsafe { request(self.0.as_raw_fd(), 0) } {
-            0 => Ok(()),
-            _ => Err(Error::refused("start or stop a perf event", io::Error::last_os_error())),
-        }
+    /// Opens an event, in the group of `leader` if there is one.
+    pub fn open(
+        mut attr: perf_event_attr,
+        scope: Scope,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        attr.size = attr.size.min(size_of::<perf_event_attr>() as u32);
+        let (leader, flags) = (leader.map_or(-1, Self::fd), sys::PERF_FLAG_FD_CLOEXEC.into());
+        // SAFETY: `attr` is as large as it says. The kernel only reads through any address in it.
+        let fd = unsafe { perf_event_open(&mut attr, scope.pid, scope.cpu, leader, flags) };
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        check(fd).map(|()| Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
 
-    pub fn signal_this_thread(&self, signal: i32) -> Result<(), Error> {
+    /// Starts or stops it.
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: both take a number, and the descriptor is an event's.
+        check(unsafe { request(self.fd(), 0) })
+    }
+
+    /// Sets an address filter, or a tracepoint's.
+    pub fn set_filter(&self, filter: &str) -> io::Result<()> {
+        let text = CString::new(filter)?;
+        // SAFETY: the call only reads the text, up to its NUL.
+        check(unsafe { ioctls::SET_FILTER(self.fd(), text.as_ptr().cast_mut()) })
+    }
+
+    /// Sends its records to the data ring of `other`.
+    pub fn set_output(&self, other: &Self) -> io::Result<()> {
+        // SAFETY: the call takes a number.
+        check(unsafe { ioctls::SET_OUTPUT(self.fd(), other.fd()) })
+    }
+
+    /// The ID that its records carry.
+    pub fn id(&self) -> io::Result<u64> {
+        let mut id = 0;
+        // SAFETY: the call writes one word, which `id` is.
+        check(unsafe { ioctls::ID(self.fd(), &raw mut id) }).map(|()| id)
+    }
+
+    /// Waits for the kernel to wake readers, and says whether it has since the last call.
+    pub fn wait(&self, limit: Duration) -> bool {
+        let limit = Timespec::try_from(limit).ok();
+        poll(&mut [PollFd::new(self, PollFlags::IN)], limit.as_ref()) == Ok(1)
+    }
+
+    /// Has each wake-up send `signal` to the calling thread too.
+    pub fn signal_this_thread(&self, signal: i32) -> io::Result<()> {
         const F_SETSIG: i32 = 10;
         const F_SETOWN_EX: i32 = 15;
         const F_OWNER_TID: i32 = 0;
-        let fd = self.0.as_raw_fd();
         // SAFETY: only F_SETOWN_EX reads memory: a struct of two ints, for as long as the call lasts.
-        let is_set = unsafe {
-            libc::fcntl(fd, F_SETOWN_EX, &[F_OWNER_TID, libc::gettid()]) == 0
-                && libc::fcntl(fd, F_SETSIG, signal) == 0
-                && libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) == 0
-        };
-        is_set
-            .then_some(())
-            .ok_or_else(|| Error::refused("have a perf event signal", io::Error::last_os_error()))
+        unsafe {
+            check(libc::fcntl(self.fd(), F_SETOWN_EX, &[F_OWNER_TID, libc::gettid()]))?;
+            check(libc::fcntl(self.fd(), F_SETSIG, signal))?;
+            check(libc::fcntl(self.fd(), libc::F_SETFL, libc::O_ASYNC))
+        }
+    }
+
+    fn fd(&self) -> i32 {
+        self.0.as_raw_fd()
     }
 }
 
@@ -133,4 +109,8 @@ impl AsFd for Event {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+fn check(status: i32) -> io::Result<()> {
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

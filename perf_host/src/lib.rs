@@ -1,7 +1,8 @@
-//! Linux's `perf_event_open`, for tracing and sampling one thread.
+//! Linux's `perf_event_open`, for tracing and sampling.
 //!
 //! A [`Pmu`] says what the kernel offers. A [`Tracer`] is an event with an AUX ring, and a
-//! [`Sampler`] one that reports every so many occurrences. Each can be polled as a file.
+//! [`Sampler`] one that reports every so many occurrences. Each can be polled as a file. Both
+//! are built on [`Event`] and [`Rings`], which leave every choice to the caller, as a test of the kernel needs.
 //!
 //! Any host can sample a thread's time:
 //!
@@ -35,14 +36,20 @@
 
 mod error;
 mod event;
+mod mapping;
 mod pmu;
 mod record;
 mod rings;
 mod sampler;
+mod target;
 mod tracer;
 
 pub use error::Error;
-pub use event::Target;
+pub use event::{Event, Scope};
+pub use mapping::{Mapping, PAGE_SIZE};
 pub use pmu::Pmu;
+pub use record::{Aux, Record};
+pub use rings::Rings;
 pub use sampler::{Rate, Sampler, Samples};
+pub use target::Target;
 pub use tracer::{Loss, Mode, Piece, TraceOptions, Tracer};

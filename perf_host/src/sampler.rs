@@ -2,10 +2,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::event::Event;
-use crate::record::Record;
-use crate::rings::Rings;
-use crate::{Error, Target};
+use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
+
+use crate::{Error, Event, PAGE_SIZE, Rings, Target};
 
 /// How often to sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +48,8 @@ impl Sampler {
             },
             _ => error,
         })?;
-        let rings = Rings::map(&event, 1)?;
-        event.set_enabled(true)?;
+        let rings = Rings::map(&event, 1).map_err(|error| Error::mapping(error, 2 * PAGE_SIZE))?;
+        event.set_enabled(true).map_err(Error::switching)?;
         Ok(Self { rings, event })
     }
 
@@ -64,11 +63,8 @@ impl Sampler {
     pub fn take(&mut self) -> Samples {
         let mut samples = Samples::default();
         while let Some(record) = self.rings.take_record() {
-            match record {
-                Record::Sample => samples.taken += 1,
-                Record::Lost(count) => samples.lost += count,
-                Record::Aux { .. } | Record::Other => {}
-            }
+            samples.taken += u64::from(record.kind() == PERF_RECORD_SAMPLE);
+            samples.lost += record.lost().unwrap_or(0);
         }
         samples
     }

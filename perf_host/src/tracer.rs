@@ -3,15 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use crate::event::Event;
-use crate::record::Record;
-use crate::rings::Rings;
-use crate::{Error, Target};
+use crate::{Error, Event, PAGE_SIZE, Rings, Target};
 
 /// The kernel adds a record each time that the thread leaves a CPU. This holds two thousand.
 const DATA_PAGES: usize = 16;
+
+/// Trace is copied out so many bytes at a time, which stay in the cache for their reader.
+const MAX_PIECE: u64 = 16 << 10;
 
 /// What happens when the ring is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +23,7 @@ pub enum Mode {
     Overwrite,
 }
 
-/// The shape of a tracer's ring.
+/// The mode and the size of a tracer's ring.
 #[derive(Clone, Copy, Debug)]
 pub struct TraceOptions {
     /// What happens when it is full.
@@ -69,6 +67,8 @@ pub struct Tracer {
     event: Event,
     mode: Mode,
     enabled: bool,
+    /// How far the AUX ring has been read. The kernel's tail trails this.
+    position: u64,
 }
 
 impl Tracer {
@@ -82,9 +82,17 @@ impl Tracer {
                 attr.aux_watermark = watermark;
             }
         })?;
-        let mut rings = Rings::map(&event, DATA_PAGES)?;
-        rings.map_aux(&event, least_size, size, mode != Mode::Overwrite)?;
-        Ok(Self { rings, event, mode, enabled: false })
+        let mut rings = Rings::map(&event, DATA_PAGES)
+            .map_err(|error| Error::mapping(error, (1 + DATA_PAGES) * PAGE_SIZE))?;
+        let mut size = 1 << size.max(PAGE_SIZE).ilog2();
+        while let Err(error) = rings.map_aux(&event, size / PAGE_SIZE, mode == Mode::Overwrite) {
+            let is_too_large = matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM));
+            if !is_too_large || size / 2 < least_size.max(PAGE_SIZE) {
+                return Err(Error::mapping(error, size));
+            }
+            size /= 2;
+        }
+        Ok(Self { rings, event, mode, enabled: false, position: 0 })
     }
 
     /// The size that the ring got.
@@ -94,19 +102,21 @@ impl Tracer {
 
     /// Has each wake-up send `signal` to the calling thread too. Kernels before 6.10 send none.
     pub fn signal_this_thread(&self, signal: i32) -> Result<(), Error> {
-        self.event.signal_this_thread(signal)
+        self.event
+            .signal_this_thread(signal)
+            .map_err(|error| Error::refused("have a perf event signal", error))
     }
 
     /// Starts tracing.
     pub fn enable(&mut self) -> Result<(), Error> {
         self.enabled = true;
-        self.event.set_enabled(true)
+        self.switch(true)
     }
 
     /// Stops tracing. The whole trace is then in the ring; before, only that up to the last wake-up.
     pub fn disable(&mut self) -> Result<(), Error> {
         self.enabled = false;
-        self.event.set_enabled(false)
+        self.switch(false)
     }
 
     /// Whether the kernel has reported anything since the last drain. It takes no system call.
@@ -117,8 +127,7 @@ impl Tracer {
 
     /// Waits for a wake-up, and says whether one came in time.
     pub fn wait(&self, limit: Duration) -> bool {
-        let limit = Timespec::try_from(limit).ok();
-        poll(&mut [PollFd::new(&self.event, PollFlags::IN)], limit.as_ref()) == Ok(1)
+        self.event.wait(limit)
     }
 
     /// Gives `read` the new trace and its gaps in order, and resumes tracing if the kernel stopped it.
@@ -126,39 +135,57 @@ impl Tracer {
     pub fn drain(&mut self, mut read: impl FnMut(Piece<'_>)) -> Result<(), Error> {
         let mut was_stopped = false;
         while let Some(record) = self.rings.take_record() {
-            let (end, losses) = match record {
-                Record::Aux { end, truncated, partial, overwrite } => {
-                    let end = (!overwrite).then_some(end);
-                    // A full ring disables its event, whether or not the driver has marked the record.
-                    let is_full =
-                        truncated || end.is_some_and(|end| self.rings.is_aux_full_at(end));
-                    (end, [is_full.then_some(Loss::Truncated), partial.then_some(Loss::Partial)])
+            let mut losses = [record.lost().map(Loss::Records), None];
+            if let Some(aux) = record.aux() {
+                let is_stream = !aux.is_overwrite();
+                if is_stream {
+                    self.read_up_to(aux.end(), &mut read);
                 }
-                Record::Lost(count) => (None, [Some(Loss::Records(count)), None]),
-                Record::Sample | Record::Other => continue,
-            };
-            end.into_iter()
-                .for_each(|end| self.rings.take_aux(end, |bytes| read(Piece::Trace(bytes))));
+                let is_full =
+                    aux.is_truncated() || is_stream && self.rings.is_aux_full_at(aux.end());
+                losses =
+                    [is_full.then_some(Loss::Truncated), aux.is_partial().then_some(Loss::Partial)];
+            }
             was_stopped |= losses[0].is_some();
             losses.into_iter().flatten().for_each(|loss| read(Piece::Loss(loss)));
         }
         // The record for the last bytes may have found no room.
         if !self.enabled && self.mode != Mode::Overwrite {
-            self.rings.take_aux(self.rings.aux_head(), |bytes| read(Piece::Trace(bytes)));
+            self.read_up_to(self.rings.aux_head(), &mut read);
         }
-        self.rings.free_aux();
+        // With a tail inside a page, Linux's PT driver can put its STOP behind the head, and overwrite
+        // unread trace without reporting that.
+        self.rings.set_aux_tail(self.position - self.position % PAGE_SIZE as u64);
         if was_stopped && self.enabled {
             // The kernel disables it a little after it has written the record.
-            self.event.set_enabled(false)?;
-            self.event.set_enabled(true)?;
+            self.switch(false)?;
+            self.switch(true)?;
         }
         Ok(())
     }
 
     /// The whole of an overwritten ring, oldest byte first. Zeros fill what was never written.
     pub fn snapshot(&mut self) -> Result<Vec<u8>, Error> {
-        let bytes = self.rings.copy_aux(&self.event)?;
-        self.event.set_enabled(self.enabled).map(|()| bytes)
+        self.switch(false)?;
+        let bytes = self.rings.read_aux(self.rings.aux_head(), self.size());
+        self.switch(self.enabled).map(|()| bytes)
+    }
+
+    fn switch(&self, enabled: bool) -> Result<(), Error> {
+        self.event.set_enabled(enabled).map_err(Error::switching)
+    }
+
+    /// Gives `read` the unread trace before `end`, unless that lies outside what the kernel has published.
+    fn read_up_to(&mut self, end: u64, read: &mut impl FnMut(Piece<'_>)) {
+        let published = self.rings.aux_head().wrapping_sub(self.position).min(self.size() as u64);
+        if end.wrapping_sub(self.position) > published {
+            return;
+        }
+        while self.position != end {
+            let len = end.wrapping_sub(self.position).min(MAX_PIECE);
+            read(Piece::Trace(&self.rings.read_aux(self.position, len as usize)));
+            self.position = self.position.wrapping_add(len);
+        }
     }
 }
 

@@ -1,8 +1,9 @@
 //! Keeps a test's last trace as a perf.data.
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+use perf_host::Record;
 
-use crate::event::{ATTR_SIZE, Record, bytes_of};
+use crate::records::{ATTR_SIZE, Fields};
 use crate::{PROGRAM, system, unit, workload};
 
 pub const FILE: &str = "/tmp/perf.data";
@@ -59,7 +60,7 @@ pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
         let place = [trace.len() as u64, index << 32, index, thread << 32, u32::MAX.into()];
         data.extend([record(AUXTRACE, &[&words(&place)]), trace].concat());
     }
-    data.extend(others.iter().flat_map(|record| &record.0));
+    data.extend(others.iter().flat_map(|record| record.bytes()));
     // A test needs no evidence to fail.
     _ = std::fs::write(FILE, [head(attr, id, data.len()), data].concat());
 }
@@ -70,5 +71,5 @@ fn head(attr: &perf_event_attr, id: u64, data_size: usize) -> Vec<u8> {
     const EVENT: u64 = ATTR_SIZE as u64 + 16;
     let sections = [HEADER, EVENT, HEADER, EVENT, HEADER + EVENT + 8, data_size as u64];
     let header = [&b"PERFILE2"[..], &words(&sections), &words(&[0; 6])].concat();
-    [&header, bytes_of(attr), &words(&[HEADER + EVENT, 8, id])].concat()
+    [&header, &system::bytes_of(attr)[..ATTR_SIZE], &words(&[HEADER + EVENT, 8, id])].concat()
 }

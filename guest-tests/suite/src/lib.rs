@@ -6,10 +6,10 @@
 mod catalogue;
 mod checks;
 mod decode;
-mod event;
 mod evidence;
 mod harness;
 mod outcome;
+mod records;
 mod system;
 mod tracer;
 mod unit;

@@ -10,12 +10,13 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use perf_event_open_sys::bindings::perf_event_attr;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::outcome::{Doing, Outcome, Stop, needs, require};
 
-pub const PAGE: usize = 4096;
+pub const PAGE: usize = perf_host::PAGE_SIZE;
 pub const TRACEFS: &str = "/sys/kernel/tracing";
 
 pub fn read(path: &str) -> Outcome<String> {
@@ -188,6 +189,11 @@ pub fn load_next_kernel(
     })
 }
 
-pub fn checked(status: i64) -> io::Result<()> {
+pub fn bytes_of(attr: &perf_event_attr) -> &[u8] {
+    // SAFETY: the structure is all integers, without padding.
+    unsafe { std::slice::from_raw_parts(std::ptr::from_ref(attr).cast(), size_of_val(attr)) }
+}
+
+fn checked(status: i64) -> io::Result<()> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -1,15 +1,15 @@
 //! A PT event with its rings, read as perf reads them. It checks the kernel's bookkeeping as it goes.
 
 use std::io;
-use std::mem::offset_of;
 use std::ops::Range;
-use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use perf_event_open_sys::bindings::{self as sys, perf_event_attr, perf_event_mmap_page as Page};
+use perf_event_open_sys::bindings::perf_event_attr;
+use perf_host::{Aux, Event, Record, Rings, Scope};
 
 use crate::decode::{Decoded, Hole};
-use crate::event::{Event, Mapping, Record, Scope, attribute};
-use crate::outcome::{Doing, Outcome, require};
+use crate::outcome::{Doing, Outcome, Stop, require};
+use crate::records::attribute;
 use crate::system::PAGE;
 use crate::workload::count;
 use crate::{evidence, unit};
@@ -26,8 +26,8 @@ pub struct Shape {
     pub data_pages: usize,
     pub overwrite: bool,
     pub watermark: Option<u32>,
-    /// The reader gives room back in multiples of so many bytes.
-    pub freeing_unit: u64,
+    /// The reader keeps the AUX ring's tail at a multiple of so many bytes.
+    pub tail_alignment: u64,
     /// Sets whatever else the attribute needs.
     pub tune: fn(&mut perf_event_attr),
 }
@@ -43,7 +43,7 @@ impl Shape {
         data_pages: 16,
         overwrite: false,
         watermark: None,
-        freeing_unit: 1,
+        tail_alignment: 1,
         tune: |_| {},
     };
 
@@ -55,10 +55,10 @@ impl Shape {
         Self { pages, overwrite: true, ..Self::USER }
     }
 
-    /// A ring that may fill at any time. Unless whole pages are freed, the driver can then put its
-    /// STOP behind the head, and overwrite what is unread.
-    pub const fn overrun(pages: usize) -> Self {
-        Self { pages, freeing_unit: PAGE as u64, ..Self::USER }
+    /// For a ring that may fill at any time. With a tail inside a page, a test would meet the driver's
+    /// misplaced STOP by chance. `aux::slow_reader` meets it on purpose.
+    pub const fn page_aligned_tail(pages: usize) -> Self {
+        Self { pages, tail_alignment: PAGE as u64, ..Self::USER }
     }
 
     fn attribute(&self, pmu: u32) -> perf_event_attr {
@@ -83,30 +83,23 @@ impl Shape {
     }
 
     /// The data ring and the AUX ring of `event`.
-    pub fn map(&self, event: &Event) -> io::Result<(Mapping, Mapping)> {
-        let base = event.map(0, (1 + self.data_pages) * PAGE, true)?;
-        base.word(offset_of!(Page, aux_offset)).store(base.len as u64, SeqCst);
-        base.word(offset_of!(Page, aux_size)).store((self.pages * PAGE) as u64, SeqCst);
-        let aux = event.map(base.len, self.pages * PAGE, !self.overwrite)?;
-        Ok((base, aux))
+    pub fn map(&self, event: &Event) -> io::Result<Rings> {
+        let mut rings = Rings::map(event, self.data_pages)?;
+        rings.map_aux(event, self.pages, self.overwrite).map(|()| rings)
     }
 
     pub fn open(self) -> Outcome<Tracer> {
         let event = self.event()?;
-        let (base, aux) = self.map(&event).doing(format_args!("map {} AUX pages", self.pages))?;
-        let (attr, pieces) = (self.attribute(unit::pmu()?), vec![Vec::new()]);
-        let (records, position, truncations, is_stopped) = Default::default();
         Ok(Tracer {
-            aux,
-            base,
+            rings: self.map(&event).doing(format_args!("map {} AUX pages", self.pages))?,
             event,
             shape: self,
-            attr,
-            pieces,
-            records,
-            position,
-            truncations,
-            is_stopped,
+            attr: self.attribute(unit::pmu()?),
+            pieces: vec![Vec::new()],
+            records: Vec::new(),
+            position: 0,
+            truncations: 0,
+            is_stopped: false,
         })
     }
 
@@ -121,9 +114,9 @@ impl Shape {
     }
 }
 
+/// Unlike [`perf_host::Tracer`], it tolerates no mistake of the kernel's, and keeps all that it reads.
 pub struct Tracer {
-    aux: Mapping,
-    base: Mapping,
+    rings: Rings,
     pub event: Event,
     shape: Shape,
     attr: perf_event_attr,
@@ -142,15 +135,19 @@ impl Tracer {
         self.event.set_enabled(true).doing("enable the event")
     }
 
+    pub fn disable(&self) -> Outcome {
+        self.event.set_enabled(false).doing("disable the event")
+    }
+
     /// Traces `work`, and collects the trace.
     pub fn during<T>(&mut self, work: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
         self.enable()?;
         let result = work(self);
-        self.event.set_enabled(false).doing("disable the event")?;
+        self.disable()?;
         self.collect()?;
-        let head = self.header(offset_of!(Page, aux_head));
+        let head = self.head();
         if self.shape.overwrite {
-            self.pieces = vec![self.aux.copy(0, head, self.aux.len)];
+            self.pieces = vec![self.rings.read_aux(head, usize::MAX)];
         } else {
             require!(
                 head == self.position,
@@ -174,10 +171,10 @@ impl Tracer {
             let mut wake_ups = 0;
             for from in numbers.clone().step_by(chunk as usize) {
                 count(from..numbers.end.min(from + chunk));
-                wake_ups += usize::from(tracer.event.has_woken());
+                wake_ups += usize::from(tracer.event.wait(Duration::ZERO));
                 tracer.collect()?;
                 if tracer.is_stopped {
-                    tracer.event.set_enabled(false).doing("disable the event")?;
+                    tracer.disable()?;
                     tracer.collect()?;
                     tracer.enable()?;
                 }
@@ -186,48 +183,30 @@ impl Tracer {
         })
     }
 
-    fn header(&self, offset: usize) -> u64 {
-        self.base.word(offset).load(SeqCst)
+    /// The position up to which the kernel has published trace, read or not.
+    pub fn head(&self) -> u64 {
+        self.rings.aux_head()
     }
 
+    /// Reads all new records and their trace, and gives the room back.
     pub fn collect(&mut self) -> Outcome {
-        let (mut tail, freed) = (self.header(offset_of!(Page, data_tail)), self.freed());
-        while tail != self.header(offset_of!(Page, data_head)) {
-            let header = self.base.copy(PAGE, tail, 8);
-            let size = u16::from_le_bytes([header[6], header[7]]).into();
-            require!(size >= 8, "a record has {size} bytes");
-            let record = Record(self.base.copy(PAGE, tail, size));
-            require!(
-                record.kind() != sys::PERF_RECORD_LOST,
-                "records were lost from a ring with room"
-            );
-            if record.kind() == sys::PERF_RECORD_AUX {
-                self.take_stretch(&record, freed)?;
-            }
+        while let Some(record) = self.rings.take_record() {
+            require!(record.size() >= 8, "a record has {} bytes", record.size());
+            require!(record.lost().is_none(), "records were lost from a ring with room");
+            record.aux().map(|aux| self.take_trace(aux)).transpose()?;
             self.records.push(record);
-            tail += size as u64;
         }
-        self.base.word(offset_of!(Page, data_tail)).store(tail, SeqCst);
         if !self.shape.overwrite {
-            self.base.word(offset_of!(Page, aux_tail)).store(self.freed(), SeqCst);
+            self.rings.set_aux_tail(self.position - self.position % self.shape.tail_alignment);
         }
         Ok(())
     }
 
-    fn freed(&self) -> u64 {
-        self.position - self.position % self.shape.freeing_unit
-    }
-
-    /// Everything before `freed` has been given back to the kernel.
-    fn take_stretch(&mut self, record: &Record, freed: u64) -> Outcome {
-        let [offset, size, flags] = [0, 1, 2].map(|index| record.word(index));
-        let has = |flag: u32| flags & u64::from(flag) != 0;
-        require!(
-            has(sys::PERF_AUX_FLAG_OVERWRITE) == self.shape.overwrite,
-            "an AUX record has flags {flags:#x}"
-        );
-        require!(!has(sys::PERF_AUX_FLAG_PARTIAL), "an AUX record is marked PARTIAL");
-        self.truncations += usize::from(has(sys::PERF_AUX_FLAG_TRUNCATED));
+    fn take_trace(&mut self, aux: Aux) -> Outcome {
+        let Aux { offset, size, flags } = aux;
+        require!(aux.is_overwrite() == self.shape.overwrite, "an AUX record has flags {flags:#x}");
+        require!(!aux.is_partial(), "an AUX record is marked PARTIAL");
+        self.truncations += usize::from(aux.is_truncated());
         if self.shape.overwrite {
             return Ok(());
         }
@@ -237,16 +216,11 @@ impl Tracer {
             self.position
         );
         self.position = offset.saturating_add(size);
-        let unread = self.position - freed;
-        require!(
-            unread <= self.aux.len as u64,
-            "{unread} unread bytes are reported in a ring of {}",
-            self.aux.len
-        );
-        let bytes = self.aux.copy(0, offset, size as usize);
+        let (unread, ring) = (self.position - self.rings.aux_tail(), self.rings.aux_size());
+        require!(unread <= ring as u64, "{unread} unread bytes are reported in a ring of {ring}");
+        let bytes = self.rings.read_aux(offset, size as usize);
         self.pieces.last_mut().into_iter().for_each(|piece| piece.extend(&bytes));
-        // A full ring stops its event, flag or no flag, and the kernel keeps one byte spare.
-        if has(sys::PERF_AUX_FLAG_TRUNCATED) || unread + 1 >= self.aux.len as u64 {
+        if aux.is_truncated() || self.rings.is_aux_full_at(self.position) {
             self.pieces.push(Vec::new());
             self.is_stopped = true;
         }
@@ -257,14 +231,13 @@ impl Tracer {
         self.records.iter().filter(move |record| record.kind() == kind)
     }
 
+    pub fn aux_records(&self) -> impl Iterator<Item = Aux> {
+        self.records.iter().filter_map(Record::aux)
+    }
+
     /// The time in perf's records that a TSC stands for.
     pub fn perf_time(&self, tsc: u64) -> Outcome<u64> {
-        const HAS_TIME_ZERO: u64 = 1 << 4;
-        let capabilities = self.header(offset_of!(Page, __bindgen_anon_1));
-        require!(capabilities & HAS_TIME_ZERO != 0, "cap_user_time_zero is clear");
-        let factors = self.header(offset_of!(Page, pmc_width));
-        let scaled = (u128::from(tsc) * u128::from(factors >> 32)) >> (factors >> 16) as u16;
-        Ok(self.header(offset_of!(Page, time_zero)).wrapping_add(scaled as u64))
+        self.rings.tsc_to_perf_time(tsc).ok_or(Stop::Fail("cap_user_time_zero is clear".into()))
     }
 
     /// Fails the test if the trace does not fit the code.
@@ -278,7 +251,7 @@ impl Tracer {
         self.decode()?.holding(numbers)
     }
 
-    /// Requires these numbers, but for holes where the kernel or the trace owns up to loss.
+    /// Requires these numbers, but for holes where the kernel or the trace reports loss.
     pub fn accounts_for(&self, numbers: Range<u32>) -> Outcome<Decoded> {
         let decoded = self.decode()?;
         for Hole { numbers, is_reported } in decoded.holes(numbers)? {

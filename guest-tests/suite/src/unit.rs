@@ -3,10 +3,10 @@
 use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::path::Path;
 
+use perf_host::Pmu;
 use pt::packet::Rates;
 
-use crate::outcome::{Doing, Outcome, Stop, needs};
-use crate::system::read;
+use crate::outcome::{Outcome, Stop, needs};
 
 pub const SYSFS: &str = "/sys/bus/event_source/devices/intel_pt";
 
@@ -65,13 +65,13 @@ pub fn needs_pt() -> Outcome {
 /// The type of the driver's events.
 pub fn pmu() -> Outcome<u32> {
     needs_pt()?;
-    if !Path::new(SYSFS).exists() {
-        needs(Path::new("/sys/bus").exists(), "CONFIG_SYSFS")?;
-        needs(Path::new("/sys/bus/event_source").exists(), "CONFIG_PERF_EVENTS")?;
-        needs(Path::new("/sys/bus/event_source/devices/cpu").exists(), "CONFIG_CPU_SUP_INTEL")?;
-        return Err(Stop::Fail("the kernel has registered no intel_pt PMU".into()));
+    if let Ok(pmu) = Pmu::find("intel_pt") {
+        return Ok(pmu.kind());
     }
-    read(&format!("{SYSFS}/type"))?.parse().doing("read the PMU's type")
+    needs(Path::new("/sys/bus").exists(), "CONFIG_SYSFS")?;
+    needs(Path::new("/sys/bus/event_source").exists(), "CONFIG_PERF_EVENTS")?;
+    needs(Path::new("/sys/bus/event_source/devices/cpu").exists(), "CONFIG_CPU_SUP_INTEL")?;
+    Err(Stop::Fail("the kernel has registered no intel_pt PMU".into()))
 }
 
 pub fn rates(config: u64) -> Rates {

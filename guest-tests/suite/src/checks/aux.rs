@@ -4,9 +4,10 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use perf_event_open_sys::bindings as sys;
+use perf_host::Event;
 
-use crate::event::{Event, attribute};
 use crate::outcome::{Doing, Outcome, Stop, case, require};
+use crate::records::attribute;
 use crate::system::{PAGE, switch_away};
 use crate::tracer::Shape;
 use crate::unit::{self, NO_RETURN_COMPRESSION};
@@ -123,11 +124,11 @@ pub fn full_buffer() -> Outcome {
             );
             for round in 0..3 {
                 let (position, truncations) = (tracer.position, tracer.truncations);
-                let earlier = tracer.records_of(sys::PERF_RECORD_AUX).count();
+                let earlier = tracer.aux_records().count();
                 tracer.count(round * step..(round + 1) * step)?;
                 // After a report of nothing, what comes is from a later lap.
-                let first = tracer.records_of(sys::PERF_RECORD_AUX).nth(earlier);
-                let is_dropped = first.is_some_and(|record| record.word(1) == 0);
+                let first = tracer.aux_records().nth(earlier);
+                let is_dropped = first.is_some_and(|aux| aux.size == 0);
                 let delivered = if is_dropped { 0 } else { tracer.position - position };
                 // If its PMI is late, a unit with one entry to a table stops at the end of a region,
                 // which is as large as the watermark. That is loss, so the event may be disabled.
@@ -163,7 +164,7 @@ pub fn full_buffer() -> Outcome {
 pub fn slow_reader() -> Outcome {
     for (pages, chunk) in [(2, 1100), (4, 1300), (4, 2500), (16, 7000)] {
         case(format_args!("{pages} pages, read every {chunk} numbers"), || {
-            let mut tracer = Shape::overrun(pages).open()?;
+            let mut tracer = Shape::page_aligned_tail(pages).open()?;
             tracer.stream(0..6 * chunk, chunk)?;
             let decoded = tracer.accounts_for(0..6 * chunk)?;
             let last = decoded.numbers().last().map_or(0, |span| span.end);
@@ -181,7 +182,7 @@ pub fn slow_reader() -> Outcome {
 
 /// The reader takes a part of the first page, and the task is switched after `numbers`.
 fn read_once(numbers: u32) -> Outcome {
-    let mut tracer = Shape::overrun(4).open()?;
+    let mut tracer = Shape::page_aligned_tail(4).open()?;
     tracer.during(|tracer| {
         count(0..20);
         switch_away();

@@ -2,10 +2,10 @@
 
 use libc::{EACCES, EBUSY, EINVAL, EPERM};
 use perf_event_open_sys::bindings as sys;
+use perf_host::{Mapping, Scope};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 use rustix::thread::{Uid, set_thread_uid};
 
-use crate::event::Scope;
 use crate::outcome::{Doing, Outcome, Refusal, needs, require};
 use crate::system::{self, PAGE};
 use crate::tracer::Shape;
@@ -108,11 +108,9 @@ pub fn mappings() -> Outcome {
         .must_fail_with(&[EINVAL], "mapping an inherited event of a thread")?;
     let odd = Shape { pages: 3, ..Shape::USER };
     odd.map(&odd.event()?).must_fail_with(&[EINVAL], "an AUX ring of three pages")?;
-    Shape::USER
-        .event()?
-        .map(PAGE, PAGE, true)
+    Mapping::new(&Shape::USER.event()?, 1, 1, true)
         .must_fail_with(&[EINVAL], "an AUX ring without a data ring")?;
-    Shape { scope: Scope::THIS_TASK_ON_CPU_0, ..inherited }
+    Shape { scope: Scope::this_thread_on(0), ..inherited }
         .trace(|| count(0..100))?
         .holds(0..100)
         .map(drop)
@@ -132,16 +130,16 @@ pub fn teardown() -> Outcome {
     for overwrite in [false, true] {
         let shape = Shape { pages: 4, overwrite, ..Shape::USER };
         let event = shape.event()?;
-        let (base, aux) = shape.map(&event).doing("map the rings")?;
+        let mut rings = shape.map(&event).doing("map the rings")?;
         event.set_enabled(true).doing("enable the event")?;
         count(0..100);
-        drop(aux);
+        rings.unmap_aux();
         // The freed pages are the next to be handed out.
         let mut fresh = vec![0x55u8; 64 * PAGE];
         count(0..5000);
         let is_intact = std::hint::black_box(&mut fresh).iter().all(|&byte| byte == 0x55);
         require!(is_intact, "trace went on into pages that were unmapped");
-        drop((base, event));
+        drop((rings, event));
 
         let mut closed_while_enabled = shape.open()?;
         closed_while_enabled.enable()?;

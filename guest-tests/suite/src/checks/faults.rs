@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
-use perf_event_open_sys::bindings::PERF_RECORD_AUX;
+use perf_host::Aux;
 
 use super::aux::filling;
-use crate::event::Record;
 use crate::outcome::{Outcome, case, needs, require};
 use crate::system::{self, PAGE};
 use crate::tracer::Shape;
@@ -19,7 +18,8 @@ const UP_TO_FIRST_NUMBER: u64 = 160;
 pub fn loss_is_reported() -> Outcome {
     for pages in [2, 4, 32] {
         case(format_args!("{pages} pages"), || {
-            let (mut tracer, step) = (Shape::overrun(pages).open()?, filling(pages) * 2 / 3 + 1000);
+            let (mut tracer, step) =
+                (Shape::page_aligned_tail(pages).open()?, filling(pages) * 2 / 3 + 1000);
             (0..8).try_for_each(|round| {
                 tracer.stream(round * step..(round + 1) * step, 100).map(drop)
             })?;
@@ -27,9 +27,8 @@ pub fn loss_is_reported() -> Outcome {
             let is_shown = |round| numbers.iter().any(|span| span.contains(&(round * step)));
             // A kernel may report a whole ring as lost; `full_from_the_middle` holds that against it.
             // And a start just before a STOP ends before its first number does.
-            let is_empty =
-                |record: &&Record| record.word(1) < UP_TO_FIRST_NUMBER && record.word(2) != 0;
-            let lost_rings = tracer.records_of(PERF_RECORD_AUX).filter(is_empty).count();
+            let is_empty = |aux: &Aux| aux.size < UP_TO_FIRST_NUMBER && aux.flags != 0;
+            let lost_rings = tracer.aux_records().filter(is_empty).count();
             let missing = (0..8).filter(|&round| !is_shown(round)).count();
             require!(
                 missing <= lost_rings,
@@ -48,7 +47,7 @@ pub fn full_from_the_middle() -> Outcome {
     system::hog_the_cpu()?;
     // With room left at the STOP, the driver would start again, and write a PSB+ before the
     // event is disabled. So the tail is put at the start of a region.
-    let mut tracer = Shape::overrun(PAGES).open()?;
+    let mut tracer = Shape::page_aligned_tail(PAGES).open()?;
     tracer.count(0..filling(1))?;
     tracer.count(0..filling(2 * PAGES))?;
     let offset = tracer.position as usize % (PAGES * PAGE);
@@ -57,9 +56,9 @@ pub fn full_from_the_middle() -> Outcome {
         offset.is_multiple_of(PAGE) || !unit::has("topa_multiple_entries"),
         "a full ring ends at offset {offset}, within a region"
     );
-    let earlier = tracer.records_of(PERF_RECORD_AUX).count();
+    let earlier = tracer.aux_records().count();
     tracer.count(0..filling(2 * PAGES))?;
-    let first = tracer.records_of(PERF_RECORD_AUX).nth(earlier).map_or(0, |it| it.word(1));
+    let first = tracer.aux_records().nth(earlier).map_or(0, |it| it.size);
     require!(first > 0, "a ring that is full from offset {offset} is reported as 0 bytes");
     Ok(())
 }

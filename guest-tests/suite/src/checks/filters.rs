@@ -5,12 +5,12 @@ use std::process::Command;
 
 use libc::{EINVAL, EOPNOTSUPP};
 use perf_event_open_sys::bindings::perf_event_attr;
+use perf_host::Scope;
 use rustix::mount::{MountFlags, mount};
 
 use super::tasks::side_by_side;
 use crate::PROGRAM;
 use crate::decode::Decoded;
-use crate::event::Scope;
 use crate::outcome::{Doing, Outcome, Refusal, Stop, case, needs, require};
 use crate::system;
 use crate::tracer::{Shape, Tracer};
@@ -122,7 +122,7 @@ pub fn exec() -> Outcome {
         attr.set_inherit(1);
         attr.set_mmap(1);
     };
-    let shape = Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune, ..Shape::USER };
+    let shape = Shape { scope: Scope::this_thread_on(0), tune, ..Shape::USER };
     with_filter(shape, &in_program("filter", counting(), COUNTING_SIZE)?, |tracer| {
         tracer.during(|_| {
             count(0..100);

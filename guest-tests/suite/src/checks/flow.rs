@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::EINVAL;
 use perf_event_open_sys::bindings as sys;
+use perf_host::{Event, Scope};
 use pt::packet::{Packet, Reader};
 
 use crate::decode::{Decoded, KCORE, Memory, is_kernel_address};
-use crate::event::{Event, Scope, attribute};
 use crate::outcome::{Doing, Outcome, Refusal, case, needs, require};
+use crate::records::attribute;
 use crate::system;
 use crate::tracer::Shape;
 use crate::unit::*;
@@ -214,7 +215,7 @@ pub fn text_pokes() -> Outcome {
     let mut text = std::collections::BTreeMap::new();
     for poke in pokes {
         let (address, lengths) = (poke.word(0), poke.word(1));
-        let (old, rest) = poke.0[20..].split_at((lengths as u16).into());
+        let (old, rest) = poke.bytes()[20..].split_at((lengths as u16).into());
         let before = text.insert(address, rest[..((lengths >> 16) as u16).into()].to_vec());
         require!(
             before.is_none_or(|it| it == old),

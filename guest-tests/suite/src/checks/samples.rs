@@ -4,10 +4,11 @@ use std::path::Path;
 
 use libc::EINVAL;
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+use perf_host::{Event, Record, Scope};
 
 use crate::decode::{Decoded, KCORE, is_kernel_address};
-use crate::event::{Event, Record, Scope, attribute};
 use crate::outcome::{Doing, Outcome, Refusal, case, needs, require};
+use crate::records::{Fields, attribute};
 use crate::system::{self, PAGE};
 use crate::tracer::{Shape, Tracer};
 use crate::workload::{self, count};
@@ -210,7 +211,7 @@ pub fn kernel() -> Outcome {
 
 pub fn inherited() -> Outcome {
     let shape =
-        Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune: |attr| attr.set_inherit(1), ..leader(4) };
+        Shape { scope: Scope::this_thread_on(0), tune: |attr| attr.set_inherit(1), ..leader(4) };
     let (mut tracer, mut attr) = (shape.open()?, page_faults());
     attr.set_inherit(1);
     let event = join(&tracer, shape.scope, attr, PAGE)?;

@@ -5,12 +5,13 @@ use std::sync::Barrier;
 use std::thread;
 
 use perf_event_open_sys::bindings as sys;
+use perf_host::Scope;
 
 use super::aux::bulk;
 use super::time::span_times;
 use crate::PROGRAM;
-use crate::event::Scope;
 use crate::outcome::{Doing, Outcome, case, require};
+use crate::records::Fields;
 use crate::system::{self, thread_id};
 use crate::tracer::Shape;
 use crate::unit::{self, NO_RETURN_COMPRESSION, TSC};
@@ -66,7 +67,7 @@ pub fn inherited() -> Outcome {
         attr.set_context_switch(1);
     };
     let mut tracer =
-        Shape { scope: Scope::THIS_TASK_ON_CPU_0, tune, ..Shape::with_config(TSC) }.open()?;
+        Shape { scope: Scope::this_thread_on(0), tune, ..Shape::with_config(TSC) }.open()?;
     let threads = tracer.during(|_| {
         count(0..100);
         let forked = system::in_child(|| count(1000..1100))?;

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use libc::EINVAL;
 use perf_event_open_sys::bindings as sys;
+use perf_host::Event;
 
-use crate::event::{Event, attribute};
 use crate::outcome::{Doing, Outcome, Refusal, case, require};
+use crate::records::{Fields, attribute};
 use crate::system::{self, raw_nanoseconds};
 use crate::tracer::{Shape, Tracer};
 use crate::unit::{CYC, MTC, MTC_PERIOD_SHIFT, TSC, has};
