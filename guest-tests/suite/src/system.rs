@@ -7,6 +7,8 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -59,18 +61,35 @@ pub fn hog_the_cpu() -> Outcome {
 /// Sleeps until another task has had the CPU. One sleep is not enough: if the host stalls the
 /// vCPU, the timer can expire before the thread has left it.
 pub fn switch_away() {
-    let before = voluntary_switches();
-    while voluntary_switches() == before {
+    let before = usage().ru_nvcsw;
+    while usage().ru_nvcsw == before {
         thread::sleep(Duration::from_millis(2));
     }
 }
 
-fn voluntary_switches() -> i64 {
+/// Runs `work` beside a thread to which each `sched_yield` switches, and which yields straight back.
+/// Gives the number of switches too. Only on one CPU, and after [`hog_the_cpu`].
+pub fn with_yielding_thread<T>(work: impl FnOnce() -> T) -> (T, i64) {
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                thread::yield_now();
+            }
+        });
+        let before = usage().ru_nivcsw;
+        let result = work();
+        is_done.store(true, Relaxed);
+        (result, usage().ru_nivcsw - before)
+    })
+}
+
+fn usage() -> libc::rusage {
     // SAFETY: zero is valid for every field, and the call writes one `rusage`.
     unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
         libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
-        usage.ru_nvcsw
+        usage
     }
 }
 

@@ -1,14 +1,13 @@
 //! The AUX area: streams, snapshots and loss.
 
 use std::hint::black_box;
-use std::time::Duration;
 
 use perf_event_open_sys::bindings as sys;
 use perf_host::Event;
 
 use crate::outcome::{Doing, Outcome, Stop, case, require};
 use crate::records::attribute;
-use crate::system::{PAGE, switch_away};
+use crate::system::{PAGE, hog_the_cpu, switch_away, with_yielding_thread};
 use crate::tracer::Shape;
 use crate::unit::{self, NO_RETURN_COMPRESSION};
 use crate::workload::{BYTES_PER_NUMBER, call_mark, count, mark};
@@ -177,6 +176,7 @@ pub fn slow_reader() -> Outcome {
         })?;
     }
     case("4 pages, read only once", || (50..filling(4)).step_by(50).try_for_each(read_once))?;
+    hog_the_cpu()?;
     case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))
 }
 
@@ -197,15 +197,21 @@ fn read_once(numbers: u32) -> Outcome {
 
 /// A task that comes back to its CPU may find any few bytes left. Each of `calls` takes some more.
 fn switch_near_the_end(calls: u32) -> Outcome {
-    let tracer = Shape { pages: 1, ..Shape::USER }.trace(|| {
-        (0..calls).for_each(|_| call_mark(black_box(0)));
-        count(0..200);
-        for number in 200..220 {
-            count(number..number + 1);
-            // With the extra system calls of `switch_away`, most units step over the last byte.
-            std::thread::sleep(Duration::from_micros(100));
-        }
-    })?;
+    let mut tracer = Shape { pages: 1, ..Shape::USER }.open()?;
+    let (traced, switches) = with_yielding_thread(|| {
+        tracer.during(|_| {
+            (0..calls).for_each(|_| call_mark(black_box(0)));
+            count(0..200);
+            for number in 200..220 {
+                count(number..number + 1);
+                // With the extra system calls of `switch_away`, most units step over the last byte.
+                std::thread::yield_now();
+            }
+            Ok(())
+        })
+    });
+    traced?;
+    require!(switches >= 20, "20 calls of sched_yield make {switches} switches");
     tracer.accounts_for(0..220).map(drop)
 }
 

@@ -5,11 +5,12 @@ use std::path::Path;
 use perf_host::Aux;
 
 use super::aux::filling;
+use crate::decode::Decoded;
 use crate::outcome::{Outcome, case, needs, require};
 use crate::system::{self, PAGE};
 use crate::tracer::Shape;
 use crate::unit;
-use crate::workload::count;
+use crate::workload::{count, counting};
 
 /// The most trace from a start to the end of its first number.
 const UP_TO_FIRST_NUMBER: u64 = 160;
@@ -80,16 +81,24 @@ pub fn overflows() -> Outcome {
 /// The unit stays off after an error until the driver clears that.
 pub fn topa_errors() -> Outcome {
     let (mut tracer, step) = (Shape::USER.open()?, filling(12));
-    (0..6).try_for_each(|round| tracer.count(round * step..(round + 1) * step))?;
-    let mut decoded = tracer.decode()?;
-    // Nothing marks an error. If a switch of tasks restarts the unit within a number, the parts of
-    // two may spell a third.
-    decoded.spans.retain(|span| span.numbers.len() > 1);
-    require!(!decoded.holes(0..6 * step)?.is_empty(), "no error cut the trace short");
-    // A round's first number runs into the part of one that the error left.
-    let resumed = (0..6)
-        .filter(|round| decoded.numbers().iter().any(|span| span.contains(&(round * step + 1))))
-        .count();
+    for round in 0..6 {
+        let earlier = tracer.aux_records().count();
+        tracer.count(round * step..(round + 1) * step)?;
+        let has_started = tracer.aux_records().nth(earlier).is_some_and(|aux| aux.size > 0);
+        require!(has_started, "tracing did not recover: round {round} has no trace");
+    }
+    // Nothing marks an error, and any start of the unit may follow one. Each begins an AUX record, so
+    // those are decoded apart. Else the parts of two numbers could spell a third.
+    let trace = tracer.pieces.concat();
+    let pieces: Vec<_> =
+        tracer.aux_records().map(|aux| &trace[aux.offset as usize..aux.end() as usize]).collect();
+    let decoded = Decoded::new(&pieces, 0, counting()).without_faults()?;
+    // A start within a number costs that number, error or not.
+    let is_cut = decoded.holes(0..6 * step)?.iter().any(|hole| hole.numbers.len() > 1);
+    require!(is_cut, "no error cut the trace short");
+    let is_shown =
+        |round: &u32| decoded.numbers().iter().any(|span| span.contains(&(round * step)));
+    let resumed = (0..6).filter(is_shown).count();
     // An error can also come before the first number.
     require!(resumed >= 5, "tracing did not recover: the trace shows {}", decoded.outline());
     Ok(())
