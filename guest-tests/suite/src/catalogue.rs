@@ -216,7 +216,13 @@ pub struct KnownBug {
     pub evidence: &'static str,
 }
 
-static KNOWN_BUGS: [KnownBug; 3] = [
+static KNOWN_BUGS: [KnownBug; 4] = [
+    KnownBug {
+        test: "aux::slow_reader",
+        symptom: "the tail inside the first: unread trace is overwritten",
+        affects: |_| true,
+        evidence: "with less than a page of room, pt_buffer_reset_markers sets STOP on the region behind the head",
+    },
     KnownBug {
         test: "faults::late_pmi_mid_ring",
         symptom: "reported as 0 bytes",

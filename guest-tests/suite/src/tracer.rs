@@ -217,7 +217,10 @@ impl Tracer {
         );
         self.position = offset.saturating_add(size);
         let (unread, ring) = (self.position - self.rings.aux_tail(), self.rings.aux_size());
-        require!(unread <= ring as u64, "{unread} unread bytes are reported in a ring of {ring}");
+        require!(
+            unread <= ring as u64,
+            "unread trace is overwritten: {unread} unread bytes are reported in a ring of {ring}"
+        );
         let bytes = self.rings.read_aux(offset, size as usize);
         self.pieces.last_mut().into_iter().for_each(|piece| piece.extend(&bytes));
         if aux.is_truncated() || self.rings.is_aux_full_at(self.position) {

@@ -177,7 +177,28 @@ pub fn slow_reader() -> Outcome {
     }
     case("4 pages, read only once", || (50..filling(4)).step_by(50).try_for_each(read_once))?;
     hog_the_cpu()?;
-    case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))
+    case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))?;
+    // This comes last, so that its known bug hides no other.
+    case("4 pages, with the tail inside the first", || {
+        (0..4).try_for_each(restart_in_the_last_page)
+    })
+}
+
+/// The reader frees all that it has read, as perf does. The unit is then started with less than a
+/// page of room, which reaches round the end of the ring to that tail. The head is a further `step`
+/// into the ring's last page each time.
+fn restart_in_the_last_page(step: u64) -> Outcome {
+    let mut tracer = Shape { pages: 4, ..Shape::USER }.open()?;
+    tracer.count(0..2)?;
+    let (start, mut next) = (3 * PAGE as u64 + tracer.position + 256 * step, 2);
+    while tracer.head() < start && next < filling(4) {
+        tracer.enable()?;
+        count(next..next + 2);
+        tracer.disable()?;
+        next += 2;
+    }
+    tracer.count(next..next + filling(6))?;
+    tracer.accounts_for(0..next + filling(6)).map(drop)
 }
 
 /// The reader takes a part of the first page, and the task is switched after `numbers`.
