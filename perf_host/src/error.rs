@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Why an event cannot be had.
+/// Why an event cannot be opened or used.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}; {cure}")]
 #[non_exhaustive]

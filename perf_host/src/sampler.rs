@@ -20,7 +20,7 @@ pub enum Rate {
 pub struct Samples {
     /// How often the period ran out.
     pub taken: u64,
-    /// How often it did so besides, with no room in the ring.
+    /// How many more samples found no room in the ring.
     pub lost: u64,
 }
 

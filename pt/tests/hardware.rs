@@ -6,7 +6,7 @@ use std::path::Path;
 
 use flow::{Event, TraceContext};
 use ptvmm_pt::host::{HostFormat, Now, Rewriter, Transitions};
-use ptvmm_pt::packet::{Packet, Rates, Reader, Unreadable};
+use ptvmm_pt::packet::{Packet, Rates, ReadError, Reader};
 use serde_json::Value;
 
 const STREAMS: [(&str, &str); 3] =
@@ -21,7 +21,7 @@ fn load((folder, name): (&str, &str)) -> (Vec<u8>, Value) {
 }
 
 /// The whole, and pieces of up to 3 and up to 5,000 bytes.
-fn cuttings(bytes: &[u8]) -> [Vec<&[u8]>; 3] {
+fn chunkings(bytes: &[u8]) -> [Vec<&[u8]>; 3] {
     let mut rng = fastrand::Rng::with_seed(1);
     [bytes.len()..=bytes.len(), 1..=3, 1..=5000].map(|sizes| {
         let mut rest = bytes;
@@ -36,7 +36,7 @@ fn packets_are_counted_as_libipt_and_perf_count_them() {
     for (bytes, expected) in STREAMS.map(load) {
         let start = expected["bytes_before_first_psb"].as_u64().unwrap() as usize;
         assert_eq!(ptvmm_pt::packet::find_psb(&bytes), Some(start));
-        for pieces in cuttings(&bytes[start..]) {
+        for pieces in chunkings(&bytes[start..]) {
             let (mut counts, mut tnt_bits) = (BTreeMap::<_, u64>::new(), 0);
             let (mut unread, mut state) = (Vec::new(), Reader::new(&[]));
             for piece in pieces {
@@ -46,7 +46,7 @@ fn packets_are_counted_as_libipt_and_perf_count_them() {
                     *counts.entry(packet.name()).or_default() += 1;
                     tnt_bits += if let Packet::Tnt(bits) = packet { bits.ilog2() } else { 0 };
                 }
-                assert_eq!(reader.read(), Err(Unreadable::End));
+                assert_eq!(reader.read(), Err(ReadError::End));
                 (state, unread) = (reader.continued(&[]), reader.rest().to_vec());
             }
             assert_eq!(serde_json::to_value(counts).unwrap(), expected["packets"]);
@@ -64,7 +64,7 @@ fn every_entry_and_exit_is_found_and_only_the_guests_flow_is_kept() {
         rates: Rates { tsc_ratio: (1, 1), mtc_frequency: 0 },
         linear_addresses: false,
     };
-    for pieces in cuttings(&bytes) {
+    for pieces in chunkings(&bytes) {
         let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), Now::default());
         let (mut jumps, mut resumptions) = (0, 0);
         for piece in pieces {

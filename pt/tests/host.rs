@@ -29,7 +29,7 @@ fn pip(non_root: bool) -> Vec<u8> {
     vec![0x02, 0x43, non_root.into(), if non_root { 0x05 } else { 0x09 }, 0, 0, 0, 0]
 }
 
-fn status(inside: &[Vec<u8>]) -> Vec<u8> {
+fn psb_plus(inside: &[Vec<u8>]) -> Vec<u8> {
     [&PSB[..], &inside.concat(), &[0x02, 0x23]].concat()
 }
 
@@ -43,7 +43,7 @@ fn exit(address: u64) -> Vec<u8> {
 
 fn started(format: HostFormat, place: TraceContext) -> Rewriter {
     let mut rewriter = Rewriter::new(format, place, Now { tsc: 0, ..NOW });
-    rewriter.feed(&status(&[pip(false), fup(HOST)]), NOW, &mut |batch| panic!("{batch:?}"));
+    rewriter.feed(&psb_plus(&[pip(false), fup(HOST)]), NOW, &mut |batch| panic!("{batch:?}"));
     rewriter
 }
 
@@ -103,16 +103,16 @@ fn the_fups_of_other_packets_are_no_interrupts() {
 }
 
 #[test]
-fn host_and_guest_stamps_become_the_guests_time() {
+fn host_and_guest_tsc_packets_become_the_guests_time() {
     let tsc = |value: u64| (value << 8 | 0x19).to_le_bytes().to_vec();
     let tma = vec![0x02, 0x73, 0xF9, 0x07, 0, 30, 0];
     let packets = [
-        status(&[tsc(5000), tma, pip(false)]),
+        psb_plus(&[tsc(5000), tma, pip(false)]),
         entry(0x1000),
         vec![0x59, 0x01],
         exit(0x1010),
         entry(0x1010),
-        status(&[tsc(NOW.tsc - 7), pip(true), fup(0x1020)]),
+        psb_plus(&[tsc(NOW.tsc - 7), pip(true), fup(0x1020)]),
     ];
     let times: Vec<_> = flow(&mut started(FORMAT, START), &packets).iter().map(|it| it.2).collect();
     let at_mtc = NOW.offset + 5000 - 30 + 15 * 100;
@@ -120,7 +120,7 @@ fn host_and_guest_stamps_become_the_guests_time() {
 }
 
 #[test]
-fn after_loss_nothing_counts_until_the_side_is_known() {
+fn after_loss_packets_are_dropped_until_a_pip_tells_guest_from_host() {
     let gap = |cause, ip| Event::Gap { cause, to: TraceContext::flat(ip, 0x5000) };
     let mut rewriter = started(FORMAT, START);
     let overflow = [entry(0x1000), vec![0b1110, 0x02, 0xF3], fup(HOST), tip(HOST), entry(0x2000)];
@@ -128,21 +128,21 @@ fn after_loss_nothing_counts_until_the_side_is_known() {
 
     // After a truncation even the last address is unknown, which only a PSB mends.
     rewriter.lose(Cause::HostBufferFull);
-    let truncated = [exit(0x2000), entry(0x3000), status(&[pip(true), fup(0x4000)])];
+    let truncated = [exit(0x2000), entry(0x3000), psb_plus(&[pip(true), fup(0x4000)])];
     assert_eq!(flow(&mut rewriter, &truncated), [(0, gap(Cause::HostBufferFull, 0x4000), 0)]);
 }
 
 /// Erratum SKZ84. The byte makes an MTC of the first of PSBEND's, and a CYC of the second.
 #[test]
 fn a_tma_with_a_byte_too_many_is_accounted_for() {
-    let bad_status =
+    let bad_psb_plus =
         [&PSB[..], &pip(true), &fup(0x1010), &[0x02, 0x73, 0, 0, 0, 0, 0, 0x59, 0x02, 0x23]];
     let packets = [
         entry(0x1000),
-        bad_status.concat(),
+        bad_psb_plus.concat(),
         vec![0b1110],
         tip(0x2000),
-        status(&[pip(true), fup(0x3000)]),
+        psb_plus(&[pip(true), fup(0x3000)]),
     ];
     let gap = Event::Gap { cause: Cause::HardwareOverflow, to: TraceContext::flat(0x3000, 0x5000) };
     assert_eq!(ends(&packets), [Event::At(0x1000), gap]);
@@ -166,7 +166,7 @@ fn no_input_makes_it_panic_stall_or_grow() {
     let parts = [
         entry(0x1000),
         exit(7),
-        status(&[pip(true), fup(9)]),
+        psb_plus(&[pip(true), fup(9)]),
         PSB.to_vec(),
         vec![0xFE; 9000],
         vec![0x02, 0xA3],

@@ -5,7 +5,7 @@ mod common;
 use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use ptvmm_pt::encoder::{Config, Encoder, Range, Ranges};
 use ptvmm_pt::packet::Packet::{self, *};
-use ptvmm_pt::packet::{Reader, whole_prefix};
+use ptvmm_pt::packet::{Reader, decodable_prefix};
 use x86::CodeSize;
 
 use common::{KERNEL, PLAIN, USER};
@@ -116,12 +116,12 @@ fn a_cut_leaves_no_half_of_a_compound_event() {
     let opening = encoder.begin().to_vec();
     let status = opening.len() - 9;
     for len in 0..opening.len() {
-        assert_eq!(whole_prefix(&opening[..len]), if len < status { 0 } else { status });
+        assert_eq!(decodable_prefix(&opening[..len]), if len < status { 0 } else { status });
     }
     let end = Event::Interrupt { from: USER.ip, to: KERNEL };
     let interrupt = encoder.encode(Batch { branches: &[], end, tsc: 0 });
-    assert_eq!(whole_prefix(&interrupt[..interrupt.len() - 1]), 0);
-    assert_eq!(whole_prefix(interrupt), interrupt.len());
+    assert_eq!(decodable_prefix(&interrupt[..interrupt.len() - 1]), 0);
+    assert_eq!(decodable_prefix(interrupt), interrupt.len());
 }
 
 const INSIDE: u64 = USER.ip + 0x10;

@@ -9,10 +9,10 @@ use bitfield_struct::bitfield;
 
 use crate::spec::{Msi, MsiAddress, MsiData, delivery};
 
-/// The wires between a machine's local APICs and all that interrupts them. Clones share them.
+/// Connects a machine's local APICs to all that interrupts them. Clones share it.
 #[derive(Clone, Debug)]
 pub struct ApicBus {
-    mailboxes: Arc<[Mailbox]>,
+    posted: Arc<[PostedInterrupts]>,
 }
 
 /// Which local APICs a message is for.
@@ -27,7 +27,7 @@ pub(crate) enum Destination {
 impl ApicBus {
     /// A bus for local APICs with the IDs `0..count`.
     pub fn new(count: u8) -> Self {
-        Self { mailboxes: (0..count).map(|_| Mailbox::default()).collect() }
+        Self { posted: (0..count).map(|_| PostedInterrupts::default()).collect() }
     }
 
     /// Delivers a device's interrupt, and unparks the thread that takes it.
@@ -46,38 +46,39 @@ impl ApicBus {
         }
     }
 
-    /// Whether any local APIC has been sent something that it has not looked at yet.
+    /// Whether any local APIC has been posted something that it has not accepted yet.
     pub fn has_mail(&self) -> bool {
-        self.mailboxes.iter().any(Mailbox::has_mail)
+        self.posted.iter().any(PostedInterrupts::is_outstanding)
     }
 
     pub(crate) fn send(&self, destination: Destination, mode: u8, vector: u8) {
-        let targets = (0..=u8::MAX).zip(self.mailboxes.iter());
-        let targets = targets.filter(|&(id, mailbox)| match destination {
+        let targets = (0..=u8::MAX).zip(self.posted.iter());
+        let targets = targets.filter(|&(id, posted)| match destination {
             Destination::Physical(wanted) => wanted == id.into(),
-            Destination::Logical(mask) => mailbox.answers_to(mask),
+            Destination::Logical(mask) => posted.matches_logical(mask),
             Destination::AllBut(sender) => sender != id,
             Destination::All => true,
         });
         let limit = if mode == delivery::LOWEST_PRIORITY { 1 } else { usize::MAX };
-        targets.take(limit).for_each(|(_, mailbox)| mailbox.post(mode, vector));
+        targets.take(limit).for_each(|(_, posted)| posted.post(mode, vector));
     }
 
-    pub(crate) fn mailbox(&self, id: u8) -> &Mailbox {
-        &self.mailboxes[usize::from(id)]
+    pub(crate) fn posted(&self, id: u8) -> &PostedInterrupts {
+        &self.posted[usize::from(id)]
     }
 }
 
-/// What one local APIC shares with other threads. Each has cache lines of its own.
+/// What other threads have posted to one local APIC, as in a posted-interrupt descriptor, and its logical
+/// ID. Each has cache lines of its own.
 #[derive(Debug, Default)]
 #[repr(align(64))]
-pub(crate) struct Mailbox {
+pub(crate) struct PostedInterrupts {
     /// Set after anything is posted, so that the owner polls only this.
-    has_mail: AtomicBool,
+    outstanding: AtomicBool,
     nmi: AtomicBool,
     vectors: [AtomicU64; 4],
-    /// A [`Launch`].
-    launch: AtomicU16,
+    /// An [`InitSipi`].
+    init_sipi: AtomicU16,
     /// A logical destination names this APIC if it shares a bit with `members`, and its other bits
     /// under `cluster_mask` equal `cluster`.
     members: AtomicU32,
@@ -86,16 +87,16 @@ pub(crate) struct Mailbox {
     owner: OnceLock<Thread>,
 }
 
-/// What was posted to a [`Mailbox`].
-pub(crate) struct Mail {
+/// What was posted to a [`PostedInterrupts`].
+pub(crate) struct Pending {
     pub vectors: [u64; 4],
     pub nmi: bool,
-    pub launch: Launch,
+    pub init_sipi: InitSipi,
 }
 
 /// The last INIT and the first start-up IPI after it. One word, since their order matters.
 #[bitfield(u16)]
-pub(crate) struct Launch {
+pub(crate) struct InitSipi {
     pub page: u8,
     pub startup: bool,
     pub init: bool,
@@ -103,7 +104,7 @@ pub(crate) struct Launch {
     __: u8,
 }
 
-impl Mailbox {
+impl PostedInterrupts {
     pub fn set_owner(&self, thread: Thread) {
         self.owner.get_or_init(|| thread);
     }
@@ -115,21 +116,21 @@ impl Mailbox {
     }
 
     #[inline]
-    pub fn has_mail(&self) -> bool {
-        self.has_mail.load(Relaxed)
+    pub fn is_outstanding(&self) -> bool {
+        self.outstanding.load(Relaxed)
     }
 
-    pub fn take(&self) -> Mail {
-        self.has_mail.store(false, SeqCst);
+    pub fn take(&self) -> Pending {
+        self.outstanding.store(false, SeqCst);
         let take = |word: &AtomicU64| if word.load(SeqCst) == 0 { 0 } else { word.swap(0, SeqCst) };
-        Mail {
+        Pending {
             vectors: self.vectors.each_ref().map(take),
             nmi: self.nmi.swap(false, SeqCst),
-            launch: self.launch.swap(0, SeqCst).into(),
+            init_sipi: self.init_sipi.swap(0, SeqCst).into(),
         }
     }
 
-    fn answers_to(&self, destination: u32) -> bool {
+    fn matches_logical(&self, destination: u32) -> bool {
         destination & self.members.load(Relaxed) != 0
             && destination & self.cluster_mask.load(Relaxed) == self.cluster.load(Relaxed)
     }
@@ -140,16 +141,16 @@ impl Mailbox {
                 self.vectors[usize::from(vector / 64)].fetch_or(1 << (vector % 64), SeqCst);
             }
             delivery::NMI => self.nmi.store(true, SeqCst),
-            delivery::INIT => self.launch.store(Launch::new().with_init(true).into(), SeqCst),
+            delivery::INIT => self.init_sipi.store(InitSipi::new().with_init(true).into(), SeqCst),
             delivery::STARTUP => {
-                let start = |old: Launch| old.with_startup(true).with_page(vector).into();
-                let first = |old| Some(Launch::from(old)).filter(|old| !old.startup()).map(start);
-                _ = self.launch.fetch_update(SeqCst, SeqCst, first);
+                let start = |old: InitSipi| old.with_startup(true).with_page(vector).into();
+                let first = |old| Some(InitSipi::from(old)).filter(|old| !old.startup()).map(start);
+                _ = self.init_sipi.fetch_update(SeqCst, SeqCst, first);
             }
             // The machine has no SMM and no PIC.
             _ => return,
         }
-        self.has_mail.store(true, SeqCst);
+        self.outstanding.store(true, SeqCst);
         if let Some(owner) = self.owner.get() {
             owner.unpark();
         }

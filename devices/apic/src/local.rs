@@ -63,7 +63,7 @@ impl LocalApic {
     /// The APIC with this `id` on `bus`. Its timer ticks once in `crystal_ratio` TSC ticks, and
     /// whoever sends it an interrupt unparks `owner`.
     pub fn new(bus: &ApicBus, id: u8, crystal_ratio: u32, owner: Thread) -> Self {
-        bus.mailbox(id).set_owner(owner);
+        bus.posted(id).set_owner(owner);
         let (base, phase) = Self::at_power_on(id);
         Self {
             bus: bus.clone(),
@@ -79,7 +79,7 @@ impl LocalApic {
 
     /// Returns to its state at power-on, and drops whatever has been sent to it.
     pub fn power_cycle(&mut self) {
-        self.bus.mailbox(self.id).take();
+        self.bus.posted(self.id).take();
         (self.base, self.phase) = Self::at_power_on(self.id);
         self.nmi = false;
         self.reset();
@@ -93,7 +93,7 @@ impl LocalApic {
     /// Whether the processor may run.
     #[inline]
     pub fn phase(&mut self) -> Phase {
-        self.collect_mail();
+        self.sync_posted();
         self.phase
     }
 
@@ -102,16 +102,16 @@ impl LocalApic {
         self.phase = Phase::Running;
     }
 
-    /// Whether something has been sent that no other method has looked at yet.
+    /// Whether something has been posted that the APIC has not accepted yet.
     #[inline]
     pub fn has_mail(&self) -> bool {
-        self.bus.mailbox(self.id).has_mail()
+        self.bus.posted(self.id).is_outstanding()
     }
 
     /// Takes a pending NMI.
     #[inline]
     pub fn take_nmi(&mut self) -> bool {
-        self.collect_mail();
+        self.sync_posted();
         std::mem::take(&mut self.nmi)
     }
 
@@ -122,11 +122,11 @@ impl LocalApic {
         let vector = self.next?;
         self.registers.requests.remove(vector);
         self.registers.in_service.insert(vector);
-        self.arbitrate();
+        self.update_next();
         Some(vector)
     }
 
-    /// Whether an NMI is pending, [mail](Self::has_mail) aside.
+    /// Whether an NMI is pending, apart from any that is [only posted](Self::has_mail).
     pub fn has_nmi(&self) -> bool {
         self.nmi
     }
@@ -161,12 +161,12 @@ impl LocalApic {
     /// Takes a MOV to CR8.
     pub fn set_cr8(&mut self, value: u8) {
         self.registers.task_priority = value << 4;
-        self.arbitrate();
+        self.update_next();
     }
 
     #[inline]
     fn poll(&mut self, now: impl FnOnce() -> u64) {
-        self.collect_mail();
+        self.sync_posted();
         if let Some(expiry) = self.timer.expiry() {
             let now = now();
             if now >= expiry {
@@ -183,24 +183,24 @@ impl LocalApic {
     }
 
     #[inline]
-    fn collect_mail(&mut self) {
+    fn sync_posted(&mut self) {
         if self.has_mail() {
-            self.open_mail();
+            self.accept_posted();
         }
     }
 
     #[cold]
-    fn open_mail(&mut self) {
-        let mail = self.bus.mailbox(self.id).take();
-        if mail.launch.init() {
+    fn accept_posted(&mut self) {
+        let pending = self.bus.posted(self.id).take();
+        if pending.init_sipi.init() {
             self.reset();
             (self.nmi, self.phase) = (false, Phase::Waiting);
         }
-        self.nmi |= mail.nmi && self.base.enabled() && self.phase == Phase::Running;
-        if mail.launch.startup() && self.phase == Phase::Waiting {
-            self.phase = Phase::StartingAt(mail.launch.page());
+        self.nmi |= pending.nmi && self.base.enabled() && self.phase == Phase::Running;
+        if pending.init_sipi.startup() && self.phase == Phase::Waiting {
+            self.phase = Phase::StartingAt(pending.init_sipi.page());
         }
-        let mut vectors = Vectors::from(mail.vectors);
+        let mut vectors = Vectors::from(pending.vectors);
         while let Some(vector) = vectors.pop_highest() {
             self.request(vector);
         }
@@ -226,7 +226,7 @@ impl LocalApic {
             return self.raise_error();
         }
         self.registers.requests.insert(vector);
-        self.arbitrate();
+        self.update_next();
     }
 
     fn raise_error(&mut self) {
@@ -241,7 +241,7 @@ impl LocalApic {
         self.registers.task_priority.max(in_service & 0xF0)
     }
 
-    fn arbitrate(&mut self) {
+    fn update_next(&mut self) {
         let class = self.processor_priority() >> 4;
         self.next = self.registers.requests.highest().filter(|vector| vector >> 4 > class);
     }

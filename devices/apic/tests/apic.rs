@@ -35,7 +35,7 @@ fn x2apic(bus: &ApicBus, id: u8) -> LocalApic {
     apic
 }
 
-fn lone_x2apic(writes: &[(u32, u64)]) -> LocalApic {
+fn single_x2apic(writes: &[(u32, u64)]) -> LocalApic {
     let mut apic = x2apic(&ApicBus::new(1), 0);
     write(&mut apic, writes);
     apic
@@ -56,7 +56,7 @@ fn serve(apic: &mut LocalApic, now: u64) -> Option<u8> {
 
 #[test]
 fn only_a_higher_class_interrupts_a_handler() {
-    let mut apic = lone_x2apic(&[(SELF_IPI, 0x31), (SELF_IPI, 0x42)]);
+    let mut apic = single_x2apic(&[(SELF_IPI, 0x31), (SELF_IPI, 0x42)]);
     assert_eq!(apic.take_interrupt(|| 0), Some(0x42));
     assert_eq!(apic.read_msr(PPR, 0), Ok(0x40));
     assert_eq!([0x812, 0x821].map(|index| apic.read_msr(index, 0)), [Ok(1 << 2), Ok(1 << 0x11)]);
@@ -71,7 +71,7 @@ fn only_a_higher_class_interrupts_a_handler() {
 
 #[test]
 fn the_task_priority_is_cr8_and_holds_interrupts_back() {
-    let mut apic = lone_x2apic(&[(TPR, 0x45), (SELF_IPI, 0x4F)]);
+    let mut apic = single_x2apic(&[(TPR, 0x45), (SELF_IPI, 0x4F)]);
     assert_eq!((apic.cr8(), apic.has_interrupt(0)), (4, false));
     apic.set_cr8(3);
     assert_eq!((apic.read_msr(TPR, 0), serve(&mut apic, 0)), (Ok(0x30), Some(0x4F)));
@@ -81,7 +81,7 @@ fn the_task_priority_is_cr8_and_holds_interrupts_back() {
 fn a_one_shot_timer_counts_down_at_every_divisor() {
     for (divide, divisor) in [(0, 2), (1, 4), (2, 8), (3, 16), (8, 32), (9, 64), (10, 128), (11, 1)]
     {
-        let mut apic = lone_x2apic(&[(LVT_TIMER, 0x20), (DIVIDE, divide), (INITIAL_COUNT, 10)]);
+        let mut apic = single_x2apic(&[(LVT_TIMER, 0x20), (DIVIDE, divide), (INITIAL_COUNT, 10)]);
         let tick = divisor * u64::from(CRYSTAL_RATIO);
         assert_eq!(apic.read_msr(CURRENT_COUNT, 3 * tick), Ok(7));
         let taken = [10 * tick - 1, 10 * tick, 99 * tick].map(|now| serve(&mut apic, now));
@@ -92,14 +92,14 @@ fn a_one_shot_timer_counts_down_at_every_divisor() {
 
 #[test]
 fn a_periodic_timer_keeps_its_phase_when_served_late() {
-    let mut apic = lone_x2apic(&[(LVT_TIMER, 0x2_0020), (DIVIDE, 11), (INITIAL_COUNT, 10)]);
+    let mut apic = single_x2apic(&[(LVT_TIMER, 0x2_0020), (DIVIDE, 11), (INITIAL_COUNT, 10)]);
     assert_eq!([serve(&mut apic, 3500), serve(&mut apic, 3500)], [Some(0x20), None]);
     assert_eq!(apic.next_timer(), Some(4000));
 }
 
 #[test]
 fn a_deadline_fires_once_and_only_in_its_mode() {
-    let mut apic = lone_x2apic(&[(LVT_TIMER, 0x20), (DEADLINE, 500)]);
+    let mut apic = single_x2apic(&[(LVT_TIMER, 0x20), (DEADLINE, 500)]);
     assert_eq!(apic.next_timer(), None);
 
     write(&mut apic, &[(LVT_TIMER, 0x4_0020), (DEADLINE, 500), (INITIAL_COUNT, 1)]);
@@ -112,7 +112,7 @@ fn a_deadline_fires_once_and_only_in_its_mode() {
 
 #[test]
 fn a_pmi_masks_its_own_entry() {
-    let mut apic = lone_x2apic(&[(LVT_PMI, 0x400)]);
+    let mut apic = single_x2apic(&[(LVT_PMI, 0x400)]);
     apic.raise_pmi();
     assert_eq!((apic.take_nmi(), apic.read_msr(LVT_PMI, 0)), (true, Ok(MASKED | 0x400)));
     apic.raise_pmi();
@@ -124,7 +124,7 @@ fn a_pmi_masks_its_own_entry() {
 
 #[test]
 fn a_software_disabled_apic_masks_its_entries_and_takes_only_nmis() {
-    let mut apic = lone_x2apic(&[(LVT_TIMER, 0x20), (SPURIOUS, 0xFF), (LVT_PMI, 0x400)]);
+    let mut apic = single_x2apic(&[(LVT_TIMER, 0x20), (SPURIOUS, 0xFF), (LVT_PMI, 0x400)]);
     assert_eq!(apic.read_msr(LVT_TIMER, 0), Ok(MASKED | 0x20));
     assert_eq!(apic.read_msr(LVT_PMI, 0), Ok(MASKED | 0x400));
     write(&mut apic, &[(SELF_IPI, 0x40), (ICR, 0x400)]);
@@ -133,7 +133,7 @@ fn a_software_disabled_apic_masks_its_entries_and_takes_only_nmis() {
 
 #[test]
 fn an_illegal_vector_is_an_error() {
-    let mut apic = lone_x2apic(&[(0x837, 0xFE), (ICR, 0x4_0005)]);
+    let mut apic = single_x2apic(&[(0x837, 0xFE), (ICR, 0x4_0005)]);
     assert_eq!((apic.read_msr(ESR, 0), serve(&mut apic, 0)), (Ok(0), Some(0xFE)));
     write(&mut apic, &[(ESR, 0)]);
     assert_eq!(apic.read_msr(ESR, 0), Ok(0x60));
@@ -142,7 +142,7 @@ fn an_illegal_vector_is_an_error() {
 #[test]
 fn x2apic_accesses_that_fault() {
     assert_eq!(xapic(&ApicBus::new(1), 0).read_msr(TPR, 0), Err(GeneralProtection));
-    let mut apic = lone_x2apic(&[]);
+    let mut apic = single_x2apic(&[]);
     assert!(!apic.has_address(0xFEE0_0000));
     for index in [0x800, EOI, 0x80E, 0x831, SELF_IPI, 0x8FF] {
         assert_eq!(apic.read_msr(index, 0), Err(GeneralProtection), "{index:#x}");
@@ -282,8 +282,9 @@ fn a_snapshot_keeps_interrupts_and_timers_under_way() {
         ([(LVT_TIMER, 0x4_0040), (DEADLINE, 9000)], 9000),
         ([(LVT_TIMER, 0x40), (INITIAL_COUNT, 10)], 2000),
     ] {
-        let mut old =
-            lone_x2apic(&[&timer[..], &[(TPR, 0x20), (SELF_IPI, 0xE0), (SELF_IPI, 0x30)]].concat());
+        let mut old = single_x2apic(
+            &[&timer[..], &[(TPR, 0x20), (SELF_IPI, 0xE0), (SELF_IPI, 0x30)]].concat(),
+        );
         assert_eq!(old.take_interrupt(|| 0), Some(0xE0));
         let snapshot = old.save(1000);
         let mut new = LocalApic::new(&ApicBus::new(1), 0, CRYSTAL_RATIO, thread::current());

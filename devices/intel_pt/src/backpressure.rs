@@ -1,5 +1,5 @@
-//! What hardware cannot do: slows the traced code while its ring is nearly full, so that the
-//! guest's reader catches up.
+//! Slows the traced code while its ring is nearly full, so that the guest's reader catches up.
+//! Hardware has no such thing.
 //!
 //! The ring's last quarter before its STOP is the *reserve*. It is written in steps, and each is
 //! followed by a longer pause than the last. Since every pause is followed by a step, a reader that
@@ -22,7 +22,7 @@ const KERNEL_DISCOUNT: u32 = 8;
 /// In a whole reserve. When the kernel is traced, each one uses some of it up.
 const EARLY_PMIS: u64 = 32;
 
-/// What a walk along the ToPA tables has found, from the place of the next byte on.
+/// What a walk along the ToPA tables has found, from the position of the next byte on.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ring {
     /// The bytes in all its regions, or in as many as were walked.
@@ -41,7 +41,7 @@ pub(crate) struct Backpressure {
     /// Where the tables are to be walked again, because the STOP may lie beyond the last walk.
     walk_at: u64,
     /// Where the driver last had a chance to move the STOP.
-    last_chance: u64,
+    last_driver_update: u64,
     /// Where the last pause ended, and the last one in user mode.
     last_pause: u64,
     last_user_pause: u64,
@@ -52,7 +52,7 @@ impl Backpressure {
     pub const NONE: Self = Self {
         stop: None,
         walk_at: u64::MAX,
-        last_chance: 0,
+        last_driver_update: 0,
         last_pause: 0,
         last_user_pause: 0,
         in_user_mode: false,
@@ -64,7 +64,7 @@ impl Backpressure {
         self.stop = room.map(|room| (position + room, ring.size / 4));
         let is_unknown = ring.has_more && ring.room.is_none();
         self.walk_at = if is_unknown { position + ring.size / 2 } else { u64::MAX };
-        self.last_chance = position;
+        self.last_driver_update = position;
     }
 
     pub fn needs_walk(&self, position: u64) -> bool {
@@ -103,10 +103,10 @@ impl Backpressure {
         }
         let is_due = self.stop.is_some_and(|(stop, reserve)| {
             stop.saturating_sub(position) <= reserve
-                && position - self.last_chance >= reserve / EARLY_PMIS
+                && position - self.last_driver_update >= reserve / EARLY_PMIS
         });
         if is_due {
-            self.last_chance = position;
+            self.last_driver_update = position;
         }
         is_due
     }

@@ -1,8 +1,8 @@
-//! What hardware does seldom, and the unit does on request.
+//! Fault injection: what hardware seldom does, the unit does on request.
 
 use flow::ledger::Cause;
 use flow::{Batch, Event, TraceContext};
-use pt::packet::{Variation, Varier};
+use pt::packet::{Mutation, Mutator};
 
 use crate::schedule::{Schedule, ScheduleState};
 
@@ -53,12 +53,12 @@ impl Fault {
         Self::NAMES.iter().find(|it| is_same_kind(&it.1)).map_or("", |it| it.0)
     }
 
-    /// Whether its occasions are places in the trace, which [`Schedule::every`] spaces out.
+    /// Whether its opportunities are positions in the trace, which [`Schedule::every`] spaces out.
     pub fn is_in_trace(self) -> bool {
         !matches!(self, Self::PmiDelay(_) | Self::PmiDrop | Self::MsrReset | Self::LongTnt)
     }
 
-    fn varies_packets(self) -> bool {
+    fn mutates_packets(self) -> bool {
         matches!(self, Self::LongTnt | Self::Padding | Self::Cbr)
     }
 }
@@ -67,13 +67,13 @@ impl Fault {
 #[derive(Debug)]
 pub(crate) struct Faults {
     planned: Vec<(Fault, ScheduleState)>,
-    varier: Option<Varier>,
+    mutator: Option<Mutator>,
     /// The position at which a delayed PMI is due.
     delayed_pmi: Option<u64>,
     /// Where the last batch ended.
-    pub place: TraceContext,
+    pub context: TraceContext,
     /// What has happened since this was last emptied. Rare packets are not listed.
-    pub happened: Vec<Fault>,
+    pub injected: Vec<Fault>,
 }
 
 impl Faults {
@@ -85,49 +85,49 @@ impl Faults {
             .map(|&(it, when)| (it, ScheduleState::new(when, seeds.u64(..))))
             .collect();
         let long_tnt = faults.iter().any(|it| it.0 == Fault::LongTnt);
-        let varies = faults.iter().any(|it| it.0.varies_packets());
-        let varier = varies.then(|| Varier::new(long_tnt, core_bus_ratio));
+        let mutates = faults.iter().any(|it| it.0.mutates_packets());
+        let mutator = mutates.then(|| Mutator::new(long_tnt, core_bus_ratio));
         Self {
             planned,
-            varier,
+            mutator,
             delayed_pmi: None,
-            place: TraceContext::flat(0, 0),
-            happened: Vec::new(),
+            context: TraceContext::flat(0, 0),
+            injected: Vec::new(),
         }
     }
 
     /// Whether `fault` happens now.
-    pub fn strikes(&mut self, fault: Fault, position: u64) -> bool {
+    pub fn fires(&mut self, fault: Fault, position: u64) -> bool {
         let mut own = self.planned.iter_mut().filter(|it| it.0 == fault);
-        let strikes = own.any(|(_, schedule_state)| {
-            if fault.is_in_trace() {
-                schedule_state.take_at(position)
-            } else {
-                schedule_state.take()
-            }
-        });
-        self.happened.extend(strikes.then_some(fault));
-        strikes
+        let fires =
+            own.any(
+                |(_, state)| {
+                    if fault.is_in_trace() { state.take_at(position) } else { state.take() }
+                },
+            );
+        self.injected.extend(fires.then_some(fault));
+        fires
     }
 
     /// The bytes until a batch should end, so that the next fault is on time.
     pub fn room(&self, position: u64) -> u64 {
-        let abrupt = self.planned.iter().filter(|it| it.0.is_in_trace() && !it.0.varies_packets());
-        let next = abrupt.map(|it| it.1.next_occasion()).chain(self.delayed_pmi).min();
+        let disruptive =
+            self.planned.iter().filter(|it| it.0.is_in_trace() && !it.0.mutates_packets());
+        let next = disruptive.map(|it| it.1.next_opportunity()).chain(self.delayed_pmi).min();
         next.map_or(u64::MAX, |next| next.saturating_sub(position))
     }
 
     /// `batch`, or else a gap. Only one that `is_traced` has anything to lose.
     pub fn overflow<'a>(&mut self, batch: Batch<'a>, is_traced: bool, position: u64) -> Batch<'a> {
-        self.place = match (batch.end, batch.end.destination()) {
+        self.context = match (batch.end, batch.end.destination()) {
             (_, Some(&to)) => to,
-            (Event::At(ip), _) => TraceContext { ip, ..self.place },
+            (Event::At(ip), _) => TraceContext { ip, ..self.context },
             _ => return batch,
         };
-        if is_traced && !batch.branches.is_empty() && self.strikes(Fault::Overflow, position) {
+        if is_traced && !batch.branches.is_empty() && self.fires(Fault::Overflow, position) {
             Batch {
                 branches: &[],
-                end: Event::Gap { cause: Cause::Injected, to: self.place },
+                end: Event::Gap { cause: Cause::Injected, to: self.context },
                 ..batch
             }
         } else {
@@ -135,16 +135,16 @@ impl Faults {
         }
     }
 
-    pub fn vary<'a>(&'a mut self, packets: &'a [u8], position: u64) -> &'a [u8] {
-        let Some(varier) = &mut self.varier else { return packets };
-        varier.vary(packets, |offset, takes_speed| {
+    pub fn mutate<'a>(&'a mut self, packets: &'a [u8], position: u64) -> &'a [u8] {
+        let Some(mutator) = &mut self.mutator else { return packets };
+        mutator.mutate(packets, |offset, takes_speed| {
             let position = position + offset as u64;
-            self.planned.iter_mut().find_map(|(fault, schedule_state)| match fault {
-                Fault::Padding if schedule_state.take_at(position) => {
-                    Some(Variation::Padding(schedule_state.random.u8(1..16)))
+            self.planned.iter_mut().find_map(|(fault, state)| match fault {
+                Fault::Padding if state.take_at(position) => {
+                    Some(Mutation::Padding(state.random.u8(1..16)))
                 }
-                Fault::Cbr if takes_speed && schedule_state.take_at(position) => {
-                    Some(Variation::Speed(schedule_state.random.u8(64..)))
+                Fault::Cbr if takes_speed && state.take_at(position) => {
+                    Some(Mutation::Speed(state.random.u8(64..)))
                 }
                 _ => None,
             })
@@ -153,17 +153,17 @@ impl Faults {
 
     /// Whether a PMI is to be raised now, given whether one has fallen due.
     pub fn pmi(&mut self, is_due: bool, is_tracing: bool, position: u64) -> bool {
-        if is_due && !self.strikes(Fault::PmiDrop, position) && self.delayed_pmi.is_none() {
-            let delay = self.planned.iter_mut().find_map(|(fault, schedule_state)| match *fault {
-                Fault::PmiDelay(bytes) if schedule_state.take() => {
-                    Some(bytes.unwrap_or_else(|| schedule_state.random.u64(..=LONGEST_DELAY)))
+        if is_due && !self.fires(Fault::PmiDrop, position) && self.delayed_pmi.is_none() {
+            let delay = self.planned.iter_mut().find_map(|(fault, state)| match *fault {
+                Fault::PmiDelay(bytes) if state.take() => {
+                    Some(bytes.unwrap_or_else(|| state.random.u64(..=LONGEST_DELAY)))
                 }
                 _ => None,
             });
-            self.happened.extend(delay.map(|bytes| Fault::PmiDelay(Some(bytes))));
+            self.injected.extend(delay.map(|bytes| Fault::PmiDelay(Some(bytes))));
             self.delayed_pmi = Some(position.saturating_add(delay.unwrap_or(0)));
         }
         self.delayed_pmi.take_if(|due| position >= *due || !is_tracing).is_some()
-            || is_tracing && self.strikes(Fault::PmiSpurious, position)
+            || is_tracing && self.fires(Fault::PmiSpurious, position)
     }
 }

@@ -92,7 +92,7 @@ impl Features {
     }
 
     /// Whether `control` asks only for what is offered.
-    pub(crate) fn offer(self, control: Control) -> bool {
+    pub(crate) fn supports(self, control: Control) -> bool {
         let Self { packets, output, ranges, periods } = self;
         let allowed = Control::new()
             .with_trace(control.topa() || output.single_range())

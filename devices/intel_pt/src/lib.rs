@@ -75,7 +75,7 @@
 mod backpressure;
 mod faults;
 mod features;
-mod notice;
+mod log;
 mod output;
 mod perfmon;
 mod schedule;
@@ -84,8 +84,9 @@ mod unit;
 
 pub use faults::Fault;
 pub use features::Features;
-pub use notice::{Notice, REGISTERS, register_name};
+pub use log::Notice;
 pub use perfmon::Perfmon;
 pub use pt::encoder::Clock;
 pub use schedule::{Schedule, ScheduleState};
+pub use spec::{REGISTERS, register_name};
 pub use unit::{IntelPt, Request, owns_msr};

@@ -8,7 +8,7 @@ use crate::backpressure::Ring;
 use crate::spec::{MaskPointers, TopaEntry};
 
 /// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
-const HORIZON: u64 = 64 << 10;
+const LOOKAHEAD: u64 = 64 << 10;
 
 /// A unit with one entry to a table stops at the end of each region, so it sends its PMI this far
 /// ahead. Linux skips a rest of at most this size.
@@ -17,15 +17,15 @@ const PMI_MARGIN: u64 = 512;
 /// How many entries one walk along a ring reads.
 const WALK_LIMIT: usize = 256;
 
-/// Smaller regions would lose too much to [`Output::leave_first_page`].
+/// Smaller regions would lose too much to [`Output::pad_first_page`].
 const MIN_PADDED_REGION: u64 = 32 << 10;
 
 const MISALIGNED: &str = "a region is not aligned to its size";
 const NOT_IN_RAM: &str = "a region is not in RAM";
 
-/// Why output has ceased.
+/// Why output has stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Halt {
+pub(crate) enum OutputStop {
     /// A region with STOP is full.
     Stopped,
     /// The registers or the tables are malformed, or name something other than RAM.
@@ -43,7 +43,7 @@ pub(crate) struct Pointers {
 
 impl Pointers {
     /// Reads the entry pointed at. An END is followed at once, so the guest never sees its index.
-    fn topa_entry(&mut self, memory: &impl GuestMemory) -> Result<TopaEntry, Halt> {
+    fn topa_entry(&mut self, memory: &impl GuestMemory) -> Result<TopaEntry, OutputStop> {
         // This runs at most twice, as an END leads to entry 0, which must not be another.
         loop {
             let index = self.mask.mask_or_index();
@@ -53,7 +53,7 @@ impl Pointers {
             )?;
             let address = GuestAddress(self.base + u64::from(index) * size_of::<u64>() as u64);
             let entry =
-                memory.read_obj(address).map_err(|_| Halt::Error("the table is not in RAM"));
+                memory.read_obj(address).map_err(|_| OutputStop::Error("the table is not in RAM"));
             let entry = TopaEntry::from_bits(entry?);
             require(!entry.has_reserved_bits(), "an entry has reserved bits")?;
             if !entry.end() {
@@ -70,7 +70,7 @@ impl Pointers {
     /// The bytes in the regions after this one, up to the end of the first with INT or STOP.
     fn room_after(mut self, memory: &impl GuestMemory) -> u64 {
         let mut room = 0;
-        while room < HORIZON {
+        while room < LOOKAHEAD {
             self.mask = self.mask.next_entry();
             let Ok(entry) = self.topa_entry(memory) else { break };
             room += entry.size();
@@ -82,8 +82,8 @@ impl Pointers {
     }
 }
 
-fn require(condition: bool, otherwise: &'static str) -> Result<(), Halt> {
-    condition.then_some(()).ok_or(Halt::Error(otherwise))
+fn require(condition: bool, otherwise: &'static str) -> Result<(), OutputStop> {
+    condition.then_some(()).ok_or(OutputStop::Error(otherwise))
 }
 
 /// The stretch of RAM that is being filled.
@@ -106,8 +106,8 @@ pub(crate) struct Output<M> {
     pub pmi_due: bool,
     /// The number of bytes since the unit was made.
     pub written: u64,
-    /// What a watcher has yet to take, if there is one.
-    pub notices: Option<Vec<Notice>>,
+    /// The entries that have not been taken, if the log is on.
+    pub log: Option<Vec<Notice>>,
     memory: M,
     multiple_entries: bool,
     topa: bool,
@@ -117,34 +117,34 @@ pub(crate) struct Output<M> {
 impl<M: GuestMemory> Output<M> {
     pub fn new(memory: M, multiple_entries: bool) -> Self {
         let (pointers, region) = Default::default();
-        let (pmi_due, written, notices, topa) = Default::default();
-        Self { pointers, pmi_due, written, notices, memory, multiple_entries, topa, region }
+        let (pmi_due, written, log, topa) = Default::default();
+        Self { pointers, pmi_due, written, log, memory, multiple_entries, topa, region }
     }
 
-    pub fn note(&mut self, notice: Notice) {
-        self.notices.iter_mut().for_each(|notices| notices.push(notice));
+    pub fn log(&mut self, entry: Notice) {
+        self.log.iter_mut().for_each(|log| log.push(entry));
     }
 
     /// Finds the region anew: drivers edit the tables whenever tracing is off.
-    pub fn open(&mut self, topa: bool) -> Result<(), Halt> {
+    pub fn open(&mut self, topa: bool) -> Result<(), OutputStop> {
         self.topa = topa;
         let region = if topa { self.topa_region() } else { self.single_range() };
         if self.pointers.base < x86::PAGE_SIZE || region.is_ok_and(|it| it.address < x86::PAGE_SIZE)
         {
-            self.note(Notice::PageZero);
+            self.log(Notice::PageZero);
         }
         self.region = region?;
         let Region { address, size, interrupt, stop, early_pmi, .. } = self.region;
         let entry = topa.then_some((self.pointers.base, self.pointers.mask.mask_or_index()));
         let (offset, interrupt) = (self.offset(), interrupt || early_pmi.is_some());
-        self.note(Notice::Region { entry, address, size, offset, interrupt, stop });
+        self.log(Notice::Region { entry, address, size, offset, interrupt, stop });
         require(offset < size, "the offset lies beyond its region")?;
         let is_ram =
             self.memory.check_range(GuestAddress(address), size as usize, Permissions::Write);
         require(is_ram, NOT_IN_RAM)
     }
 
-    fn topa_region(&mut self) -> Result<Region, Halt> {
+    fn topa_region(&mut self) -> Result<Region, OutputStop> {
         let entry = self.pointers.topa_entry(&self.memory)?;
         let (interrupt, stop) = (entry.interrupt(), entry.stop());
         let room_after = if interrupt || stop { 0 } else { self.pointers.room_after(&self.memory) };
@@ -160,7 +160,7 @@ impl<M: GuestMemory> Output<M> {
     }
 
     /// The entry must be the table's first, and the second an END that leads back to it.
-    fn require_single_entry(&self) -> Result<(), Halt> {
+    fn require_single_entry(&self) -> Result<(), OutputStop> {
         let second = self.memory.read_obj(GuestAddress(self.pointers.base + 8));
         let leads_back = |entry: TopaEntry| entry.end() && entry.address() == self.pointers.base;
         let is_single = self.pointers.mask.mask_or_index() == 0
@@ -168,16 +168,16 @@ impl<M: GuestMemory> Output<M> {
         require(is_single, "this processor takes one entry to a table, and an END back to it")
     }
 
-    fn single_range(&self) -> Result<Region, Halt> {
+    fn single_range(&self) -> Result<Region, OutputStop> {
         let (address, size) =
             (self.pointers.base, self.pointers.mask.with_offset(0).into_bits() + 1);
         require(size.is_power_of_two(), "the mask of the single range has holes")?;
         require(address.is_multiple_of(size), MISALIGNED)?;
-        Ok(Region { address, size, room_after: HORIZON, ..Region::default() })
+        Ok(Region { address, size, room_after: LOOKAHEAD, ..Region::default() })
     }
 
     /// Points the registers at a new table, whose one region is the page after it.
-    pub fn lay_out_ring(&mut self, table: u64) {
+    pub fn write_one_page_table(&mut self, table: u64) {
         let own = TopaEntry::new().with_page(table / x86::PAGE_SIZE);
         let entries = [own.with_page(own.page() + 1), own.with_end(true)].map(TopaEntry::into_bits);
         // If this is not RAM, enabling says so.
@@ -186,9 +186,9 @@ impl<M: GuestMemory> Output<M> {
     }
 
     /// Whether the tables are too short to take trace that comes in bursts before they stop.
-    pub fn is_cramped(&self) -> bool {
+    pub fn needs_prompt_pmis(&self) -> bool {
         let (mut pointers, mut size, mut stops, mut first) = (self.pointers, 0, false, None);
-        while size < HORIZON {
+        while size < LOOKAHEAD {
             let Ok(entry) = pointers.topa_entry(&self.memory) else { break };
             if first == Some(entry.address()) {
                 break;
@@ -197,19 +197,19 @@ impl<M: GuestMemory> Output<M> {
             (size, stops) = (size + entry.size(), stops || entry.stop());
             pointers.mask = pointers.mask.next_entry();
         }
-        !self.multiple_entries || stops && size < HORIZON
+        !self.multiple_entries || stops && size < LOOKAHEAD
     }
 
     /// Walks the tables from the open region on. A unit with one entry to a table shows no ring.
     pub fn ring(&self) -> Ring {
         let (mut pointers, mut ring, mut stop) = (self.pointers, Ring::default(), None);
-        let place = |it: Pointers| (it.base, it.mask.mask_or_index());
+        let entry_of = |it: Pointers| (it.base, it.mask.mask_or_index());
         for index in 0..WALK_LIMIT {
             let entry = pointers.topa_entry(&self.memory);
             let (Ok(entry), true) = (entry, self.topa && self.multiple_entries) else {
                 return Ring::default();
             };
-            ring.has_more = index == 0 || place(pointers) != place(self.pointers);
+            ring.has_more = index == 0 || entry_of(pointers) != entry_of(self.pointers);
             if !ring.has_more {
                 break;
             }
@@ -225,7 +225,7 @@ impl<M: GuestMemory> Output<M> {
     ///
     /// A reader's tail is a place where a trace ended. Linux counts whole pages from the head to the
     /// tail, so with a tail in a first page it can put the STOP behind the head, and overwrite unread trace.
-    pub fn leave_first_page(&mut self) -> Result<(), Halt> {
+    pub fn pad_first_page(&mut self) -> Result<(), OutputStop> {
         const PADDING: [u8; x86::PAGE_SIZE as usize] = [packet::PAD; _];
         match PADDING.get(self.offset() as usize..) {
             Some(rest) if self.offset() != 0 && self.region.size >= MIN_PADDED_REGION => {
@@ -246,7 +246,7 @@ impl<M: GuestMemory> Output<M> {
     }
 
     /// Appends the bytes of one call to the encoder.
-    pub fn write(&mut self, packets: &[u8]) -> Result<(), Halt> {
+    pub fn write(&mut self, packets: &[u8]) -> Result<(), OutputStop> {
         let mut done = 0;
         while done < packets.len() {
             let space = (self.region.size - self.offset()) as usize;
@@ -256,7 +256,7 @@ impl<M: GuestMemory> Output<M> {
             // Padding takes the place of a cut packet, so that all before a stop decodes.
             let end = done + space;
             let whole = if self.region.stop {
-                packet::whole_prefix(&packets[..end]).max(done)
+                packet::decodable_prefix(&packets[..end]).max(done)
             } else {
                 end
             };
@@ -268,10 +268,10 @@ impl<M: GuestMemory> Output<M> {
         Ok(())
     }
 
-    fn copy(&mut self, bytes: &[u8]) -> Result<(), Halt> {
+    fn copy(&mut self, bytes: &[u8]) -> Result<(), OutputStop> {
         let offset = self.offset();
         let address = GuestAddress(self.region.address + offset);
-        self.memory.write_slice(bytes, address).map_err(|_| Halt::Error(NOT_IN_RAM))?;
+        self.memory.write_slice(bytes, address).map_err(|_| OutputStop::Error(NOT_IN_RAM))?;
         let end = offset + bytes.len() as u64;
         self.pointers.mask.set_offset(end as u32);
         self.written += bytes.len() as u64;
@@ -279,11 +279,11 @@ impl<M: GuestMemory> Output<M> {
         Ok(())
     }
 
-    fn leave_region(&mut self) -> Result<(), Halt> {
+    fn leave_region(&mut self) -> Result<(), OutputStop> {
         self.pmi_due |= self.region.interrupt;
         if self.region.stop {
             // The offset stays at the region's size, by which drivers know that trace was lost.
-            return Err(Halt::Stopped);
+            return Err(OutputStop::Stopped);
         }
         if self.topa {
             self.pointers.mask = self.pointers.mask.next_entry();

@@ -160,7 +160,7 @@ impl<M: GuestMemory> Perfmon<M> {
         self.host_source
     }
 
-    /// For a WRMSR `at` some place that sets TraceEn: whether the host's PT can give that trace.
+    /// For a WRMSR that sets TraceEn, in the context `at`: whether the host's PT can give that trace.
     pub fn host_can_serve(&self, index: u32, value: u64, at: TraceContext) -> Option<bool> {
         Some(self.suits_host(self.pt.as_ref()?.request(index, value)?, at))
     }

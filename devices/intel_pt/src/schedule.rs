@@ -1,8 +1,8 @@
-//! When a fault happens.
+//! When an injected fault happens.
 
 use fastrand::Rng;
 
-/// Which of its occasions a fault takes.
+/// Which of its opportunities a fault takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Schedule {
     /// So many pass first.
@@ -11,7 +11,7 @@ pub struct Schedule {
     pub chance: f64,
     /// No more than so many are taken.
     pub count: u64,
-    /// For a fault that can happen anywhere in a trace: the mean bytes between two occasions.
+    /// For a fault that can happen anywhere in a trace: the mean bytes between two opportunities.
     pub every: u64,
 }
 
@@ -26,19 +26,19 @@ impl Default for Schedule {
 pub struct ScheduleState {
     left: Schedule,
     pub(crate) random: Rng,
-    /// The position in the trace of the next occasion.
+    /// The position in the trace of the next opportunity.
     next: u64,
 }
 
 impl ScheduleState {
     /// At the start of `schedule`.
     pub fn new(schedule: Schedule, seed: u64) -> Self {
-        let mut schedule_state = Self { left: schedule, random: Rng::with_seed(seed), next: 0 };
-        schedule_state.advance();
-        schedule_state
+        let mut state = Self { left: schedule, random: Rng::with_seed(seed), next: 0 };
+        state.advance();
+        state
     }
 
-    /// Says whether to take an occasion.
+    /// Says whether to take an opportunity.
     pub fn take(&mut self) -> bool {
         if self.left.skip > 0 {
             self.left.skip -= 1;
@@ -58,7 +58,7 @@ impl ScheduleState {
         is_due && self.take()
     }
 
-    pub(crate) fn next_occasion(&self) -> u64 {
+    pub(crate) fn next_opportunity(&self) -> u64 {
         self.next
     }
 

@@ -13,6 +13,28 @@ pub mod msr {
     pub const ADDR3_B: u32 = 0x587;
 }
 
+/// The unit's MSRs, by their names in the SDM less "IA32_".
+pub const REGISTERS: [(&str, u32); 13] = [
+    ("RTIT_CTL", msr::CTL),
+    ("RTIT_STATUS", msr::STATUS),
+    ("RTIT_OUTPUT_BASE", msr::OUTPUT_BASE),
+    ("RTIT_OUTPUT_MASK_PTRS", msr::OUTPUT_MASK_PTRS),
+    ("RTIT_CR3_MATCH", msr::CR3_MATCH),
+    ("RTIT_ADDR0_A", msr::ADDR0_A),
+    ("RTIT_ADDR0_B", msr::ADDR0_A + 1),
+    ("RTIT_ADDR1_A", msr::ADDR0_A + 2),
+    ("RTIT_ADDR1_B", msr::ADDR0_A + 3),
+    ("RTIT_ADDR2_A", msr::ADDR0_A + 4),
+    ("RTIT_ADDR2_B", msr::ADDR0_A + 5),
+    ("RTIT_ADDR3_A", msr::ADDR0_A + 6),
+    ("RTIT_ADDR3_B", msr::ADDR3_B),
+];
+
+/// The name of one of the unit's MSRs.
+pub fn register_name(index: u32) -> &'static str {
+    REGISTERS.iter().find(|it| it.1 == index).map_or("an unknown MSR", |it| it.0)
+}
+
 /// IA32_RTIT_CTL.
 #[bitfield(u64)]
 #[derive(PartialEq, Eq)]

@@ -1,11 +1,11 @@
 //! What each event means on a processor that has no pipeline, caches or predictor.
 
-use flow::{Batch, Branch, Demand, Detail, Event as End, Kind};
+use flow::{Batch, Branch, Demand, Detail, Event as BatchEnd, Kind};
 
 use crate::spec::{EventSelect, FIXED_COUNTERS};
 
-/// A batch is never cut shorter than this for an event that follows time, which stepping single
-/// instructions would only use up.
+/// The shortest batch to ask for before a counter of time overflows. Shorter ones would spend the
+/// counted time on their own overhead.
 const LEAST_TIMED_INSTRUCTIONS: u64 = 256;
 
 /// The events that occur. The cache's references and misses never do.
@@ -46,7 +46,7 @@ impl Event {
         if self == Self::Branches { Detail::Targets } else { Detail::Branches }
     }
 
-    /// The demand that ends a batch at the last of `left` more events. No instruction makes two.
+    /// The demand that ends a batch at the last of `left` more events. An instruction makes at most one.
     pub fn demand_until(self, left: u64) -> Demand {
         let least = if self.is_timed() { LEAST_TIMED_INSTRUCTIONS } else { 1 };
         Demand { instructions: left.max(least), ..Demand::new(self.detail()) }
@@ -60,7 +60,7 @@ impl Event {
             Self::BusCycles => (batch.tsc / crystal_ratio).saturating_sub(since / crystal_ratio),
             Self::Instructions => batch.instructions(),
             Self::Branches => {
-                let far = matches!(batch.end, End::FarJump(_) | End::FarCallOrReturn(_));
+                let far = matches!(batch.end, BatchEnd::FarJump(_) | BatchEnd::FarCallOrReturn(_));
                 records.map(branches).sum::<u64>() + u64::from(far)
             }
             Self::BranchMisses => records.filter(|it| it.kind() == Kind::Jump).count() as u64,

@@ -71,7 +71,7 @@ pub fn starts_counting(index: u32, value: u64) -> bool {
 /// A counter that is enabled, and whose event can occur.
 #[derive(Clone, Copy, Debug)]
 struct Active {
-    /// Its place in `counts`, and its bit in the global registers.
+    /// Its index in `counts`, and its bit in the global registers.
     index: usize,
     bit: usize,
     event: Event,
@@ -87,9 +87,9 @@ pub struct Pmu {
     crystal_ratio: Option<u64>,
     /// The general counters, then the fixed ones.
     counts: [u64; COUNTERS + FIXED_COUNTERS],
-    /// Time that a counter has yet to add. It overflows only at a level that it counts, or a
-    /// sample of user code would show the kernel.
-    owed: [u64; COUNTERS + FIXED_COUNTERS],
+    /// Ticks that a counter has yet to add. Its overflow waits for a privilege level that it counts,
+    /// or a sample of user code would show the kernel.
+    deferred_ticks: [u64; COUNTERS + FIXED_COUNTERS],
     selects: [EventSelect; COUNTERS],
     fixed_control: u64,
     global_control: u64,
@@ -111,7 +111,7 @@ impl Pmu {
         Self {
             crystal_ratio: None,
             counts: Default::default(),
-            owed: Default::default(),
+            deferred_ticks: Default::default(),
             selects: [EventSelect::new(); COUNTERS],
             fixed_control: 0,
             global_control: GENERAL_COUNTERS,
@@ -172,7 +172,7 @@ impl Pmu {
             _ => return Err(GeneralProtection),
         }
         (self.since, self.in_user) = (tsc, false);
-        self.find_active();
+        self.update_active();
         Ok(())
     }
 
@@ -205,7 +205,7 @@ impl Pmu {
         !self.active.is_empty() && self.count(batch)
     }
 
-    /// Says that the processor was halted until `tsc`, which is no one's cycles.
+    /// Says that the processor was halted until `tsc`, so that no counter counts those cycles.
     pub fn wake(&mut self, tsc: u64) {
         self.since = tsc;
     }
@@ -220,7 +220,7 @@ impl Pmu {
     }
 
     fn set_count(&mut self, index: usize, count: u64) {
-        (self.counts[index], self.owed[index]) = (count, 0);
+        (self.counts[index], self.deferred_ticks[index]) = (count, 0);
     }
 
     fn count(&mut self, batch: &Batch<'_>) -> bool {
@@ -228,12 +228,13 @@ impl Pmu {
         self.in_user = batch.end.destination().map_or(self.in_user, |to| to.cpl != 0);
         let mut interrupts = false;
         for counter in self.active.iter().filter(|counter| counter.levels[level]) {
-            let (count, owed) = (&mut self.counts[counter.index], &mut self.owed[counter.index]);
+            let (count, deferred_ticks) =
+                (&mut self.counts[counter.index], &mut self.deferred_ticks[counter.index]);
             let new = counter.event.count(batch, self.since, ratio);
-            let mut sum = count.saturating_add(new).saturating_add(std::mem::take(owed));
+            let mut sum = count.saturating_add(new).saturating_add(std::mem::take(deferred_ticks));
             if counter.event.is_timed() && !counter.levels[usize::from(self.in_user)] {
-                *owed = sum.saturating_sub(WRAP - 1);
-                sum -= *owed;
+                *deferred_ticks = sum.saturating_sub(WRAP - 1);
+                sum -= *deferred_ticks;
             }
             *count = sum % WRAP;
             if sum >= WRAP {
@@ -253,7 +254,7 @@ impl Pmu {
         std::array::from_fn(|n| FixedControl::from((self.fixed_control >> (4 * n)) as u8 & 0xF))
     }
 
-    fn find_active(&mut self) {
+    fn update_active(&mut self) {
         let general = self.selects.into_iter().enumerate().filter_map(|(index, select)| {
             let event = Event::selected(select).filter(|_| select.enable())?;
             let (levels, interrupts) = ([select.os(), select.user()], select.interrupt());

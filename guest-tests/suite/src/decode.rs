@@ -1,4 +1,4 @@
-//! Follows a trace through this process's code and the kernel's, and reads the numbers that it spells.
+//! Decodes a trace against this process's code and the kernel's, and recovers the numbers that the workload counted.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -8,10 +8,10 @@ use std::os::unix::fs::FileExt;
 use pt::decode::{Code, Decoder, Happening, Run, Visitor};
 use pt::packet::Packet;
 
-use crate::outcome::{Outcome, require};
+use crate::intel_pt;
+use crate::result::{TestResult, require};
 use crate::system::PAGE;
-use crate::unit;
-use crate::workload::{BITS, COUNTING_SIZE, ONE, TALLY, ZERO};
+use crate::workload::{BITS, COUNT_SIZE, END_OF_NUMBER, ONE, ZERO};
 
 pub const KCORE: &str = "/proc/kcore";
 
@@ -90,14 +90,14 @@ impl Code for Memory {
 pub struct Span {
     pub numbers: Range<u32>,
     pub tsc: u64,
-    follows_report: bool,
+    follows_loss: bool,
 }
 
 /// Numbers that the trace lacks.
 #[derive(Debug, PartialEq)]
 pub struct Hole {
     pub numbers: Range<u32>,
-    /// The kernel or the trace owns up to loss at this very place.
+    /// The kernel or the trace reports loss at this very place.
     pub is_reported: bool,
 }
 
@@ -111,56 +111,56 @@ pub struct Decoded {
     pub enables: Vec<u64>,
     pub ptwrites: Vec<u64>,
     pub time_goes_back: bool,
-    faults: Vec<String>,
+    errors: Vec<String>,
     packets: BTreeMap<&'static str, usize>,
-    counting: u64,
-    /// The number being spelt, and how many of its bits have come.
-    spelling: (u32, u32),
+    count_address: u64,
+    /// The number under way, and how many of its bits have come.
+    partial: (u32, u32),
     /// Loss has been reported since the last whole number.
-    follows_report: bool,
+    follows_loss: bool,
     tsc: u64,
 }
 
 impl Decoded {
-    /// Loss was reported between each two `pieces`. `counting` is the address of the counting code.
-    pub fn new(pieces: &[impl AsRef<[u8]>], config: u64, counting: u64) -> Self {
-        let (mut decoded, mut memory) = (Self::of_code_at(counting), Memory::new());
-        let mut decoder = Decoder::new(unit::rates(config));
+    /// Loss was reported between each two `pieces`. `count_address` is the address of the counting code.
+    pub fn new(pieces: &[impl AsRef<[u8]>], config: u64, count_address: u64) -> Self {
+        let (mut decoded, mut memory) = (Self::of_code_at(count_address), Memory::new());
+        let mut decoder = Decoder::new(intel_pt::rates(config));
         for (index, piece) in pieces.iter().enumerate() {
-            decoded.spelling = (0, 0);
-            decoded.follows_report = index > 0;
+            decoded.partial = (0, 0);
+            decoded.follows_loss = index > 0;
             decoder.decode(piece.as_ref(), usize::MAX, 0, &mut memory, &mut decoded);
         }
         decoded
     }
 
-    pub fn of_code_at(counting: u64) -> Self {
-        Self { counting, ..Self::default() }
+    pub fn of_code_at(count_address: u64) -> Self {
+        Self { count_address, ..Self::default() }
     }
 
-    /// Hears that the code at `ip` is entered, and says whether that is counting code.
+    /// Notes that the code at `ip` is entered, and says whether that is counting code.
     pub fn enter(&mut self, ip: u64) -> bool {
-        let (number, bits) = self.spelling;
-        match ip.wrapping_sub(self.counting) {
+        let (number, bits) = self.partial;
+        match ip.wrapping_sub(self.count_address) {
             offset @ (ZERO | ONE) => {
-                self.spelling = (number << 1 | u32::from(offset == ONE), bits + 1)
+                self.partial = (number << 1 | u32::from(offset == ONE), bits + 1)
             }
-            TALLY => {
-                self.spelling = (0, 0);
+            END_OF_NUMBER => {
+                self.partial = (0, 0);
                 if bits == BITS {
-                    self.tally(number);
+                    self.add_number(number);
                 }
             }
-            offset => return offset < COUNTING_SIZE,
+            offset => return offset < COUNT_SIZE,
         }
         true
     }
 
-    fn tally(&mut self, number: u32) {
-        let (tsc, follows_report) = (self.tsc, std::mem::take(&mut self.follows_report));
+    fn add_number(&mut self, number: u32) {
+        let (tsc, follows_loss) = (self.tsc, std::mem::take(&mut self.follows_loss));
         match self.spans.last_mut() {
             Some(span) if span.numbers.end == number => span.numbers.end += 1,
-            _ => self.spans.push(Span { numbers: number..number + 1, tsc, follows_report }),
+            _ => self.spans.push(Span { numbers: number..number + 1, tsc, follows_loss }),
         }
     }
 
@@ -178,42 +178,42 @@ impl Decoded {
     }
 
     /// The first few, for messages.
-    pub fn outline(&self) -> String {
+    pub fn summary(&self) -> String {
         let more = if self.spans.len() > 6 { " and more" } else { "" };
         format!("{:?}{more}", &self.numbers()[..self.spans.len().min(6)])
     }
 
-    pub fn without_faults(self) -> Outcome<Self> {
-        require!(self.faults.is_empty(), "the trace does not decode: {}", self.faults[0]);
+    pub fn expect_no_errors(self) -> TestResult<Self> {
+        require!(self.errors.is_empty(), "the trace does not decode: {}", self.errors[0]);
         Ok(self)
     }
 
-    pub fn holding(self, numbers: Range<u32>) -> Outcome<Self> {
+    pub fn expect_numbers(self, numbers: Range<u32>) -> TestResult<Self> {
         let is_whole = matches!(&self.spans[..], [span] if span.numbers == numbers);
         require!(
             is_whole,
             "the workload counted {numbers:?}, and the trace shows {}",
-            self.outline()
+            self.summary()
         );
         Ok(self)
     }
 
     /// Requires one span, which ends at `end` and has `least` numbers or more.
-    pub fn ending_at(self, end: u32, least: usize) -> Outcome<Self> {
+    pub fn expect_newest(self, end: u32, least: usize) -> TestResult<Self> {
         let fits = matches!(&self.spans[..], [span] if span.numbers.end == end && span.numbers.len() >= least);
         require!(
             fits,
             "the newest {least} numbers below {end} should show, and the trace has {}",
-            self.outline()
+            self.summary()
         );
         Ok(self)
     }
 
     /// The stretches of `numbers` that are missing. The others must be in order.
-    pub fn holes(&self, numbers: Range<u32>) -> Outcome<Vec<Hole>> {
+    pub fn holes(&self, numbers: Range<u32>) -> TestResult<Vec<Hole>> {
         let (mut next, mut holes) = (numbers.start, Vec::new());
-        let spans = self.spans.iter().map(|span| (span.numbers.clone(), span.follows_report));
-        for (shown, is_reported) in spans.chain([(numbers.end..numbers.end, self.follows_report)]) {
+        let spans = self.spans.iter().map(|span| (span.numbers.clone(), span.follows_loss));
+        for (shown, is_reported) in spans.chain([(numbers.end..numbers.end, self.follows_loss)]) {
             require!(shown.start >= next, "the trace goes back from {next} to {}", shown.start);
             if shown.start > next {
                 holes.push(Hole { numbers: next..shown.start, is_reported });
@@ -229,11 +229,11 @@ impl Visitor for Decoded {
         match *packet {
             Packet::Pad => return,
             // Tests ask only whether there are any, and to count all would take long.
-            Packet::Tnt(_) if self.spelling.1 > 1 => return,
+            Packet::Tnt(_) if self.partial.1 > 1 => return,
             Packet::Fup(ip) => self.last_fup = ip,
             Packet::TipPge(ip) => self.enables.push(ip),
             Packet::PtWrite { value, .. } => self.ptwrites.push(value),
-            Packet::Overflow => (self.spelling, self.follows_report) = ((0, BITS + 1), true),
+            Packet::Overflow => (self.partial, self.follows_loss) = ((0, BITS + 1), true),
             _ => {}
         }
         *self.packets.entry(packet.name()).or_default() += 1;
@@ -252,7 +252,7 @@ impl Visitor for Decoded {
                 self.time_goes_back |= tsc < std::mem::replace(&mut self.tsc, tsc)
             }
             Happening::Lost(fault, ip, offset) => {
-                self.faults
+                self.errors
                     .push(format!("{fault:?} at address {:#x}, offset {offset}", ip.unwrap_or(0)));
             }
             _ => {}
@@ -267,12 +267,12 @@ mod tests {
     #[test]
     fn a_report_of_loss_covers_no_hole_but_the_one_at_its_place() {
         let mut decoded = Decoded::default();
-        decoded.tally(0);
+        decoded.add_number(0);
         decoded.packet(&Packet::Overflow);
-        decoded.tally(1);
-        decoded.tally(4);
+        decoded.add_number(1);
+        decoded.add_number(4);
         decoded.packet(&Packet::Overflow);
-        decoded.tally(7);
+        decoded.add_number(7);
         let hole = |numbers, is_reported| Hole { numbers, is_reported };
         let expected = vec![hole(2..4, false), hole(5..7, true), hole(8..10, false)];
         assert_eq!(decoded.holes(0..10).ok(), Some(expected));

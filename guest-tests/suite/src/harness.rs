@@ -12,13 +12,13 @@ use rustix::mount::{MountFlags, mount};
 use rustix::system::{RebootCommand, reboot, uname};
 use rustix::termios::{self, OptionalActions};
 
-use crate::outcome::Stop;
-use crate::{LIBRARIES, PROGRAM, TESTS, checks, evidence};
+use crate::result::TestError;
+use crate::{LIBRARIES, PROGRAM, TESTS, checks, perf_data};
 
 /// What the host asks of the kernel that a test has started, in place of a test's name.
 pub const AFTER_RESTART: &str = "after-restart";
 
-/// As automake has it.
+/// The exit status of a skipped test, as in automake.
 const SKIPPED: u8 = 77;
 
 /// A line from the guest.
@@ -78,7 +78,7 @@ impl fmt::Display for Message {
     }
 }
 
-/// In the kernel's log, this comes before an option without which the suite may not be heard.
+/// In the kernel's log, this comes before an option without which the serial port may not work.
 pub const LACKS: &str = "ptvmm-suite: missing ";
 
 /// The serial port is found through ACPI, which needs PCI.
@@ -96,12 +96,12 @@ pub fn serve() -> ExitCode {
     log_missing_option();
     Message::Ready(uname().release().to_string_lossy().into()).send();
     for name in io::stdin().lines().map_while(Result::ok).take_while(|name| !name.is_empty()) {
-        _ = fs::remove_file(evidence::FILE);
+        _ = fs::remove_file(perf_data::FILE);
         let verdict =
             run(&name).unwrap_or_else(|error| Message::Fail(format!("cannot start: {error}")));
         if let Message::Fail(why) = &verdict {
             Message::Failing(why.clone()).send();
-            let data = fs::read(evidence::FILE).unwrap_or_default();
+            let data = fs::read(perf_data::FILE).unwrap_or_default();
             data.chunks(2048).for_each(|chunk| Message::Data(chunk.into()).send());
         }
         verdict.send();
@@ -110,7 +110,7 @@ pub fn serve() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// What the kernel lacks of this, the tests that need it will miss.
+/// Errors are ignored: the tests that need what the kernel lacks are skipped.
 fn set_up() {
     for (kind, target) in
         [("proc", "/proc"), ("sysfs", "/sys"), ("tracefs", crate::system::TRACEFS)]
@@ -147,15 +147,15 @@ fn run(name: &str) -> io::Result<Message> {
 
 pub fn check(name: &str) -> ExitCode {
     _ = env::set_current_dir("/tmp");
-    let outcome = match TESTS.iter().find(|test| test.name == name) {
+    let result = match TESTS.iter().find(|test| test.name == name) {
         Some(test) => (test.run)(),
         None if name == AFTER_RESTART => checks::restart::the_next_kernel_traces(),
-        None => Err(Stop::Fail("there is no such test".into())),
+        None => Err(TestError::Fail("there is no such test".into())),
     };
-    let (status, why) = match outcome {
+    let (status, why) = match result {
         Ok(()) => return ExitCode::SUCCESS,
-        Err(Stop::Skip(why)) => (SKIPPED, why),
-        Err(Stop::Fail(why)) => (1, why),
+        Err(TestError::Skip(why)) => (SKIPPED, why),
+        Err(TestError::Fail(why)) => (1, why),
     };
     println!("{why}");
     status.into()

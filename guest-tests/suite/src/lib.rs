@@ -3,22 +3,24 @@
 //! They drive `perf_event_open` as perf does, trace a workload whose path is known, and decode what
 //! the kernel delivers. The host reads the [`TESTS`], and asks for one at a time on the serial port.
 
-mod catalogue;
 mod checks;
 mod decode;
-mod evidence;
 mod harness;
-mod outcome;
+mod intel_pt;
+mod known_bugs;
+mod perf_data;
 mod records;
+mod registry;
+mod result;
 mod system;
 mod tracer;
-mod unit;
 mod workload;
 
 use std::process::ExitCode;
 
-pub use catalogue::{Cargo, KnownBug, Setup, TESTS, Test};
 pub use harness::{AFTER_RESTART, LACKS, Message};
+pub use known_bugs::KnownBug;
+pub use registry::{Cargo, Setup, TESTS, Test};
 
 /// Where the host puts the kernel's bzImage, for [`Cargo::Kernel`].
 pub const KERNEL: &str = "/boot/kernel";
@@ -41,9 +43,9 @@ pub fn main() -> ExitCode {
             harness::check(name)
         }
         ["count", from, to] => {
-            let byte = system::fresh_byte();
+            let byte = system::untouched_byte();
             workload::count(from.parse().unwrap_or(0)..to.parse().unwrap_or(0));
-            // A place for a sample.
+            // A page fault, for the tests that sample those.
             byte.map(workload::touch).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
         _ => {

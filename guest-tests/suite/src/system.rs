@@ -16,21 +16,21 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::outcome::{Doing, Outcome, Stop, needs, require};
+use crate::result::{Context, TestError, TestResult, needs, require};
 
 pub const PAGE: usize = perf_host::PAGE_SIZE;
 pub const TRACEFS: &str = "/sys/kernel/tracing";
 
-pub fn read(path: &str) -> Outcome<String> {
-    fs::read_to_string(path).map(|text| text.trim().into()).doing(format_args!("read {path}"))
+pub fn read(path: &str) -> TestResult<String> {
+    fs::read_to_string(path).map(|text| text.trim().into()).context(format_args!("read {path}"))
 }
 
-pub fn write(path: &str, text: &str) -> Outcome {
-    fs::write(path, text).doing(format_args!("write {text} to {path}"))
+pub fn write(path: &str, text: &str) -> TestResult {
+    fs::write(path, text).context(format_args!("write {text} to {path}"))
 }
 
 /// Skips the test unless the file, which `option` provides, exists.
-pub fn needs_file(path: &str, option: &str) -> Outcome {
+pub fn needs_file(path: &str, option: &str) -> TestResult {
     needs(Path::new(path).exists(), option)
 }
 
@@ -38,24 +38,24 @@ pub fn thread_id() -> u32 {
     rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned()
 }
 
-pub fn needs_two_cpus() -> Outcome {
+pub fn needs_two_cpus() -> TestResult {
     needs(sched_getaffinity(None).is_ok_and(|cpus| cpus.count() >= 2), "CONFIG_SMP")
 }
 
 /// Moves this thread to a CPU.
-pub fn pin(cpu: usize) -> Outcome {
+pub fn pin(cpu: usize) -> TestResult {
     let mut cpus = CpuSet::new();
     cpus.set(cpu);
-    sched_setaffinity(None, &cpus).doing(format_args!("move to CPU {cpu}"))
+    sched_setaffinity(None, &cpus).context(format_args!("move to CPU {cpu}"))
 }
 
 /// Keeps other tasks from taking this one's CPU.
-pub fn hog_the_cpu() -> Outcome {
+pub fn become_realtime() -> TestResult {
     // SAFETY: the call only reads the parameter.
     let status = unsafe {
         libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
     };
-    checked(status.into()).doing("become a real-time task")
+    checked(status.into()).context("become a real-time task")
 }
 
 /// Sleeps until another task has had the CPU. One sleep is not enough: if the host stalls the
@@ -68,7 +68,7 @@ pub fn switch_away() {
 }
 
 /// Runs `work` beside a thread to which each `sched_yield` switches, and which yields straight back.
-/// Gives the number of switches too. Only on one CPU, and after [`hog_the_cpu`].
+/// Gives the number of switches too. Only on one CPU, and after [`become_realtime`].
 pub fn with_yielding_thread<T>(work: impl FnOnce() -> T) -> (T, i64) {
     let is_done = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -101,19 +101,20 @@ pub fn raw_nanoseconds() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-pub fn tracepoint(name: &str) -> Outcome<u64> {
+pub fn tracepoint(name: &str) -> TestResult<u64> {
     let path = format!("{TRACEFS}/events/{name}/id");
     needs_file(&path, "CONFIG_FTRACE and CONFIG_EVENT_TRACING")?;
-    read(&path)?.parse().doing("read a tracepoint's number")
+    read(&path)?.parse().context("read a tracepoint's number")
 }
 
 /// The addresses of the first of the kernel's functions with this name.
-pub fn kernel_function(name: &str) -> Outcome<Option<Range<u64>>> {
+pub fn kernel_function(name: &str) -> TestResult<Option<Range<u64>>> {
     needs_file("/proc/kallsyms", "CONFIG_KALLSYMS")?;
-    let lines = BufReader::new(File::open("/proc/kallsyms").doing("open /proc/kallsyms")?).lines();
+    let lines =
+        BufReader::new(File::open("/proc/kallsyms").context("open /proc/kallsyms")?).lines();
     let mut start = None;
     for line in lines.map_while(Result::ok) {
-        let address = u64::from_str_radix(&line[..16], 16).doing("read /proc/kallsyms")?;
+        let address = u64::from_str_radix(&line[..16], 16).context("read /proc/kallsyms")?;
         match start {
             Some(start) if address > start => return Ok(Some(start..address)),
             None if &line[19..] == name => start = Some(address),
@@ -124,7 +125,7 @@ pub fn kernel_function(name: &str) -> Outcome<Option<Range<u64>>> {
 }
 
 /// Where the code at `address` lies in this program's file.
-pub fn offset_in_program(address: u64) -> Outcome<u64> {
+pub fn offset_in_program(address: u64) -> TestResult<u64> {
     let offset = |line: &str| {
         let numbers: Vec<_> =
             line.split([' ', '-']).filter_map(|it| u64::from_str_radix(it, 16).ok()).collect();
@@ -134,32 +135,32 @@ pub fn offset_in_program(address: u64) -> Outcome<u64> {
     read("/proc/self/maps")?
         .lines()
         .find_map(offset)
-        .ok_or(Stop::Fail("the code is not mapped".into()))
+        .ok_or(TestError::Fail("the code is not mapped".into()))
 }
 
 /// Maps a page of a file as code, for good.
-pub fn map_code(path: &str) -> Outcome<u64> {
+pub fn map_code(path: &str) -> TestResult<u64> {
     let (file, access) =
-        (File::open(path).doing("open the library")?, ProtFlags::READ | ProtFlags::EXEC);
+        (File::open(path).context("open the library")?, ProtFlags::READ | ProtFlags::EXEC);
     // SAFETY: the kernel chooses the address, so nothing is replaced.
     let start = unsafe { mmap(std::ptr::null_mut(), PAGE, access, MapFlags::PRIVATE, file, 0) };
-    start.map(|start| start as u64).doing("map the library")
+    start.map(|start| start as u64).context("map the library")
 }
 
 /// A byte in a page that nothing has touched.
-pub fn fresh_byte() -> Outcome<&'static mut u8> {
+pub fn untouched_byte() -> TestResult<&'static mut u8> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the kernel chooses the address, and the page is never unmapped.
     unsafe {
         let page = mmap_anonymous(std::ptr::null_mut(), PAGE, access, MapFlags::PRIVATE);
-        Ok(&mut *page.doing("map a page")?.cast())
+        Ok(&mut *page.context("map a page")?.cast())
     }
 }
 
 pub type Handler = extern "C" fn(i32, *mut libc::siginfo_t, *mut libc::ucontext_t);
 
 /// `handler` must only compute.
-pub fn on_signal(signal: i32, handler: Handler) -> Outcome {
+pub fn on_signal(signal: i32, handler: Handler) -> TestResult {
     // SAFETY: zero is valid for every field, and the handler takes what SA_SIGINFO gives.
     let status = unsafe {
         let action = libc::sigaction {
@@ -169,11 +170,11 @@ pub fn on_signal(signal: i32, handler: Handler) -> Outcome {
         };
         libc::sigaction(signal, &action, std::ptr::null_mut())
     };
-    checked(status.into()).doing("catch a signal")
+    checked(status.into()).context("catch a signal")
 }
 
 /// Runs `work` in a child, waits for that, and gives its number. Only for a process with one thread.
-pub fn in_child(work: impl FnOnce()) -> Outcome<u32> {
+pub fn in_child(work: impl FnOnce()) -> TestResult<u32> {
     // SAFETY: no other thread can hold a lock, and the child ends without unwinding.
     unsafe {
         let (child, mut status) = (libc::fork(), 0);
@@ -181,7 +182,7 @@ pub fn in_child(work: impl FnOnce()) -> Outcome<u32> {
             work();
             libc::_exit(0);
         }
-        checked(child.into()).doing("fork")?;
+        checked(child.into()).context("fork")?;
         libc::waitpid(child, &raw mut status, 0);
         require!(status == 0, "a child ended with status {status:#x}");
         Ok(child.cast_unsigned())

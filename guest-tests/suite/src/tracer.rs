@@ -8,15 +8,15 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use perf_host::{Aux, Event, Record, Rings, Scope};
 
 use crate::decode::{Decoded, Hole};
-use crate::outcome::{Doing, Outcome, Stop, require};
 use crate::records::attribute;
+use crate::result::{Context, TestError, TestResult, require};
 use crate::system::PAGE;
 use crate::workload::count;
-use crate::{evidence, unit};
+use crate::{intel_pt, perf_data};
 
 /// How a trace is set up.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct EventSpec {
     pub config: u64,
     pub scope: Scope,
     pub kernel: bool,
@@ -29,10 +29,10 @@ pub struct Shape {
     /// The reader keeps the AUX ring's tail at a multiple of so many bytes.
     pub tail_alignment: u64,
     /// Sets whatever else the attribute needs.
-    pub tune: fn(&mut perf_event_attr),
+    pub customize: fn(&mut perf_event_attr),
 }
 
-impl Shape {
+impl EventSpec {
     /// This thread's user code, streamed into a ring that most tests do not fill.
     pub const USER: Self = Self {
         config: 0,
@@ -44,7 +44,7 @@ impl Shape {
         overwrite: false,
         watermark: None,
         tail_alignment: 1,
-        tune: |_| {},
+        customize: |_| {},
     };
 
     pub const fn with_config(config: u64) -> Self {
@@ -69,17 +69,17 @@ impl Shape {
         // As perf has it. With the kernel's default, a half, the unit meets STOP however quick the reader is.
         let usual = if self.overwrite { 0 } else { (self.pages * PAGE / 4) as u32 };
         attr.aux_watermark = self.watermark.unwrap_or(usual);
-        (self.tune)(&mut attr);
+        (self.customize)(&mut attr);
         attr
     }
 
     /// The event alone, or the kernel's refusal.
-    pub fn try_event(&self) -> Outcome<io::Result<Event>> {
-        Ok(Event::open(self.attribute(unit::pmu()?), self.scope, None))
+    pub fn try_event(&self) -> TestResult<io::Result<Event>> {
+        Ok(Event::open(self.attribute(intel_pt::pmu()?), self.scope, None))
     }
 
-    pub fn event(&self) -> Outcome<Event> {
-        self.try_event()?.doing(format_args!("open a PT event with config {:#x}", self.config))
+    pub fn event(&self) -> TestResult<Event> {
+        self.try_event()?.context(format_args!("open a PT event with config {:#x}", self.config))
     }
 
     /// The data ring and the AUX ring of `event`.
@@ -88,13 +88,13 @@ impl Shape {
         rings.map_aux(event, self.pages, self.overwrite).map(|()| rings)
     }
 
-    pub fn open(self) -> Outcome<Tracer> {
+    pub fn open(self) -> TestResult<Tracer> {
         let event = self.event()?;
         Ok(Tracer {
-            rings: self.map(&event).doing(format_args!("map {} AUX pages", self.pages))?,
+            rings: self.map(&event).context(format_args!("map {} AUX pages", self.pages))?,
             event,
-            shape: self,
-            attr: self.attribute(unit::pmu()?),
+            spec: self,
+            attr: self.attribute(intel_pt::pmu()?),
             pieces: vec![Vec::new()],
             records: Vec::new(),
             position: 0,
@@ -104,7 +104,7 @@ impl Shape {
     }
 
     /// Opens a tracer, and traces `work`.
-    pub fn trace(self, work: impl FnOnce()) -> Outcome<Tracer> {
+    pub fn trace(self, work: impl FnOnce()) -> TestResult<Tracer> {
         let mut tracer = self.open()?;
         tracer.during(|_| {
             work();
@@ -118,7 +118,7 @@ impl Shape {
 pub struct Tracer {
     rings: Rings,
     pub event: Event,
-    shape: Shape,
+    spec: EventSpec,
     attr: perf_event_attr,
     /// The trace, cut wherever the kernel has said that it stopped for want of room.
     pub pieces: Vec<Vec<u8>>,
@@ -130,23 +130,23 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn enable(&mut self) -> Outcome {
+    pub fn enable(&mut self) -> TestResult {
         self.is_stopped = false;
-        self.event.set_enabled(true).doing("enable the event")
+        self.event.set_enabled(true).context("enable the event")
     }
 
-    pub fn disable(&self) -> Outcome {
-        self.event.set_enabled(false).doing("disable the event")
+    pub fn disable(&self) -> TestResult {
+        self.event.set_enabled(false).context("disable the event")
     }
 
     /// Traces `work`, and collects the trace.
-    pub fn during<T>(&mut self, work: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+    pub fn during<T>(&mut self, work: impl FnOnce(&mut Self) -> TestResult<T>) -> TestResult<T> {
         self.enable()?;
         let result = work(self);
         self.disable()?;
         self.collect()?;
         let head = self.head();
-        if self.shape.overwrite {
+        if self.spec.overwrite {
             self.pieces = vec![self.rings.read_aux(head, usize::MAX)];
         } else {
             require!(
@@ -158,7 +158,7 @@ impl Tracer {
         result
     }
 
-    pub fn count(&mut self, numbers: Range<u32>) -> Outcome {
+    pub fn count(&mut self, numbers: Range<u32>) -> TestResult {
         self.during(|_| {
             count(numbers);
             Ok(())
@@ -166,7 +166,7 @@ impl Tracer {
     }
 
     /// Counts, and reads the rings after each `chunk` numbers. Gives how often it was woken.
-    pub fn stream(&mut self, numbers: Range<u32>, chunk: u32) -> Outcome<usize> {
+    pub fn stream(&mut self, numbers: Range<u32>, chunk: u32) -> TestResult<usize> {
         self.during(|tracer| {
             let mut wake_ups = 0;
             for from in numbers.clone().step_by(chunk as usize) {
@@ -189,25 +189,25 @@ impl Tracer {
     }
 
     /// Reads all new records and their trace, and gives the room back.
-    pub fn collect(&mut self) -> Outcome {
+    pub fn collect(&mut self) -> TestResult {
         while let Some(record) = self.rings.take_record() {
             require!(record.size() >= 8, "a record has {} bytes", record.size());
             require!(record.lost().is_none(), "records were lost from a ring with room");
             record.aux().map(|aux| self.take_trace(aux)).transpose()?;
             self.records.push(record);
         }
-        if !self.shape.overwrite {
-            self.rings.set_aux_tail(self.position - self.position % self.shape.tail_alignment);
+        if !self.spec.overwrite {
+            self.rings.set_aux_tail(self.position - self.position % self.spec.tail_alignment);
         }
         Ok(())
     }
 
-    fn take_trace(&mut self, aux: Aux) -> Outcome {
+    fn take_trace(&mut self, aux: Aux) -> TestResult {
         let Aux { offset, size, flags } = aux;
-        require!(aux.is_overwrite() == self.shape.overwrite, "an AUX record has flags {flags:#x}");
+        require!(aux.is_overwrite() == self.spec.overwrite, "an AUX record has flags {flags:#x}");
         require!(!aux.is_partial(), "an AUX record is marked PARTIAL");
         self.truncations += usize::from(aux.is_truncated());
-        if self.shape.overwrite {
+        if self.spec.overwrite {
             return Ok(());
         }
         require!(
@@ -239,23 +239,26 @@ impl Tracer {
     }
 
     /// The time in perf's records that a TSC stands for.
-    pub fn perf_time(&self, tsc: u64) -> Outcome<u64> {
-        self.rings.tsc_to_perf_time(tsc).ok_or(Stop::Fail("cap_user_time_zero is clear".into()))
+    pub fn perf_time(&self, tsc: u64) -> TestResult<u64> {
+        self.rings
+            .tsc_to_perf_time(tsc)
+            .ok_or(TestError::Fail("cap_user_time_zero is clear".into()))
     }
 
     /// Fails the test if the trace does not fit the code.
-    pub fn decode(&self) -> Outcome<Decoded> {
-        Decoded::new(&self.pieces, self.shape.config, crate::workload::counting()).without_faults()
+    pub fn decode(&self) -> TestResult<Decoded> {
+        Decoded::new(&self.pieces, self.spec.config, crate::workload::count_address())
+            .expect_no_errors()
     }
 
     /// Requires exactly these numbers in the trace, and no loss.
-    pub fn holds(&self, numbers: Range<u32>) -> Outcome<Decoded> {
+    pub fn expect_numbers(&self, numbers: Range<u32>) -> TestResult<Decoded> {
         require!(self.truncations == 0, "trace was lost from a ring with room");
-        self.decode()?.holding(numbers)
+        self.decode()?.expect_numbers(numbers)
     }
 
     /// Requires these numbers, but for holes where the kernel or the trace reports loss.
-    pub fn accounts_for(&self, numbers: Range<u32>) -> Outcome<Decoded> {
+    pub fn expect_numbers_or_loss(&self, numbers: Range<u32>) -> TestResult<Decoded> {
         let decoded = self.decode()?;
         for Hole { numbers, is_reported } in decoded.holes(numbers)? {
             require!(is_reported, "the trace lacks {numbers:?}, and no loss is reported there");
@@ -266,6 +269,6 @@ impl Tracer {
 
 impl Drop for Tracer {
     fn drop(&mut self) {
-        evidence::save(&self.attr, &self.records, &self.pieces);
+        perf_data::save(&self.attr, &self.records, &self.pieces);
     }
 }

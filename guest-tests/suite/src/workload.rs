@@ -1,4 +1,4 @@
-//! What is traced. [`count`] spells numbers in calls, so any part of a trace says which part it is.
+//! What is traced. [`count`] makes a call for each bit of each number, so a trace shows which numbers it covers.
 
 #![allow(unsafe_code, reason = "the workload must have exactly these instructions")]
 
@@ -9,12 +9,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::outcome::Outcome;
+use crate::result::TestResult;
 use crate::system;
 
-/// The calls that spell one number.
+/// The bits of a number.
 pub const BITS: u32 = 20;
-/// About the least trace that one makes.
+/// About the least trace that a number makes.
 pub const BYTES_PER_NUMBER: usize = 10;
 /// The rounds of [`in_32_bit_mode`].
 pub const ROUNDS_32: usize = 100;
@@ -22,8 +22,8 @@ pub const ROUNDS_32: usize = 100;
 // Offsets in the counting code, of the functions for a 0, a 1 and the end of a number.
 pub const ZERO: u64 = 0x40;
 pub const ONE: u64 = 0x41;
-pub const TALLY: u64 = 0x42;
-pub const COUNTING_SIZE: u64 = 0x43;
+pub const END_OF_NUMBER: u64 = 0x42;
+pub const COUNT_SIZE: u64 = 0x43;
 
 const MARK_SPACING: u64 = 16;
 
@@ -72,7 +72,7 @@ global_asm!(
     "suite_compat:",
     "    mov [rip + {stack}], rsp",
     "    lea rax, [rip + 3f]",
-    "    lea rdx, [rip + {way_back}]",
+    "    lea rdx, [rip + {return_pointer}]",
     "    mov [rdx], eax",
     "    push 0x23",
     "    lea rax, [rip + 2f]",
@@ -93,12 +93,12 @@ global_asm!(
     spacing = const MARK_SPACING,
     rounds = const ROUNDS_32,
     stack = sym SAVED_STACK,
-    way_back = sym WAY_BACK,
+    return_pointer = sym RETURN_POINTER,
 );
 
 static SAVED_STACK: AtomicU64 = AtomicU64::new(0);
 /// A far pointer into the 64-bit code segment.
-static WAY_BACK: AtomicU64 = AtomicU64::new(0x33 << 32);
+static RETURN_POINTER: AtomicU64 = AtomicU64::new(0x33 << 32);
 
 // SAFETY: each is defined above, keeps to the C convention, and writes only what it is given.
 unsafe extern "C" {
@@ -115,18 +115,18 @@ pub fn count(numbers: Range<u32>) {
 }
 
 /// Where the counting code is.
-pub fn counting() -> u64 {
+pub fn count_address() -> u64 {
     suite_count as *const () as u64
 }
 
 /// Its bytes, which run at any address.
-pub fn counting_code() -> &'static [u8] {
+pub fn count_code() -> &'static [u8] {
     // SAFETY: the code is this long, and is never changed.
-    unsafe { std::slice::from_raw_parts(counting() as *const u8, COUNTING_SIZE as usize) }
+    unsafe { std::slice::from_raw_parts(count_address() as *const u8, COUNT_SIZE as usize) }
 }
 
 /// Maps `file`, which must hold the counting code, counts with that copy, and gives its address.
-pub fn count_in_library(file: &str, numbers: Range<u32>) -> Outcome<u64> {
+pub fn count_in_library(file: &str, numbers: Range<u32>) -> TestResult<u64> {
     let address = system::map_code(file)?;
     // SAFETY: the file holds a copy of `suite_count`.
     let copy: extern "C" fn(u32, u32) = unsafe { std::mem::transmute(address as usize) };
@@ -185,7 +185,7 @@ pub fn ptwrite(value: u64) {
 
 /// Compiled code of many kinds, between marks 0 and 1. It takes the same path each time.
 #[inline(never)]
-pub fn medley() {
+pub fn mixed_code() {
     /// The path through the C library's string functions depends on where in a page the stack is.
     #[repr(align(4096))]
     struct PageAligned([u8; 512]);
@@ -210,7 +210,7 @@ extern "C" fn on_step(_: i32, _: *mut libc::siginfo_t, context: *mut libc::ucont
 }
 
 /// The address of each instruction that `work` runs, as the trap flag shows them.
-pub fn single_step(work: fn()) -> Outcome<Vec<u64>> {
+pub fn single_step(work: fn()) -> TestResult<Vec<u64>> {
     system::on_signal(libc::SIGTRAP, on_step)?;
     STEP_COUNT.store(0, Relaxed);
     // SAFETY: the flag's traps go to the handler above, until it is cleared again.

@@ -37,7 +37,7 @@ struct Extent {
 pub(super) struct Blocks {
     /// The linear address of an extent, and its place in `extents`.
     recent: [(u64, usize); RECENT_PAGES],
-    places: HashMap<(u64, CodeSize), usize>,
+    indices: HashMap<(u64, CodeSize), usize>,
     extents: Vec<Extent>,
     /// How many bytes of code they have.
     size: usize,
@@ -47,8 +47,8 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub fn new() -> Self {
-        let (places, extents, blocks, lengths) = Default::default();
-        Self { recent: [NO_EXTENT; RECENT_PAGES], places, extents, size: 0, blocks, lengths }
+        let (indices, extents, blocks, lengths) = Default::default();
+        Self { recent: [NO_EXTENT; RECENT_PAGES], indices, extents, size: 0, blocks, lengths }
     }
 
     /// Must be called when addresses may have come to mean other code, or code of another size.
@@ -63,8 +63,8 @@ impl Blocks {
 
     #[inline(always)]
     pub fn at(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
-        let (start, place) = self.recent[slot(ip)];
-        if let Some(extent) = self.extents.get(place)
+        let (start, index) = self.recent[slot(ip)];
+        if let Some(extent) = self.extents.get(index)
             && let Some(&number) = extent.blocks.get(ip.wrapping_sub(start) as usize)
             && let Some(block) = self.blocks.get((number as usize).wrapping_sub(1))
         {
@@ -80,30 +80,30 @@ impl Blocks {
         }
         let (start, len) = code.extent(ip);
         let id = code.locate(start).ok_or(Fault::NoCode)?;
-        let place = *self.places.entry((id, size)).or_insert_with(|| {
+        let index = *self.indices.entry((id, size)).or_insert_with(|| {
             self.size += len + size_of::<Extent>();
             self.extents.push(Extent { id, blocks: vec![0; len].into(), bytes: code.read(id) });
             self.extents.len() - 1
         });
-        self.recent[slot(ip)] = (start, place);
+        self.recent[slot(ip)] = (start, index);
         let offset = (ip - start) as usize;
-        if self.extents[place].blocks[offset] == 0 {
-            let block = self.decode(place, offset, size, code)?;
+        if self.extents[index].blocks[offset] == 0 {
+            let block = self.decode(index, offset, size, code)?;
             self.blocks.push(block);
-            self.extents[place].blocks[offset] = self.blocks.len() as u32;
+            self.extents[index].blocks[offset] = self.blocks.len() as u32;
         }
-        Ok(self.blocks[self.extents[place].blocks[offset] as usize - 1])
+        Ok(self.blocks[self.extents[index].blocks[offset] as usize - 1])
     }
 
     /// A block also ends with its extent, and before bytes that are no instruction.
     fn decode(
         &mut self,
-        place: usize,
+        index: usize,
         offset: usize,
         size: CodeSize,
         code: &mut impl Code,
     ) -> Result<Block, Fault> {
-        let extent = &self.extents[place];
+        let extent = &self.extents[index];
         let bytes = extent.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(Fault::NoCode)?;
         let mut block = Block {
             ending: Ending::None,

@@ -3,7 +3,7 @@
 //! A stream can be cut at any PSB and its parts decoded apart, by a [`Decoder`] on each thread.
 
 mod blocks;
-mod pass;
+mod events;
 mod walk;
 
 use std::ops::Range;
@@ -11,8 +11,8 @@ use std::ops::Range;
 use x86::PAGE_SIZE;
 
 use self::blocks::Blocks;
-use self::pass::Pass;
-use self::walk::Walk;
+use self::events::EventDecoder;
+use self::walk::Walker;
 use crate::packet::{Packet, Rates};
 
 /// The code that a stream ran through.
@@ -68,7 +68,7 @@ pub struct Run<'a> {
     pub ending: Ending,
 }
 
-/// Why a stretch of trace cannot be followed.
+/// Why a stretch of trace cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     /// The code is not at hand.
@@ -98,17 +98,17 @@ pub enum Happening {
     Resumed,
     /// Trace is missing here.
     Gap,
-    /// The way is lost at this address, and at the packet with this offset in the bytes.
+    /// The decoder loses sync at this address, and at the packet with this offset in the bytes.
     Lost(Fault, Option<u64>, usize),
     /// The packets up to this offset lead to this address, whose code is not at hand either.
     StillLost(u64, usize),
-    /// The way is found again at this offset, or the bytes end, or another fault follows.
+    /// It is in sync again at this offset, or the bytes end, or another fault follows.
     Found(usize),
     /// The bytes end inside the packet at this offset.
     Cut(usize),
 }
 
-/// Hears what a [`Decoder`] finds, in order.
+/// Receives what a [`Decoder`] finds, in order.
 pub trait Visitor {
     /// Every packet.
     fn packet(&mut self, packet: &Packet);
@@ -141,7 +141,7 @@ impl Decoder {
         visitor: &mut impl Visitor,
     ) -> Range<usize> {
         self.blocks.forget_addresses();
-        Pass::new(Walk::new(&mut self.blocks, code, visitor), self.rates, reference)
+        EventDecoder::new(Walker::new(&mut self.blocks, code, visitor), self.rates, reference)
             .run(bytes, limit)
     }
 }

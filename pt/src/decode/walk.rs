@@ -1,4 +1,4 @@
-//! Moves through code as far as the next packet explains.
+//! Walks through code up to the branch that the next packet describes.
 
 use x86::CodeSize;
 
@@ -6,10 +6,10 @@ use super::blocks::{Block, Blocks};
 use super::{Code, Ending, Fault, Run, Visitor};
 
 /// So many blocks without a branch that needs a packet are a loop that never ends.
-const MAX_QUIET_BLOCKS: u32 = 1 << 14;
+const MAX_BLOCKS_WITHOUT_PACKET: u32 = 1 << 14;
 
-pub(super) struct Walk<'a, C, V> {
-    /// The next instruction, while tracing is on and the way is known.
+pub(super) struct Walker<'a, C, V> {
+    /// The next instruction, while tracing is on and the decoder is in sync.
     pub ip: Option<u64>,
     pub visitor: &'a mut V,
     size: CodeSize,
@@ -21,7 +21,7 @@ pub(super) struct Walk<'a, C, V> {
     code: &'a mut C,
 }
 
-impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
+impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
     pub fn new(blocks: &'a mut Blocks, code: &'a mut C, visitor: &'a mut V) -> Self {
         Self {
             ip: None,
@@ -60,9 +60,9 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
     #[inline(always)]
     pub fn take_bits(&mut self, bits: u64, mut left: u32) -> Result<u32, Fault> {
         let Some(mut ip) = self.ip else { return Ok(0) };
-        let mut quiet = 0;
+        let mut without_packet = 0;
         let outcome = loop {
-            let block = match self.block(ip, &mut quiet) {
+            let block = match self.block(ip, &mut without_packet) {
                 Ok(block) => block,
                 Err(fault) => break Err(fault),
             };
@@ -77,13 +77,13 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
                     None => break Err(Fault::UnknownCall),
                 },
                 Ending::None | Ending::Jump | Ending::Call => {
-                    ip = self.pass(ip, &block);
+                    ip = self.run_through(ip, &block);
                     continue;
                 }
                 _ => break Ok(left),
             };
             self.visit(ip, &block);
-            (ip, left, quiet) = (next, left - 1, 0);
+            (ip, left, without_packet) = (next, left - 1, 0);
             if left == 0 {
                 break Ok(0);
             }
@@ -96,12 +96,12 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
     /// also stand for a conditional branch or a direct one to its address. Says whether it is far.
     #[inline]
     pub fn take_tip(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
-        let mut quiet = 0;
+        let mut without_packet = 0;
         while let Some(ip) = self.ip {
-            let block = self.block(ip, &mut quiet)?;
+            let block = self.block(ip, &mut without_packet)?;
             match block.ending {
                 Ending::None | Ending::Jump | Ending::Call => {
-                    self.ip = Some(self.pass(ip, &block));
+                    self.ip = Some(self.run_through(ip, &block));
                     if block.ending == Ending::None || disables != Some(self.ip) {
                         continue;
                     }
@@ -122,10 +122,10 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
     }
 
     /// Runs up to the instruction at `target`, before which no branch may need a packet.
-    pub fn reach(&mut self, target: u64) -> Result<(), Fault> {
-        let mut quiet = 0;
+    pub fn walk_to(&mut self, target: u64) -> Result<(), Fault> {
+        let mut without_packet = 0;
         while let Some(ip) = self.ip.filter(|&ip| ip != target) {
-            let block = self.block(ip, &mut quiet)?;
+            let block = self.block(ip, &mut without_packet)?;
             let mut end = ip;
             let before = self.blocks.lengths(&block).iter().position(|&len| {
                 let start = end;
@@ -140,7 +140,7 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
                     );
                     target
                 }
-                (None, Ending::None | Ending::Jump | Ending::Call) => self.pass(ip, &block),
+                (None, Ending::None | Ending::Jump | Ending::Call) => self.run_through(ip, &block),
                 _ => return Err(Fault::Mismatch),
             });
         }
@@ -148,9 +148,9 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
     }
 
     #[inline(always)]
-    fn block(&mut self, ip: u64, quiet: &mut u32) -> Result<Block, Fault> {
-        *quiet += 1;
-        if *quiet > MAX_QUIET_BLOCKS {
+    fn block(&mut self, ip: u64, without_packet: &mut u32) -> Result<Block, Fault> {
+        *without_packet += 1;
+        if *without_packet > MAX_BLOCKS_WITHOUT_PACKET {
             Err(Fault::Mismatch)
         } else {
             self.blocks.at(ip, self.size, self.code)
@@ -159,7 +159,7 @@ impl<'a, C: Code, V: Visitor> Walk<'a, C, V> {
 
     /// Runs a block that needs no packet, and returns the address after it.
     #[inline(always)]
-    fn pass(&mut self, ip: u64, block: &Block) -> u64 {
+    fn run_through(&mut self, ip: u64, block: &Block) -> u64 {
         self.visit(ip, block);
         let end = ip.wrapping_add(block.size.into());
         if block.ending == Ending::Call {

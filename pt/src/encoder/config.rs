@@ -15,8 +15,8 @@ pub struct Config {
     pub cr3: Option<u64>,
     /// Trace only some addresses, or stop at some.
     pub ranges: Ranges,
-    /// Leave a range by the branch's own packet, then a FUP and a TIP.PGD. Hardware does not, so
-    /// its decoders must be told the ranges.
+    /// Report a branch out of a range with its own packet, then a FUP and a TIP.PGD. Hardware writes
+    /// only the TIP.PGD, so its decoders must be told the ranges.
     pub spell_out_exits: bool,
     /// Write TNT, TIP, FUP and MODE packets.
     pub branches: bool,
@@ -72,13 +72,13 @@ impl Config {
 
     /// Whether the privilege level and the address space are traced: the SDM's ContextEn.
     #[inline]
-    pub fn traces(&self, place: &TraceContext) -> bool {
-        (if place.cpl == 0 { self.kernel } else { self.user })
-            && self.cr3.is_none_or(|cr3| (cr3 ^ place.cr3) >> 5 == 0)
+    pub fn traces(&self, context: &TraceContext) -> bool {
+        (if context.cpl == 0 { self.kernel } else { self.user })
+            && self.cr3.is_none_or(|cr3| (cr3 ^ context.cr3) >> 5 == 0)
     }
 }
 
-/// Addresses with a meaning for the trace. Only taken branches and events enter or leave them.
+/// An address range that filters the trace or stops it. Only taken branches and events enter or leave them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range {
     /// The lowest.
@@ -99,7 +99,7 @@ impl Ranges {
 
     /// The SDM's FilterEn after a branch to `ip`.
     #[inline]
-    pub(super) fn admit(&self, ip: u64) -> bool {
+    pub(super) fn pass_filter(&self, ip: u64) -> bool {
         let mut filters = self.of_kind(false).peekable();
         filters.peek().is_none() || filters.any(|range| range.contains(&ip))
     }

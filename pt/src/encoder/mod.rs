@@ -1,14 +1,14 @@
 //! Turns flow into packets: filtering, compression, PSB+ and time.
 
 mod config;
+mod effective_ip;
 mod near;
-mod offsets;
 mod records;
 mod stream;
 mod time;
 
 pub use config::{Config, Range, Ranges};
-use offsets::Offsets;
+use effective_ip::EffectiveIps;
 use stream::Stream;
 pub use time::Clock;
 
@@ -21,21 +21,21 @@ pub struct Encoder {
     staging: Staging,
     stream: Stream,
     /// Present unless addresses are linear.
-    offsets: Option<Offsets>,
+    effective_ips: Option<EffectiveIps>,
 }
 
 impl Encoder {
-    /// An encoder for a vCPU that is at `place` at time `tsc`. [`Encoder::begin`] comes next.
-    pub fn new(config: Config, mut place: TraceContext, tsc: u64) -> Self {
-        let offsets = (!config.linear_addresses).then(|| Offsets::new(&mut place));
+    /// An encoder for a vCPU that is at `context` at time `tsc`. [`Encoder::begin`] comes next.
+    pub fn new(config: Config, mut context: TraceContext, tsc: u64) -> Self {
+        let effective_ips = (!config.linear_addresses).then(|| EffectiveIps::new(&mut context));
         let staging = Staging { bytes: Vec::new(), last_ip: Writer::NO_LAST_IP };
-        Self { staging, stream: Stream::new(config, place, tsc), offsets }
+        Self { staging, stream: Stream::new(config, context, tsc), effective_ips }
     }
 
     /// For a vCPU that is in VMX operation already.
     #[must_use]
     pub fn with_nesting(mut self, nesting: Nesting) -> Self {
-        self.stream.nest(nesting);
+        self.stream.set_nesting(nesting);
         self
     }
 
@@ -58,7 +58,8 @@ impl Encoder {
     /// Encodes the next batch. Its last few conditional branches may be held back.
     #[inline]
     pub fn encode(&mut self, batch: Batch<'_>) -> &[u8] {
-        let batch = self.offsets.as_mut().map_or(batch, |offsets| offsets.convert(batch));
+        let batch =
+            self.effective_ips.as_mut().map_or(batch, |effective_ips| effective_ips.convert(batch));
         if self.stream.skips(&batch) {
             return &[];
         }
@@ -75,11 +76,11 @@ impl Encoder {
     pub fn synchronise(&mut self, tsc: u64) -> &[u8] {
         self.staging.write(&mut self.stream, 0, |stream, out| {
             stream.tsc = tsc;
-            stream.psb(stream.traces_branches().then_some(stream.place.ip), tsc, out);
+            stream.psb(stream.traces_branches().then_some(stream.context.ip), tsc, out);
         })
     }
 
-    /// Goes on, likewise, for a reader that has missed some of the bytes so far: with an OVF.
+    /// Writes an OVF and a PSB+, likewise at a known address, for a reader that has missed some bytes.
     pub fn restart(&mut self) -> &[u8] {
         self.stream.near.discard();
         self.staging.write(&mut self.stream, 0, |stream, out| {
@@ -120,7 +121,7 @@ impl Encoder {
     }
 }
 
-/// Holds the bytes of one call.
+/// The buffer for the bytes that one call returns.
 #[derive(Debug)]
 struct Staging {
     bytes: Vec<u8>,

@@ -1,4 +1,4 @@
-//! Spreads the records of a batch over its time: in chunks, or one by one where that is needed.
+//! Encodes the records of a batch, with times interpolated: in chunks, or one by one where that is needed.
 
 use flow::{Batch, Branch, Detail, Kind, Outcomes};
 
@@ -20,22 +20,22 @@ const TNT_BITS: u32 = 6;
 impl Stream {
     /// A bound on the bytes for a batch of so many records.
     pub(super) fn most_bytes(&self, records: usize) -> usize {
-        let edges = if self.is_fussy { records } else { records.div_ceil(CHUNK_RECORDS) };
+        let edges = if self.per_record { records } else { records.div_ceil(CHUNK_RECORDS) };
         records * near::MAX_RECORD_BYTES + (edges + 1) * MAX_EDGE_BYTES + near::WINDOW
     }
 
     #[inline]
     pub(super) fn records(&mut self, batch: &Batch<'_>, out: &mut Writer<'_>) {
         if let [deferred::MARKER, records @ ..] = batch.branches {
-            self.in_packet_order(records, batch.tsc, out);
-        } else if self.is_fussy {
-            self.one_by_one(batch, out);
+            self.encode_in_packet_order(records, batch.tsc, out);
+        } else if self.per_record {
+            self.encode_per_record(batch, out);
         } else if self.config.branches {
-            self.in_chunks(batch.branches, batch.tsc, out);
+            self.encode_in_chunks(batch.branches, batch.tsc, out);
         }
     }
 
-    fn in_chunks(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
+    fn encode_in_chunks(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
         if records.len() <= CHUNK_RECORDS {
             return self.near.encode(records, out);
         }
@@ -43,7 +43,7 @@ impl Stream {
         let step = end_tsc.saturating_sub(self.tsc) / chunks as u64;
         let mut tsc = self.tsc;
         for mut chunk in records.chunks(CHUNK_RECORDS) {
-            self.tick(tsc, out);
+            self.update_time(tsc, out);
             // A PSB+ states the IP, which flow gives only after a return or an indirect jump.
             if out.len() >= self.psb_due_at
                 && let Some(last) = chunk.iter().position(|&record| is_indirect(record))
@@ -60,14 +60,14 @@ impl Stream {
     /// Writes the packets of a processor that [defers TIPs](deferred), one for one. Timing packets
     /// go only in front of a TNT packet, and a PSB+ waits for the end of the batch.
     #[inline(never)]
-    fn in_packet_order(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
+    fn encode_in_packet_order(&mut self, records: &[Branch], end_tsc: u64, out: &mut Writer<'_>) {
         if !self.traces_branches() {
             return;
         }
         self.near.flush(out);
         self.near.forget_calls();
         // Any TIP may return to user mode, and decoders pick the task by the time there.
-        self.timing.stamp(self.tsc, out);
+        self.timing.write_tsc(self.tsc, out);
         let chunks = records.len().div_ceil(CHUNK_RECORDS).max(1);
         let step = end_tsc.saturating_sub(self.tsc) / chunks as u64;
         let (start, mut tnt) = (self.tsc, Tnt::EMPTY);
@@ -81,7 +81,7 @@ impl Stream {
                 }
                 tnt.push(Results::new(outcomes.count() as u8, outcomes.bits()));
                 if !deferred::continues_packet(record) {
-                    self.tick(start + step * (index / CHUNK_RECORDS) as u64, out);
+                    self.update_time(start + step * (index / CHUNK_RECORDS) as u64, out);
                     if tnt.len() > TNT_BITS { out.long_tnt(&mut tnt) } else { out.tnt(&mut tnt) }
                 }
             }
@@ -90,7 +90,7 @@ impl Stream {
 
     /// Each record gets the time of its last instruction, as if all took equally long.
     #[inline(never)]
-    fn one_by_one(&mut self, batch: &Batch<'_>, out: &mut Writer<'_>) {
+    fn encode_per_record(&mut self, batch: &Batch<'_>, out: &mut Writer<'_>) {
         const FRACTION_BITS: u32 = 32;
         let filters = self.config.detail() == Detail::Targets;
         let (start, instructions) = (self.tsc, batch.instructions());
@@ -105,7 +105,8 @@ impl Stream {
             let ranges = &self.config.ranges;
             match target {
                 Some(ip)
-                    if filters && (ranges.admit(ip) != self.in_range || ranges.stop_at(ip)) =>
+                    if filters
+                        && (ranges.pass_filter(ip) != self.in_range || ranges.stop_at(ip)) =>
                 {
                     self.cross_range(record, tsc, out);
                     if self.stopped {
@@ -129,7 +130,7 @@ impl Stream {
         let bits = record.outcomes().count() + u32::from(is_compressed);
         let writes = needs_tip || bits > 0 && !self.config.omit_tnt;
         if writes {
-            self.tick(tsc, out);
+            self.update_time(tsc, out);
             if needs_tip || self.near.pending() + bits > TNT_BITS {
                 self.near.flush(out);
             }
@@ -169,17 +170,17 @@ impl Stream {
         }
         let shows_target =
             !is_spelled_out && (record.ends_with_direct_jump() || self.needs_tip(record));
-        self.place.ip = record.address();
-        self.in_range = self.config.ranges.admit(self.place.ip);
-        if self.in_range && std::mem::take(&mut self.stamp_due) {
-            self.timing.stamp(tsc, out);
+        self.context.ip = record.address();
+        self.in_range = self.config.ranges.pass_filter(self.context.ip);
+        if self.in_range && std::mem::take(&mut self.tsc_packet_due) {
+            self.timing.write_tsc(tsc, out);
         }
-        self.tick(tsc, out);
+        self.update_time(tsc, out);
         self.timing.count_cycles(tsc, out);
         if is_spelled_out {
-            out.fup(self.place.ip);
+            out.fup(self.context.ip);
         }
-        self.land(was_tracing, shows_target.then_some(self.place.ip), out);
+        self.write_target(was_tracing, shows_target.then_some(self.context.ip), out);
     }
 }
 

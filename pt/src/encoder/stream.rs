@@ -11,17 +11,17 @@ use crate::packet::Writer;
 #[derive(Debug)]
 pub(super) struct Stream {
     pub config: Config,
-    /// Whether each record needs a look of its own, for its target, its time or its TNT bits.
-    pub is_fussy: bool,
+    /// Records are encoded one by one, as address filters, CYC packets and omitted TNTs require.
+    pub per_record: bool,
     /// Where the last batch ended, and when.
-    pub place: TraceContext,
+    pub context: TraceContext,
     pub tsc: u64,
     /// The SDM's ContextEn and FilterEn.
     pub in_context: bool,
     pub in_range: bool,
     pub stopped: bool,
     /// Batches have ended out of range since the last TSC packet, so the task may be another.
-    pub stamp_due: bool,
+    pub tsc_packet_due: bool,
     /// The last MODE.Exec since the last PSB.
     reported_size: Option<CodeSize>,
     /// The position in the staging buffer from which a PSB+ is due.
@@ -34,17 +34,17 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn new(config: Config, place: TraceContext, tsc: u64) -> Self {
+    pub fn new(config: Config, context: TraceContext, tsc: u64) -> Self {
         let filters = config.detail() == Detail::Targets;
         Self {
             config,
-            is_fussy: filters || config.cyc_threshold.is_some() || config.omit_tnt,
-            place,
+            per_record: filters || config.cyc_threshold.is_some() || config.omit_tnt,
+            context,
             tsc,
-            in_context: config.traces(&place),
-            in_range: config.ranges.admit(place.ip),
+            in_context: config.traces(&context),
+            in_range: config.ranges.pass_filter(context.ip),
             stopped: false,
-            stamp_due: false,
+            tsc_packet_due: false,
             reported_size: None,
             psb_due_at: 0,
             near: NearBranches::new(config.compress_returns),
@@ -54,7 +54,7 @@ impl Stream {
         }
     }
 
-    pub fn nest(&mut self, nesting: Nesting) {
+    pub fn set_nesting(&mut self, nesting: Nesting) {
         (self.nesting, self.timing.offset) = (nesting, nesting.tsc_offset);
     }
 
@@ -66,20 +66,20 @@ impl Stream {
 
     pub fn begin(&mut self, out: &mut Writer<'_>) {
         self.psb(None, self.tsc, out);
-        self.land(false, None, out);
+        self.write_target(false, None, out);
     }
 
     pub fn end(&mut self, out: &mut Writer<'_>) {
         if self.traces_branches() {
             self.near.flush(out);
             self.timing.count_cycles(self.tsc, out);
-            out.fup(self.place.ip);
+            out.fup(self.context.ip);
             out.tip_pgd(None);
         }
     }
 
     /// Whether the batch begins and ends outside the traced context, and so leaves no packet.
-    /// Entering the context renews the place and the time.
+    /// Entering the context sets the address and the time anew.
     #[inline]
     pub fn skips(&self, batch: &Batch<'_>) -> bool {
         !self.in_context
@@ -102,8 +102,8 @@ impl Stream {
         match batch.end {
             end if self.next_nesting.is_some() => self.change_nesting(end, out),
             Event::At(ip) => {
-                self.place.ip = ip;
-                self.tick(self.tsc, out);
+                self.context.ip = ip;
+                self.update_time(self.tsc, out);
             }
             Event::FarJump(to) => self.transfer(None, to, out),
             Event::FarCallOrReturn(to) => {
@@ -115,25 +115,26 @@ impl Stream {
             Event::Cr3(to) => self.switch_address_space(to, out),
             // No PSB+ can follow, since it would have to state the address.
             Event::Cr3Somewhere(cr3) => {
-                return self.switch_address_space(TraceContext { cr3, ..self.place }, out);
+                return self.switch_address_space(TraceContext { cr3, ..self.context }, out);
             }
             Event::PtWrite { ip, len, value, wide } => {
                 self.ptwrite(ip, value, wide, out);
-                self.place.ip = ip.wrapping_add(len.into());
+                self.context.ip = ip.wrapping_add(len.into());
             }
             Event::Gap { to, .. } => self.resume_after_gap(to, out),
         }
-        self.stamp_due = !self.in_range;
+        self.tsc_packet_due = !self.in_range;
         if out.len() >= self.psb_due_at && !self.stopped {
-            self.psb(self.traces_branches().then_some(self.place.ip), self.tsc, out);
+            self.psb(self.traces_branches().then_some(self.context.ip), self.tsc, out);
         }
     }
 
+    /// Writes an MTC, if one is due.
     #[inline]
-    pub fn tick(&mut self, tsc: u64, out: &mut Writer<'_>) {
-        if self.timing.is_stale(tsc) {
+    pub fn update_time(&mut self, tsc: u64, out: &mut Writer<'_>) {
+        if self.timing.is_mtc_due(tsc) {
             self.near.flush(out);
-            self.timing.catch_up(tsc, out);
+            self.timing.write_mtc(tsc, out);
         }
     }
 
@@ -141,18 +142,18 @@ impl Stream {
     fn move_to(&mut self, to: TraceContext, branched: bool, out: &mut Writer<'_>) -> bool {
         let (was_tracing, was_in_context) = (self.traces_branches(), self.in_context);
         let was_in_range = self.in_range;
-        let from = std::mem::replace(&mut self.place, to);
+        let from = std::mem::replace(&mut self.context, to);
         self.in_context = self.config.traces(&to);
-        if self.is_fussy && (branched || !was_in_context) {
-            self.in_range = self.config.ranges.admit(to.ip);
+        if self.per_record && (branched || !was_in_context) {
+            self.in_range = self.config.ranges.pass_filter(to.ip);
         }
         self.near.flush(out);
         // perf picks the task and its mappings by time, so these moments need the exact one.
         let enters = !was_in_context || self.in_range && !was_in_range;
         if self.in_context && (enters || from.cpl == 0 && to.cpl != 0 && !self.nesting.is_nested) {
-            self.timing.stamp(self.tsc, out);
+            self.timing.write_tsc(self.tsc, out);
         }
-        self.tick(self.tsc, out);
+        self.update_time(self.tsc, out);
         if was_tracing || self.traces_branches() {
             self.timing.count_cycles(self.tsc, out);
         }
@@ -165,7 +166,7 @@ impl Stream {
         if was_tracing && let Some(from) = from {
             out.fup(from);
         }
-        self.land(was_tracing, self.in_context.then_some(to.ip), out);
+        self.write_target(was_tracing, self.in_context.then_some(to.ip), out);
     }
 
     /// A VM entry, a VM exit or a VMPTRLD.
@@ -177,7 +178,7 @@ impl Stream {
             Event::Interrupt { from, to } => (Some(from), to),
             Event::FarJump(to) => (None, to),
             Event::Gap { to, .. } => {
-                self.nest(new);
+                self.set_nesting(new);
                 return self.resume_after_gap(to, out);
             }
             end => {
@@ -188,30 +189,30 @@ impl Stream {
                     out.vmcs(address);
                 }
                 if let Event::At(ip) = end {
-                    self.place.ip = ip;
+                    self.context.ip = ip;
                 }
-                return self.nest(new);
+                return self.set_nesting(new);
             }
         };
         // Readers tell by the last PIP whose time a TSC packet has.
         let has_pip = self.config.kernel && (self.in_context || self.config.traces(&to));
         if !has_pip {
-            self.nest(new);
+            self.set_nesting(new);
         }
         let was_tracing = self.move_to(to, true, out);
         from.filter(|_| was_tracing).into_iter().for_each(|from| out.fup(from));
-        self.nest(new);
+        self.set_nesting(new);
         if has_pip {
             out.pip(to.cr3, new.is_nested);
         }
-        self.land(was_tracing, self.in_context.then_some(to.ip), out);
+        self.write_target(was_tracing, self.in_context.then_some(to.ip), out);
     }
 
-    /// Reports a branch that has led to the present place. If it leaves what is traced, the
+    /// Reports a branch that has led to the present address. If it leaves what is traced, the
     /// TIP.PGD has the address `shown`.
-    pub fn land(&mut self, was_tracing: bool, shown: Option<u64>, out: &mut Writer<'_>) {
-        let ip = self.place.ip;
-        if self.is_fussy && self.in_context && self.config.ranges.stop_at(ip) {
+    pub fn write_target(&mut self, was_tracing: bool, shown: Option<u64>, out: &mut Writer<'_>) {
+        let ip = self.context.ip;
+        if self.per_record && self.in_context && self.config.ranges.stop_at(ip) {
             if was_tracing {
                 out.tip_pgd(Some(ip));
             }
@@ -232,14 +233,14 @@ impl Stream {
             out.pip(to.cr3, self.nesting.is_nested);
         }
         if was_tracing != self.traces_branches() {
-            self.land(was_tracing, None, out);
+            self.write_target(was_tracing, None, out);
         }
     }
 
     fn ptwrite(&mut self, ip: u64, value: u64, wide: bool, out: &mut Writer<'_>) {
         if self.config.ptwrite && self.in_range {
             self.near.flush(out);
-            self.tick(self.tsc, out);
+            self.update_time(self.tsc, out);
             self.timing.count_cycles(self.tsc, out);
             out.ptw(value, wide, self.config.fup_on_ptwrite.then_some(ip));
         }
@@ -249,15 +250,15 @@ impl Stream {
     fn resume_after_gap(&mut self, to: TraceContext, out: &mut Writer<'_>) {
         self.near.flush(out);
         out.overflow();
-        self.place = to;
+        self.context = to;
         (self.in_context, self.in_range) =
-            (self.config.traces(&to), self.config.ranges.admit(to.ip));
+            (self.config.traces(&to), self.config.ranges.pass_filter(to.ip));
         self.begin(out);
     }
 
     fn report_size(&mut self, out: &mut Writer<'_>) {
-        if self.reported_size.replace(self.place.code_size) != Some(self.place.code_size) {
-            out.mode_exec(self.place.code_size);
+        if self.reported_size.replace(self.context.code_size) != Some(self.context.code_size) {
+            out.mode_exec(self.context.code_size);
         }
     }
 
@@ -268,9 +269,9 @@ impl Stream {
         self.reported_size = None;
         self.psb_due_at = out.len() + self.config.psb_period;
         out.psb();
-        self.timing.stamp(tsc, out);
+        self.timing.write_tsc(tsc, out);
         if self.config.kernel && self.in_context {
-            out.pip(self.place.cr3, self.nesting.is_nested);
+            out.pip(self.context.cr3, self.nesting.is_nested);
         }
         self.nesting.vmcs.into_iter().for_each(|address| out.vmcs(address));
         out.cbr(self.config.clock.core_bus_ratio);

@@ -12,7 +12,7 @@ pub struct Clock {
     pub core_bus_ratio: u8,
 }
 
-/// What the stream has said of time.
+/// The state of the timing packets.
 #[derive(Debug)]
 pub(super) struct Timing {
     tsc_enabled: bool,
@@ -79,33 +79,33 @@ impl Timing {
 
     /// Whether an MTC period has begun since the last report.
     #[inline]
-    pub fn is_stale(&self, tsc: u64) -> bool {
+    pub fn is_mtc_due(&self, tsc: u64) -> bool {
         self.mtc.as_ref().is_some_and(|mtc| tsc.wrapping_sub(mtc.start) >= mtc.period)
     }
 
     /// Reports the period that `tsc` lies in. The periods before it saw no branch, so their MTCs
     /// are dropped, and a stall of any length costs no more than a TSC and a TMA.
     #[inline]
-    pub fn catch_up(&mut self, tsc: u64, out: &mut Writer<'_>) {
+    pub fn write_mtc(&mut self, tsc: u64, out: &mut Writer<'_>) {
         let Some(mtc) = &mut self.mtc else { return };
         let step = tsc.wrapping_sub(mtc.start) / mtc.period;
         if step <= mtc.longest_step {
             mtc.start = mtc.start.wrapping_add(step * mtc.period);
             mtc.count = mtc.count.wrapping_add(step as u8);
         } else if self.tsc_enabled {
-            return self.stamp(tsc, out);
+            return self.write_tsc(tsc, out);
         } else {
             mtc.restart(tsc);
         }
         let (start, count, wrap) = (mtc.start, mtc.count, mtc.period << u8::BITS);
         // libipt takes the core's speed from the cycles between two MTCs, even if their count has
         // wrapped since. A CBR, as after a sleep, makes it start afresh.
-        let is_afresh = |cyc: &Cyc| cyc.calibrated.is_none_or(|it| start.wrapping_sub(it) >= wrap);
-        if self.cyc.as_ref().is_some_and(is_afresh) {
+        let needs_cbr = |cyc: &Cyc| cyc.calibrated.is_none_or(|it| start.wrapping_sub(it) >= wrap);
+        if self.cyc.as_ref().is_some_and(needs_cbr) {
             out.cbr(self.core_bus_ratio);
         }
         self.restart_cycles(start, out);
-        if let Some(cyc) = self.cyc.as_mut().filter(|cyc| cyc.has_reported || is_afresh(cyc)) {
+        if let Some(cyc) = self.cyc.as_mut().filter(|cyc| cyc.has_reported || needs_cbr(cyc)) {
             (cyc.calibrated, cyc.has_reported) = (Some(start), false);
         }
         out.mtc(count);
@@ -121,7 +121,7 @@ impl Timing {
     }
 
     /// Gives the full time, if TSC packets are enabled.
-    pub fn stamp(&mut self, tsc: u64, out: &mut Writer<'_>) {
+    pub fn write_tsc(&mut self, tsc: u64, out: &mut Writer<'_>) {
         if !self.tsc_enabled {
             return;
         }

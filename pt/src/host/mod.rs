@@ -4,18 +4,18 @@
 //! those of the host are dropped, and the guest's flow is joined across its exits. The host must
 //! trace both privilege levels, without return compression and without address filters.
 
-mod follower;
+mod demux;
 mod time;
 
 use flow::ledger::Cause;
 use flow::{Batch, Detail, TraceContext};
 
-use self::follower::Follower;
+use self::demux::Demux;
 use crate::encoder::Config;
-use crate::packet::{Rates, Reader, Unreadable};
+use crate::packet::{Rates, ReadError, Reader};
 
 /// How many bytes are parsed at a time.
-const PIECE: usize = 16 << 10;
+const CHUNK_SIZE: usize = 16 << 10;
 
 /// How the host's processor writes its packets.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,7 @@ impl TipOrder {
     }
 }
 
-/// The time outside the stream, as some bytes of it are handed over.
+/// The clocks as they were read after the bytes in hand had been written.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
     /// The guest's TSC.
@@ -68,43 +68,42 @@ pub struct Rewriter {
     unread: Vec<u8>,
     reader: Reader<'static>,
     needs_psb: bool,
-    follower: Follower,
+    demux: Demux,
 }
 
 impl Rewriter {
-    /// For a stream that begins while the vCPU waits at `place`.
-    pub fn new(format: HostFormat, place: TraceContext, now: Now) -> Self {
-        let follower = Follower::new(format, place);
-        let mut new =
-            Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, follower };
-        new.resume_at(place, now);
+    /// For a stream that begins while the vCPU is out of the guest, at `context`.
+    pub fn new(format: HostFormat, context: TraceContext, now: Now) -> Self {
+        let demux = Demux::new(format, context);
+        let mut new = Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, demux };
+        new.resume_at(context, now);
         new
     }
 
     /// For a processor that writes its TIPs in this `order`. No bytes must have been fed.
     #[must_use]
     pub fn with_tip_order(mut self, order: TipOrder) -> Self {
-        self.follower.set_tip_order(order);
+        self.demux.set_tip_order(order);
         self
     }
 
     /// Parses the next bytes, and gives `sink` all flow up to the last known address.
     pub fn feed(&mut self, bytes: &[u8], now: Now, sink: &mut impl FnMut(Batch<'_>)) {
-        self.follower.time.outside = now;
-        for piece in bytes.chunks(PIECE) {
+        self.demux.time.sample = now;
+        for piece in bytes.chunks(CHUNK_SIZE) {
             self.unread.extend_from_slice(piece);
             let mut reader = self.reader.continued(&self.unread);
             while !self.needs_psb || reader.sync() {
-                self.needs_psb = self.follower.follow(&mut reader, sink) == Unreadable::Malformed;
+                self.needs_psb = self.demux.parse(&mut reader, sink) == ReadError::Malformed;
                 if !self.needs_psb {
                     break;
                 }
-                self.follower.lose(Cause::HardwareOverflow);
+                self.demux.lose(Cause::HardwareOverflow);
             }
             let parsed = self.unread.len() - reader.rest().len();
             self.reader = reader.continued(&[]);
             self.unread.drain(..parsed);
-            self.follower.deliver_to_last_jump(sink);
+            self.demux.deliver_to_last_jump(sink);
         }
     }
 
@@ -112,22 +111,22 @@ impl Rewriter {
     pub fn lose(&mut self, cause: Cause) {
         self.unread.clear();
         self.needs_psb = true;
-        self.follower.lose(cause);
+        self.demux.lose(cause);
     }
 
-    /// Delivers all flow. The stream must have been fed to its end, with the vCPU waiting at `place`.
-    pub fn settle(&mut self, place: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
-        self.follower.settle(place, now, sink);
+    /// Delivers all flow. The stream must have been fed to its end, with the vCPU out of the guest at `context`.
+    pub fn settle(&mut self, context: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+        self.demux.settle(context, now, sink);
     }
 
-    /// Says that the vCPU has come to wait at `place`, by a way that the sinks already know.
-    pub fn resume_at(&mut self, place: TraceContext, now: Now) {
-        self.follower.resume_at(place, now);
+    /// Says that the vCPU will enter the guest at `context`, and that the sinks know how it got there.
+    pub fn resume_at(&mut self, context: TraceContext, now: Now) {
+        self.demux.resume_at(context, now);
     }
 
     /// How often the stream has entered and left the guest.
     pub fn transitions(&self) -> Transitions {
-        self.follower.transitions
+        self.demux.transitions
     }
 }
 

@@ -1,28 +1,28 @@
 //! Turns the host's timing packets into the guest's TSC.
 
 use super::Now;
-use crate::packet::Stopwatch;
+use crate::packet::TscTracker;
 
 #[derive(Debug, Default)]
-pub(super) struct Time {
-    pub stopwatch: Stopwatch,
+pub(super) struct GuestTime {
+    pub tracker: TscTracker,
     /// Whether the last TSC packet was written in the guest, and so includes the offset.
-    pub stamped_in_guest: Option<bool>,
-    /// No packet so far lies after this.
-    pub outside: Now,
+    pub tsc_is_guests: Option<bool>,
+    /// An upper bound on the time of every packet so far.
+    pub sample: Now,
     latest: u64,
 }
 
-impl Time {
+impl GuestTime {
     /// The guest's time, which never goes back.
     pub fn now(&mut self) -> u64 {
-        let Now { tsc: limit, offset } = self.outside;
-        let read = |in_guest| self.stopwatch.read(if in_guest { 0 } else { offset }, limit);
-        self.latest = self.latest.max(self.stamped_in_guest.and_then(read).unwrap_or(0).min(limit));
+        let Now { tsc: limit, offset } = self.sample;
+        let read = |in_guest| self.tracker.read(if in_guest { 0 } else { offset }, limit);
+        self.latest = self.latest.max(self.tsc_is_guests.and_then(read).unwrap_or(0).min(limit));
         self.latest
     }
 
     pub fn catch_up(&mut self, now: Now) {
-        (self.outside, self.latest) = (now, now.tsc);
+        (self.sample, self.latest) = (now, now.tsc);
     }
 }

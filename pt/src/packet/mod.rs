@@ -1,15 +1,15 @@
 //! Packets (SDM vol. 3, "Trace Packets and Data Types").
 
+mod mutate;
 mod read;
 mod scan;
-mod stopwatch;
-mod vary;
+mod time;
 mod write;
 
-pub use read::{Reader, Unreadable, find_psb, whole_prefix};
-pub use stopwatch::Rates;
-pub(crate) use stopwatch::Stopwatch;
-pub use vary::{Variation, Varier};
+pub use mutate::{Mutation, Mutator};
+pub use read::{ReadError, Reader, decodable_prefix, find_psb};
+pub use time::Rates;
+pub(crate) use time::TscTracker;
 pub(crate) use write::{Results, Tnt, Writer};
 use x86::CodeSize;
 
@@ -28,9 +28,9 @@ pub const MAX_LEN: usize = PSB.len();
 pub enum Packet {
     /// Padding.
     Pad,
-    /// A point from which a decoder can start. The status follows, up to [`Packet::PsbEnd`].
+    /// A point from which a decoder can start. The processor's state follows, up to [`Packet::PsbEnd`]: a PSB+.
     Psb,
-    /// The end of that status.
+    /// The end of a PSB+.
     PsbEnd,
     /// Up to six conditional branches and compressed returns: a 1, then a bit each, oldest first.
     Tnt(u8),
@@ -47,7 +47,7 @@ pub enum Packet {
     },
     /// Branch tracing pauses, at a transfer to this address if the filters let it be known.
     TipPgd(Option<u64>),
-    /// The address at which the next packet, or the status around this one, applies.
+    /// The address at which the next packet, or the PSB+ around this one, applies.
     Fup(u64),
     /// A FUP whose address the filters hide.
     FupWithoutIp,
@@ -98,7 +98,7 @@ pub enum Packet {
         fup: bool,
     },
     /// A packet that says nothing of control flow.
-    Aside {
+    Other {
         /// Its [name](Self::name).
         name: &'static str,
         /// A FUP follows that belongs to it.
@@ -131,7 +131,7 @@ impl Packet {
             Self::Overflow => "ovf",
             Self::TraceStop => "stop",
             Self::PtWrite { .. } => "ptw",
-            Self::Aside { name, .. } => name,
+            Self::Other { name, .. } => name,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Runs over the common packets without a branch on their kind, which no predictor could foresee.
+//! Fast paths for TNT and TIP packets. They use a table, since a branch on the kind would often be mispredicted.
 
 use flow::{Branch, Kind, Outcomes};
 

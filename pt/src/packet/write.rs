@@ -1,4 +1,4 @@
-//! Lays packets down in a flat buffer, eight bytes at a store whatever their length.
+//! Writes packets to a flat buffer. Every store has eight bytes, and the cursor moves by the true length.
 
 use x86::CodeSize;
 

@@ -1,4 +1,4 @@
-//! Settings and places that the tests share.
+//! Settings and contexts that the tests share.
 
 use flow::TraceContext;
 use ptvmm_pt::encoder::{Clock, Config};

@@ -3,8 +3,8 @@
 use flow::{Batch, Branch, Event, Kind, Nesting, Outcomes, TraceContext};
 use pt::decode::{Code, Decoder, Happening, Run, Visitor};
 use pt::encoder::{Config, Encoder};
-use pt::host::{HostFormat, Now, Rewriter};
-use pt::packet::{Packet, Rates, Reader, Unreadable};
+use pt::host::{HostFormat, Now, Rewriter, TipOrder};
+use pt::packet::{Packet, Rates, ReadError, Reader};
 
 use crate::CLOCK;
 
@@ -17,9 +17,9 @@ fn config() -> Config {
     Config { tsc: true, mtc_frequency: Some(RATES.mtc_frequency), ..Config::new(CLOCK) }
 }
 
-struct Everywhere<'a>(&'a [u8]);
+struct RepeatedPage<'a>(&'a [u8]);
 
-impl Code for Everywhere<'_> {
+impl Code for RepeatedPage<'_> {
     fn seek(&mut self, tsc: Option<u64>) -> bool {
         tsc.is_some_and(|tsc| tsc % 2 == 1)
     }
@@ -51,19 +51,22 @@ impl Visitor for Instructions {
 
 pub fn run(bytes: &[u8]) -> bool {
     let Some((code, stream)) = bytes.split_at_checked(CODE_SIZE) else { return false };
-    rewrite(stream, 1 + usize::from(code[CODE_SIZE - 1]));
+    for order in [TipOrder::InOrder, TipOrder::Deferred] {
+        rewrite(stream, order, 1 + usize::from(code[CODE_SIZE - 1]));
+    }
     let mut instructions = Instructions(0);
-    Decoder::new(RATES).decode(stream, stream.len(), 0, &mut Everywhere(code), &mut instructions);
+    Decoder::new(RATES).decode(stream, stream.len(), 0, &mut RepeatedPage(code), &mut instructions);
     instructions.0 > 0
 }
 
 /// Whatever the host's stream, the guest must get whole packets, and none that tells of VMX.
-fn rewrite(stream: &[u8], piece_size: usize) {
+fn rewrite(stream: &[u8], order: TipOrder, piece_size: usize) {
     let mut encoder = Encoder::new(config(), START, 0);
     let mut output = encoder.begin().to_vec();
     let mut sink = |batch: Batch<'_>| output.extend(encoder.encode(batch));
     let mut rewriter =
-        Rewriter::new(HostFormat { rates: RATES, linear_addresses: true }, START, Now::default());
+        Rewriter::new(HostFormat { rates: RATES, linear_addresses: true }, START, Now::default())
+            .with_tip_order(order);
     let now = Now { tsc: 1 << 40, offset: 77 };
     stream.chunks(piece_size).for_each(|piece| rewriter.feed(piece, now, &mut sink));
     rewriter.settle(START, now, &mut sink);
@@ -74,7 +77,7 @@ fn rewrite(stream: &[u8], piece_size: usize) {
             .by_ref()
             .any(|it| matches!(it, Packet::Vmcs(_) | Packet::Pip { non_root: true, .. }))
     );
-    assert!(reader.rest().is_empty() && reader.read() != Err(Unreadable::Malformed));
+    assert!(reader.rest().is_empty() && reader.read() != Err(ReadError::Malformed));
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

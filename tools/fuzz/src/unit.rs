@@ -1,4 +1,4 @@
-//! Whatever a driver can do to the trace unit: MSRs and ToPA entries, between stretches of flow.
+//! Any sequence of MSR writes and ToPA entries that a driver can give the PT unit, between batches of flow.
 
 use arbitrary::{Arbitrary, Unstructured};
 use flow::ledger::Account;
@@ -36,7 +36,7 @@ enum End {
 pub fn run(bytes: &[u8]) -> bool {
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
     let mut unit = IntelPt::new(memory.clone(), Features::ALL, CLOCK, Account::default());
-    let (mut input, mut place, mut tsc, mut has_traced) =
+    let (mut input, mut context, mut tsc, mut has_traced) =
         (Unstructured::new(bytes), TraceContext::flat(0, 0), 0, false);
     for _ in 0..MAX_ACTIONS {
         let Some(action) = (!input.is_empty()).then(|| input.arbitrary().ok()).flatten() else {
@@ -47,13 +47,13 @@ pub fn run(bytes: &[u8]) -> bool {
                 let registers = |unit: &IntelPt<_>| REGISTERS.map(|index| unit.read_msr(index));
                 let (index, before) =
                     (REGISTERS[usize::from(register) % REGISTERS.len()], registers(&unit));
-                if unit.write_msr(index, value >> (shift % 64), place, tsc).is_err() {
+                if unit.write_msr(index, value >> (shift % 64), context, tsc).is_err() {
                     assert_eq!(registers(&unit), before, "a refused write has an effect");
                 }
             }
             Action::Restart { control } => {
-                unit.write_msr(CTL, unit.read_msr(CTL).unwrap() & !1, place, tsc).unwrap();
-                _ = unit.write_msr(CTL, control & CONTROLS | 1, place, tsc);
+                unit.write_msr(CTL, unit.read_msr(CTL).unwrap() & !1, context, tsc).unwrap();
+                _ = unit.write_msr(CTL, control & CONTROLS | 1, context, tsc);
             }
             Action::Entry { table, index, page, flags } => {
                 let entry = u64::from(page) << 12 | u64::from(flags & 0x3FF);
@@ -71,8 +71,8 @@ pub fn run(bytes: &[u8]) -> bool {
                     [usize::from(kind % 4)];
                 let branches =
                     vec![Branch::new(outcomes, kind, address.into()); usize::from(count) * 16];
-                let end = end.event(place);
-                (place, tsc) = (*end.destination().unwrap_or(&place), tsc + u64::from(elapsed));
+                let end = end.event(context);
+                (context, tsc) = (*end.destination().unwrap_or(&context), tsc + u64::from(elapsed));
                 has_traced |= !unit.demand().is_off();
                 unit.flow(Batch { branches: &branches, end, tsc });
                 unit.take_pmi();

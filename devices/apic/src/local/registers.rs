@@ -145,7 +145,7 @@ impl LocalApic {
             SELF_IPI => self.request(value as u8),
             _ => {}
         }
-        self.arbitrate();
+        self.update_next();
     }
 
     fn set_lvt(&mut self, register: u32, entry: Lvt) {
@@ -179,7 +179,7 @@ impl LocalApic {
     pub(super) fn reset(&mut self) {
         self.registers = Registers::default();
         self.timer.reset();
-        self.arbitrate();
+        self.update_next();
         self.publish_logical_id();
     }
 
@@ -220,7 +220,7 @@ impl LocalApic {
             (false, true) => (self.registers.logical_id.into(), 0xF0),
             (false, false) => (self.registers.logical_id.into(), 0),
         };
-        self.bus.mailbox(self.id).set_logical_id(id, cluster_mask);
+        self.bus.posted(self.id).set_logical_id(id, cluster_mask);
     }
 }
 

@@ -75,6 +75,6 @@ impl LocalApic {
         } else if register(CURRENT_COUNT) != 0 || !self.lvt(LVT_TIMER).periodic() {
             self.timer.count_down_from(register(CURRENT_COUNT), now);
         }
-        self.arbitrate();
+        self.update_next();
     }
 }

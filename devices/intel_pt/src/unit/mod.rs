@@ -1,4 +1,4 @@
-//! The unit's state, and the way from flow to its output.
+//! The unit's state, and the path from flow through the encoder to the output.
 
 mod registers;
 
@@ -14,8 +14,8 @@ pub use self::registers::{Request, owns_msr};
 use crate::backpressure::Backpressure;
 use crate::faults::{Fault, Faults};
 use crate::features::Features;
-use crate::notice::Notice;
-use crate::output::{Halt, Output};
+use crate::log::Notice;
+use crate::output::{Output, OutputStop};
 use crate::schedule::Schedule;
 use crate::spec::{Control, Status};
 
@@ -29,7 +29,7 @@ pub struct IntelPt<M> {
     status: Status,
     cr3_match: u64,
     /// ADDR0_A to ADDR3_B.
-    bounds: [u64; 2 * Ranges::CAPACITY],
+    address_registers: [u64; 2 * Ranges::CAPACITY],
     output: Output<M>,
     /// Present while tracing is enabled and has neither stopped nor failed: the SDM's TriggerEn.
     encoder: Option<Encoder>,
@@ -53,7 +53,7 @@ impl<M: GuestMemory> IntelPt<M> {
             control: Control::new(),
             status: Status::new(),
             cr3_match: 0,
-            bounds: Default::default(),
+            address_registers: Default::default(),
             output: Output::new(memory, features.output.topa_multiple_entries()),
             encoder: None,
             detail: Detail::Off,
@@ -66,13 +66,13 @@ impl<M: GuestMemory> IntelPt<M> {
         }
     }
 
-    /// Has these faults happen from now on. Equal seeds give equal choices.
+    /// Injects these faults from now on. Equal seeds give equal choices.
     pub fn inject(&mut self, faults: &[(Fault, Schedule)], seed: u64) {
         let make = || Box::new(Faults::new(faults, seed, self.clock.core_bus_ratio));
         self.faults = (!faults.is_empty()).then(make);
     }
 
-    /// Has the unit ask for [pauses](Self::pause) while a ring is nearly full.
+    /// Makes the unit ask for [pauses](Self::pause) while a ring is nearly full.
     pub fn use_backpressure(&mut self) {
         self.backpressure = Some(Backpressure::NONE);
     }
@@ -89,39 +89,39 @@ impl<M: GuestMemory> IntelPt<M> {
         self.backpressure.as_ref().is_some_and(|it| it.in_user_mode)
     }
 
-    /// Hears that a pause is over, and how long the processor `stalled` in it. A PMI may be due afterwards.
+    /// Ends a pause, in which the processor `stalled` for so long. A PMI may be due afterwards.
     pub fn resume(&mut self, stalled: Duration) {
         let written = self.output.written;
         self.output.pmi_due |= self.backpressure.as_mut().is_some_and(|it| it.resume(written));
         self.account.post(|balance| balance.stalled_ns += stalled.as_nanos() as u64);
     }
 
-    /// Has the unit keep [`Notice`]s, which must then be taken after each other call.
+    /// Turns on the log of [`Notice`]s, which must then be taken after each other call.
     pub fn watch(&mut self) {
-        self.output.notices.get_or_insert_default();
+        self.output.log.get_or_insert_default();
     }
 
     /// What has happened since the last call, oldest first.
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        self.output.notices.as_mut().map(std::mem::take).unwrap_or_default()
+        self.output.log.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// Clears the registers, as a reset of the machine does. An INIT does not touch them.
     pub fn reset(&mut self) {
-        self.halt(None);
-        (self.control, self.status, self.cr3_match, self.bounds) = Default::default();
+        self.stop_output(None);
+        (self.control, self.status, self.cr3_match, self.address_registers) = Default::default();
         (self.output.pointers, self.output.pmi_due) = Default::default();
     }
 
-    /// Has VMXON end a trace and keep another from starting, as on Broadwell.
+    /// Makes VMXON end a trace and keep another from starting, as on Broadwell.
     pub fn forbid_under_vmx(&mut self) {
         self.works_under_vmx = false;
     }
 
-    /// Hears of a change in VMX operation, with which the next batch ends, or with `None` that it is over.
+    /// Says that the next batch ends with a change to `nesting`, or with `None` that VMX operation is over.
     pub fn set_nesting(&mut self, nesting: Option<Nesting>) {
         if nesting.is_some() && self.nesting.is_none() && !self.works_under_vmx {
-            // To clear TraceEn takes no place, and cannot fail.
+            // Clearing TraceEn ignores the context, and cannot fail.
             _ = self.write_control(
                 self.control.with_trace(false),
                 TraceContext::flat(0, 0),
@@ -134,17 +134,17 @@ impl<M: GuestMemory> IntelPt<M> {
             .for_each(|encoder| encoder.expect_nesting(nesting.unwrap_or_default()));
     }
 
-    /// Hears that the processor has halted.
+    /// Must be called when the processor halts, which is when [`Fault::MsrReset`] happens.
     pub fn sleep(&mut self) {
         let (is_off, written) = (!self.control.trace(), self.output.written);
         let has_state = self.output.pointers.base != 0;
         if self
             .faults
             .as_mut()
-            .is_some_and(|it| is_off && has_state && it.strikes(Fault::MsrReset, written))
+            .is_some_and(|it| is_off && has_state && it.fires(Fault::MsrReset, written))
         {
             self.reset();
-            self.note_faults();
+            self.log_faults();
         }
     }
 
@@ -152,12 +152,12 @@ impl<M: GuestMemory> IntelPt<M> {
     pub fn enable_for_firmware(
         &mut self,
         table: u64,
-        place: TraceContext,
+        context: TraceContext,
     ) -> Result<(), GeneralProtection> {
-        self.output.lay_out_ring(table);
+        self.output.write_one_page_table(table);
         let control =
             Control::new().with_trace(true).with_topa(true).with_os(true).with_branches(true);
-        self.write_control(control, place, 0)
+        self.write_control(control, context, 0)
     }
 
     /// Must be called when flow starts to come from another source.
@@ -200,7 +200,7 @@ impl<M: GuestMemory> IntelPt<M> {
         if self.backpressure.as_ref().is_some_and(|it| it.needs_walk(self.output.written)) {
             self.walk_ring();
         }
-        self.conclude(outcome);
+        self.stop_if_done(outcome);
     }
 
     /// Whether a region with INT has filled since the last call.
@@ -209,10 +209,10 @@ impl<M: GuestMemory> IntelPt<M> {
         let mut is_due = std::mem::take(&mut self.output.pmi_due);
         if let Some(faults) = &mut self.faults {
             is_due = faults.pmi(is_due, self.encoder.is_some(), self.output.written);
-            self.note_faults();
+            self.log_faults();
         }
         if is_due {
-            self.output.note(Notice::Pmi);
+            self.output.log(Notice::Pmi);
         }
         is_due
     }
@@ -222,61 +222,61 @@ impl<M: GuestMemory> IntelPt<M> {
         self.backpressure.iter_mut().for_each(|it| it.follow(output.ring(), output.written));
     }
 
-    fn note_faults(&mut self) {
-        let happened = self.faults.iter_mut().flat_map(|faults| faults.happened.drain(..));
-        happened.for_each(|fault| self.output.note(Notice::Injected(fault)));
+    fn log_faults(&mut self) {
+        let injected = self.faults.iter_mut().flat_map(|faults| faults.injected.drain(..));
+        injected.for_each(|fault| self.output.log(Notice::Injected(fault)));
     }
 
-    fn enable(&mut self, place: TraceContext) -> Result<(), Halt> {
+    fn enable(&mut self, context: TraceContext) -> Result<(), OutputStop> {
         if self.status.error() || self.status.stopped() {
             return Ok(());
         }
         self.account.close_gap(self.tsc);
         self.output.open(self.control.topa())?;
         self.walk_ring();
-        self.backpressure.iter_mut().for_each(|it| it.in_user_mode = place.cpl != 0);
+        self.backpressure.iter_mut().for_each(|it| it.in_user_mode = context.cpl != 0);
         let config = self.config(self.control);
         self.detail = config.detail();
-        self.faults.iter_mut().for_each(|faults| faults.place = place);
+        self.faults.iter_mut().for_each(|faults| faults.context = context);
         let encoder = self.encoder.insert(
-            Encoder::new(config, place, self.tsc).with_nesting(self.nesting.unwrap_or_default()),
+            Encoder::new(config, context, self.tsc).with_nesting(self.nesting.unwrap_or_default()),
         );
         emit(encoder.begin(), &mut self.output, &mut self.faults)
     }
 
-    fn disable(&mut self) -> Result<(), Halt> {
+    fn disable(&mut self) -> Result<(), OutputStop> {
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
         emit(encoder.end(), &mut self.output, &mut self.faults)?;
         if self.backpressure.as_ref().is_some_and(Backpressure::has_reader) {
-            self.output.leave_first_page()?;
+            self.output.pad_first_page()?;
         }
         Ok(())
     }
 
-    /// Puts the encoder away if the last write was its last.
+    /// Drops the encoder if output has stopped or failed, or TraceEn is clear.
     #[inline]
-    fn conclude(&mut self, outcome: Result<(), Halt>) {
+    fn stop_if_done(&mut self, outcome: Result<(), OutputStop>) {
         let is_over = |encoder: &Encoder| encoder.has_stopped() || !self.control.trace();
         if outcome.is_err() || self.encoder.as_ref().is_some_and(is_over) {
-            self.halt(outcome.err());
+            self.stop_output(outcome.err());
         }
     }
 
-    fn halt(&mut self, halt: Option<Halt>) {
-        self.status = self.counting_bytes();
+    fn stop_output(&mut self, reason: Option<OutputStop>) {
+        self.status = self.status_with_byte_count();
         let reached_stop_range = self.encoder.take().is_some_and(|encoder| encoder.has_stopped());
-        self.status.set_stopped(reached_stop_range || halt == Some(Halt::Stopped));
-        self.status.set_error(matches!(halt, Some(Halt::Error(_) | Halt::Injected)));
+        self.status.set_stopped(reached_stop_range || reason == Some(OutputStop::Stopped));
+        self.status.set_error(matches!(reason, Some(OutputStop::Error(_) | OutputStop::Injected)));
         let written = self.output.written;
         self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
-        let (cause, notice) = match halt {
-            Some(Halt::Stopped) => (Cause::GuestBufferFull, Some(Notice::Stopped)),
-            Some(Halt::Error(why)) => (Cause::GuestOutputError, Some(Notice::Malformed(why))),
-            Some(Halt::Injected) => (Cause::Injected, None),
+        let (cause, entry) = match reason {
+            Some(OutputStop::Stopped) => (Cause::GuestBufferFull, Some(Notice::Stopped)),
+            Some(OutputStop::Error(why)) => (Cause::GuestOutputError, Some(Notice::Malformed(why))),
+            Some(OutputStop::Injected) => (Cause::Injected, None),
             None => return,
         };
         self.account.open_gap(cause, written, self.tsc);
-        notice.into_iter().for_each(|notice| self.output.note(notice));
+        entry.into_iter().for_each(|entry| self.output.log(entry));
     }
 }
 
@@ -286,8 +286,8 @@ fn emit<M: GuestMemory>(
     packets: &[u8],
     output: &mut Output<M>,
     faults: &mut Option<Box<Faults>>,
-) -> Result<(), Halt> {
+) -> Result<(), OutputStop> {
     let Some(faults) = faults else { return output.write(packets) };
-    output.write(faults.vary(packets, output.written))?;
-    if faults.strikes(Fault::TopaError, output.written) { Err(Halt::Injected) } else { Ok(()) }
+    output.write(faults.mutate(packets, output.written))?;
+    if faults.fires(Fault::TopaError, output.written) { Err(OutputStop::Injected) } else { Ok(()) }
 }

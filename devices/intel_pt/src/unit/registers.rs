@@ -6,7 +6,7 @@ use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
 use super::IntelPt;
-use crate::notice::Notice;
+use crate::log::Notice;
 use crate::spec::{self, Control, MaskPointers, RangeUse, Status, msr};
 
 /// Whether the MSR is the unit's to answer, if only with #GP.
@@ -38,16 +38,16 @@ impl<M: GuestMemory> IntelPt<M> {
             msr::STATUS => {
                 let Some(encoder) = &self.encoder else { return Ok(self.status.into()) };
                 let filter = encoder.in_range() && self.features.packets.address_filters();
-                let status = self.counting_bytes().with_trigger(true).with_filter(filter);
+                let status = self.status_with_byte_count().with_trigger(true).with_filter(filter);
                 Ok(status.with_context(encoder.in_context()).into())
             }
             msr::CR3_MATCH if self.features.packets.cr3_filter() => Ok(self.cr3_match),
-            _ => self.bound(index).map(|bound| self.bounds[bound]),
+            _ => self.address_register(index).map(|n| self.address_registers[n]),
         }
     }
 
     /// Takes a WRMSR at time `tsc`. All flow up to the instruction must have been delivered, and
-    /// `next` is the place of the instruction after it.
+    /// `next` is the context of the instruction after it.
     pub fn write_msr(
         &mut self,
         index: u32,
@@ -57,7 +57,7 @@ impl<M: GuestMemory> IntelPt<M> {
     ) -> Result<(), GeneralProtection> {
         self.store(index, value, next, tsc).inspect_err(|_| {
             let keeps_tracing = index != msr::CTL || Control::from(value).trace();
-            self.output.note(if self.control.trace() && keeps_tracing {
+            self.output.log(if self.control.trace() && keeps_tracing {
                 Notice::WrittenWhileTracing(index)
             } else {
                 Notice::Refused(index, value)
@@ -84,14 +84,16 @@ impl<M: GuestMemory> IntelPt<M> {
             }
             msr::STATUS => {
                 let kept = Status::new().with_error(true).with_stopped(true);
-                let kept = kept.with_packet_byte_count(self.most_counted_bytes());
+                let kept = kept.with_packet_byte_count(self.max_packet_byte_count());
                 let accepted = kept.with_filter(true).with_context(true).with_trigger(true);
                 self.status = (only(value, accepted.into())? & kept.into_bits()).into();
             }
             msr::CR3_MATCH if self.features.packets.cr3_filter() => {
                 self.cr3_match = only(value, spec::CR3_MATCH_BITS)?;
             }
-            _ if x86::is_canonical(value) => self.bounds[self.bound(index)?] = value,
+            _ if x86::is_canonical(value) => {
+                self.address_registers[self.address_register(index)?] = value
+            }
             _ => return Err(GeneralProtection),
         }
         Ok(())
@@ -107,25 +109,25 @@ impl<M: GuestMemory> IntelPt<M> {
         let control = Control::from(value);
         (index == msr::CTL && control.trace()).then(|| Request {
             config: self.config(control),
-            needs_prompt_pmis: control.topa() && self.output.is_cramped(),
+            needs_prompt_pmis: control.topa() && self.output.needs_prompt_pmis(),
         })
     }
 
-    /// The place in `bounds` of an address register that exists.
-    fn bound(&self, index: u32) -> Result<usize, GeneralProtection> {
-        let bound = index.wrapping_sub(msr::ADDR0_A);
-        let exists = bound < 2 * u32::from(self.features.ranges.address_ranges());
-        exists.then_some(bound as usize).ok_or(GeneralProtection)
+    /// The index in `address_registers` of an address register that exists.
+    fn address_register(&self, index: u32) -> Result<usize, GeneralProtection> {
+        let offset = index.wrapping_sub(msr::ADDR0_A);
+        let exists = offset < 2 * u32::from(self.features.ranges.address_ranges());
+        exists.then_some(offset as usize).ok_or(GeneralProtection)
     }
 
     /// PacketByteCnt is reserved on a unit whose PSB period is fixed.
-    fn most_counted_bytes(&self) -> u32 {
+    fn max_packet_byte_count(&self) -> u32 {
         if self.features.packets.psb_and_cyc() { Status::MAX_PACKET_BYTE_COUNT } else { 0 }
     }
 
-    pub(super) fn counting_bytes(&self) -> Status {
+    pub(super) fn status_with_byte_count(&self) -> Status {
         self.encoder.as_ref().map_or(self.status, |encoder| {
-            let count = encoder.bytes_since_psb() as u32 & self.most_counted_bytes();
+            let count = encoder.bytes_since_psb() as u32 & self.max_packet_byte_count();
             self.status.with_packet_byte_count(count)
         })
     }
@@ -137,7 +139,7 @@ impl<M: GuestMemory> IntelPt<M> {
         tsc: u64,
     ) -> Result<(), GeneralProtection> {
         let old = self.control;
-        if !self.features.offer(new) || old.trace() && new.trace() && new != old {
+        if !self.features.supports(new) || old.trace() && new.trace() && new != old {
             return Err(GeneralProtection);
         }
         (self.control, self.tsc) = (new, tsc);
@@ -146,13 +148,13 @@ impl<M: GuestMemory> IntelPt<M> {
             (true, false) => self.disable(),
             _ => Ok(()),
         };
-        self.conclude(outcome);
+        self.stop_if_done(outcome);
         Ok(())
     }
 
     pub(super) fn config(&self, control: Control) -> Config {
         let range = |n: usize| {
-            let (first, last) = (self.bounds[2 * n], self.bounds[2 * n + 1]);
+            let (first, last) = (self.address_registers[2 * n], self.address_registers[2 * n + 1]);
             let stops = control.range_use(n) == RangeUse::Stop;
             (control.range_use(n) != RangeUse::None).then_some(Range { first, last, stops })
         };

@@ -31,14 +31,14 @@ const PAGE: u64 = 4096;
 const RAM_PAGES: u64 = 32;
 const HERE: TraceContext = TraceContext { cpl: 0, ..TraceContext::flat(0x10_0000, 0) };
 
-struct Rig {
+struct Fixture {
     memory: GuestMemoryMmap,
     unit: IntelPt<GuestMemoryMmap>,
     account: Account,
     jumps: u64,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         Self::with(Features::ALL)
     }
@@ -117,56 +117,59 @@ impl Rig {
 
 #[test]
 fn the_stream_continues_across_regions_and_tables() {
-    let mut rig =
-        Rig::tracing_to(&[&[9 * PAGE, (4 * PAGE) | ORDER_1, PAGE | END], &[7 * PAGE, END]]);
-    rig.jump(4500);
-    rig.write(CTL, 0);
-    assert_eq!(rig.jumps_in(&[9, 4, 5, 7]), 4500);
-    assert_eq!((rig.read(BASE), rig.read(MASK) as u32), (PAGE, 0x7F));
-    assert!(!rig.unit.take_pmi());
+    let mut fixture =
+        Fixture::tracing_to(&[&[9 * PAGE, (4 * PAGE) | ORDER_1, PAGE | END], &[7 * PAGE, END]]);
+    fixture.jump(4500);
+    fixture.write(CTL, 0);
+    assert_eq!(fixture.jumps_in(&[9, 4, 5, 7]), 4500);
+    assert_eq!((fixture.read(BASE), fixture.read(MASK) as u32), (PAGE, 0x7F));
+    assert!(!fixture.unit.take_pmi());
 }
 
 #[test]
 fn room_runs_out_exactly_when_the_pmi_is_due() {
-    let mut rig = Rig::tracing_to(&[&[4 * PAGE, 5 * PAGE, (6 * PAGE) | INT, 7 * PAGE, END]]);
-    let index = |rig: &Rig| u64::from(rig.read(MASK) as u32 >> 7);
-    while index(&rig) < 3 {
-        assert_eq!(rig.room(), (3 - index(&rig)) * PAGE - rig.offset());
-        assert!(!rig.unit.take_pmi());
-        rig.jump(1);
+    let mut fixture =
+        Fixture::tracing_to(&[&[4 * PAGE, 5 * PAGE, (6 * PAGE) | INT, 7 * PAGE, END]]);
+    let index = |fixture: &Fixture| u64::from(fixture.read(MASK) as u32 >> 7);
+    while index(&fixture) < 3 {
+        assert_eq!(fixture.room(), (3 - index(&fixture)) * PAGE - fixture.offset());
+        assert!(!fixture.unit.take_pmi());
+        fixture.jump(1);
     }
-    assert_eq!([rig.unit.take_pmi(), rig.unit.take_pmi()], [true, false]);
-    assert_eq!(rig.room(), 4 * PAGE - rig.offset());
+    assert_eq!([fixture.unit.take_pmi(), fixture.unit.take_pmi()], [true, false]);
+    assert_eq!(fixture.room(), 4 * PAGE - fixture.offset());
 }
 
 #[test]
 fn a_stop_at_any_byte_leaves_whole_packets() {
     for start in PAGE - 80..PAGE {
-        let mut rig = Rig::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
-        rig.write(CTL, 0);
-        rig.memory.write_slice(&[0; PAGE as usize], GuestAddress(4 * PAGE)).unwrap();
-        rig.memory.write_slice(&[0xFF], GuestAddress(5 * PAGE - 1)).unwrap();
-        rig.write(MASK, start << 32);
-        rig.write(CTL, TRACE | OS_BRANCHES | TOPA);
-        rig.jump(100);
+        let mut fixture = Fixture::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
+        fixture.write(CTL, 0);
+        fixture.memory.write_slice(&[0; PAGE as usize], GuestAddress(4 * PAGE)).unwrap();
+        fixture.memory.write_slice(&[0xFF], GuestAddress(5 * PAGE - 1)).unwrap();
+        fixture.write(MASK, start << 32);
+        fixture.write(CTL, TRACE | OS_BRANCHES | TOPA);
+        fixture.jump(100);
         assert_eq!(
-            (rig.read(STATUS) as u32 as u64, rig.offset(), rig.unit.demand()),
+            (fixture.read(STATUS) as u32 as u64, fixture.offset(), fixture.unit.demand()),
             (STOPPED, PAGE, Demand::OFF)
         );
         // The opening takes 39 bytes, and the first jump 5.
-        assert_eq!(rig.jumps_in(&[4]), (PAGE - start).saturating_sub(39 + 2) / 3);
+        assert_eq!(fixture.jumps_in(&[4]), (PAGE - start).saturating_sub(39 + 2) / 3);
     }
 }
 
 #[test]
 fn the_ledger_has_each_stop_and_error_until_tracing_resumes() {
-    let mut rig = Rig::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
-    rig.jump(2000);
+    let mut fixture = Fixture::tracing_to(&[&[(4 * PAGE) | STOP, END]]);
+    fixture.jump(2000);
     for (tsc, pointers) in [(50, PAGE << 32), (80, 0)] {
-        [(CTL, 0), (STATUS, 0), (MASK, pointers)].into_iter().for_each(|it| rig.write(it.0, it.1));
-        rig.unit.write_msr(CTL, TRACE | OS_BRANCHES | TOPA, HERE, tsc).unwrap();
+        [(CTL, 0), (STATUS, 0), (MASK, pointers)]
+            .into_iter()
+            .for_each(|it| fixture.write(it.0, it.1));
+        fixture.unit.write_msr(CTL, TRACE | OS_BRANCHES | TOPA, HERE, tsc).unwrap();
     }
-    let gaps = rig.account.statement().gaps;
+    let gaps = fixture.account.statement().gaps;
     assert_eq!(
         gaps.iter().map(|gap| (gap.cause, gap.position, gap.began, gap.ended)).collect::<Vec<_>>(),
         [
@@ -178,12 +181,12 @@ fn the_ledger_has_each_stop_and_error_until_tracing_resumes() {
 
 #[test]
 fn a_single_entry_interrupts_once_and_before_it_stops() {
-    let single_entry = || Rig::with(Features::from_cpuid([1, 1, 0, 0]));
-    let mut rig = single_entry().trace_to(&[&[(4 * PAGE) | INT | STOP, END]]);
+    let single_entry = || Fixture::with(Features::from_cpuid([1, 1, 0, 0]));
+    let mut fixture = single_entry().trace_to(&[&[(4 * PAGE) | INT | STOP, END]]);
     let mut offsets = Vec::new();
-    while rig.room() > 0 {
-        rig.jump(1);
-        offsets.extend(rig.unit.take_pmi().then_some(rig.offset()));
+    while fixture.room() > 0 {
+        fixture.jump(1);
+        offsets.extend(fixture.unit.take_pmi().then_some(fixture.offset()));
     }
     assert!(matches!(offsets[..], [3584..3600]), "{offsets:?}");
     for table in [&[4 * PAGE, 5 * PAGE, END][..], &[4 * PAGE, PAGE | END]] {
@@ -200,8 +203,8 @@ fn only_a_short_ring_that_stops_needs_prompt_pmis() {
         (&[4 * PAGE, 5 * PAGE, END], false),
         (&[stop, (16 * PAGE) | 4 << 6, END], false),
     ] {
-        let rig = Rig::tracing_to(&[table]);
-        assert_eq!(rig.unit.request(CTL, TRACE | TOPA).unwrap().needs_prompt_pmis, needs);
+        let fixture = Fixture::tracing_to(&[table]);
+        assert_eq!(fixture.unit.request(CTL, TRACE | TOPA).unwrap().needs_prompt_pmis, needs);
     }
 }
 
@@ -241,24 +244,24 @@ proptest! {
     fn registers_stay_consistent_whatever_the_guest_does(
         actions in prop::collection::vec(action(), 0..60),
     ) {
-        let mut rig = Rig::new();
+        let mut fixture = Fixture::new();
         for action in actions {
             match action {
                 Action::Write(index, value) => {
-                    let registers = |rig: &Rig| [BASE, MASK, CTL, STATUS].map(|msr| rig.read(msr));
-                    let before = registers(&rig);
-                    if rig.unit.write_msr(index, value, HERE, 0).is_err() {
-                        prop_assert_eq!(registers(&rig), before);
+                    let registers = |fixture: &Fixture| [BASE, MASK, CTL, STATUS].map(|msr| fixture.read(msr));
+                    let before = registers(&fixture);
+                    if fixture.unit.write_msr(index, value, HERE, 0).is_err() {
+                        prop_assert_eq!(registers(&fixture), before);
                     }
                 }
                 Action::Entry(index, entry) => {
-                    rig.memory.write_obj(entry, GuestAddress(index * 8)).unwrap();
+                    fixture.memory.write_obj(entry, GuestAddress(index * 8)).unwrap();
                 }
-                Action::Jump(count) => rig.jump(count),
+                Action::Jump(count) => fixture.jump(count),
             }
-            let triggered = rig.read(CTL) & TRACE != 0 && rig.read(STATUS) >> 4 & 3 == 0;
-            prop_assert_eq!(rig.read(STATUS) & 4 != 0, triggered);
-            prop_assert_eq!(rig.room() > 0, triggered);
+            let triggered = fixture.read(CTL) & TRACE != 0 && fixture.read(STATUS) >> 4 & 3 == 0;
+            prop_assert_eq!(fixture.read(STATUS) & 4 != 0, triggered);
+            prop_assert_eq!(fixture.room() > 0, triggered);
         }
     }
 }

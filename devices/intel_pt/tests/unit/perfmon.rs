@@ -19,7 +19,7 @@ const SAMPLE_INSTRUCTIONS: u64 = 0xC0 | 1 << 17 | 1 << 20 | 1 << 22;
 const KERNEL: TraceContext = TraceContext::flat(0xFFFF_FFFF_8100_0000, 0);
 
 /// With counters, and a unit that is ready to trace to this ToPA table.
-fn perfmon(mut fixture: Rig, table: &[u64]) -> Perfmon<GuestMemoryMmap> {
+fn perfmon(mut fixture: Fixture, table: &[u64]) -> Perfmon<GuestMemoryMmap> {
     fixture.write_tables(&[table]);
     Perfmon::new(Some(fixture.unit), Some(80))
 }
@@ -37,7 +37,7 @@ fn jump(perfmon: &mut Perfmon<GuestMemoryMmap>, count: usize) {
 #[test]
 fn there_is_a_pmu_whenever_there_are_counters_or_a_unit() {
     for (has_unit, counts) in [(true, true), (true, false), (false, true), (false, false)] {
-        let mut perfmon = Perfmon::new(has_unit.then(|| Rig::new().unit), counts.then_some(80));
+        let mut perfmon = Perfmon::new(has_unit.then(|| Fixture::new().unit), counts.then_some(80));
         for (index, exists) in [(CTL, has_unit), (PERFEVTSEL0, has_unit || counts), (0x10, false)] {
             assert_eq!(perfmon.owns_msr(index), exists);
             assert_eq!(perfmon.read_msr(index).is_ok(), exists);
@@ -49,7 +49,7 @@ fn there_is_a_pmu_whenever_there_are_counters_or_a_unit() {
 
 #[test]
 fn a_full_region_sets_the_status_bit_and_interrupts_once_until_that_is_cleared() {
-    let mut perfmon = perfmon(Rig::new(), &[(4 * PAGE) | INT, END]);
+    let mut perfmon = perfmon(Fixture::new(), &[(4 * PAGE) | INT, END]);
     write(&mut perfmon, CTL, TRACE | OS_BRANCHES | TOPA);
     for (acknowledges, interrupts) in [(false, true), (false, false), (true, true)] {
         write(&mut perfmon, GLOBAL_STATUS_RESET, if acknowledges { TOPA_PMI } else { 0 });
@@ -61,7 +61,7 @@ fn a_full_region_sets_the_status_bit_and_interrupts_once_until_that_is_cleared()
 
 #[test]
 fn a_write_that_fills_a_region_interrupts_too() {
-    let mut perfmon = perfmon(Rig::new(), &[(4 * PAGE) | INT, END]);
+    let mut perfmon = perfmon(Fixture::new(), &[(4 * PAGE) | INT, END]);
     write(&mut perfmon, MASK, (PAGE - 8) << 32);
     write(&mut perfmon, CTL, TRACE | OS_BRANCHES | TOPA);
     assert!(perfmon.take_pmi());
@@ -69,7 +69,7 @@ fn a_write_that_fills_a_region_interrupts_too() {
 
 #[test]
 fn the_counters_and_the_unit_share_flow_demand_and_the_pmi() {
-    let mut perfmon = perfmon(Rig::new(), &[(4 * PAGE) | INT, END]);
+    let mut perfmon = perfmon(Fixture::new(), &[(4 * PAGE) | INT, END]);
     assert_eq!(perfmon.demand(), Demand::OFF);
     write(&mut perfmon, PMC0, -10i64 as u64);
     write(&mut perfmon, PERFEVTSEL0, SAMPLE_INSTRUCTIONS);
@@ -83,7 +83,7 @@ fn the_counters_and_the_unit_share_flow_demand_and_the_pmi() {
 
 #[test]
 fn a_reset_clears_both_and_any_pending_pmi() {
-    let mut perfmon = perfmon(Rig::new(), &[(4 * PAGE) | INT, END]);
+    let mut perfmon = perfmon(Fixture::new(), &[(4 * PAGE) | INT, END]);
     write(&mut perfmon, PERFEVTSEL0, SAMPLE_INSTRUCTIONS);
     write(&mut perfmon, CTL, TRACE | OS_BRANCHES | TOPA);
     jump(&mut perfmon, 1400);
@@ -104,7 +104,7 @@ fn a_trace_needs_emulation_unless_the_host_can_serve_it() {
         (Some(TipOrder::Deferred), 0, KERNEL, false),
         (Some(TipOrder::Deferred), USER, KERNEL, true),
     ] {
-        let mut perfmon = perfmon(Rig::new(), &[4 * PAGE, END]);
+        let mut perfmon = perfmon(Fixture::new(), &[4 * PAGE, END]);
         let control = TRACE | OS_BRANCHES | TOPA | extra;
         perfmon.set_host_source(host);
         assert_eq!(perfmon.host_can_serve(CTL, control, at), Some(is_served));
@@ -122,7 +122,7 @@ fn a_trace_needs_emulation_unless_the_host_can_serve_it() {
 #[test]
 fn a_stall_keeps_its_deadline_across_an_interrupt_and_ends_with_an_early_pmi() {
     const RING: u64 = 128 << 10;
-    let mut fixture = Rig::with_ram(Features::ALL, 2 * RING);
+    let mut fixture = Fixture::with_ram(Features::ALL, 2 * RING);
     let account = fixture.account.clone();
     fixture.unit.use_backpressure();
     let mut perfmon = perfmon(fixture, &[RING | (5 * ORDER_1) | INT | STOP, END]);

@@ -6,13 +6,13 @@ use perf_host::{Mapping, Scope};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 use rustix::thread::{Uid, set_thread_uid};
 
-use crate::outcome::{Doing, Outcome, Refusal, needs, require};
+use crate::intel_pt::*;
+use crate::result::{Context, ExpectError, TestResult, needs, require};
 use crate::system::{self, PAGE};
-use crate::tracer::Shape;
-use crate::unit::*;
+use crate::tracer::EventSpec;
 use crate::workload::count;
 
-pub fn sysfs() -> Outcome {
+pub fn sysfs() -> TestResult {
     pmu()?;
     for (name, ..) in CAPABILITIES {
         let shown = match system::read(&format!("{SYSFS}/caps/{name}")) {
@@ -48,7 +48,7 @@ pub fn sysfs() -> Outcome {
     Ok(())
 }
 
-pub fn configs() -> Outcome {
+pub fn configs() -> TestResult {
     let mut cases = vec![
         (POWER_EVENTS, has("power_event_trace")),
         (EVENT_TRACE, has("event_trace")),
@@ -74,50 +74,52 @@ pub fn configs() -> Outcome {
     // The driver's own bits, and reserved ones.
     cases.extend([2, 3, 6, 7, 8, 18, 23, 28, 32, 36, 63].map(|bit| (1 << bit, false)));
     for (config, is_offered) in cases {
-        let shape = Shape { pages: 2, data_pages: 1, ..Shape::with_config(config) };
+        let spec = EventSpec { pages: 2, data_pages: 1, ..EventSpec::with_config(config) };
         if is_offered {
             // The processor would refuse what the driver should have.
-            shape.trace(|| ())?;
+            spec.trace(|| ())?;
         } else {
-            shape.try_event()?.must_fail_with(&[EINVAL], format_args!("config {config:#x}"))?;
+            spec.try_event()?.must_fail_with(&[EINVAL], format_args!("config {config:#x}"))?;
         }
     }
     Ok(())
 }
 
-pub fn exclusive() -> Outcome {
-    let whole_cpu = Shape { scope: Scope::whole_cpu(0), ..Shape::USER };
-    let mut first = Shape::USER.open()?;
-    Shape::USER.try_event()?.must_fail_with(&[EBUSY], "a second event on the task")?;
+pub fn exclusive() -> TestResult {
+    let whole_cpu = EventSpec { scope: Scope::whole_cpu(0), ..EventSpec::USER };
+    let mut first = EventSpec::USER.open()?;
+    EventSpec::USER.try_event()?.must_fail_with(&[EBUSY], "a second event on the task")?;
     whole_cpu.try_event()?.must_fail_with(&[EBUSY], "an event on a CPU beside one on a task")?;
     first.count(0..100)?;
-    first.holds(0..100)?;
+    first.expect_numbers(0..100)?;
     drop(first);
 
     let mut first = whole_cpu.open()?;
     whole_cpu.try_event()?.must_fail_with(&[EBUSY], "a second event on the CPU")?;
-    Shape::USER.try_event()?.must_fail_with(&[EBUSY], "an event on a task beside one on a CPU")?;
+    EventSpec::USER
+        .try_event()?
+        .must_fail_with(&[EBUSY], "an event on a task beside one on a CPU")?;
     first.count(100..200)?;
-    first.holds(100..200).map(drop)
+    first.expect_numbers(100..200).map(drop)
 }
 
-pub fn mappings() -> Outcome {
-    let inherited = Shape { tune: |attr| attr.set_inherit(1), ..Shape::USER };
+pub fn mappings() -> TestResult {
+    let inherited = EventSpec { customize: |attr| attr.set_inherit(1), ..EventSpec::USER };
     inherited
         .map(&inherited.event()?)
         .must_fail_with(&[EINVAL], "mapping an inherited event of a thread")?;
-    let odd = Shape { pages: 3, ..Shape::USER };
+    let odd = EventSpec { pages: 3, ..EventSpec::USER };
     odd.map(&odd.event()?).must_fail_with(&[EINVAL], "an AUX ring of three pages")?;
-    Mapping::new(&Shape::USER.event()?, 1, 1, true)
+    Mapping::new(&EventSpec::USER.event()?, 1, 1, true)
         .must_fail_with(&[EINVAL], "an AUX ring without a data ring")?;
-    Shape { scope: Scope::this_thread_on(0), ..inherited }
+    EventSpec { scope: Scope::this_thread_on(0), ..inherited }
         .trace(|| count(0..100))?
-        .holds(0..100)
+        .expect_numbers(0..100)
         .map(drop)
 }
 
-pub fn start_record() -> Outcome {
-    let tracer = Shape::USER.trace(|| count(0..100))?;
+pub fn start_record() -> TestResult {
+    let tracer = EventSpec::USER.trace(|| count(0..100))?;
     let starts: Vec<_> = tracer
         .records_of(sys::PERF_RECORD_ITRACE_START)
         .map(|it| (it.word(0) >> 32) as u32)
@@ -126,12 +128,12 @@ pub fn start_record() -> Outcome {
     Ok(())
 }
 
-pub fn teardown() -> Outcome {
+pub fn teardown() -> TestResult {
     for overwrite in [false, true] {
-        let shape = Shape { pages: 4, overwrite, ..Shape::USER };
-        let event = shape.event()?;
-        let mut rings = shape.map(&event).doing("map the rings")?;
-        event.set_enabled(true).doing("enable the event")?;
+        let spec = EventSpec { pages: 4, overwrite, ..EventSpec::USER };
+        let event = spec.event()?;
+        let mut rings = spec.map(&event).context("map the rings")?;
+        event.set_enabled(true).context("enable the event")?;
         count(0..100);
         rings.unmap_aux();
         // The freed pages are the next to be handed out.
@@ -141,30 +143,30 @@ pub fn teardown() -> Outcome {
         require!(is_intact, "trace went on into pages that were unmapped");
         drop((rings, event));
 
-        let mut closed_while_enabled = shape.open()?;
+        let mut closed_while_enabled = spec.open()?;
         closed_while_enabled.enable()?;
         count(0..100);
     }
-    Shape::USER.trace(|| count(0..100))?.holds(0..100).map(drop)
+    EventSpec::USER.trace(|| count(0..100))?.expect_numbers(0..100).map(drop)
 }
 
-pub fn unprivileged() -> Outcome {
-    const PARANOIA: &str = "/proc/sys/kernel/perf_event_paranoid";
+pub fn unprivileged() -> TestResult {
+    const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
     pmu()?;
-    system::needs_file(PARANOIA, "CONFIG_PROC_SYSCTL")?;
-    system::write(PARANOIA, "2")?;
+    system::needs_file(PARANOID, "CONFIG_PROC_SYSCTL")?;
+    system::write(PARANOID, "2")?;
     setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) })
-        .doing("limit locked memory")?;
+        .context("limit locked memory")?;
     needs(set_thread_uid(Uid::from_raw(65534)).is_ok(), "CONFIG_MULTIUSER")?;
-    set_dumpable_behavior(DumpableBehavior::Dumpable).doing("read our own memory")?;
+    set_dumpable_behavior(DumpableBehavior::Dumpable).context("read our own memory")?;
 
-    Shape { kernel: true, ..Shape::USER }
+    EventSpec { kernel: true, ..EventSpec::USER }
         .try_event()?
         .must_fail_with(&[EACCES], "tracing the kernel")?;
-    Shape { scope: Scope::whole_cpu(0), ..Shape::USER }
+    EventSpec { scope: Scope::whole_cpu(0), ..EventSpec::USER }
         .try_event()?
         .must_fail_with(&[EACCES], "tracing a CPU")?;
-    let huge = Shape { pages: 1024, ..Shape::USER };
+    let huge = EventSpec { pages: 1024, ..EventSpec::USER };
     huge.map(&huge.event()?).must_fail_with(&[EPERM], "a ring beyond the locked-memory limit")?;
-    Shape::USER.trace(|| count(0..100))?.holds(0..100).map(drop)
+    EventSpec::USER.trace(|| count(0..100))?.expect_numbers(0..100).map(drop)
 }

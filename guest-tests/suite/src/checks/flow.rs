@@ -10,12 +10,12 @@ use perf_host::{Event, Scope};
 use pt::packet::{Packet, Reader};
 
 use crate::decode::{Decoded, KCORE, Memory, is_kernel_address};
-use crate::outcome::{Doing, Outcome, Refusal, case, needs, require};
+use crate::intel_pt::*;
 use crate::records::attribute;
+use crate::result::{Context, ExpectError, TestResult, case, needs, require};
 use crate::system;
-use crate::tracer::Shape;
-use crate::unit::*;
-use crate::workload::{self, count, mark, medley};
+use crate::tracer::EventSpec;
+use crate::workload::{self, count, mark, mixed_code};
 
 /// The part of `path` from mark 0 to mark 1.
 fn between_marks(path: &[u64]) -> &[u64] {
@@ -24,25 +24,25 @@ fn between_marks(path: &[u64]) -> &[u64] {
     path.get(start..end).unwrap_or_default()
 }
 
-/// The judge of [`exact`], by itself.
-pub fn single_step() -> Outcome {
+/// Checks single-stepping, with which [`exact`] compares the trace.
+pub fn single_step() -> TestResult {
     pmu()?;
-    medley();
-    let [first, second] = [workload::single_step(medley)?, workload::single_step(medley)?];
+    mixed_code();
+    let [first, second] = [workload::single_step(mixed_code)?, workload::single_step(mixed_code)?];
     let [first, second] = [&first, &second].map(|path| between_marks(path));
     require!(first.len() > 1000, "single-stepping shows only {} instructions", first.len());
     require!(first == second, "single-stepping shows another path each time");
     Ok(())
 }
 
-pub fn exact() -> Outcome {
-    medley();
-    let stepped = workload::single_step(medley)?;
+pub fn exact() -> TestResult {
+    mixed_code();
+    let stepped = workload::single_step(mixed_code)?;
     let stepped = between_marks(&stepped);
     require!(stepped.len() > 1000, "single-stepping shows only {} instructions", stepped.len());
     for config in [0, NO_RETURN_COMPRESSION, TSC] {
         case(format_args!("config {config:#x}"), || {
-            let decoded = Shape::with_config(config).trace(medley)?.decode()?;
+            let decoded = EventSpec::with_config(config).trace(mixed_code)?.decode()?;
             let traced = between_marks(&decoded.path);
             let same = traced.iter().zip(stepped).take_while(|(a, b)| a == b).count();
             require!(
@@ -60,7 +60,7 @@ pub fn exact() -> Outcome {
     Ok(())
 }
 
-pub fn kernel() -> Outcome {
+pub fn kernel() -> TestResult {
     pmu()?;
     system::needs_file(KCORE, "CONFIG_PROC_KCORE")?;
     let work = || {
@@ -69,13 +69,15 @@ pub fn kernel() -> Outcome {
             workload::getppid();
         }
     };
-    let path = Shape { kernel: true, ..Shape::USER }.trace(work)?.holds(0..100)?.path;
+    let path =
+        EventSpec { kernel: true, ..EventSpec::USER }.trace(work)?.expect_numbers(0..100)?.path;
     let is_entry =
         |pair: &&[u64]| pair[0] == workload::system_call_address() && is_kernel_address(pair[1]);
     let entries = path.windows(2).filter(is_entry).count();
     require!(entries == 20, "the trace follows {entries} of 20 system calls into the kernel");
 
-    let decoded = Shape { kernel: true, user: false, ..Shape::USER }.trace(work)?.decode()?;
+    let decoded =
+        EventSpec { kernel: true, user: false, ..EventSpec::USER }.trace(work)?.decode()?;
     let is_kernels =
         decoded.spans.is_empty() && decoded.path.iter().all(|&ip| is_kernel_address(ip));
     require!(
@@ -85,16 +87,16 @@ pub fn kernel() -> Outcome {
     Ok(())
 }
 
-pub fn compat() -> Outcome {
+pub fn compat() -> TestResult {
     let mut second_instruction = 0;
     let decoded =
-        Shape::USER.trace(|| second_instruction = workload::in_32_bit_mode())?.decode()?;
+        EventSpec::USER.trace(|| second_instruction = workload::in_32_bit_mode())?.decode()?;
     let rounds = decoded.visits(second_instruction);
     require!(rounds == workload::ROUNDS_32, "the trace shows {rounds} rounds of the 32-bit loop");
     Ok(())
 }
 
-pub fn signals() -> Outcome {
+pub fn signals() -> TestResult {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     fn count_one() {
         let number = NEXT.fetch_add(1, Relaxed);
@@ -113,12 +115,12 @@ pub fn signals() -> Outcome {
             count_one();
         }
     };
-    Shape::USER.trace(work)?.holds(0..50).map(drop)
+    EventSpec::USER.trace(work)?.expect_numbers(0..50).map(drop)
 }
 
 /// The most bytes from one PSB to the next. Their number says little, as each task switch adds one.
-fn psb_distance(config: u64) -> Outcome<usize> {
-    let tracer = Shape::with_config(config).trace(|| count(0..8000))?;
+fn psb_distance(config: u64) -> TestResult<usize> {
+    let tracer = EventSpec::with_config(config).trace(|| count(0..8000))?;
     let mut reader = Reader::new(&tracer.pieces[0]);
     let rests: Vec<_> =
         iter::from_fn(|| reader.any(|it| it == Packet::Psb).then(|| reader.rest().len())).collect();
@@ -127,10 +129,10 @@ fn psb_distance(config: u64) -> Outcome<usize> {
     Ok(longest)
 }
 
-pub fn packets() -> Outcome {
-    let packets = |config| -> Outcome<Decoded> {
-        let tracer = Shape::with_config(config).trace(|| count(0..2000))?;
-        Ok(Decoded::new(&tracer.pieces, config, workload::counting()))
+pub fn packets() -> TestResult {
+    let packets = |config| -> TestResult<Decoded> {
+        let tracer = EventSpec::with_config(config).trace(|| count(0..2000))?;
+        Ok(Decoded::new(&tracer.pieces, config, workload::count_address()))
     };
     let plain = packets(0)?;
     let unasked: Vec<_> =
@@ -164,17 +166,17 @@ pub fn packets() -> Outcome {
         );
         Ok(())
     } else {
-        Shape::with_config(PASS_THROUGH).try_event()?.must_fail_with(&[EINVAL], "branch=0")
+        EventSpec::with_config(PASS_THROUGH).try_event()?.must_fail_with(&[EINVAL], "branch=0")
     }
 }
 
-pub fn ptwrite() -> Outcome {
+pub fn ptwrite() -> TestResult {
     if !has("ptwrite") {
-        return Shape::with_config(PTW).try_event()?.must_fail_with(&[EINVAL], "ptw");
+        return EventSpec::with_config(PTW).try_event()?.must_fail_with(&[EINVAL], "ptw");
     }
     let values = [0, 0x1122_3344_5566_7788, u64::MAX];
     for (config, expected) in [(PTW, &values[..]), (PTW | FUP_ON_PTW, &values), (0, &[])] {
-        let payloads = Shape::with_config(config)
+        let payloads = EventSpec::with_config(config)
             .trace(|| values.into_iter().for_each(workload::ptwrite))?
             .decode()?
             .ptwrites;
@@ -183,22 +185,26 @@ pub fn ptwrite() -> Outcome {
     Ok(())
 }
 
-pub fn text_pokes() -> Outcome {
+pub fn text_pokes() -> TestResult {
     pmu()?;
     system::needs_file(KCORE, "CONFIG_PROC_KCORE")?;
-    let mut tracer =
-        Shape { kernel: true, pages: 1024, tune: |attr| attr.set_text_poke(1), ..Shape::USER }
-            .open()?;
+    let mut tracer = EventSpec {
+        kernel: true,
+        pages: 1024,
+        customize: |attr| attr.set_text_poke(1),
+        ..EventSpec::USER
+    }
+    .open()?;
     // The first user of a software event has its hooks patched in, and the last has them patched out.
     let hooks = attribute(sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS_MAJ.into(), 0);
     tracer.during(|_| {
         count(0..50);
-        drop(Event::open(hooks, Scope::THIS_THREAD, None).doing("open a software event")?);
+        drop(Event::open(hooks, Scope::THIS_THREAD, None).context("open a software event")?);
         count(50..100);
         Ok(())
     })?;
     // The patched code cannot be followed with today's bytes.
-    Decoded::new(&tracer.pieces, 0, workload::counting()).holding(0..100)?;
+    Decoded::new(&tracer.pieces, 0, workload::count_address()).expect_numbers(0..100)?;
 
     let pokes: Vec<_> = tracer.records_of(sys::PERF_RECORD_TEXT_POKE).collect();
     if pokes.is_empty() {

@@ -1,4 +1,4 @@
-//! The tests. The catalogue says what each shows.
+//! The tests. The registry says what each shows.
 
 pub mod aux;
 pub mod events;

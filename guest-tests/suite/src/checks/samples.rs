@@ -7,10 +7,10 @@ use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_host::{Event, Record, Scope};
 
 use crate::decode::{Decoded, KCORE, is_kernel_address};
-use crate::outcome::{Doing, Outcome, Refusal, case, needs, require};
 use crate::records::{Fields, attribute};
+use crate::result::{Context, ExpectError, TestResult, case, needs, require};
 use crate::system::{self, PAGE};
-use crate::tracer::{Shape, Tracer};
+use crate::tracer::{EventSpec, Tracer};
 use crate::workload::{self, count};
 
 /// The numbers between two events. The rings wrap several times.
@@ -27,35 +27,35 @@ fn with_trace(mut attr: perf_event_attr, size: usize) -> perf_event_attr {
     attr
 }
 
-fn leader(pages: usize) -> Shape {
-    Shape { data_pages: 256, ..Shape::snapshot(pages) }
+fn leader(pages: usize) -> EventSpec {
+    EventSpec { data_pages: 256, ..EventSpec::snapshot(pages) }
 }
 
 /// Adds an event to the tracer's group, whose samples carry `size` bytes.
-fn join(tracer: &Tracer, scope: Scope, attr: perf_event_attr, size: usize) -> Outcome<Event> {
+fn join(tracer: &Tracer, scope: Scope, attr: perf_event_attr, size: usize) -> TestResult<Event> {
     let event = Event::open(with_trace(attr, size), scope, Some(&tracer.event));
     let is_absent = event.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOENT));
     needs(!is_absent || attr.type_ != sys::PERF_TYPE_HARDWARE, "a --cpu with counters")?;
-    let event = event.doing("open an event that samples the trace")?;
-    event.set_output(&tracer.event).doing("share the ring").map(|()| event)
+    let event = event.context("open an event that samples the trace")?;
+    event.set_output(&tracer.event).context("share the ring").map(|()| event)
 }
 
-fn join_system_calls(tracer: &Tracer, size: usize) -> Outcome<Event> {
+fn join_system_calls(tracer: &Tracer, size: usize) -> TestResult<Event> {
     let mut attr =
         attribute(sys::PERF_TYPE_TRACEPOINT, system::tracepoint("raw_syscalls/sys_enter")?, 1);
     attr.set_exclude_kernel(0);
     let event = join(tracer, Scope::THIS_THREAD, attr, size)?;
     event
         .set_filter(&format!("id == {}", libc::SYS_getppid))
-        .doing("filter the tracepoint")
+        .context("filter the tracepoint")
         .map(|()| event)
 }
 
 /// Counts, with a page fault and a system call after each step.
-fn work(tracer: &mut Tracer) -> Outcome {
+fn work(tracer: &mut Tracer) -> TestResult {
     tracer.during(|_| {
         (0..ROUNDS).try_for_each(|round| {
-            let byte = system::fresh_byte()?;
+            let byte = system::untouched_byte()?;
             count(round * STEP..(round + 1) * STEP);
             workload::touch(byte);
             workload::getppid();
@@ -64,31 +64,31 @@ fn work(tracer: &mut Tracer) -> Outcome {
     })
 }
 
-fn samples_of<'a>(tracer: &'a Tracer, event: &Event) -> Outcome<Vec<&'a Record>> {
-    let id = event.id().doing("ask for the event's ID")?;
+fn samples_of<'a>(tracer: &'a Tracer, event: &Event) -> TestResult<Vec<&'a Record>> {
+    let id = event.id().context("ask for the event's ID")?;
     Ok(tracer.records_of(sys::PERF_RECORD_SAMPLE).filter(|sample| sample.event() == id).collect())
 }
 
-fn decode(sample: &Record, size: usize) -> Outcome<Decoded> {
+fn decode(sample: &Record, size: usize) -> TestResult<Decoded> {
     require!(
         sample.trace().len() == size,
         "a sample carries {} bytes, not {size}",
         sample.trace().len()
     );
-    Decoded::new(&[sample.trace()], 0, workload::counting()).without_faults()
+    Decoded::new(&[sample.trace()], 0, workload::count_address()).expect_no_errors()
 }
 
-/// Requires a sample for each step, whose trace ends with that step and as `ends_well` says.
-fn each_step_has(
+/// Requires a sample for each step, whose trace ends with that step and as `ends_as_expected` says.
+fn expect_sample_per_step(
     samples: &[&Record],
     size: usize,
-    ends_well: impl Fn(&Decoded) -> bool,
-) -> Outcome {
+    ends_as_expected: impl Fn(&Decoded) -> bool,
+) -> TestResult {
     require!(samples.len() == ROUNDS as usize, "{ROUNDS} events gave {} samples", samples.len());
     (1..).zip(samples).try_for_each(|(round, sample)| {
-        let decoded = decode(sample, size)?.ending_at(round * STEP, 20)?;
+        let decoded = decode(sample, size)?.expect_newest(round * STEP, 20)?;
         require!(
-            ends_well(&decoded),
+            ends_as_expected(&decoded),
             "the trace of sample {round} does not end at the sampled point"
         );
         Ok(())
@@ -99,33 +99,33 @@ fn check_page_faults(
     tracer: &Tracer,
     event: &Event,
     size: usize,
-    ends_well: impl Fn(&Decoded) -> bool,
-) -> Outcome {
+    ends_as_expected: impl Fn(&Decoded) -> bool,
+) -> TestResult {
     let mut samples = samples_of(tracer, event)?;
     samples.retain(|sample| sample.ip() == workload::touch_address());
-    each_step_has(&samples, size, ends_well)
+    expect_sample_per_step(&samples, size, ends_as_expected)
 }
 
 fn ends_at_touch(decoded: &Decoded) -> bool {
     decoded.last_fup == workload::touch_address()
 }
 
-fn check_system_calls(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
-    let ends_well =
+fn check_system_calls(tracer: &Tracer, event: &Event, size: usize) -> TestResult {
+    let ends_as_expected =
         |decoded: &Decoded| decoded.path.last() == Some(&workload::system_call_address());
-    each_step_has(&samples_of(tracer, event)?, size, ends_well)
+    expect_sample_per_step(&samples_of(tracer, event)?, size, ends_as_expected)
 }
 
-fn check_counter(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
+fn check_counter(tracer: &Tracer, event: &Event, size: usize) -> TestResult {
     let is_throttled = tracer.records_of(sys::PERF_RECORD_THROTTLE).next().is_some();
-    let can_be_spared = Path::new("/proc/sys/kernel/perf_event_max_sample_rate").exists();
-    needs(!is_throttled || can_be_spared, "CONFIG_PROC_SYSCTL, to turn throttling off")?;
+    let can_disable_throttling = Path::new("/proc/sys/kernel/perf_event_max_sample_rate").exists();
+    needs(!is_throttled || can_disable_throttling, "CONFIG_PROC_SYSCTL, to turn throttling off")?;
     let (samples, mut reached) = (samples_of(tracer, event)?, 0);
     require!(samples.len() >= 3, "the counter gave {} samples", samples.len());
     // An overflow can be noticed just after the kernel has been entered, where nothing is traced.
     for sample in samples
         .into_iter()
-        .filter(|sample| sample.ip().wrapping_sub(workload::counting()) < workload::COUNTING_SIZE)
+        .filter(|sample| sample.ip().wrapping_sub(workload::count_address()) < workload::COUNT_SIZE)
     {
         let decoded = decode(sample, size)?;
         require!(
@@ -138,7 +138,7 @@ fn check_counter(tracer: &Tracer, event: &Event, size: usize) -> Outcome {
         require!(
             decoded.spans.len() <= 1 && end >= reached,
             "a sample's trace shows {} after {reached}",
-            decoded.outline()
+            decoded.summary()
         );
         reached = end;
     }
@@ -154,20 +154,20 @@ fn counter(event: u32) -> perf_event_attr {
     )
 }
 
-pub fn software() -> Outcome {
+pub fn software() -> TestResult {
     for (pages, size) in [(1, PAGE), (2, PAGE), (4, 3 * PAGE), (16, 5000)] {
         case(format_args!("{size} bytes of {pages} pages"), || {
             let mut tracer = leader(pages).open()?;
             let event = join(&tracer, Scope::THIS_THREAD, page_faults(), size)?;
             work(&mut tracer)?;
             check_page_faults(&tracer, &event, size, ends_at_touch)?;
-            case("the ring itself", || tracer.decode()?.ending_at(ROUNDS * STEP, 20))
+            case("the ring itself", || tracer.decode()?.expect_newest(ROUNDS * STEP, 20))
         })?;
     }
     Ok(())
 }
 
-pub fn cycles() -> Outcome {
+pub fn cycles() -> TestResult {
     let mut tracer = leader(4).open()?;
     let event = join(&tracer, Scope::THIS_THREAD, counter(sys::PERF_COUNT_HW_CPU_CYCLES), PAGE)?;
     // How many cycles the work takes is up to the host, so it goes on until there are samples.
@@ -180,14 +180,14 @@ pub fn cycles() -> Outcome {
     check_counter(&tracer, &event, PAGE)
 }
 
-pub fn tracepoint() -> Outcome {
+pub fn tracepoint() -> TestResult {
     let mut tracer = leader(4).open()?;
     let event = join_system_calls(&tracer, PAGE)?;
     work(&mut tracer)?;
     check_system_calls(&tracer, &event, PAGE)
 }
 
-pub fn group() -> Outcome {
+pub fn group() -> TestResult {
     let mut tracer = leader(4).open()?;
     let faults = join(&tracer, Scope::THIS_THREAD, page_faults(), 2 * PAGE)?;
     let instructions =
@@ -197,8 +197,8 @@ pub fn group() -> Outcome {
     case("instructions", || check_counter(&tracer, &instructions, PAGE))
 }
 
-pub fn kernel() -> Outcome {
-    let mut tracer = Shape { kernel: true, ..leader(8) }.open()?;
+pub fn kernel() -> TestResult {
+    let mut tracer = EventSpec { kernel: true, ..leader(8) }.open()?;
     system::needs_file(KCORE, "CONFIG_PROC_KCORE")?;
     let event = join(&tracer, Scope::THIS_THREAD, page_faults(), 6 * PAGE)?;
     work(&mut tracer)?;
@@ -209,21 +209,24 @@ pub fn kernel() -> Outcome {
     })
 }
 
-pub fn inherited() -> Outcome {
-    let shape =
-        Shape { scope: Scope::this_thread_on(0), tune: |attr| attr.set_inherit(1), ..leader(4) };
-    let (mut tracer, mut attr) = (shape.open()?, page_faults());
+pub fn inherited() -> TestResult {
+    let spec = EventSpec {
+        scope: Scope::this_thread_on(0),
+        customize: |attr| attr.set_inherit(1),
+        ..leader(4)
+    };
+    let (mut tracer, mut attr) = (spec.open()?, page_faults());
     attr.set_inherit(1);
-    let event = join(&tracer, shape.scope, attr, PAGE)?;
+    let event = join(&tracer, spec.scope, attr, PAGE)?;
     let children = tracer.during(|_| {
         let step = |round| {
-            let byte = system::fresh_byte()?;
+            let byte = system::untouched_byte()?;
             system::in_child(|| {
                 count(round * STEP..(round + 1) * STEP);
                 workload::touch(byte);
             })
         };
-        (0..ROUNDS).map(step).collect::<Outcome<Vec<_>>>()
+        (0..ROUNDS).map(step).collect::<TestResult<Vec<_>>>()
     })?;
     let mut samples = samples_of(&tracer, &event)?;
     // A child's first touch of the code faults too.
@@ -234,18 +237,18 @@ pub fn inherited() -> Outcome {
         threads == children,
         "the children {children:?} faulted, and the samples are of {threads:?}"
     );
-    each_step_has(&samples, PAGE, ends_at_touch)
+    expect_sample_per_step(&samples, PAGE, ends_at_touch)
 }
 
-pub fn refusals() -> Outcome {
+pub fn refusals() -> TestResult {
     let open = |leader: Option<&Event>, size| {
         Event::open(with_trace(page_faults(), size), Scope::THIS_THREAD, leader)
     };
     let tracer = leader(4).open()?;
     open(None, PAGE).must_fail_with(&[EINVAL], "a sample of trace with no PT event")?;
     let other =
-        Event::open(page_faults(), Scope::THIS_THREAD, None).doing("open a software event")?;
+        Event::open(page_faults(), Scope::THIS_THREAD, None).context("open a software event")?;
     open(Some(&other), PAGE)
         .must_fail_with(&[EINVAL], "a sample of trace in a group that PT does not lead")?;
-    open(Some(&tracer.event), PAGE).doing("open an event that samples the trace").map(drop)
+    open(Some(&tracer.event), PAGE).context("open an event that samples the trace").map(drop)
 }

@@ -7,33 +7,33 @@ use libc::EINVAL;
 use perf_event_open_sys::bindings as sys;
 use perf_host::Event;
 
-use crate::outcome::{Doing, Outcome, Refusal, case, require};
+use crate::intel_pt::{CYC, MTC, MTC_PERIOD_SHIFT, TSC, has};
 use crate::records::{Fields, attribute};
+use crate::result::{Context, ExpectError, TestResult, case, require};
 use crate::system::{self, raw_nanoseconds};
-use crate::tracer::{Shape, Tracer};
-use crate::unit::{CYC, MTC, MTC_PERIOD_SHIFT, TSC, has};
+use crate::tracer::{EventSpec, Tracer};
 use crate::workload::count;
 
 /// The time, on perf's clock, at which each span of numbers begins.
-pub fn span_times(tracer: &Tracer) -> Outcome<Vec<u64>> {
+pub fn span_times(tracer: &Tracer) -> TestResult<Vec<u64>> {
     let decoded = tracer.decode()?;
     require!(!decoded.time_goes_back, "time goes back in the trace");
     decoded.spans.iter().map(|span| tracer.perf_time(span.tsc)).collect()
 }
 
-pub fn sleep_decodes() -> Outcome {
+pub fn sleep_decodes() -> TestResult {
     const WITH_MTC: u64 = TSC | MTC | 3 << MTC_PERIOD_SHIFT;
     for (config, packet, is_offered) in
         [(TSC, "tsc", true), (WITH_MTC, "mtc", has("mtc")), (WITH_MTC | CYC, "cyc", has("psb_cyc"))]
     {
         case(packet, || {
             if !is_offered {
-                return Shape::with_config(config)
+                return EventSpec::with_config(config)
                     .try_event()?
                     .must_fail_with(&[EINVAL], "the event");
             }
             let mut clock = [0; 4];
-            let tracer = Shape::with_config(config).trace(|| {
+            let tracer = EventSpec::with_config(config).trace(|| {
                 clock[0] = raw_nanoseconds();
                 count(0..500);
                 clock[1] = raw_nanoseconds();
@@ -44,7 +44,7 @@ pub fn sleep_decodes() -> Outcome {
             })?;
             require!(tracer.decode()?.packets(packet) > 0, "the trace has no such packet");
             let times = span_times(&tracer)?;
-            require!(times.len() == 2, "the trace shows {}", tracer.decode()?.outline());
+            require!(times.len() == 2, "the trace shows {}", tracer.decode()?.summary());
             let (decoded, least, most) =
                 (times[1] - times[0], clock[2] - clock[1], clock[3] - clock[0]);
             let fits = (least - least / 100..most + most / 100).contains(&decoded);
@@ -56,7 +56,7 @@ pub fn sleep_decodes() -> Outcome {
 }
 
 /// Sleeps between spans of numbers, and requires a record of `kind` within each sleep.
-fn each_sleep_has(mut tracer: Tracer, kind: u32) -> Outcome {
+fn expect_record_per_sleep(mut tracer: Tracer, kind: u32) -> TestResult {
     tracer.during(|_| {
         for round in 0..6 {
             count(round * 100..round * 100 + 10);
@@ -65,7 +65,7 @@ fn each_sleep_has(mut tracer: Tracer, kind: u32) -> Outcome {
         Ok(())
     })?;
     let times = span_times(&tracer)?;
-    require!(times.len() == 6, "the trace shows {}", tracer.decode()?.outline());
+    require!(times.len() == 6, "the trace shows {}", tracer.decode()?.summary());
     for (index, pair) in times.windows(2).enumerate() {
         let has_record = tracer.records_of(kind).any(|it| (pair[0]..pair[1]).contains(&it.time()));
         require!(has_record, "no switch is recorded where the trace shows sleep {index}");
@@ -73,17 +73,18 @@ fn each_sleep_has(mut tracer: Tracer, kind: u32) -> Outcome {
     Ok(())
 }
 
-pub fn switch_records() -> Outcome {
-    let shape = Shape { tune: |attr| attr.set_context_switch(1), ..Shape::with_config(TSC) };
-    each_sleep_has(shape.open()?, sys::PERF_RECORD_SWITCH)
+pub fn switch_records() -> TestResult {
+    let spec =
+        EventSpec { customize: |attr| attr.set_context_switch(1), ..EventSpec::with_config(TSC) };
+    expect_record_per_sleep(spec.open()?, sys::PERF_RECORD_SWITCH)
 }
 
-pub fn sched_switch() -> Outcome {
-    let tracer = Shape::with_config(TSC).open()?;
+pub fn sched_switch() -> TestResult {
+    let tracer = EventSpec::with_config(TSC).open()?;
     let mut attr =
         attribute(sys::PERF_TYPE_TRACEPOINT, system::tracepoint("sched/sched_switch")?, 1);
     attr.set_exclude_kernel(0);
-    let tracepoint = Event::open(attr, Shape::USER.scope, None).doing("open sched_switch")?;
-    tracepoint.set_output(&tracer.event).doing("share the ring")?;
-    each_sleep_has(tracer, sys::PERF_RECORD_SAMPLE)
+    let tracepoint = Event::open(attr, EventSpec::USER.scope, None).context("open sched_switch")?;
+    tracepoint.set_output(&tracer.event).context("share the ring")?;
+    expect_record_per_sleep(tracer, sys::PERF_RECORD_SAMPLE)
 }

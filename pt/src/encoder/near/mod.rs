@@ -247,8 +247,8 @@ mod tests {
             let (records, near) = (records(&mut rng), || NearBranches::new(seed % 8 != 0));
             let expected = encoded(NearBranches { wide: None, ..near() }, &records, &mut rng);
             assert!(!expected.is_empty());
-            let in_chunks = encoded(NearBranches { wide, ..near() }, &records, &mut rng);
-            assert!(in_chunks == expected, "seed {seed}");
+            let encode_in_chunks = encoded(NearBranches { wide, ..near() }, &records, &mut rng);
+            assert!(encode_in_chunks == expected, "seed {seed}");
         }
     }
 }

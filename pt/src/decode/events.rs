@@ -1,52 +1,52 @@
-//! One pass over some packets: it pairs them up into events, and finds the way again after a fault.
+//! Binds packets into events, drives the walker with them, and resynchronises after an error.
 
 use std::convert::Infallible;
 use std::ops::Range;
 
 use x86::CodeSize;
 
-use super::walk::Walk;
+use super::walk::Walker;
 use super::{Code, Fault, Happening, Visitor};
-use crate::packet::{PSB, Packet, Rates, Reader, Stopwatch, Unreadable, find_psb};
+use crate::packet::{PSB, Packet, Rates, ReadError, Reader, TscTracker, find_psb};
 
-pub(super) struct Pass<'a, C, V> {
-    walk: Walk<'a, C, V>,
+pub(super) struct EventDecoder<'a, C, V> {
+    walker: Walker<'a, C, V>,
     reader: Reader<'a>,
     /// The offsets at which the reader's bytes end, and at which the packet in hand begins.
     end: usize,
     packet_offset: usize,
     rates: Rates,
-    stopwatch: Stopwatch,
+    tracker: TscTracker,
     reference: u64,
-    /// A TSC packet has come since the code was last sought.
-    is_stamped: bool,
+    /// A TSC packet has come since the last [`Code::seek`].
+    has_new_tsc: bool,
     /// The last MODE.Exec, which holds from the next address on.
     next_size: CodeSize,
     /// A FUP that waits for the rest of its event.
     fup: Option<u64>,
-    /// The next FUP only says where something happened.
-    claims_fup: bool,
+    /// The next FUP belongs to a MODE.TSX, a PTW or the like, and so is no interrupt.
+    next_fup_is_bound: bool,
     is_lost: bool,
-    /// The way has been lost since the last PSB, and with it the calls that returns may refer to.
-    is_shaken: bool,
+    /// There has been an error since the last PSB, so the return stack is incomplete.
+    lost_since_psb: bool,
 }
 
-impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
-    pub fn new(walk: Walk<'a, C, V>, rates: Rates, reference: u64) -> Self {
+impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
+    pub fn new(walker: Walker<'a, C, V>, rates: Rates, reference: u64) -> Self {
         Self {
-            walk,
+            walker,
             reader: Reader::new(&[]),
             end: 0,
             packet_offset: 0,
             rates,
-            stopwatch: Stopwatch::default(),
+            tracker: TscTracker::default(),
             reference,
-            is_stamped: false,
+            has_new_tsc: false,
             next_size: CodeSize::Bits64,
             fup: None,
-            claims_fup: false,
+            next_fup_is_bound: false,
             is_lost: false,
-            is_shaken: false,
+            lost_since_psb: false,
         }
     }
 
@@ -59,26 +59,26 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
             self.end = find_psb(&bytes[after..]).map_or(bytes.len(), |it| after + it);
             (self.reader, self.packet_offset) = (Reader::new(&bytes[start..self.end]), start);
             if start >= limit {
-                _ = self.status(false);
+                _ = self.psb_plus(false);
                 break;
             }
-            let Err(stop) = self.follow();
+            let Err(stop) = self.decode_packets();
             self.packet_offset = self.offset();
             match stop {
                 _ if self.reader.rest().is_empty() => {}
-                Unreadable::End if self.end == bytes.len() => {
-                    self.walk.visitor.happening(Happening::Cut(self.offset()));
+                ReadError::End if self.end == bytes.len() => {
+                    self.walker.visitor.happening(Happening::Cut(self.offset()));
                 }
                 _ => {
-                    self.find();
-                    self.lose(Fault::BadPacket);
+                    self.report_resync();
+                    self.desync(Fault::BadPacket);
                     self.reader = Reader::new(&[]);
-                    self.find();
+                    self.report_resync();
                 }
             }
             start = self.end;
         }
-        self.find();
+        self.report_resync();
         first..start
     }
 
@@ -86,22 +86,22 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
         self.end - self.reader.rest().len()
     }
 
-    fn follow(&mut self) -> Result<Infallible, Unreadable> {
+    fn decode_packets(&mut self) -> Result<Infallible, ReadError> {
         loop {
             self.packet_offset = self.offset();
             let packet = self.reader.read()?;
-            self.walk.visitor.packet(&packet);
+            self.walker.visitor.packet(&packet);
             let outcome = match packet {
                 Packet::Tnt(bits) => self.outcomes(bits.into()),
                 Packet::LongTnt(bits) => self.outcomes(bits),
                 Packet::Psb => {
-                    self.status(true)?;
+                    self.psb_plus(true)?;
                     Ok(())
                 }
                 packet => self.event(packet),
             };
             if let Err(fault) = outcome {
-                self.lose(fault);
+                self.desync(fault);
             }
         }
     }
@@ -109,12 +109,12 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     /// `bits` are a 1, then a bit for each branch.
     #[inline(always)]
     fn outcomes(&mut self, bits: u64) -> Result<(), Fault> {
-        if self.is_stamped {
+        if self.has_new_tsc {
             self.seek();
         }
-        let mut left = if self.walk.ip.is_some() { bits.ilog2() } else { 0 };
+        let mut left = if self.walker.ip.is_some() { bits.ilog2() } else { 0 };
         while left > 0 {
-            left = self.walk.take_bits(bits, left)?;
+            left = self.walker.take_bits(bits, left)?;
             if left > 0 {
                 self.deferred_tip()?;
             }
@@ -131,7 +131,7 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
                 return Err(Fault::Mismatch);
             }
             self.reader.next();
-            self.walk.visitor.packet(&packet);
+            self.walker.visitor.packet(&packet);
             self.event(packet)?;
             if let Packet::Tip(_) = packet {
                 return Ok(());
@@ -142,12 +142,12 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     #[inline]
     fn event(&mut self, packet: Packet) -> Result<(), Fault> {
         match packet {
-            Packet::Tip(ip) if self.walk.ip.is_none() => self.resume(ip),
+            Packet::Tip(ip) if self.walker.ip.is_none() => self.resume(ip),
             Packet::Tip(ip) => {
-                let is_far = self.leave(None).inspect_err(|&fault| self.lose(fault));
-                self.walk.ip = Some(ip);
+                let is_far = self.walk_to_source(None).inspect_err(|&fault| self.desync(fault));
+                self.walker.ip = Some(ip);
                 match is_far {
-                    Ok(false) if self.is_stamped => self.seek(),
+                    Ok(false) if self.has_new_tsc => self.seek(),
                     Ok(false) => {}
                     Ok(true) => self.change_context(),
                     Err(_) => self.resume(ip),
@@ -155,28 +155,32 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
             }
             Packet::TipPge(ip) => {
                 self.resume(ip);
-                self.walk.visitor.happening(Happening::Resumed);
+                self.walker.visitor.happening(Happening::Resumed);
             }
-            Packet::TipPgd(target) if self.walk.ip.is_some() => {
-                self.leave(Some(target))?;
-                self.walk.ip = None;
-                self.walk.visitor.happening(Happening::Paused);
+            Packet::TipPgd(target) if self.walker.ip.is_some() => {
+                self.walk_to_source(Some(target))?;
+                self.walker.ip = None;
+                self.walker.visitor.happening(Happening::Paused);
             }
             Packet::TipWithoutIp { .. } => {
-                self.leave(None)?;
+                self.walk_to_source(None)?;
                 return Err(Fault::NoAddress);
             }
-            Packet::Fup(ip) if std::mem::take(&mut self.claims_fup) => self.walk.reach(ip)?,
-            // Outside a PSB+ this follows an OVF, or the way is lost.
-            Packet::Fup(ip) if self.walk.ip.is_none() => self.resume(ip),
+            Packet::Fup(ip) if std::mem::take(&mut self.next_fup_is_bound) => {
+                self.walker.walk_to(ip)?
+            }
+            // Outside a PSB+ this follows an OVF, or an error.
+            Packet::Fup(ip) if self.walker.ip.is_none() => self.resume(ip),
             Packet::Fup(ip) => self.fup = Some(ip),
             Packet::ModeExec(size) => self.next_size = size,
-            Packet::ModeTsx { aborted, .. } => self.claims_fup = !aborted,
-            Packet::PtWrite { fup, .. } | Packet::Aside { fup, .. } => self.claims_fup |= fup,
+            Packet::ModeTsx { aborted, .. } => self.next_fup_is_bound = !aborted,
+            Packet::PtWrite { fup, .. } | Packet::Other { fup, .. } => {
+                self.next_fup_is_bound |= fup
+            }
             Packet::Overflow => {
-                (self.walk.ip, self.fup, self.claims_fup) = (None, None, false);
-                self.walk.forget_calls();
-                self.walk.visitor.happening(Happening::Gap);
+                (self.walker.ip, self.fup, self.next_fup_is_bound) = (None, None, false);
+                self.walker.forget_calls();
+                self.walker.visitor.happening(Happening::Gap);
             }
             Packet::Tsc(_) | Packet::Tma { .. } | Packet::Mtc(_) => self.time(packet),
             _ => {}
@@ -187,37 +191,37 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     /// Goes to the branch or event of a TIP, or of a TIP.PGD that `disables` with or without an
     /// address. Says whether that is a far one.
     #[inline]
-    fn leave(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
-        let Some(from) = self.fup.take() else { return self.walk.take_tip(disables) };
-        self.walk.reach(from)?;
-        self.walk.visitor.happening(Happening::Interrupt(from));
+    fn walk_to_source(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
+        let Some(from) = self.fup.take() else { return self.walker.take_tip(disables) };
+        self.walker.walk_to(from)?;
+        self.walker.visitor.happening(Happening::Interrupt(from));
         Ok(true)
     }
 
     fn time(&mut self, packet: Packet) {
         match packet {
             Packet::Tsc(tsc) => {
-                self.stopwatch.tsc(tsc);
-                self.is_stamped = true;
+                self.tracker.tsc(tsc);
+                self.has_new_tsc = true;
             }
             Packet::Tma { crystal, fast_counter } => {
-                return self.stopwatch.tma(crystal, fast_counter);
+                return self.tracker.tma(crystal, fast_counter);
             }
-            Packet::Mtc(count) => self.stopwatch.mtc(count, &self.rates),
+            Packet::Mtc(count) => self.tracker.mtc(count, &self.rates),
             _ => return,
         }
-        if let Some(tsc) = self.stopwatch.read(0, self.reference) {
-            self.walk.visitor.happening(Happening::Time(tsc));
+        if let Some(tsc) = self.tracker.read(0, self.reference) {
+            self.walker.visitor.happening(Happening::Time(tsc));
         }
     }
 
-    /// Reads a PSB+. One that is not this part's `own` only says where the part ends.
-    fn status(&mut self, own: bool) -> Result<(), Unreadable> {
+    /// Reads a PSB+. Unless it `is_own`, it begins the next part, and only says where this one ends.
+    fn psb_plus(&mut self, is_own: bool) -> Result<(), ReadError> {
         let (mut ip, mut timing) = (None, [Packet::Pad; 2]);
         loop {
             let packet = self.reader.read()?;
-            if own {
-                self.walk.visitor.packet(&packet);
+            if is_own {
+                self.walker.visitor.packet(&packet);
             }
             match packet {
                 Packet::PsbEnd | Packet::Overflow => break,
@@ -229,20 +233,20 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
             }
         }
         // The code up to here belongs to the time before.
-        match ip.map(|ip| self.walk.reach(ip)) {
-            Some(Err(fault)) => self.lose(fault),
-            None if self.walk.ip.is_some() => self.walk.visitor.happening(Happening::Gap),
+        match ip.map(|ip| self.walker.walk_to(ip)) {
+            Some(Err(fault)) => self.desync(fault),
+            None if self.walker.ip.is_some() => self.walker.visitor.happening(Happening::Gap),
             _ => {}
         }
-        if own {
+        if is_own {
             timing.into_iter().for_each(|packet| self.time(packet));
-            self.walk.forget_calls();
-            self.find();
-            (self.is_shaken, self.fup, self.claims_fup) = (false, None, false);
-            match (self.walk.ip, ip) {
+            self.walker.forget_calls();
+            self.report_resync();
+            (self.lost_since_psb, self.fup, self.next_fup_is_bound) = (false, None, false);
+            match (self.walker.ip, ip) {
                 (None, Some(ip)) => self.resume(ip),
                 _ => {
-                    self.walk.ip = ip;
+                    self.walker.ip = ip;
                     self.change_context();
                 }
             }
@@ -251,44 +255,47 @@ impl<'a, C: Code, V: Visitor> Pass<'a, C, V> {
     }
 
     fn resume(&mut self, ip: u64) {
-        (self.walk.ip, self.fup) = (Some(ip), None);
+        (self.walker.ip, self.fup) = (Some(ip), None);
         self.change_context();
-        if !self.is_lost || self.walk.has_code(ip) {
-            self.find();
+        if !self.is_lost || self.walker.has_code(ip) {
+            self.report_resync();
         } else {
-            self.walk.ip = None;
-            self.walk.visitor.happening(Happening::StillLost(ip, self.offset()));
+            self.walker.ip = None;
+            self.walker.visitor.happening(Happening::StillLost(ip, self.offset()));
         }
     }
 
     fn change_context(&mut self) {
-        self.walk.change_size(self.next_size);
+        self.walker.change_size(self.next_size);
         self.seek();
     }
 
     #[inline(never)]
     fn seek(&mut self) {
-        self.is_stamped = false;
-        self.walk.seek(self.stopwatch.read(0, self.reference));
+        self.has_new_tsc = false;
+        self.walker.seek(self.tracker.read(0, self.reference));
     }
 
     #[cold]
-    fn lose(&mut self, fault: Fault) {
-        let ip = self.walk.ip.take();
-        self.walk.forget_calls();
+    fn desync(&mut self, fault: Fault) {
+        let ip = self.walker.ip.take();
+        self.walker.forget_calls();
         self.fup = None;
-        let fault =
-            if fault == Fault::UnknownCall && !self.is_shaken { Fault::Mismatch } else { fault };
+        let fault = if fault == Fault::UnknownCall && !self.lost_since_psb {
+            Fault::Mismatch
+        } else {
+            fault
+        };
         if !self.is_lost {
-            self.walk.visitor.happening(Happening::Lost(fault, ip, self.packet_offset));
+            self.walker.visitor.happening(Happening::Lost(fault, ip, self.packet_offset));
             self.is_lost = true;
         }
-        self.is_shaken = true;
+        self.lost_since_psb = true;
     }
 
-    fn find(&mut self) {
+    fn report_resync(&mut self) {
         if std::mem::take(&mut self.is_lost) {
-            self.walk.visitor.happening(Happening::Found(self.offset()));
+            self.walker.visitor.happening(Happening::Found(self.offset()));
         }
     }
 }

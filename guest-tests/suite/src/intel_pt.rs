@@ -1,4 +1,4 @@
-//! What the processor offers, by its own word, and how a perf event asks for it.
+//! The capabilities in CPUID leaf 0x14, and the bits of an intel_pt event's config.
 
 use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use perf_host::Pmu;
 use pt::packet::Rates;
 
-use crate::outcome::{Outcome, Stop, needs};
+use crate::result::{TestError, TestResult, needs};
 
 pub const SYSFS: &str = "/sys/bus/event_source/devices/intel_pt";
 
@@ -58,12 +58,12 @@ pub fn has(name: &str) -> bool {
     capability(name) != 0
 }
 
-pub fn needs_pt() -> Outcome {
+pub fn needs_pt() -> TestResult {
     needs(__cpuid_count(7, 0).ebx >> 25 & 1 != 0, "a --cpu with PT")
 }
 
 /// The type of the driver's events.
-pub fn pmu() -> Outcome<u32> {
+pub fn pmu() -> TestResult<u32> {
     needs_pt()?;
     if let Ok(pmu) = Pmu::find("intel_pt") {
         return Ok(pmu.kind());
@@ -71,7 +71,7 @@ pub fn pmu() -> Outcome<u32> {
     needs(Path::new("/sys/bus").exists(), "CONFIG_SYSFS")?;
     needs(Path::new("/sys/bus/event_source").exists(), "CONFIG_PERF_EVENTS")?;
     needs(Path::new("/sys/bus/event_source/devices/cpu").exists(), "CONFIG_CPU_SUP_INTEL")?;
-    Err(Stop::Fail("the kernel has registered no intel_pt PMU".into()))
+    Err(TestError::Fail("the kernel has registered no intel_pt PMU".into()))
 }
 
 pub fn rates(config: u64) -> Rates {

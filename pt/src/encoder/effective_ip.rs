@@ -1,9 +1,9 @@
-//! Takes the code segment's base out of flow, for processors whose packets leave it out.
+//! Turns flow's linear addresses into effective IPs, without the base of CS, for processors without LIP.
 
 use flow::{Batch, Branch, Event, TraceContext};
 
 #[derive(Debug)]
-pub(super) struct Offsets {
+pub(super) struct EffectiveIps {
     base: u32,
     records: Vec<Branch>,
 }
@@ -12,7 +12,7 @@ fn offset(address: u64, base: u32) -> u64 {
     if base == 0 { address } else { (address as u32).wrapping_sub(base).into() }
 }
 
-impl Offsets {
+impl EffectiveIps {
     pub fn new(start: &mut TraceContext) -> Self {
         start.ip = offset(start.ip, start.code_base);
         Self { base: start.code_base, records: Vec::new() }

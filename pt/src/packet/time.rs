@@ -1,4 +1,4 @@
-//! The time that TSC, TMA and MTC packets give.
+//! Tracks the TSC through TSC, TMA and MTC packets.
 
 /// The width of a TSC packet.
 const TSC_BITS: u32 = 56;
@@ -13,7 +13,7 @@ pub struct Rates {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Stopwatch {
+pub(crate) struct TscTracker {
     /// The last TSC packet, less the ticks since the crystal's last.
     stamp: Option<u64>,
     /// The low bits of the crystal's count, once a TMA has given them, and how many are known.
@@ -23,7 +23,7 @@ pub(crate) struct Stopwatch {
     elapsed: u64,
 }
 
-impl Stopwatch {
+impl TscTracker {
     pub fn tsc(&mut self, stamp: u64) {
         *self = Self { stamp: Some(stamp), ..Self::default() };
     }

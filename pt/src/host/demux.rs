@@ -1,24 +1,24 @@
-//! Follows the processor in and out of the guest, packet by packet.
+//! Separates the guest's packets from the host's by the NR bit of PIP packets, and turns them into flow.
 
 use flow::ledger::Cause;
 use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use x86::CodeSize;
 
-use super::time::Time;
+use super::time::GuestTime;
 use super::{HostFormat, Now, TipOrder, Transitions};
 use crate::deferred;
-use crate::packet::{Packet, Reader, Stopwatch, Unreadable};
+use crate::packet::{Packet, ReadError, Reader, TscTracker};
 
-/// The most records that wait for an address. A PSB+ gives one long before.
+/// The most records that wait for a known address to end their batch. The host's next PSB+ gives one long before.
 const MAX_RECORDS: usize = 8 << 10;
 
-/// Every instruction that KVM completes for the guest and that is no branch is at most this long.
-/// VMCALL, which libipt takes for a branch, is longer.
+/// An entry at most this far after the exit only skips an instruction that KVM has emulated, such as
+/// CPUID or WRMSR. VMCALL, which libipt takes for a branch, is longer.
 const SKIPPED_INSTRUCTION: u64 = 2;
 
 /// Whose code the packets describe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Side {
+enum Domain {
     /// Not known until the next PIP.
     Unknown,
     Host,
@@ -29,26 +29,26 @@ enum Side {
 
 /// What a PSB+ has said so far.
 #[derive(Clone, Copy, Debug, Default)]
-struct Status {
+struct PsbPlus {
     ip: Option<u64>,
     /// CR3, and whether it is the guest's.
     space: Option<(u64, bool)>,
 }
 
 #[derive(Debug)]
-pub(super) struct Follower {
+pub(super) struct Demux {
     format: HostFormat,
     defers_tips: bool,
-    side: Side,
+    domain: Domain,
     /// The guest's context. The address is right only as to its half of the address space.
-    place: TraceContext,
+    context: TraceContext,
     /// The first instruction that the guest had not run when it was last left.
     left_at: Option<u64>,
     /// A FUP that waits for the rest of its event.
     fup: Option<u64>,
-    /// The next FUP belongs to a packet of no interest.
-    claims_fup: bool,
-    status: Option<Status>,
+    /// The next FUP belongs to a MODE.TSX, a PTW or the like, and so is no interrupt.
+    next_fup_is_bound: bool,
+    psb_plus: Option<PsbPlus>,
     /// The last MODE.Exec, which holds for host and guest alike.
     size: CodeSize,
     /// Why the guest may have run unseen since the last batch.
@@ -56,26 +56,26 @@ pub(super) struct Follower {
     /// The first `len` wait for the end of their batch. With deferred TIPs, the first is the marker.
     records: Vec<Branch>,
     len: usize,
-    pub time: Time,
+    pub time: GuestTime,
     pub transitions: Transitions,
 }
 
-impl Follower {
-    pub fn new(format: HostFormat, place: TraceContext) -> Self {
+impl Demux {
+    pub fn new(format: HostFormat, context: TraceContext) -> Self {
         Self {
             format,
             defers_tips: false,
-            side: Side::Unknown,
-            place,
+            domain: Domain::Unknown,
+            context,
             left_at: None,
             fup: None,
-            claims_fup: false,
-            status: None,
+            next_fup_is_bound: false,
+            psb_plus: None,
             size: CodeSize::Bits64,
             lost: None,
             records: vec![Branch::default(); MAX_RECORDS],
             len: 0,
-            time: Time::default(),
+            time: GuestTime::default(),
             transitions: Transitions::default(),
         }
     }
@@ -85,65 +85,68 @@ impl Follower {
         (self.records[0], self.len) = (deferred::MARKER, self.defers_tips.into());
     }
 
-    pub fn settle(&mut self, place: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
-        if matches!(self.side, Side::Guest | Side::Entering) {
+    pub fn settle(&mut self, context: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+        if matches!(self.domain, Domain::Guest | Domain::Entering) {
             self.lose(Cause::HostBufferFull);
         }
         self.time.catch_up(now);
-        self.arrive(self.as_traced(place), sink);
-        self.resume_at(place, now);
+        self.join_flow(self.as_traced(context), sink);
+        self.resume_at(context, now);
     }
 
-    pub fn resume_at(&mut self, place: TraceContext, now: Now) {
-        self.place = self.as_traced(place);
-        self.left_at = Some(self.place.ip);
+    pub fn resume_at(&mut self, context: TraceContext, now: Now) {
+        self.context = self.as_traced(context);
+        self.left_at = Some(self.context.ip);
         self.time.catch_up(now);
     }
 
-    pub fn follow(
+    /// Reads packets until there is no next one, and says why.
+    pub fn parse(
         &mut self,
         reader: &mut Reader<'_>,
         sink: &mut impl FnMut(Batch<'_>),
-    ) -> Unreadable {
+    ) -> ReadError {
         loop {
-            match self.side {
-                _ if self.status.is_some() || self.fup.is_some() || self.claims_fup => {}
+            match self.domain {
+                _ if self.psb_plus.is_some() || self.fup.is_some() || self.next_fup_is_bound => {}
                 // The next TIP changes the mode, and so is no near branch.
-                Side::Guest if self.size != self.place.code_size => {}
-                Side::Guest => {
-                    self.len += reader.read_branches(self.place.ip, &mut self.records[self.len..])
+                Domain::Guest if self.size != self.context.code_size => {}
+                Domain::Guest => {
+                    self.len += reader.read_branches(self.context.ip, &mut self.records[self.len..])
                 }
-                Side::Host | Side::Unknown => reader.skip_branches(),
-                Side::Entering => {}
+                Domain::Host | Domain::Unknown => reader.skip_branches(),
+                Domain::Entering => {}
             }
             match reader.read() {
-                Ok(Packet::TipWithoutIp { .. }) => return Unreadable::Malformed,
+                Ok(Packet::TipWithoutIp { .. }) => return ReadError::Malformed,
                 Ok(packet) => self.packet(packet, sink),
-                Err(unreadable) => return unreadable,
+                Err(error) => return error,
             }
         }
     }
 
     #[inline]
     fn packet(&mut self, packet: Packet, sink: &mut impl FnMut(Batch<'_>)) {
-        match (packet, &mut self.status) {
-            (Packet::Psb, status) => *status = Some(Status::default()),
-            (Packet::Fup(ip), Some(status)) => status.ip = Some(ip),
-            (Packet::Pip { cr3, non_root }, Some(status)) => status.space = Some((cr3, non_root)),
-            (Packet::PsbEnd, status) => {
-                status.take().into_iter().for_each(|it| self.synchronise(it, sink))
+        match (packet, &mut self.psb_plus) {
+            (Packet::Psb, psb_plus) => *psb_plus = Some(PsbPlus::default()),
+            (Packet::Fup(ip), Some(psb_plus)) => psb_plus.ip = Some(ip),
+            (Packet::Pip { cr3, non_root }, Some(psb_plus)) => {
+                psb_plus.space = Some((cr3, non_root))
+            }
+            (Packet::PsbEnd, psb_plus) => {
+                psb_plus.take().into_iter().for_each(|it| self.end_psb_plus(it, sink))
             }
             (Packet::ModeExec(size), _) => self.size = size,
-            (Packet::Tsc(tsc), status) => {
-                let is_known = status.is_none() && self.side != Side::Unknown;
-                self.time.stopwatch.tsc(tsc);
-                self.time.stamped_in_guest = is_known.then_some(self.side != Side::Host);
+            (Packet::Tsc(tsc), psb_plus) => {
+                let is_known = psb_plus.is_none() && self.domain != Domain::Unknown;
+                self.time.tracker.tsc(tsc);
+                self.time.tsc_is_guests = is_known.then_some(self.domain != Domain::Host);
             }
             (Packet::Tma { crystal, fast_counter }, _) => {
-                self.time.stopwatch.tma(crystal, fast_counter)
+                self.time.tracker.tma(crystal, fast_counter)
             }
             (Packet::Mtc(count), _) => {
-                self.time.stopwatch.mtc(count, &self.format.rates);
+                self.time.tracker.mtc(count, &self.format.rates);
                 self.deliver_to_last_jump(sink);
             }
             (Packet::Overflow, _) => self.lose(Cause::HardwareOverflow),
@@ -157,9 +160,9 @@ impl Follower {
                 Some(_),
             ) => self.lose(Cause::HardwareOverflow),
             (_, Some(_)) => {}
-            (Packet::Pip { cr3, non_root }, None) => self.switch(cr3, non_root, sink),
-            (packet, None) if self.side == Side::Guest => self.in_guest(packet, sink),
-            (Packet::Tip(ip) | Packet::TipPge(ip), None) if self.side == Side::Entering => {
+            (Packet::Pip { cr3, non_root }, None) => self.pip(cr3, non_root, sink),
+            (packet, None) if self.domain == Domain::Guest => self.in_guest(packet, sink),
+            (Packet::Tip(ip) | Packet::TipPge(ip), None) if self.domain == Domain::Entering => {
                 self.enter(ip, sink);
             }
             _ => {}
@@ -170,26 +173,27 @@ impl Follower {
         match packet {
             Packet::Tnt(bits) => self.outcomes(bits.into(), sink),
             Packet::LongTnt(bits) => self.outcomes(bits, sink),
-            Packet::Tip(ip) => match (self.fup.take(), self.place_at(ip)) {
+            Packet::Tip(ip) => match (self.fup.take(), self.context_at(ip)) {
                 (Some(from), to) => self.deliver(Event::Interrupt { from, to }, sink),
                 // A MODE.Exec forces out deferred TIPs, but a change of privilege level does not.
                 (None, to)
-                    if to.code_size != self.place.code_size
-                        || to.cpl != self.place.cpl && !self.defers_tips =>
+                    if to.code_size != self.context.code_size
+                        || to.cpl != self.context.cpl && !self.defers_tips =>
                 {
                     self.deliver(Event::FarJump(to), sink);
                 }
                 (None, to) => {
-                    self.place = to;
+                    self.context = to;
                     self.push(Branch::new(Outcomes::NONE, Kind::Jump, ip), sink);
                 }
             },
-            Packet::Fup(_) | Packet::FupWithoutIp if std::mem::take(&mut self.claims_fup) => {}
+            Packet::Fup(_) | Packet::FupWithoutIp
+                if std::mem::take(&mut self.next_fup_is_bound) => {}
             Packet::Fup(ip) => self.fup = Some(ip),
             // System management mode, say, which returns to where it came from.
-            Packet::TipPgd(_) => self.leave(Side::Entering, sink),
-            Packet::ModeTsx { aborted, .. } => self.claims_fup = !aborted,
-            Packet::PtWrite { fup, .. } | Packet::Aside { fup, .. } => self.claims_fup = fup,
+            Packet::TipPgd(_) => self.leave(Domain::Entering, sink),
+            Packet::ModeTsx { aborted, .. } => self.next_fup_is_bound = !aborted,
+            Packet::PtWrite { fup, .. } | Packet::Other { fup, .. } => self.next_fup_is_bound = fup,
             _ => {}
         }
         if !matches!(packet, Packet::Pad | Packet::Cyc(_) | Packet::Cbr(_) | Packet::Vmcs(_)) {
@@ -198,36 +202,36 @@ impl Follower {
     }
 
     /// A PIP outside a PSB+.
-    fn switch(&mut self, cr3: u64, non_root: bool, sink: &mut impl FnMut(Batch<'_>)) {
-        match (self.side, non_root) {
-            (Side::Guest, true) => {
-                self.place.cr3 = cr3;
+    fn pip(&mut self, cr3: u64, non_root: bool, sink: &mut impl FnMut(Batch<'_>)) {
+        match (self.domain, non_root) {
+            (Domain::Guest, true) => {
+                self.context.cr3 = cr3;
                 self.deliver(Event::Cr3Somewhere(cr3), sink);
             }
-            (Side::Guest | Side::Entering, false) => {
+            (Domain::Guest | Domain::Entering, false) => {
                 self.transitions.exits += 1;
-                self.leave(Side::Host, sink);
+                self.leave(Domain::Host, sink);
             }
-            (side, true) => {
-                self.transitions.entries += u64::from(side == Side::Host);
-                (self.side, self.place.cr3) = (Side::Entering, cr3);
+            (domain, true) => {
+                self.transitions.entries += u64::from(domain == Domain::Host);
+                (self.domain, self.context.cr3) = (Domain::Entering, cr3);
             }
-            (_, false) => self.side = Side::Host,
+            (_, false) => self.domain = Domain::Host,
         }
     }
 
     /// The end of a PSB+. Its address is the guest's only if nothing suggests that it is the host's.
-    fn synchronise(&mut self, status: Status, sink: &mut impl FnMut(Batch<'_>)) {
-        let Some((cr3, non_root)) = status.space else { return };
-        self.time.stamped_in_guest = Some(non_root);
-        if self.side == if non_root { Side::Host } else { Side::Guest } {
+    fn end_psb_plus(&mut self, psb_plus: PsbPlus, sink: &mut impl FnMut(Batch<'_>)) {
+        let Some((cr3, non_root)) = psb_plus.space else { return };
+        self.time.tsc_is_guests = Some(non_root);
+        if self.domain == if non_root { Domain::Host } else { Domain::Guest } {
             self.lose(Cause::HardwareOverflow);
         }
-        match (self.side, non_root, status.ip) {
-            (_, false, _) => self.side = Side::Host,
-            (Side::Guest, true, Some(ip)) => self.deliver(Event::At(ip), sink),
-            (Side::Unknown, true, ip) => {
-                (self.side, self.place.cr3) = (Side::Entering, cr3);
+        match (self.domain, non_root, psb_plus.ip) {
+            (_, false, _) => self.domain = Domain::Host,
+            (Domain::Guest, true, Some(ip)) => self.deliver(Event::At(ip), sink),
+            (Domain::Unknown, true, ip) => {
+                (self.domain, self.context.cr3) = (Domain::Entering, cr3);
                 self.lost.get_or_insert(Cause::HostBufferFull);
                 ip.into_iter().for_each(|ip| self.enter(ip, sink));
             }
@@ -235,21 +239,21 @@ impl Follower {
         }
     }
 
-    fn leave(&mut self, to: Side, sink: &mut impl FnMut(Batch<'_>)) {
-        if std::mem::replace(&mut self.side, to) == Side::Guest {
-            (self.left_at, self.claims_fup) = (self.fup.take(), false);
+    fn leave(&mut self, to: Domain, sink: &mut impl FnMut(Batch<'_>)) {
+        if std::mem::replace(&mut self.domain, to) == Domain::Guest {
+            (self.left_at, self.next_fup_is_bound) = (self.fup.take(), false);
             self.left_at.into_iter().for_each(|ip| self.deliver(Event::At(ip), sink));
         }
     }
 
     fn enter(&mut self, ip: u64, sink: &mut impl FnMut(Batch<'_>)) {
-        self.side = Side::Guest;
-        self.arrive(self.place_at(ip), sink);
+        self.domain = Domain::Guest;
+        self.join_flow(self.context_at(ip), sink);
     }
 
     /// Joins the flow from where the guest was left to where it goes on.
-    fn arrive(&mut self, to: TraceContext, sink: &mut impl FnMut(Batch<'_>)) {
-        let same_mode = (to.cpl, to.code_size) == (self.place.cpl, self.place.code_size);
+    fn join_flow(&mut self, to: TraceContext, sink: &mut impl FnMut(Batch<'_>)) {
+        let same_mode = (to.cpl, to.code_size) == (self.context.cpl, self.context.code_size);
         let end = match (self.lost.take(), self.left_at) {
             (Some(cause), _) => Event::Gap { cause, to },
             (None, Some(from)) if same_mode && to.ip.wrapping_sub(from) <= SKIPPED_INSTRUCTION => {
@@ -261,24 +265,26 @@ impl Follower {
         self.deliver(end, sink);
     }
 
+    /// Discards all that is known of the stream. The next entry to the guest reports a gap.
     pub fn lose(&mut self, cause: Cause) {
         self.lost.get_or_insert(cause);
-        if self.defers_tips && self.side == Side::Guest {
+        if self.defers_tips && self.domain == Domain::Guest {
             self.len = 1 + deferred::complete_prefix(&self.records[1..self.len]);
         }
-        (self.side, self.fup, self.claims_fup, self.status) = (Side::Unknown, None, false, None);
-        self.time.stopwatch = Stopwatch::default();
+        (self.domain, self.fup, self.next_fup_is_bound, self.psb_plus) =
+            (Domain::Unknown, None, false, None);
+        self.time.tracker = TscTracker::default();
     }
 
     /// The stream does not give the privilege level, so that goes by the address.
-    fn place_at(&self, ip: u64) -> TraceContext {
-        TraceContext { code_size: self.size, ..TraceContext::flat(ip, self.place.cr3) }
+    fn context_at(&self, ip: u64) -> TraceContext {
+        TraceContext { code_size: self.size, ..TraceContext::flat(ip, self.context.cr3) }
     }
 
-    /// `place`, with its address as packets have it.
-    fn as_traced(&self, place: TraceContext) -> TraceContext {
-        let base = if self.format.linear_addresses { 0 } else { place.code_base };
-        TraceContext { ip: place.ip.wrapping_sub(base.into()), code_base: 0, ..place }
+    /// `context`, with its address as packets have it.
+    fn as_traced(&self, context: TraceContext) -> TraceContext {
+        let base = if self.format.linear_addresses { 0 } else { context.code_base };
+        TraceContext { ip: context.ip.wrapping_sub(base.into()), code_base: 0, ..context }
     }
 
     /// `bits` are a 1, then a bit for each branch. A record that is not full ends the packet.
@@ -301,7 +307,9 @@ impl Follower {
             self.deliver_to_last_jump(sink);
         }
         match self.records.get_mut(self.len) {
-            Some(slot) if self.side == Side::Guest => (*slot, self.len) = (record, self.len + 1),
+            Some(slot) if self.domain == Domain::Guest => {
+                (*slot, self.len) = (record, self.len + 1)
+            }
             _ => self.lose(Cause::HardwareOverflow),
         }
     }
@@ -310,11 +318,11 @@ impl Follower {
         let empty = usize::from(self.defers_tips);
         let len = std::mem::replace(&mut self.len, empty);
         let len = if len == empty { 0 } else { len };
-        self.place = *end.destination().unwrap_or(&self.place);
+        self.context = *end.destination().unwrap_or(&self.context);
         sink(Batch { branches: &self.records[..len], end, tsc: self.time.now() });
     }
 
-    /// A batch must end at a known address, so the conditional branches after the jump stay.
+    /// Delivers the records up to the last TIP. A batch must end at a known address, so later ones stay.
     /// The target of a TIP that may have been deferred is no such address.
     pub fn deliver_to_last_jump(&mut self, sink: &mut impl FnMut(Batch<'_>)) {
         if self.defers_tips {

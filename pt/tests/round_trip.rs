@@ -26,7 +26,7 @@ fn address() -> impl Strategy<Value = u64> + Clone {
     })
 }
 
-fn place() -> impl Strategy<Value = TraceContext> {
+fn context() -> impl Strategy<Value = TraceContext> {
     (address(), any::<bool>(), 0..8, 0..4).prop_map(|(ip, kernel, size, space)| TraceContext {
         ip,
         cpl: if kernel { 0 } else { 3 },
@@ -37,7 +37,7 @@ fn place() -> impl Strategy<Value = TraceContext> {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    (0..8, address(), place()).prop_map(|(choice, from, to)| match choice {
+    (0..8, address(), context()).prop_map(|(choice, from, to)| match choice {
         0 => Event::FarJump(to),
         1 => Event::FarCallOrReturn(to),
         2 => Event::Interrupt { from, to },
@@ -105,9 +105,9 @@ fn config() -> impl Strategy<Value = Config> {
     )
 }
 
-fn traces(config: &Config, place: TraceContext) -> bool {
-    [config.kernel, config.user][usize::from(place.cpl != 0)]
-        && config.cr3.is_none_or(|cr3| cr3 == place.cr3)
+fn traces(config: &Config, context: TraceContext) -> bool {
+    [config.kernel, config.user][usize::from(context.cpl != 0)]
+        && config.cr3.is_none_or(|cr3| cr3 == context.cr3)
 }
 
 fn destination(here: TraceContext, end: Event) -> TraceContext {
@@ -130,21 +130,21 @@ enum Token {
     Disable,
     Fup(u64),
     Pip(u64),
-    Status(Option<u64>),
+    PsbPlus(Option<u64>),
 }
 
 fn tokens(bytes: &[u8]) -> VecDeque<Token> {
     let mut reader = Reader::new(bytes);
-    let (mut tokens, mut size, mut status) = (VecDeque::new(), None, None);
+    let (mut tokens, mut size, mut psb_plus) = (VecDeque::new(), None, None);
     while let Some(packet) = reader.next() {
         let bound = matches!(tokens.back(), Some(Token::Fup(_)));
         assert!(
             !bound || matches!(packet, Packet::ModeExec(_) | Packet::Tip(_) | Packet::TipPgd(None))
         );
-        match (packet, &mut status) {
-            (Packet::Psb, None) => (size, status) = (None, Some(None)),
-            (Packet::Fup(ip), Some(place)) => *place = Some(ip),
-            (Packet::PsbEnd, Some(_)) => tokens.extend(status.take().map(Token::Status)),
+        match (packet, &mut psb_plus) {
+            (Packet::Psb, None) => (size, psb_plus) = (None, Some(None)),
+            (Packet::Fup(ip), Some(context)) => *context = Some(ip),
+            (Packet::PsbEnd, Some(_)) => tokens.extend(psb_plus.take().map(Token::PsbPlus)),
             (Packet::ModeExec(new), _) => size = Some(new),
             (Packet::Tsc(_) | Packet::Tma { .. } | Packet::Cyc(_), _) | (Packet::Mtc(_), None) => {}
             (Packet::Cbr(_) | Packet::Pip { .. }, Some(_)) => {}
@@ -185,7 +185,7 @@ impl Decoders {
 
     /// Passes a point at which a PSB+ may stand.
     fn reach(&mut self, ip: Option<u64>) {
-        while self.tokens.pop_front_if(|token| *token == Token::Status(ip)).is_some() {
+        while self.tokens.pop_front_if(|token| *token == Token::PsbPlus(ip)).is_some() {
             self.perf_calls.clear();
             self.libipt_calls.clear();
         }
@@ -304,7 +304,7 @@ proptest! {
         let tokens = tokens(&stream(config, &flow));
         let mut decoders =
             Decoders { config, tokens, perf_calls: Vec::new(), libipt_calls: VecDeque::new() };
-        decoders.expect(Token::Status(None));
+        decoders.expect(Token::PsbPlus(None));
         if config.kernel {
             decoders.expect(Token::Enable(KERNEL.ip, KERNEL.code_size));
         }

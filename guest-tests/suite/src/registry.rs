@@ -1,7 +1,7 @@
-//! Every test, the machine that it needs, and the bugs that released kernels are known to have.
+//! Every test, and the machine that it needs.
 
 use crate::checks::{aux, events, faults, filters, flow, perf, restart, samples, tasks, time};
-use crate::outcome::Outcome;
+use crate::result::TestResult;
 
 /// One behaviour of the kernel.
 #[derive(Debug)]
@@ -12,7 +12,7 @@ pub struct Test {
     pub about: &'static str,
     /// Tests with equal ones can share a boot.
     pub setup: Setup,
-    pub(crate) run: fn() -> Outcome,
+    pub(crate) run: fn() -> TestResult,
 }
 
 /// What a test needs of its guest.
@@ -26,7 +26,7 @@ pub struct Setup {
     pub cargo: Cargo,
     /// The test starts another kernel, which gives the verdict.
     pub restarts: bool,
-    /// The test makes the kernel complain, with a line that has these words.
+    /// The test makes the kernel oops or warn, with a line that has these words.
     pub complaint: Option<&'static str>,
 }
 
@@ -48,10 +48,10 @@ const BARE: Setup = Setup {
     restarts: false,
     complaint: None,
 };
-const ONE: Setup = Setup { cargo: Cargo::Modules(&["overlay"]), ..BARE };
-const TWO: Setup = Setup { options: &["--cpus=2"], ..BARE };
-const LATE: Setup = inject(&["--inject=pmi-delay,bytes=1G"]);
-const RACES: Setup = inject(&["--inject=nmi,pmi,sweep=pt_event_stop"]);
+const ONE_CPU: Setup = Setup { cargo: Cargo::Modules(&["overlay"]), ..BARE };
+const TWO_CPUS: Setup = Setup { options: &["--cpus=2"], ..BARE };
+const LATE_PMI: Setup = inject(&["--inject=pmi-delay,bytes=1G"]);
+const PMI_RACES: Setup = inject(&["--inject=nmi,pmi,sweep=pt_event_stop"]);
 const REBOOT: Setup = Setup { options: &["--on-reboot=restart"], restarts: true, ..BARE };
 const KEXEC: Setup = Setup { cargo: Cargo::Kernel, restarts: true, ..BARE };
 const KDUMP: Setup =
@@ -62,114 +62,119 @@ const fn inject(options: &'static [&'static str]) -> Setup {
     Setup { options, ..BARE }
 }
 
-const fn test(name: &'static str, run: fn() -> Outcome, setup: Setup, about: &'static str) -> Test {
+const fn test(
+    name: &'static str,
+    run: fn() -> TestResult,
+    setup: Setup,
+    about: &'static str,
+) -> Test {
     Test { name, about, setup, run }
 }
 
 /// The suite.
 #[rustfmt::skip]
 pub static TESTS: &[Test] = &[
-    test("events::sysfs", events::sysfs, ONE,
+    test("events::sysfs", events::sysfs, ONE_CPU,
         "sysfs gives the capabilities that CPUID does"),
-    test("events::configs", events::configs, ONE,
+    test("events::configs", events::configs, ONE_CPU,
         "each setting is taken if the processor offers it, and refused if not"),
-    test("events::exclusive", events::exclusive, ONE,
+    test("events::exclusive", events::exclusive, ONE_CPU,
         "a second PT event on a task or a CPU is refused"),
-    test("events::mappings", events::mappings, ONE,
+    test("events::mappings", events::mappings, ONE_CPU,
         "an inherited event can be mapped only for one CPU"),
-    test("events::start_record", events::start_record, ONE,
+    test("events::start_record", events::start_record, ONE_CPU,
         "ITRACE_START names the traced thread"),
-    test("events::teardown", events::teardown, ONE,
+    test("events::teardown", events::teardown, ONE_CPU,
         "tracing ends when the ring is unmapped or the event closed"),
-    test("events::unprivileged", events::unprivileged, ONE,
+    test("events::unprivileged", events::unprivileged, ONE_CPU,
         "a user without privilege traces their own code and no more"),
-    test("flow::single_step", flow::single_step, ONE,
+    test("flow::single_step", flow::single_step, ONE_CPU,
         "single-stepping, by which traces are judged, gives one path each time"),
-    test("flow::exact", flow::exact, ONE,
+    test("flow::exact", flow::exact, ONE_CPU,
         "the trace has the instructions that single-stepping shows"),
-    test("flow::kernel", flow::kernel, ONE,
+    test("flow::kernel", flow::kernel, ONE_CPU,
         "the kernel is traced if asked for, and user code likewise"),
-    test("flow::compat", flow::compat, ONE,
+    test("flow::compat", flow::compat, ONE_CPU,
         "32-bit code is traced as such"),
-    test("flow::signals", flow::signals, ONE,
+    test("flow::signals", flow::signals, ONE_CPU,
         "signal handlers are entered and left"),
-    test("flow::packets", flow::packets, ONE,
+    test("flow::packets", flow::packets, ONE_CPU,
         "the settings decide which packets there are"),
-    test("flow::ptwrite", flow::ptwrite, ONE,
+    test("flow::ptwrite", flow::ptwrite, ONE_CPU,
         "PTWRITE payloads arrive"),
-    test("flow::text_pokes", flow::text_pokes, ONE,
+    test("flow::text_pokes", flow::text_pokes, ONE_CPU,
         "kernel text that is patched while tracing is reported"),
-    test("aux::watermark", aux::watermark, ONE,
+    test("aux::watermark", aux::watermark, ONE_CPU,
         "a reader is woken at each watermark, and loses nothing"),
-    test("aux::sizes", aux::sizes, ONE,
+    test("aux::sizes", aux::sizes, ONE_CPU,
         "a stream wraps round rings of every size"),
-    test("aux::many_tables", aux::many_tables, ONE,
+    test("aux::many_tables", aux::many_tables, ONE_CPU,
         "a stream passes through several ToPA tables"),
-    test("aux::on_and_off", aux::on_and_off, ONE,
+    test("aux::on_and_off", aux::on_and_off, ONE_CPU,
         "exactly what runs while the event is enabled is traced"),
-    test("aux::snapshot", aux::snapshot, ONE,
+    test("aux::snapshot", aux::snapshot, ONE_CPU,
         "a snapshot before the wrap holds all the trace"),
-    test("aux::wrapped_snapshot", aux::wrapped_snapshot, ONE,
+    test("aux::wrapped_snapshot", aux::wrapped_snapshot, ONE_CPU,
         "a snapshot after the wrap holds the newest trace"),
-    test("aux::full_buffer", aux::full_buffer, ONE,
+    test("aux::full_buffer", aux::full_buffer, ONE_CPU,
         "a full buffer is delivered whole and marked, and tracing recovers"),
-    test("aux::slow_reader", aux::slow_reader, ONE,
+    test("aux::slow_reader", aux::slow_reader, ONE_CPU,
         "what a slow reader loses is reported at its offset"),
-    test("aux::pause_and_resume", aux::pause_and_resume, ONE,
+    test("aux::pause_and_resume", aux::pause_and_resume, ONE_CPU,
         "other events pause and resume the trace"),
-    test("samples::software", samples::software, ONE,
+    test("samples::software", samples::software, ONE_CPU,
         "a software event's sample has the trace up to its instruction, across wraps"),
-    test("samples::cycles", samples::cycles, ONE,
+    test("samples::cycles", samples::cycles, ONE_CPU,
         "a cycles sample has the trace up to its instruction"),
-    test("samples::tracepoint", samples::tracepoint, ONE,
+    test("samples::tracepoint", samples::tracepoint, ONE_CPU,
         "a tracepoint's sample has the trace up to its system call"),
-    test("samples::group", samples::group, ONE,
+    test("samples::group", samples::group, ONE_CPU,
         "several sampled events share one PT event"),
-    test("samples::kernel", samples::kernel, ONE,
+    test("samples::kernel", samples::kernel, ONE_CPU,
         "with the kernel traced, a sample's trace goes on into the driver"),
-    test("samples::inherited", samples::inherited, ONE,
+    test("samples::inherited", samples::inherited, ONE_CPU,
         "children's samples arrive with their own pid and trace"),
-    test("samples::refusals", samples::refusals, ONE,
+    test("samples::refusals", samples::refusals, ONE_CPU,
         "trace can be sampled only in a group that PT leads"),
-    test("time::sleep", time::sleep_decodes, ONE,
+    test("time::sleep", time::sleep_decodes, ONE_CPU,
         "time never goes back, and a sleep decodes within 1%"),
-    test("time::switch_records", time::switch_records, ONE,
+    test("time::switch_records", time::switch_records, ONE_CPU,
         "switch records fall where the trace shows the switch"),
-    test("time::sched_switch", time::sched_switch, ONE,
+    test("time::sched_switch", time::sched_switch, ONE_CPU,
         "sched_switch samples fall where the trace shows the switch"),
-    test("filters::executable", filters::executable, ONE,
+    test("filters::executable", filters::executable, ONE_CPU,
         "a filter selects a function in an executable"),
-    test("filters::library", filters::library, ONE,
+    test("filters::library", filters::library, ONE_CPU,
         "a filter selects code in a file that is mapped later"),
-    test("filters::overlay", filters::overlay, ONE,
+    test("filters::overlay", filters::overlay, ONE_CPU,
         "a filter selects code in a file in overlayfs"),
-    test("filters::kernel", filters::kernel, ONE,
+    test("filters::kernel", filters::kernel, ONE_CPU,
         "a filter selects a function in the kernel"),
-    test("filters::exec", filters::exec, ONE,
+    test("filters::exec", filters::exec, ONE_CPU,
         "a filter follows fork and exec"),
-    test("filters::every_range", filters::every_range, ONE,
+    test("filters::every_range", filters::every_range, ONE_CPU,
         "every range works, and one more is refused"),
-    test("filters::switches", filters::switches, ONE,
+    test("filters::switches", filters::switches, ONE_CPU,
         "tasks that share a CPU keep their own filters"),
-    test("filters::stop", filters::stop, ONE,
+    test("filters::stop", filters::stop, ONE_CPU,
         "a stop filter ends a stream until it is started again"),
-    test("filters::stop_in_snapshot", filters::stop_in_snapshot, ONE,
+    test("filters::stop_in_snapshot", filters::stop_in_snapshot, ONE_CPU,
         "a stop filter ends a snapshot, in a single range or a table"),
-    test("tasks::switches", tasks::switches, ONE,
+    test("tasks::switches", tasks::switches, ONE_CPU,
         "tasks that share a CPU keep their own rings and settings"),
-    test("tasks::not_inherited", tasks::not_inherited, ONE,
+    test("tasks::not_inherited", tasks::not_inherited, ONE_CPU,
         "a child is not traced unless the event is inherited"),
-    test("tasks::inherited", tasks::inherited, ONE,
+    test("tasks::inherited", tasks::inherited, ONE_CPU,
         "forked, executed and threaded children are traced under their own pid"),
-    test("tasks::migration", tasks::migration, TWO,
+    test("tasks::migration", tasks::migration, TWO_CPUS,
         "a trace follows its task between CPUs"),
-    test("tasks::whole_cpus", tasks::whole_cpus, TWO,
+    test("tasks::whole_cpus", tasks::whole_cpus, TWO_CPUS,
         "two CPUs are traced at once"),
-    test("tasks::hotplug", tasks::hotplug, TWO,
+    test("tasks::hotplug", tasks::hotplug, TWO_CPUS,
         "tracing survives a CPU that goes offline"),
-    test("faults::late_pmi_full_buffer", aux::full_buffer, LATE,
+    test("faults::late_pmi_full_buffer", aux::full_buffer, LATE_PMI,
         "a full buffer is delivered whole when the PMI comes only at the STOP"),
-    test("faults::late_pmi_mid_ring", faults::full_from_the_middle, LATE,
+    test("faults::late_pmi_mid_ring", faults::full_from_the_middle, LATE_PMI,
         "a buffer that fills from its middle is delivered whole, however late the PMI"),
     test("faults::late_pmi", faults::loss_is_reported, inject(&["--inject=pmi-delay"]),
         "what late PMIs lose is reported"),
@@ -177,7 +182,7 @@ pub static TESTS: &[Test] = &[
         "what lost PMIs lose is reported"),
     test("faults::spurious_pmi", faults::spurious_pmis, inject(&["--inject=pmi-spurious,every=3K"]),
         "a PMI without cause loses nothing"),
-    test("faults::pmi_race", faults::pmi_races, RACES,
+    test("faults::pmi_race", faults::pmi_races, PMI_RACES,
         "a PMI at any instruction of the driver's stop loses nothing"),
     test("faults::overflow", faults::overflows, inject(&["--inject=overflow,every=8K"]),
         "an overflow reaches the reader, and the stream goes on"),
@@ -204,57 +209,3 @@ pub static TESTS: &[Test] = &[
     test("perf::samples", perf::stacks_from_samples, WITH_PERF,
         "perf builds branch stacks and call chains from samples"),
 ];
-
-/// A bug of released kernels, which makes one test fail in one way.
-#[derive(Debug)]
-pub struct KnownBug {
-    test: &'static str,
-    /// Words in the reason for the failure.
-    symptom: &'static str,
-    affects: fn([u32; 3]) -> bool,
-    /// Where it is described.
-    pub evidence: &'static str,
-}
-
-static KNOWN_BUGS: [KnownBug; 4] = [
-    KnownBug {
-        test: "aux::slow_reader",
-        symptom: "the tail inside the first: unread trace is overwritten",
-        affects: |_| true,
-        evidence: "with less than a page of room, pt_buffer_reset_markers sets STOP on the region behind the head",
-    },
-    KnownBug {
-        test: "faults::late_pmi_mid_ring",
-        symptom: "reported as 0 bytes",
-        affects: |_| true,
-        evidence: "commit 5b590160d2cf tells a full ring from an empty one only if it ends at the last region",
-    },
-    KnownBug {
-        test: "restart::kexec_while_tracing",
-        symptom: "outlived its kernel",
-        affects: |_| true,
-        evidence: "kexec does not stop the unit; see message 20261102074039.26983-4-adrian.hunter@intel.com",
-    },
-    KnownBug {
-        test: "filters::overlay",
-        symptom: "matches nothing",
-        affects: |version| version < [6, 12, 55] || ([6, 13, 0]..[6, 17, 13]).contains(&version),
-        evidence: "filters are matched against the wrong inode; fixed by commit ebfc8542ad62",
-    },
-];
-
-impl Test {
-    /// The bug that explains a failure for `reason` on the kernel with this `release`.
-    pub fn known_bug(&self, release: &str, reason: &str) -> Option<&'static KnownBug> {
-        let explains =
-            |bug: &&KnownBug| reason.contains(bug.symptom) && (bug.affects)(version(release));
-        KNOWN_BUGS.iter().filter(|bug| bug.test == self.name).find(explains)
-    }
-}
-
-/// The first three numbers of a kernel's release.
-pub(crate) fn version(release: &str) -> [u32; 3] {
-    let mut numbers =
-        release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
-    std::array::from_fn(|_| numbers.next().unwrap_or(0))
-}

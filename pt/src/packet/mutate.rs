@@ -4,7 +4,7 @@ use super::{PAD, Packet, Reader, Results, Tnt, Writer};
 
 /// A change to make before some packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Variation {
+pub enum Mutation {
     /// So many PADs.
     Padding(u8),
     /// The core now runs at this many 256ths of its nominal speed.
@@ -13,7 +13,7 @@ pub enum Variation {
 
 /// Rewrites one stream, a call of the encoder at a time.
 #[derive(Debug)]
-pub struct Varier {
+pub struct Mutator {
     long_tnt: bool,
     nominal_ratio: u8,
     ratio: u8,
@@ -22,7 +22,7 @@ pub struct Varier {
     bytes: Vec<u8>,
 }
 
-impl Varier {
+impl Mutator {
     /// For a stream whose CBR packets say `nominal_ratio`.
     pub fn new(long_tnt: bool, nominal_ratio: u8) -> Self {
         let nominal_ratio = nominal_ratio.max(1);
@@ -31,22 +31,22 @@ impl Varier {
 
     /// `choose` is asked before each packet. It is given the offset of that, and whether the speed
     /// may change there.
-    pub fn vary(
+    pub fn mutate(
         &mut self,
         packets: &[u8],
-        mut choose: impl FnMut(usize, bool) -> Option<Variation>,
+        mut choose: impl FnMut(usize, bool) -> Option<Mutation>,
     ) -> &[u8] {
         self.bytes.clear();
         let (mut reader, mut tnt) = (Reader::new(packets), Tnt::EMPTY);
         while let (rest, Some(packet)) = (reader.rest(), reader.next()) {
             let is_tnt = matches!(packet, Packet::Tnt(_));
-            let variation = choose(packets.len() - rest.len(), is_tnt);
-            if variation.is_some() || !is_tnt || tnt.len() + 6 > Tnt::LONG_CAPACITY {
+            let mutation = choose(packets.len() - rest.len(), is_tnt);
+            if mutation.is_some() || !is_tnt || tnt.len() + 6 > Tnt::LONG_CAPACITY {
                 self.flush(&mut tnt);
             }
-            match variation {
-                Some(Variation::Padding(count)) => self.bytes.extend((0..count).map(|_| PAD)),
-                Some(Variation::Speed(share)) => {
+            match mutation {
+                Some(Mutation::Padding(count)) => self.bytes.extend((0..count).map(|_| PAD)),
+                Some(Mutation::Speed(share)) => {
                     let ratio = (u16::from(self.nominal_ratio) * u16::from(share) / 256) as u8 + 1;
                     self.ratio = ratio;
                     self.write(|out| out.cbr(ratio));

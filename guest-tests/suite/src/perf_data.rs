@@ -1,10 +1,10 @@
-//! Keeps a test's last trace as a perf.data.
+//! Saves a test's last trace as a perf.data, which the host keeps if the test fails.
 
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_host::Record;
 
 use crate::records::{ATTR_SIZE, Fields};
-use crate::{PROGRAM, system, unit, workload};
+use crate::{PROGRAM, intel_pt, system, workload};
 
 pub const FILE: &str = "/tmp/perf.data";
 
@@ -40,10 +40,21 @@ pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
         others.into_iter().filter(|it| it.kind() == sys::PERF_RECORD_AUX).collect();
     let id = others.first().map_or(1, |record| record.event());
     let identity = words(&[task, 0, id]);
-    let load_address =
-        workload::counting() - system::offset_in_program(workload::counting()).unwrap_or(0);
-    let info =
-        [INTEL_PT, attr.type_.into(), 0, 1, 0, 0, unit::TSC, unit::NO_RETURN_COMPRESSION, 0, 0, 0];
+    let load_address = workload::count_address()
+        - system::offset_in_program(workload::count_address()).unwrap_or(0);
+    let info = [
+        INTEL_PT,
+        attr.type_.into(),
+        0,
+        1,
+        0,
+        0,
+        intel_pt::TSC,
+        intel_pt::NO_RETURN_COMPRESSION,
+        0,
+        0,
+        0,
+    ];
 
     let mut data = [
         record(AUXTRACE_INFO, &[&words(&info)]),
@@ -61,7 +72,7 @@ pub fn save(attr: &perf_event_attr, records: &[Record], pieces: &[Vec<u8>]) {
         data.extend([record(AUXTRACE, &[&words(&place)]), trace].concat());
     }
     data.extend(others.iter().flat_map(|record| record.bytes()));
-    // A test needs no evidence to fail.
+    // The test's result does not depend on the file.
     _ = std::fs::write(FILE, [head(attr, id, data.len()), data].concat());
 }
 
