@@ -99,12 +99,10 @@ impl Faults {
     /// Whether `fault` happens now.
     pub fn fires(&mut self, fault: Fault, position: u64) -> bool {
         let mut own = self.planned.iter_mut().filter(|it| it.0 == fault);
-        let fires =
-            own.any(
-                |(_, state)| {
-                    if fault.is_in_trace() { state.take_at(position) } else { state.take() }
-                },
-            );
+        let fires = own.any(|(_, state)| match fault.is_in_trace() {
+            true => state.take_at(position),
+            false => state.take(),
+        });
         self.injected.extend(fires.then_some(fault));
         fires
     }

@@ -191,17 +191,18 @@ pub fn slow_reader() -> TestResult {
     })?;
     become_realtime()?;
     case("1 page, with switches near its end", || (0..140).try_for_each(switch_near_the_end))?;
-    // This comes last, so that its known bug hides no other.
+    let restarts = |spec| (0..4).try_for_each(|step| restart_in_the_last_page(spec, step));
+    case("4 pages, with the tail at their start", || restarts(EventSpec::page_aligned_tail(4)))?;
+    // This reader frees all that it has read, as perf does. It comes last, so that its known bug hides no other.
     case("4 pages, with the tail inside the first", || {
-        (0..4).try_for_each(restart_in_the_last_page)
+        restarts(EventSpec { pages: 4, ..EventSpec::USER })
     })
 }
 
-/// The reader frees all that it has read, as perf does. The unit is then started with less than a
-/// page of room, which reaches round the end of the ring to that tail. The head is a further `step`
-/// into the ring's last page each time.
-fn restart_in_the_last_page(step: u64) -> TestResult {
-    let mut tracer = EventSpec { pages: 4, ..EventSpec::USER }.open()?;
+/// The reader takes a little, once. The unit is then started in the last of four pages, with less than
+/// a page of room up to the tail. Each `step` puts the head further into that page.
+fn restart_in_the_last_page(spec: EventSpec, step: u64) -> TestResult {
+    let mut tracer = spec.open()?;
     tracer.count(0..2)?;
     let (start, mut next) = (3 * PAGE as u64 + tracer.position + 256 * step, 2);
     while tracer.head() < start && next < numbers_to_fill(4) {
