@@ -35,7 +35,7 @@ struct Extent {
 }
 
 pub(super) struct Blocks {
-    /// The linear address of an extent, and its place in `extents`.
+    /// The linear address of an extent, and its index in `extents`.
     recent: [(u64, usize); RECENT_PAGES],
     indices: HashMap<(u64, CodeSize), usize>,
     extents: Vec<Extent>,

@@ -130,7 +130,7 @@ impl Decoder {
         Self { blocks: Blocks::new(), rates }
     }
 
-    /// Decodes from the first PSB in `bytes` up to the place of the first at or after `limit`, which
+    /// Decodes from the first PSB in `bytes` up to the address in the first at or after `limit`, which
     /// is left to the next part, and returns those offsets. `reference` is a TSC near the stream's.
     pub fn decode(
         &mut self,

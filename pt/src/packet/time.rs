@@ -18,7 +18,7 @@ pub(crate) struct TscTracker {
     stamp: Option<u64>,
     /// The low bits of the crystal's count, once a TMA has given them, and how many are known.
     crystal: Option<(u64, u8)>,
-    /// The ticks of each clock since the stamp.
+    /// The ticks of each clock since that TSC packet.
     crystal_ticks: u64,
     elapsed: u64,
 }
