@@ -1,7 +1,7 @@
 /*
  * Overfills a small AUX ring five times, and lets a reader on the same CPU run only in between.
  *
- * Linux can misplace the STOP if tracing restarts in a nearly full ring (docs/test.md). So nothing
+ * Linux can misplace the STOP if tracing restarts in a nearly full ring (docs/reference/test.md). So nothing
  * here may be switched out during a burst, as a program with libraries to load would be.
  */
 #include <linux/sched.h>

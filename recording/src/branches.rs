@@ -1,4 +1,4 @@
-//! Flow as text, a line for each thing that happened. `docs/recording.md` gives the format.
+//! Flow as text, a line for each thing that happened. `docs/reference/recording.md` gives the format.
 
 use std::io::Write;
 

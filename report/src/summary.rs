@@ -1,4 +1,4 @@
-//! The figures of a report, as JSON and as text. `docs/report.md` explains them.
+//! The figures of a report, as JSON and as text. `docs/reference/report.md` explains them.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a command on a Linux that has a real /dev/kvm, inside QEMU with TCG. See docs/lab.md.
+# Runs a command on a Linux that has a real /dev/kvm, inside QEMU with TCG. See docs/internals/lab.md.
 set -eu
 
 usage='usage: tools/lab/run.sh [--cpus N] [--no-npt] [--without FEATURE] [--cmdline TEXT] [--timeout SECONDS] [--] COMMAND...'

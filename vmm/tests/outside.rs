@@ -1,4 +1,4 @@
-//! Other people's test suites, on the software CPU. docs/cpu.md gives the reason for each exception.
+//! Other people's test suites, on the software CPU. docs/internals/cpu.md gives the reason for each exception.
 
 use std::process::Command;
 

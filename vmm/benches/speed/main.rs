@@ -1,5 +1,5 @@
 //! Times the same programs natively, in QEMU's software CPU, and in ptvmm with and without tracing.
-//! `docs/performance.md` explains the method.
+//! `docs/reference/performance.md` explains the method.
 
 mod accelerators;
 mod cloud;

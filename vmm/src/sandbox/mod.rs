@@ -1,5 +1,5 @@
 //! Containment. The translator runs code that the guest has shaped in this very process, so each thread
-//! gives up the system calls and the files that its job does not need. `docs/security.md` has the threat model.
+//! gives up the system calls and the files that its job does not need. `docs/reference/security.md` has the threat model.
 
 mod calls;
 mod files;

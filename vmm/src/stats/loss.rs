@@ -1,4 +1,4 @@
-//! The ledger, as users read it. `docs/loss.md` explains the fields.
+//! The ledger, as users read it. `docs/reference/loss.md` explains the fields.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -9,7 +9,7 @@ pub fn trace_source(uses_host_pt: bool) -> &'static str {
     if uses_host_pt { "host" } else { "emulated" }
 }
 
-/// `docs/accelerators.md` explains the fields.
+/// `docs/reference/accelerators.md` explains the fields.
 #[derive(Serialize)]
 pub struct Stats {
     pub accel: &'static str,

@@ -69,7 +69,7 @@ fn each_way_to_install_works_without_the_checkout() {
         for file in [
             "man/man1/ptvmm-run.1.gz",
             "bash-completion/completions/ptvmm",
-            "doc/ptvmm/docs/run.md",
+            "doc/ptvmm/docs/reference/run.md",
         ] {
             assert!(fs::metadata(share.join(file)).unwrap().len() > 500, "{file}");
         }

@@ -113,10 +113,23 @@ fn code_in(page: &Path) -> Vec<Example> {
     examples
 }
 
+/// The Markdown files in `directory` and below it.
+fn pages_in(directory: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for entry in fs::read_dir(directory).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            pages.extend(pages_in(&path));
+        } else if path.extension() == Some("md".as_ref()) {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
 /// The README's come first.
 pub fn examples(place: Place) -> Vec<Example> {
-    let files = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let mut pages: Vec<_> = files.filter(|it| it.extension() == Some("md".as_ref())).collect();
+    let mut pages = pages_in(&root().join("docs"));
     pages.sort();
     pages.insert(0, root().join("README.md"));
     pages.iter().flat_map(|page| code_in(page)).filter(|it| it.place() == Some(place)).collect()

@@ -1,4 +1,4 @@
-//! The results. `docs/test.md` explains the fields.
+//! The results. `docs/reference/test.md` explains the fields.
 
 use serde::Serialize;
 
