@@ -1,7 +1,7 @@
-//! Runs the commands that the README and the pages of docs/ show, each in the place that it needs.
+//! Runs the commands that the README and the pages of docs/ show, each in the environment that it needs.
 
-mod checkout;
-mod desk;
+mod checkout_examples;
+mod cli_examples;
 pub mod home;
 pub mod pages;
-mod service;
+mod service_example;

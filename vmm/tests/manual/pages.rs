@@ -1,39 +1,44 @@
-//! Finds the commands in the manual, and says where each is run.
+//! Finds the commands in the manual, and says in which environment each is run.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 
+/// What an example needs in order to run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
-    Desk,
+pub enum Environment {
+    /// A home directory, with ptvmm on the PATH.
+    Cli,
+    /// A clone of this repository.
     Checkout,
-    /// In `suite::regressions`, which builds one.
+    /// Linux's source, which `suite::regressions` builds.
     KernelTree,
+    /// A root shell on a host with systemd.
     Service,
 }
 
-/// How the examples of each place begin. The first match counts.
-const PLACES: [(&str, Place); 14] = [
-    ("cd ~/linux", Place::KernelTree),
-    ("git bisect ", Place::KernelTree),
-    ("perf script -i DIR", Place::KernelTree),
-    ("itrace:", Place::KernelTree),
-    ("useradd ", Place::Service),
-    ("make ", Place::Checkout),
-    ("cargo ", Place::Checkout),
-    ("tools/lab/run.sh ", Place::Checkout),
-    ("apt install ", Place::Checkout),
-    ("ptvmm ", Place::Desk),
-    ("$ ptvmm ", Place::Desk),
-    ("perf ", Place::Desk),
-    ("curl ", Place::Desk),
-    ("ssh ", Place::Desk),
+/// How the examples of each environment begin. The first match counts.
+const PREFIXES: [(&str, Environment); 15] = [
+    ("cd ~/linux", Environment::KernelTree),
+    ("git bisect ", Environment::KernelTree),
+    ("perf script -i DIR", Environment::KernelTree),
+    ("itrace:", Environment::KernelTree),
+    ("useradd ", Environment::Service),
+    ("make ", Environment::Checkout),
+    ("cargo ", Environment::Checkout),
+    ("tools/lab/run.sh ", Environment::Checkout),
+    ("apt install ", Environment::Checkout),
+    ("ptvmm ", Environment::Cli),
+    ("$ ptvmm ", Environment::Cli),
+    ("perf ", Environment::Cli),
+    ("curl ", Environment::Cli),
+    ("ssh ", Environment::Cli),
+    ("mkdir ", Environment::Cli),
 ];
 
 /// How the blocks begin that hold no command: diagrams, output, settings and synopses.
-const ILLUSTRATIONS: [&str; 8] = [
+const NOT_COMMANDS: [&str; 8] = [
     "software CPU: ",
     "lea ",
     "ptvmm: ",
@@ -45,7 +50,7 @@ const ILLUSTRATIONS: [&str; 8] = [
 ];
 
 /// Code in a sentence that only names a command.
-const NAMES: [&str; 18] = [
+const COMMAND_NAMES: [&str; 18] = [
     "cargo install",
     "git bisect run",
     "make -j",
@@ -75,14 +80,14 @@ pub struct Example {
 }
 
 impl Example {
-    fn place(&self) -> Option<Place> {
-        let is_illustration = ILLUSTRATIONS.iter().any(|it| self.text.starts_with(it));
-        if is_illustration || NAMES.contains(&self.text.as_str()) {
+    fn environment(&self) -> Option<Environment> {
+        let is_other = NOT_COMMANDS.iter().any(|it| self.text.starts_with(it));
+        if is_other || COMMAND_NAMES.contains(&self.text.as_str()) {
             return None;
         }
-        let place = PLACES.iter().find(|it| self.text.starts_with(it.0)).map(|it| it.1);
-        assert!(place.is_some() || !self.is_block, "no test runs {self:?}");
-        place
+        let environment = PREFIXES.iter().find(|it| self.text.starts_with(it.0)).map(|it| it.1);
+        assert!(environment.is_some() || !self.is_block, "no test runs {self:?}");
+        environment
     }
 
     /// Without comments. A block with a prompt also shows output, which is left out.
@@ -128,11 +133,28 @@ fn pages_in(directory: &Path) -> Vec<PathBuf> {
 }
 
 /// The README's come first.
-pub fn examples(place: Place) -> Vec<Example> {
+pub fn examples(environment: Environment) -> Vec<Example> {
     let mut pages = pages_in(&root().join("docs"));
     pages.sort();
     pages.insert(0, root().join("README.md"));
-    pages.iter().flat_map(|page| code_in(page)).filter(|it| it.place() == Some(place)).collect()
+    pages
+        .iter()
+        .flat_map(|page| code_in(page))
+        .filter(|it| it.environment() == Some(environment))
+        .collect()
+}
+
+/// How to build a kernel, decode a failure, bisect, and test in CI. A page that repeats one of these must
+/// do so word for word, since only one copy is run.
+pub fn kernel_tree_examples() -> [Example; 4] {
+    let mut found = examples(Environment::KernelTree);
+    let wanted = ["cd ~/linux", "perf script ", "git bisect ", "itrace:"].map(|start| {
+        let index = found.iter().position(|it| it.text.starts_with(start)).expect(start);
+        found.remove(index)
+    });
+    found.retain(|other| wanted.iter().all(|it| it.text != other.text));
+    assert!(found.is_empty(), "no test runs {found:?}");
+    wanted
 }
 
 /// The commands of these examples, each once.
@@ -141,9 +163,10 @@ pub fn distinct(examples: impl IntoIterator<Item = Example>) -> Vec<String> {
     examples.into_iter().flat_map(|it| it.commands()).filter(|it| seen.insert(it.clone())).collect()
 }
 
-/// The slow tests run the examples. This one objects at once to an example that they would not run.
+/// The slow tests run the examples. This one fails at once if they would leave one out.
 #[test]
-fn every_example_has_a_place() {
-    assert!(examples(Place::Desk).len() > 30 && examples(Place::Checkout).len() > 30);
-    assert_eq!([Place::KernelTree, Place::Service].map(|it| examples(it).len()), [4, 1]);
+fn every_example_has_an_environment() {
+    assert!(examples(Environment::Cli).len() > 30 && examples(Environment::Checkout).len() > 30);
+    assert_eq!(examples(Environment::Service).len(), 1);
+    kernel_tree_examples();
 }

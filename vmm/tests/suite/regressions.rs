@@ -10,7 +10,7 @@ use images::Cache;
 use super::Report;
 use crate::common::Vm;
 use crate::manual::home::Home;
-use crate::manual::pages::{Example, Place, examples};
+use crate::manual::pages::{Example, kernel_tree_examples};
 use crate::tracing::on_host;
 
 const SOURCE: &str = "linux-source-6.1";
@@ -90,7 +90,7 @@ impl Tree {
 #[test]
 #[ignore = "builds a kernel; make test-all runs it"]
 fn undone_fixes_are_found() {
-    let [build, decode, bisect, job] = examples(Place::KernelTree).try_into().unwrap();
+    let [build, decode, bisect, job] = kernel_tree_examples();
     let tree = Tree::unpacked();
     tree.shell(&build.text);
     let report = tree.test();

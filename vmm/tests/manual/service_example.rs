@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use super::pages::{Place, examples, root};
+use super::pages::{Environment, examples, root};
 use crate::common::{PTVMM, Vm, packaged, release_of};
 use crate::tenant::{Tenant, disks};
 use crate::tracing::on_host;
@@ -47,7 +47,7 @@ fn the_unit_file_runs_a_tenant() {
     let wait_for = |test: &str| {
         run(&host, &format!("timeout 100 sh -c 'until {test}; do sleep 1; done >/dev/null 2>&1'"))
     };
-    for line in examples(Place::Service)[0].commands() {
+    for line in examples(Environment::Service)[0].commands() {
         if line.is_empty() {
             wait_for("timeout 2 busybox wget -O - 127.0.0.1:8080");
         } else {

@@ -1,4 +1,4 @@
-//! The examples that use the program.
+//! The examples that use the `ptvmm` command.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,13 +9,13 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::home::Home;
-use super::pages::{Example, Place, distinct, examples};
+use super::pages::{Environment, Example, distinct, examples};
 use crate::common::{Output, packaged, release_of};
 use crate::install::kernels::build_tree;
 use crate::tenant::disks;
 
-/// For placeholders, for other machines, and for places that are not the test's.
-const STAND_INS: [(&str, &str); 8] = [
+/// Replacements for placeholders, other machines, and paths outside the test's directory.
+const SUBSTITUTIONS: [(&str, &str); 8] = [
     ("--kernel K", "--kernel ~/linux"),
     ("--package NAME", "--package curl"),
     ("SOCKET", "vm.sock"),
@@ -29,11 +29,13 @@ const STAND_INS: [(&str, &str); 8] = [
 /// It needs a host with PT, which `nested::host_source::the_suite_passes` gives it.
 const NEEDS_PT: &str = "ptvmm test --trace-source host";
 
-const TENANT: &str = "ptvmm run --disk path=root.raw --api-socket vm.sock &";
+/// Started for an example that uses a control socket, but starts no VM itself.
+const DEFAULT_VM: &str = "ptvmm run --disk path=root.raw --api-socket vm.sock &";
 
-/// A home with all that the examples mention.
-struct Desk(Home);
+/// A home directory with every file that the examples mention.
+struct Fixture(Home);
 
+/// Killed with its process group when dropped.
 struct Background(Child);
 
 impl Drop for Background {
@@ -43,12 +45,27 @@ impl Drop for Background {
     }
 }
 
-fn with_stand_ins(line: &str) -> String {
+fn substitute(line: &str) -> String {
     let line = line.replace("RELEASE", &release_of(&packaged("6.12")).replace("-cloud-amd64", ""));
-    STAND_INS.iter().fold(line, |line, it| line.replace(it.0, it.1))
+    SUBSTITUTIONS.iter().fold(line, |line, it| line.replace(it.0, it.1))
 }
 
-impl Desk {
+/// Two examples fail on purpose: one crashes the guest, and one shows a failed test.
+fn expected_status(line: &str) -> i32 {
+    if line.contains("sysrq-trigger") {
+        123
+    } else if line.contains("--fail-known") {
+        1
+    } else {
+        0
+    }
+}
+
+fn is_in_guide(example: &Example) -> bool {
+    example.page.parent().is_some_and(|it| it.ends_with("docs/guides"))
+}
+
+impl Fixture {
     fn new() -> Self {
         let home = Home::new(std::env::temp_dir(), &["curl"]);
         build_tree(&packaged("6.12"), &home.path("linux"));
@@ -60,41 +77,40 @@ impl Desk {
 
     fn start(&self, line: &str) -> Background {
         let home = &self.0;
-        // The last tenant was killed with its shell, and may hold the disk a moment longer.
+        // The last VM was killed with its shell, and may hold the disk a moment longer.
         fs::File::open(home.path("root.raw")).unwrap().lock().unwrap();
         _ = fs::remove_file(home.path("vm.sock"));
-        let mut tenant =
+        let mut vm =
             Background(home.shell(line).process_group(0).stdout(Stdio::null()).spawn().unwrap());
         while !home.path("vm.sock").exists() {
-            assert!(tenant.0.try_wait().unwrap().is_none(), "{line}");
+            assert!(vm.0.try_wait().unwrap().is_none(), "{line}");
             std::thread::sleep(Duration::from_millis(20));
         }
-        tenant
+        vm
     }
 
     fn run(&self, commands: &[String]) {
-        let mut tenant = None;
-        for line in commands.iter().map(|line| with_stand_ins(line)) {
+        let mut vm = None;
+        for line in commands.iter().map(|line| substitute(line)) {
             if line.ends_with('&') {
-                tenant = Some(self.start(&line));
+                vm = Some(self.start(&line));
                 continue;
             } else if line.contains("vm.sock") {
-                tenant.get_or_insert_with(|| self.start(TENANT));
+                vm.get_or_insert_with(|| self.start(DEFAULT_VM));
             }
             let output = Output::from(self.0.shell(&line).output().unwrap());
-            let status = if line.contains("sysrq-trigger") { 123 } else { 0 };
-            assert_eq!(output.status, status, "{line}: {output:?}");
+            assert_eq!(output.status, expected_status(&line), "{line}: {output:?}");
         }
     }
 }
 
-/// Runs the blocks of each page on a desk of its own, and gives the number of commands.
+/// Runs the blocks of each page in a fixture of its own, and gives the number of commands.
 fn run_blocks(is_wanted: impl Fn(&Example) -> bool) -> usize {
-    let mut blocks = examples(Place::Desk);
+    let mut blocks = examples(Environment::Cli);
     blocks.retain(|it| it.is_block && is_wanted(it));
     for page in blocks.chunk_by(|one, next| one.page == next.page) {
-        let desk = Desk::new();
-        page.iter().for_each(|block| desk.run(&block.commands()));
+        let fixture = Fixture::new();
+        page.iter().for_each(|block| fixture.run(&block.commands()));
     }
     blocks.iter().map(|it| it.commands().len()).sum()
 }
@@ -106,15 +122,21 @@ fn the_readmes_commands_work() {
 
 #[test]
 #[ignore = "slow: make test-all"]
-fn the_manuals_commands_work() {
-    assert!(run_blocks(|it| !it.page.ends_with("README.md")) >= 24);
+fn the_guides_commands_work() {
+    assert!(run_blocks(is_in_guide) >= 19);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn the_other_pages_commands_work() {
+    assert!(run_blocks(|it| !it.page.ends_with("README.md") && !is_in_guide(it)) >= 24);
 }
 
 #[test]
 #[ignore = "slow: make test-all"]
 fn commands_in_sentences_and_tables_work() {
-    let examples = examples(Place::Desk).into_iter();
+    let examples = examples(Environment::Cli).into_iter();
     let commands = distinct(examples.filter(|it| !it.is_block && it.text != NEEDS_PT));
     assert!(commands.len() >= 12, "{commands:?}");
-    Desk::new().run(&commands);
+    Fixture::new().run(&commands);
 }

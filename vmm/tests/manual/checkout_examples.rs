@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::pages::{Place, distinct, examples, root};
+use super::pages::{Environment, distinct, examples, root};
 use crate::common::{Output, PTVMM};
 use crate::tracing::on_host;
 
@@ -60,7 +60,7 @@ fn works(line: &str, checkout: &Path) -> bool {
 fn the_commands_for_a_checkout_work() {
     let checkout = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     on_host(Command::new("git").args(["clone", "--quiet"]).arg(root()).arg(checkout.path()));
-    let mut commands = distinct(examples(Place::Checkout));
+    let mut commands = distinct(examples(Environment::Checkout));
     commands.retain(|it| !RUN_ELSEWHERE.contains(&it.as_str()));
     // The manual names `make fuzz` before the tool that it needs.
     commands.sort_by_key(|it| !it.starts_with("cargo install"));
