@@ -1,10 +1,10 @@
-//! Reads a guest's memory without its noticing.
+//! Reads guest memory without side effects.
 
 use vm_memory::{Bytes, GuestAddress, GuestMemory};
 use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
 use x86::{PAGE_SIZE, VcpuState};
 
-/// Physical memory.
+/// Guest-physical memory.
 pub trait Ram: Send + Sync {
     /// Fills `bytes`, if they are all RAM.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()>;
@@ -16,12 +16,12 @@ impl<M: GuestMemory + Send + Sync> Ram for M {
     }
 }
 
-/// Memory by linear address.
+/// Guest-virtual memory.
 pub trait Memory {
     /// The physical memory.
     fn ram(&self) -> &dyn Ram;
 
-    /// Where an address lies in it.
+    /// Translates a virtual address to a physical one.
     fn translate(&self, address: u64) -> Option<u64>;
 
     /// Fills `bytes`, if they are all mapped.
@@ -47,10 +47,10 @@ pub trait Memory {
     }
 }
 
-/// Memory as a vCPU sees it.
+/// A vCPU's address space.
 #[derive(Clone, Copy)]
 pub struct Space<'a> {
-    /// The machine's.
+    /// The VM's memory.
     pub ram: &'a dyn Ram,
     /// The vCPU's control registers.
     pub state: &'a VcpuState,
@@ -85,7 +85,7 @@ impl PageTables for Space<'_> {
         self.ram.read(address, &mut word).map_or(u64::MAX, |()| u64::from_le_bytes(word))
     }
 
-    /// The accessed bits stay as they are.
+    /// Leaves the accessed bits alone, so that the guest sees no change.
     fn replace(&self, _: u64, _: u64, _: u64) -> bool {
         true
     }

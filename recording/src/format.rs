@@ -1,4 +1,4 @@
-//! What the writer and the readers of a recording must agree on.
+//! The parts of a recording's format that its writer and its readers share.
 
 /// The start of every perf.data.
 pub const MAGIC: [u8; 8] = *b"PERFILE2";
@@ -7,25 +7,25 @@ pub const HEADER_SIZE: u64 = 104;
 
 /// The perf.data in a recording's directory. perf chose this name and those in `kcore_dir`.
 pub const DATA: &str = "data";
-/// The kernel's code.
+/// The kernel's code, as an ELF core file.
 pub const KCORE: &str = "kcore_dir/kcore";
-/// Its symbols.
+/// The kernel's symbols.
 pub const KALLSYMS: &str = "kcore_dir/kallsyms";
-/// Its modules.
+/// The kernel's module list.
 pub const MODULES: &str = "kcore_dir/modules";
-/// What could not be learnt of it, a line for each.
-pub const UNKNOWN: &str = "ptvmm-unknown";
+/// Warnings about what could not be read from the guest's kernel, one on each line.
+pub const WARNINGS: &str = "ptvmm-unknown";
 /// The directory with the code of user processes.
-pub const CODE: &str = "ptvmm-code";
-/// The file by which a directory is known as a recording. It has the format, and then how writing it ended.
+pub const CODE_DIR: &str = "ptvmm-code";
+/// Marks a directory as a recording. Its lines are the format version, and how the recording ended.
 pub const MARKER: &str = "ptvmm-recording";
 
 /// A user page is saved with this much of the next, into which its last instruction may run.
-pub const TAIL: usize = 16;
+pub const PAGE_TAIL: usize = 16;
 
-/// The records that perf's tool defines.
+/// The record types that the perf tool defines, from `PERF_RECORD_USER_TYPE_START` up.
 #[expect(missing_docs, reason = "the names are those of PERF_RECORD_*")]
-pub mod tool {
+pub mod user_record {
     pub const ATTR: u32 = 64;
     pub const TRACING_DATA: u32 = 66;
     pub const ID_INDEX: u32 = 69;
@@ -36,13 +36,13 @@ pub mod tool {
     pub const INTEL_PT: u64 = 1;
 }
 
-/// An AUX record's flags have a byte for its PMU's own use. Ours holds one more than the index of
-/// a gap's cause.
+/// The position of the PMU-specific byte in an AUX record's flags. ptvmm stores a gap's cause
+/// there, as its index plus one.
 pub const CAUSE_SHIFT: u32 = 8;
 
-/// From the TSC to nanoseconds.
+/// Converts TSC values to nanoseconds, like perf's `perf_tsc_conversion`.
 #[derive(Clone, Copy, Debug)]
-pub struct Conversion {
+pub struct TscConversion {
     /// perf's `time_shift`.
     pub shift: u32,
     /// `time_mult`.
@@ -51,7 +51,7 @@ pub struct Conversion {
     pub zero: u64,
 }
 
-impl Conversion {
+impl TscConversion {
     /// The time at which the TSC has this value.
     pub fn nanoseconds(self, tsc: u64) -> u64 {
         let scaled = (u128::from(tsc) * u128::from(self.multiplier)).checked_shr(self.shift);

@@ -24,15 +24,15 @@ pub enum Timing {
 pub struct Settings {
     /// Privilege level 0.
     pub kernel: bool,
-    /// The other levels.
+    /// Privilege levels 1 to 3.
     pub user: bool,
-    /// How finely it is timed.
+    /// Which timing packets are enabled.
     pub timing: Timing,
-    /// A return to the newest call is one bit.
+    /// Enables RET compression.
     pub compress_returns: bool,
-    /// Only these addresses.
+    /// An IP filter.
     pub range: Option<RangeInclusive<u64>>,
-    /// Only this address space.
+    /// A CR3 filter.
     pub cr3: Option<u64>,
 }
 
@@ -50,7 +50,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The period that perf asks for.
+    /// perf's default `mtc_period`.
     const MTC_FREQUENCY: u8 = 3;
 
     pub(crate) fn config(&self, clock: Clock, psb_period: usize) -> Config {
@@ -64,7 +64,7 @@ impl Settings {
             user: self.user,
             cr3: self.cr3,
             ranges: Ranges([range, None, None, None]),
-            // perf can be told a range of user code only by its file.
+            // perf knows a user address filter only by its file, so a TIP.PGD must carry its IP.
             spell_out_exits: true,
             compress_returns: self.compress_returns,
             tsc: self.timing >= Timing::Tsc,
@@ -90,18 +90,18 @@ pub enum Format {
 /// What a vCPU does when its trace is made faster than it is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnFull {
-    /// It waits.
+    /// Stall the vCPU.
     Stall,
-    /// It drops trace, and the ledger says so.
+    /// Drop trace, and record the gap in the ledger.
     Drop,
 }
 
-/// A whole trace.
+/// The options of a full recording.
 #[derive(Clone, Debug)]
 pub struct RecordOptions {
     /// Its directory.
     pub path: PathBuf,
-    /// What goes there.
+    /// Its format.
     pub format: Format,
     /// What is traced.
     pub settings: Settings,
@@ -111,11 +111,11 @@ pub struct RecordOptions {
     pub duration: Option<Duration>,
     /// It ends before it has more trace than this.
     pub max_size: Option<u64>,
-    /// A vCPU passes its trace on in pieces of this size.
+    /// A vCPU flushes its trace to the output in chunks of this size.
     pub watermark: usize,
     /// The most trace that waits to be written.
     pub buffer: usize,
-    /// What happens beyond that.
+    /// What happens when that buffer is full.
     pub on_full: OnFull,
     /// The most bytes that are written in a second.
     pub rate: Option<u64>,
@@ -143,23 +143,23 @@ impl RecordOptions {
     }
 }
 
-/// The newest trace.
+/// The options of a flight recorder.
 #[derive(Clone, Debug)]
 pub struct FlightRecorderOptions {
     /// The directory to which it is written.
     pub path: PathBuf,
-    /// How much each vCPU keeps.
+    /// The size of each vCPU's ring.
     pub size: usize,
     /// What is traced.
     pub settings: Settings,
 }
 
-/// One sampler. Whoever runs the vCPUs says when its samples are due, unless it has a `function`.
+/// The options of one sampler. The VMM triggers its samples, unless it has a `function`.
 #[derive(Clone, Debug)]
 pub struct SampleOptions {
     /// What perf calls its event.
     pub name: String,
-    /// The function of the guest's kernel whose entry is its event.
+    /// A kernel function whose calls are the events.
     pub function: Option<String>,
     /// How many events a sample stands for.
     pub period: u64,
@@ -172,8 +172,8 @@ pub struct SampleOptions {
 }
 
 impl SampleOptions {
-    /// A record of perf's has a 16-bit size.
+    /// Limited by the 16-bit size of a perf record.
     pub const MAX_SIZE: usize = 60 << 10;
-    /// Any less might hold no PSB.
+    /// A smaller sample might hold no PSB.
     pub const MIN_SIZE: usize = 2 << 10;
 }

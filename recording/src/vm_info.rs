@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flow::ledger::Ledger;
-use introspect::{KnownKernel, Ram};
+use introspect::{KernelCache, Ram};
 use pt::encoder::Clock;
 
-/// Is called on each thread that writes a recording, with the directory that it needs.
+/// Sandboxes a writer thread. It is called on that thread, with the directory that it needs.
 pub type Confine = Arc<dyn Fn(Option<&Path>) -> io::Result<()> + Send + Sync>;
 
 /// Asks for [`poll`](crate::TraceSession::poll) to be called soon. vCPUs call it, so it must not block.
@@ -25,13 +25,13 @@ pub struct VmInfo {
     pub clock: Clock,
     /// The rate of its TSC.
     pub tsc_hz: u64,
-    /// The host's directories that it sees, each as a file system of its own.
+    /// The host directories that are shared with it, each as a file system of its own.
     pub shares: Vec<PathBuf>,
-    /// Where loss is noted.
+    /// Records lost trace.
     pub ledger: Ledger,
     /// The kernel that earlier sessions have found in it.
-    pub kernel: KnownKernel,
-    /// Limits what the writers can do.
+    pub kernel: KernelCache,
+    /// Sandboxes the writer threads.
     pub confine: Confine,
     /// Wakes the thread that polls the sessions.
     pub notify: Notify,

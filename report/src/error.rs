@@ -1,4 +1,4 @@
-//! Why there is no report.
+//! Why a report could not be made.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 /// Why a trace could not be read, or a report not written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The host refused something.
+    /// A file operation failed.
     #[error("cannot {action} {path:?}")]
     File {
-        /// What was tried.
+        /// The operation.
         action: &'static str,
-        /// With which file.
+        /// The file.
         path: PathBuf,
-        /// The host's answer.
+        /// The cause.
         source: io::Error,
     },
     /// The file cannot be reported on.

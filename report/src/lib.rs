@@ -1,28 +1,21 @@
-//! Decodes a recording, any other perf.data with Intel PT, or bare packets, and says what it holds.
+//! Decodes a recording, any other perf.data with Intel PT, or raw packets, and reports what ran.
+//!
+//! [`report`] passes the trace through the modules in this order:
+//!
+//! - `input`: parses the file into streams of packets, and sideband records.
+//! - `machine`: rebuilds from the sideband which task and which code was where, at any time.
+//! - `decode`: cuts the streams into chunks, and decodes those on several threads.
+//! - `call_stack`: replays the decoded branches in time order, to get each thread's stack.
+//! - `output`: the summary, the flame graph and the timeline.
 
 #![forbid(unsafe_code)]
 
-mod calls;
+mod call_stack;
+mod decode;
 mod error;
-mod flame_graph;
-mod functions;
 mod input;
-mod kernel;
 mod machine;
-mod objects;
-mod parts;
-mod perf_data;
-mod search;
-mod space;
-mod stack;
-mod stream;
-mod summary;
-mod suspended;
-mod symbols;
-mod tasks;
-mod timeline;
-mod totals;
-mod worker;
+mod output;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -33,29 +26,29 @@ use std::path::Path;
 
 use pt::decode::Fault;
 
-use self::calls::Calls;
+use self::call_stack::CallTracker;
+use self::decode::ParallelDecoder;
+use self::decode::collector::Detail;
+use self::decode::functions::Functions;
 pub use self::error::Error;
-use self::functions::Functions;
 use self::input::Input;
 pub use self::input::directory;
-use self::parts::Decoding;
-pub use self::summary::{Function, Loss, Missing, Report, Undecodable};
-use self::timeline::Timeline;
-use self::totals::Totals;
-use self::worker::Detail;
+pub use self::output::summary::{Function, Loss, Missing, Report, Undecodable};
+use self::output::timeline::Timeline;
+use self::output::totals::Totals;
 
-/// What to make besides the [`Report`].
+/// What to produce besides the [`Report`].
 #[derive(Default)]
 pub struct Options<'a> {
     /// An SVG of the instructions in each call stack.
     pub flame_graph: Option<&'a Path>,
     /// A timeline of the calls, for Perfetto.
     pub timeline: Option<&'a Path>,
-    /// Takes the address of every instruction, stream by stream.
+    /// Receives the address of every instruction, stream by stream.
     pub listing: Option<&'a mut dyn Write>,
     /// How many threads decode, if not one for each core.
     pub threads: Option<NonZero<usize>>,
-    /// Hears how many bytes are done, and of how many.
+    /// Called with the bytes decoded so far, and the total.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }
 
@@ -63,9 +56,12 @@ pub struct Options<'a> {
 pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
     let Options { flame_graph, timeline: timeline_path, mut listing, threads, progress } = options;
     let (mut input, functions) = (Input::open(path)?, &Functions::default());
-    flame_graph.iter().chain(&timeline_path).try_for_each(|it| refuse_code(it, &input))?;
+    flame_graph
+        .iter()
+        .chain(&timeline_path)
+        .try_for_each(|it| check_not_traced_file(it, &input))?;
     reject_changed_files(path, &mut input, threads)?;
-    // An earlier picture stays until the new one is whole.
+    // Check that the file is writable, but keep its contents until the new graph is ready.
     if let Some(target) = flame_graph.filter(|it| it.is_file() || !it.exists()) {
         File::options()
             .create(true)
@@ -85,50 +81,60 @@ pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
     let mut details: Vec<_> = details.into_iter().flatten().collect();
     details.resize(details.len().max(1), Detail::None);
 
-    let (mut calls, mut totals) = (Calls::new(&input, functions, timeline), Totals::default());
+    let (mut calls, mut totals) =
+        (CallTracker::new(&input, functions, timeline), Totals::default());
     let mut done = 0;
     let total = details.len() as u64 * input.streams.iter().map(|it| it.len()).sum::<u64>();
     for detail in details {
         totals = Totals::default();
-        Decoding { path, input: &input, functions, threads }.run(
+        ParallelDecoder { path, input: &input, functions, threads }.run(
             detail,
-            |part, mut findings| {
-                let steps = std::mem::take(&mut findings.steps);
-                calls.add(part.stream, part.began, steps).map_err(failed_timeline())?;
-                let listed = listing.iter_mut().try_for_each(|it| it.write_all(&findings.listing));
+            |chunk, mut result| {
+                let steps = std::mem::take(&mut result.steps);
+                calls.add(chunk.stream, chunk.start_time, steps).map_err(failed_timeline())?;
+                let listed = listing.iter_mut().try_for_each(|it| it.write_all(&result.listing));
                 listed.map_err(Error::file("list the instructions of", path))?;
-                totals.add(part.stream, findings);
-                done += part.len;
+                totals.add(chunk.stream, result);
+                done += chunk.len;
                 progress.inspect(|progress| progress(done, total));
                 Ok(())
             },
         )?;
     }
     calls.finish().map_err(failed_timeline())?;
-    let lack = calls.timeline.map_or(Ok(None), Timeline::finish).map_err(failed_timeline())?;
-    let cut = Some(calls.flame_graph.cut).filter(|&it| it > 0).map(|count| {
-        format!("{count} instructions are drawn as their callers', in stacks too deep or too many")
-    });
-    let report = totals.complete(&input, functions, lack.into_iter().chain(cut).collect());
+    let timeline_warning =
+        calls.timeline.map_or(Ok(None), Timeline::finish).map_err(failed_timeline())?;
+    let flame_graph_warning =
+        Some(calls.flame_graph.truncated_instructions).filter(|&it| it > 0).map(|count| {
+            format!(
+                "{count} instructions are drawn as their callers', in stacks too deep or too many"
+            )
+        });
+    let report = totals.complete(
+        &input,
+        functions,
+        timeline_warning.into_iter().chain(flame_graph_warning).collect(),
+    );
     if report.packets.is_empty() && !input.format.has_trace && input.samples == 0 {
         let problem = "is neither a perf.data nor Intel PT packets: it has no PSB";
         return Err(Error::Unreadable { path: path.into(), problem });
     }
     if let Some(target) = flame_graph {
-        let title =
-            introspect::bytes::plain_name(path.file_name().unwrap_or_default().as_encoded_bytes());
-        let picture = calls.flame_graph.draw(&title, functions);
-        picture.and_then(|svg| fs::write(target, svg)).map_err(Error::file("draw", target))?;
+        let title = introspect::bytes::sanitize_name(
+            path.file_name().unwrap_or_default().as_encoded_bytes(),
+        );
+        let svg = calls.flame_graph.draw(&title, functions);
+        svg.and_then(|svg| fs::write(target, svg)).map_err(Error::file("draw", target))?;
     }
     Ok(report)
 }
 
-/// The files of code are inputs too.
-fn refuse_code(output: &Path, Input { machine, .. }: &Input) -> Result<(), Error> {
-    let identity =
+/// Refuses an output path that would overwrite a file that the trace is decoded with.
+fn check_not_traced_file(output: &Path, Input { machine, .. }: &Input) -> Result<(), Error> {
+    let file_id =
         |path: &Path| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
-    let mut files = machine.objects.iter().flat_map(|object| object.files(&machine.search));
-    if identity(output).is_some_and(|own| files.any(|file| identity(file) == Some(own))) {
+    let mut files = machine.dsos.iter().flat_map(|dso| dso.files(&machine.finder));
+    if file_id(output).is_some_and(|output_id| files.any(|file| file_id(file) == Some(output_id))) {
         let problem =
             "is a file that the traced programs had mapped; choose another name for the output";
         return Err(Error::Unreadable { path: output.into(), problem });
@@ -136,27 +142,28 @@ fn refuse_code(output: &Path, Input { machine, .. }: &Input) -> Result<(), Error
     Ok(())
 }
 
-/// A file that may have changed, with no build-id to tell, is used only if all its trace fits it.
+/// A file that may have changed, and has no build-id to check, is used only if all of its trace
+/// decodes without errors.
 fn reject_changed_files(
     path: &Path,
     input: &mut Input,
     threads: Option<NonZero<usize>>,
 ) -> Result<(), Error> {
     let machine = &input.machine;
-    let is_doubtful = |&object: &u32| machine.objects[object as usize].is_doubtful(&machine.search);
-    let doubtful: BTreeSet<_> = (0..machine.objects.len() as u32).filter(is_doubtful).collect();
+    let is_unverified = |&dso: &u32| machine.dsos[dso as usize].is_unverified(&machine.finder);
+    let unverified: BTreeSet<_> = (0..machine.dsos.len() as u32).filter(is_unverified).collect();
     let mut changed = BTreeSet::new();
-    if !doubtful.is_empty() {
-        let trial = Decoding { path, input, functions: &Functions::default(), threads };
-        trial.run(Detail::None, |_, findings| {
-            let misfits = findings.spans.iter().filter(|it| {
+    if !unverified.is_empty() {
+        let decoder = ParallelDecoder { path, input, functions: &Functions::default(), threads };
+        decoder.run(Detail::None, |_, result| {
+            let mismatches = result.spans.iter().filter(|it| {
                 matches!(it.fault, Fault::Mismatch | Fault::BadInstruction | Fault::NoCode)
             });
-            changed.extend(misfits.filter_map(|it| it.object).filter(|it| doubtful.contains(it)));
+            changed.extend(mismatches.filter_map(|it| it.dso).filter(|it| unverified.contains(it)));
             Ok(())
         })?;
     }
-    changed.into_iter().for_each(|object| input.machine.objects[object as usize].reject());
+    changed.into_iter().for_each(|dso| input.machine.dsos[dso as usize].reject());
     Ok(())
 }
 
@@ -164,11 +171,13 @@ fn reject_changed_files(
 pub fn last_functions(path: &Path, cpu: u8) -> Result<Vec<String>, Error> {
     let (mut input, functions) = (Input::open(path)?, &Functions::default());
     input.streams.retain(|stream| stream.origin.cpu == Some(cpu.into()));
-    let mut calls = Calls::new(&input, functions, None);
-    Decoding { path, input: &input, functions, threads: None }.run(
+    let mut calls = CallTracker::new(&input, functions, None);
+    ParallelDecoder { path, input: &input, functions, threads: None }.run(
         Detail::Steps,
-        |part, findings| {
-            calls.add(part.stream, part.began, findings.steps).map_err(Error::file("read", path))
+        |chunk, result| {
+            calls
+                .add(chunk.stream, chunk.start_time, result.steps)
+                .map_err(Error::file("read", path))
         },
     )?;
     calls.finish().map_err(Error::file("read", path))

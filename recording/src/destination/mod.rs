@@ -1,8 +1,8 @@
-//! Where a recording's files go: to a path that this process writes, or to a client that writes it for us.
+//! Creates a recording's files, either directly or through an API client.
 
 mod client;
-mod files;
 mod local;
+mod locked_dir;
 
 use std::fs::File;
 use std::io;
@@ -19,10 +19,10 @@ use crate::Error;
 
 /// How the writing of a recording ended.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Ending {
-    /// It is whole, and replaces an earlier one.
+pub enum Outcome {
+    /// It is complete, and replaces an earlier recording.
     Complete,
-    /// It is whole, but lacks what it was meant to show. It is kept unless there is an earlier one.
+    /// It is complete, but the command never ran. It is kept only if there is no earlier recording.
     Discarded,
     /// It was cut short, for this reason. It is kept, and replaces nothing.
     Partial(String),
@@ -30,13 +30,13 @@ pub enum Ending {
     Unused,
 }
 
-impl Ending {
+impl Outcome {
     pub(crate) fn failed(error: &io::Error) -> Self {
         Self::Partial(format!("writing it failed: {error}"))
     }
 }
 
-/// Takes recordings, one after the other.
+/// A place for recordings. It takes one at a time.
 pub trait Destination: Send + Sync {
     /// Starts an empty recording, and gives the absolute path at which that is written.
     fn begin(&self) -> Result<PathBuf, Error>;
@@ -44,19 +44,19 @@ pub trait Destination: Send + Sync {
     /// Opens one of its files to read and write, and creates that if need be.
     fn open(&self, name: &Path) -> io::Result<File>;
 
-    /// Ends it. A sandbox must leave this thread the recording's parent directory.
-    fn end(&self, ending: Ending) -> Result<(), Error>;
+    /// Ends the recording. A sandboxed caller needs access to the recording's parent directory.
+    fn end(&self, outcome: Outcome) -> Result<(), Error>;
 }
 
-/// A recording that is being written.
-pub struct Directory {
+/// A recording that is being written. If dropped before it ends, it ends as unused.
+pub struct OpenRecording {
     /// Absolute, since records name the files in it.
     pub path: PathBuf,
     destination: Arc<dyn Destination>,
     has_ended: bool,
 }
 
-impl Directory {
+impl OpenRecording {
     pub fn begin(destination: Arc<dyn Destination>) -> Result<Self, Error> {
         Ok(Self { path: destination.begin()?, destination, has_ended: false })
     }
@@ -65,16 +65,16 @@ impl Directory {
         self.destination.open(name.as_ref())
     }
 
-    pub fn end(&mut self, ending: Ending) -> Result<(), Error> {
+    pub fn end(&mut self, outcome: Outcome) -> Result<(), Error> {
         self.has_ended = true;
-        self.destination.end(ending)
+        self.destination.end(outcome)
     }
 }
 
-impl Drop for Directory {
+impl Drop for OpenRecording {
     fn drop(&mut self) {
         if !self.has_ended {
-            _ = self.destination.end(Ending::Unused);
+            _ = self.destination.end(Outcome::Unused);
         }
     }
 }

@@ -1,6 +1,8 @@
-//! The way from the vCPUs to the disk: a bounded queue, and a thread that empties it into a sink.
+//! Carries trace from the vCPUs to a sink, through a bounded queue and a writer thread.
 
-mod streams;
+mod per_cpu_files;
+pub mod perf_data;
+pub mod stream;
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,16 +12,16 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use flow::ledger::{Account, Cause};
+use introspect::Task;
 use parking_lot::{Condvar, Mutex};
 
-pub use self::streams::Streams;
-use crate::destination::Ending;
-use crate::note::Note;
+pub use self::per_cpu_files::PerCpuFiles;
+use crate::destination::Outcome;
+use crate::sideband::event::SidebandEvent;
 use crate::{Error, Notify, OnFull, VmInfo};
-use introspect::Task;
 
 pub enum Item {
-    /// Whole packets, of which the account has heard as buffered.
+    /// Whole packets, which `account` already counts as buffered.
     Trace {
         cpu: u8,
         tsc: u64,
@@ -33,7 +35,7 @@ pub enum Item {
         cause: Cause,
         bytes: u64,
     },
-    Note(Note),
+    Sideband(SidebandEvent),
     Sample(Box<Sample>),
     LostSamples {
         sampler: usize,
@@ -57,48 +59,52 @@ pub struct Sample {
 
 impl Item {
     /// About how much memory it holds.
-    fn weight(&self) -> usize {
+    fn memory_size(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::Trace { bytes, .. } => bytes.len(),
                 Self::Sample(sample) => {
                     size_of::<Sample>() + sample.trace.len() + 8 * sample.call_chain.len()
                 }
-                Self::Note(note) => note.weight(),
+                Self::Sideband(event) => event.memory_size(),
                 _ => 0,
             }
     }
 }
 
-/// Files that stay readable wherever writing them ends.
+/// Writes items out. The result must be readable wherever writing stops.
 pub trait Sink: Send {
     fn write(&mut self, item: &Item) -> io::Result<()>;
     fn finish(&mut self) -> io::Result<()>;
 
-    /// Puts the files in their place. Unlike the rest, this is not called on the confined writer.
-    fn close(&mut self, _ending: Ending) -> Result<(), Error> {
+    /// Moves the files into place. Unlike the other methods, it runs outside the sandboxed writer.
+    fn close(&mut self, _ending: Outcome) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Present if nothing may wait for the sink: a way to make its writes fail, and soon.
-    fn cut_off(&self) -> Option<CutOff> {
+    /// `Some` if the vCPUs must never block on this sink.
+    fn abort_handle(&self) -> Option<AbortHandle> {
         None
     }
 }
 
-/// Ends a sink after so long.
-pub type CutOff = Box<dyn Fn(Duration) + Send + Sync>;
+/// Makes a sink's writes fail after the given delay.
+pub type AbortHandle = Box<dyn Fn(Duration) + Send + Sync>;
 
-/// How long such a sink may take over the end of a recording.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+/// How long an abortable sink gets to write the end of a recording.
+const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+// The classes of items, which have separate capacities. Samples count as trace.
+const TRACE: usize = 0;
+const SIDEBAND: usize = 1;
 
 #[derive(Default)]
 struct Queue {
     items: VecDeque<Item>,
-    /// That of the trace and the samples, and that of all else, including the item being written.
-    weights: [usize; 2],
-    /// The run is ending, so the rate no longer counts.
-    hurries: bool,
+    /// The memory held by each class of items, including the item being written.
+    queued_bytes: [usize; 2],
+    /// Set when the run is ending.
+    ignores_rate: bool,
     closed: bool,
     has_failed: bool,
 }
@@ -107,17 +113,17 @@ struct Shared {
     queue: Mutex<Queue>,
     changed: Condvar,
     capacity: usize,
-    cut_off: Option<CutOff>,
-    /// The vCPUs may be held up until all is written.
-    is_prompt: bool,
+    abort_handle: Option<AbortHandle>,
+    /// Whether a vCPU may be stalled until the sideband has been written.
+    waits_for_sideband: bool,
     path: PathBuf,
     notify: Notify,
-    writer: Mutex<Option<JoinHandle<Written>>>,
+    writer: Mutex<Option<JoinHandle<WriterResult>>>,
 }
 
-type Written = (Box<dyn Sink>, io::Result<()>);
+type WriterResult = (Box<dyn Sink>, io::Result<()>);
 
-/// How trace may pile up before a sink.
+/// Limits on the trace that is queued for a sink.
 #[derive(Clone, Copy)]
 pub struct Buffering {
     pub capacity: usize,
@@ -126,13 +132,13 @@ pub struct Buffering {
     pub on_full: OnFull,
 }
 
-/// Clones share it.
+/// The queue and its writer thread. Clones share them.
 #[derive(Clone)]
 pub struct Output(Arc<Shared>);
 
 impl Output {
-    /// Notes may weigh this much, however little trace is buffered.
-    const NOTES_CAPACITY: usize = 64 << 20;
+    /// The capacity for sideband, which does not depend on the trace buffer's size.
+    const SIDEBAND_CAPACITY: usize = 64 << 20;
 
     pub fn start(
         mut sink: impl Sink + 'static,
@@ -141,24 +147,25 @@ impl Output {
         vm: &VmInfo,
     ) -> Result<Self, Error> {
         let (queue, changed, writer) = Default::default();
-        let (cut_off, is_prompt) = (sink.cut_off(), on_full == OnFull::Stall && rate.is_none());
+        let (abort_handle, waits_for_sideband) =
+            (sink.abort_handle(), on_full == OnFull::Stall && rate.is_none());
         let shared = Shared {
             queue,
             changed,
             capacity,
-            cut_off,
-            is_prompt,
+            abort_handle,
+            waits_for_sideband,
             path: path.into(),
             notify: vm.notify.clone(),
             writer,
         };
         let output = Self(Arc::new(shared));
-        let own = output.clone();
+        let writer_output = output.clone();
         let (confine, directory) =
-            (vm.confine.clone(), sink.cut_off().is_none().then(|| path.to_owned()));
+            (vm.confine.clone(), sink.abort_handle().is_none().then(|| path.to_owned()));
         let writer = thread::Builder::new().name("recording".into()).spawn(move || {
             let confined = confine(directory.as_deref());
-            let written = own.serve(&mut sink, rate, confined);
+            let written = writer_output.run_writer(&mut sink, rate, confined);
             (Box::new(sink) as Box<dyn Sink>, written)
         });
         *output.0.writer.lock() = Some(writer.map_err(Error::file("start a thread for", path))?);
@@ -170,84 +177,88 @@ impl Output {
     }
 
     fn class(item: &Item) -> usize {
-        usize::from(!matches!(item, Item::Trace { .. } | Item::Sample(_)))
+        if matches!(item, Item::Trace { .. } | Item::Sample(_)) { TRACE } else { SIDEBAND }
     }
 
     fn has_room(&self, queue: &Queue, item: &Item) -> bool {
         let class = Self::class(item);
         let (held, capacity) =
-            (queue.weights[class], [self.0.capacity, Self::NOTES_CAPACITY][class]);
-        held == 0 || held + item.weight() <= capacity || queue.closed
+            (queue.queued_bytes[class], [self.0.capacity, Self::SIDEBAND_CAPACITY][class]);
+        held == 0 || held + item.memory_size() <= capacity || queue.closed
     }
 
     /// Whether [`push`](Self::push) would not have to wait.
-    pub fn takes(&self, item: &Item) -> bool {
+    pub fn has_room_for(&self, item: &Item) -> bool {
         self.has_room(&self.0.queue.lock(), item)
     }
 
-    pub fn may_be_waited_for(&self) -> bool {
-        self.0.cut_off.is_none()
+    pub fn may_block(&self) -> bool {
+        self.0.abort_handle.is_none()
     }
 
-    /// Whether the rest of the trace is lost.
+    /// Whether a write has failed, so that all further trace is lost.
     pub fn has_failed(&self) -> bool {
         self.0.queue.lock().has_failed
     }
 
-    /// Waits for room, and returns how long that took. A sink that nothing may wait for is cut off instead.
+    /// Queues an item, and returns how long it waited for room. An abortable sink is aborted rather
+    /// than waited for.
     pub fn push(&self, item: Item) -> Duration {
         let (mut queue, mut waited) = (self.0.queue.lock(), Duration::ZERO);
-        // Several vCPUs may each have seen room for their piece.
-        let is_promised = !self.may_be_waited_for() && Self::class(&item) == 0;
-        if !is_promised && !self.has_room(&queue, &item) {
-            let began = Instant::now();
-            self.0.cut_off.iter().for_each(|cut_off| cut_off(Duration::ZERO));
+        // Several vCPUs may each have seen room for a chunk, and none of them may block.
+        let may_overfill = !self.may_block() && Self::class(&item) == TRACE;
+        if !may_overfill && !self.has_room(&queue, &item) {
+            let start = Instant::now();
+            self.0.abort_handle.iter().for_each(|abort_handle| abort_handle(Duration::ZERO));
             self.0.changed.wait_while(&mut queue, |queue| !self.has_room(queue, &item));
-            waited = began.elapsed();
+            waited = start.elapsed();
         }
         if !queue.closed {
-            queue.weights[Self::class(&item)] += item.weight();
+            queue.queued_bytes[Self::class(&item)] += item.memory_size();
             queue.items.push_back(item);
             self.0.changed.notify_all();
         }
         waited
     }
 
-    /// Waits until the notes so far have been written, unless the guest is not to wait that long.
-    pub fn await_written(&self) {
-        let is_behind = |queue: &mut Queue| self.0.is_prompt && queue.weights[1] > 0;
+    /// Waits until the queued sideband has been written, if the options allow stalls.
+    pub fn wait_for_sideband(&self) {
+        let is_behind =
+            |queue: &mut Queue| self.0.waits_for_sideband && queue.queued_bytes[SIDEBAND] > 0;
         self.0.changed.wait_while(&mut self.0.queue.lock(), is_behind);
     }
 
-    pub fn hurry(&self) {
-        self.0.cut_off.iter().for_each(|cut_off| cut_off(LAST_CHANCE));
-        self.0.queue.lock().hurries = true;
+    /// Stops throttling, and starts an abortable sink's final timeout.
+    pub fn lift_rate_limit(&self) {
+        self.0.abort_handle.iter().for_each(|abort_handle| abort_handle(FINAL_FLUSH_TIMEOUT));
+        self.0.queue.lock().ignores_rate = true;
         self.0.changed.notify_all();
     }
 
-    /// Writes what is left, and says whether all was written. If so, the recording ends with `ending`.
-    pub fn close(&self, ending: Ending) -> Result<(), Error> {
+    /// Drains the queue, and ends the recording: with `outcome`, or as partial if a write failed.
+    pub fn close(&self, outcome: Outcome) -> Result<(), Error> {
         self.0.queue.lock().closed = true;
-        self.hurry();
+        self.lift_rate_limit();
         let Some(writer) = self.0.writer.lock().take() else { return Ok(()) };
         let (mut sink, written) =
             writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        close(&mut *sink, &self.0.path, written, ending)
+        close(&mut *sink, &self.0.path, written, outcome)
     }
 
-    /// After a failure the guest runs on, and the rest of its trace is lost.
-    fn serve(
+    /// The writer thread. After a failure it counts the remaining trace as lost, and the guest runs
+    /// on.
+    fn run_writer(
         &self,
         sink: &mut impl Sink,
         rate: Option<u64>,
-        mut outcome: io::Result<()>,
+        mut result: io::Result<()>,
     ) -> io::Result<()> {
         let mut has_gap = [false; 1 << u8::BITS];
         while let Some(item) = self.next() {
-            outcome = outcome.and_then(|()| sink.write(&item));
+            result = result.and_then(|()| sink.write(&item));
             if let Item::Trace { cpu, tsc, bytes, account: Some(account) } = &item {
                 let len = bytes.len() as u64;
-                if outcome.is_err() {
+                if result.is_err() {
                     if !std::mem::replace(&mut has_gap[usize::from(*cpu)], true) {
                         account.open_gap(
                             Cause::SinkTooSlow,
@@ -259,23 +270,22 @@ impl Output {
                 }
                 account.post(|balance| {
                     balance.buffered -= len;
-                    *if outcome.is_ok() { &mut balance.delivered } else { &mut balance.lost } +=
-                        len;
+                    *if result.is_ok() { &mut balance.delivered } else { &mut balance.lost } += len;
                 });
             }
             let class = Self::class(&item);
             let mut queue = self.0.queue.lock();
-            if outcome.is_err() && !std::mem::replace(&mut queue.has_failed, true) {
+            if result.is_err() && !std::mem::replace(&mut queue.has_failed, true) {
                 (self.0.notify)();
             }
-            if let Some(rate) = rate.filter(|_| class == 0 && outcome.is_ok()) {
-                let pause = Duration::from_secs_f64(item.weight() as f64 / rate as f64);
-                self.0.changed.wait_while_for(&mut queue, |queue| !queue.hurries, pause);
+            if let Some(rate) = rate.filter(|_| class == TRACE && result.is_ok()) {
+                let pause = Duration::from_secs_f64(item.memory_size() as f64 / rate as f64);
+                self.0.changed.wait_while_for(&mut queue, |queue| !queue.ignores_rate, pause);
             }
-            queue.weights[class] -= item.weight();
+            queue.queued_bytes[class] -= item.memory_size();
             self.0.changed.notify_all();
         }
-        outcome.and_then(|()| sink.finish())
+        result.and_then(|()| sink.finish())
     }
 
     fn next(&self) -> Option<Item> {
@@ -285,14 +295,14 @@ impl Output {
     }
 }
 
-/// Ends the recording at `path` as its writing went.
+/// Ends the recording at `path`: with `outcome`, or as partial if writing it failed.
 pub fn close(
     sink: &mut dyn Sink,
     path: &Path,
     written: io::Result<()>,
-    ending: Ending,
+    outcome: Outcome,
 ) -> Result<(), Error> {
-    match (sink.close(written.as_ref().map_or_else(Ending::failed, |()| ending)), written) {
+    match (sink.close(written.as_ref().map_or_else(Outcome::failed, |()| outcome)), written) {
         (Err(gone @ Error::Gone(_)), _) => Err(gone),
         (closed, written) => written.map_err(Error::file("write the recording", path)).and(closed),
     }

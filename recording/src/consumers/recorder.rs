@@ -1,0 +1,261 @@
+//! A full recording: the limits that its vCPUs share, and the recorder that encodes each vCPU's
+//! flow.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use flow::ledger::{Account, Cause};
+use flow::{Batch, Event, TraceContext};
+use pt::encoder::{Config, Encoder};
+
+use super::branch_printer::BranchPrinter;
+use crate::options::{Format, OnFull, RecordOptions};
+use crate::output::perf_data::PerfDirectory;
+use crate::output::{Item, Output};
+use crate::sideband::event::SidebandEvent;
+use crate::{Notify, VmInfo};
+
+/// An idle guest gives no flow, so the host's clock ends a recording this long after its duration.
+const IDLE_GRACE: Duration = Duration::from_secs(1);
+
+/// The state of a recording that all vCPUs share.
+pub struct Recording {
+    pub options: RecordOptions,
+    pub config: Config,
+    pub output: Output,
+    notify: Notify,
+    /// A chunk is flushed at this age, however small it is. In TSC ticks, as is `duration`.
+    flush_interval: u64,
+    duration: u64,
+    /// When the first batch came, by the guest's TSC and by the host's clock. The slow search for
+    /// the kernel's symbols comes before that, and does not count.
+    start_tsc: AtomicU64,
+    start_time: OnceLock<Instant>,
+    /// The bytes of trace alone, and of the whole recording.
+    trace_size: AtomicU64,
+    size: AtomicU64,
+    is_over: AtomicBool,
+}
+
+impl Recording {
+    /// The last sixteenth of `max-size` is reserved for chunks that the vCPUs have yet to flush.
+    const RESERVE: u64 = 16;
+
+    pub fn new(mut options: RecordOptions, config: Config, output: Output, vm: &VmInfo) -> Self {
+        let reserve = options.max_size.map(|size| size / Self::RESERVE / u64::from(vm.cpus));
+        options.watermark = options.watermark.min(reserve.map_or(usize::MAX, |it| it as usize));
+        let ticks = |it: Duration| (it.as_secs_f64() * vm.tsc_hz as f64) as u64;
+        Self {
+            duration: options.duration.map_or(u64::MAX, ticks),
+            options,
+            config,
+            output,
+            notify: vm.notify.clone(),
+            flush_interval: vm.tsc_hz / 10,
+            start_tsc: u64::MAX.into(),
+            start_time: OnceLock::new(),
+            trace_size: 0.into(),
+            size: 0.into(),
+            is_over: false.into(),
+        }
+    }
+
+    /// Whether it has reached its size or its duration.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(Relaxed)
+    }
+
+    fn end(&self) {
+        if !self.is_over.swap(true, Relaxed) {
+            (self.notify)();
+        }
+    }
+
+    /// When it is to end at the latest.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.start_time.get()?.checked_add(self.options.duration?.checked_add(IDLE_GRACE)?)
+    }
+
+    /// Starts the clock at the first batch, and ends the recording once its duration has passed.
+    #[inline]
+    fn advance_to(&self, tsc: u64) {
+        if self.start_tsc.load(Relaxed) > tsc {
+            self.start_tsc.fetch_min(tsc, Relaxed);
+            _ = self.start_time.set(Instant::now());
+            (self.notify)();
+        }
+        if tsc.saturating_sub(self.start_tsc.load(Relaxed)) >= self.duration {
+            self.end();
+        }
+    }
+
+    /// How many more bytes fit under `max-size`.
+    pub fn size_left(&self) -> u64 {
+        let limit = self.options.max_size.map_or(u64::MAX, |size| size - size / Self::RESERVE);
+        limit.saturating_sub(self.size.load(Relaxed))
+    }
+
+    /// Counts `bytes` against `max-size`, and ends the recording if that is reached.
+    pub fn charge(&self, bytes: u64) {
+        self.size.fetch_add(bytes, Relaxed);
+        if self.size_left() == 0 {
+            self.end();
+        }
+    }
+
+    pub fn charge_event(&self, event: &SidebandEvent) {
+        self.charge(PerfDirectory::size_of(event, self.output.path().as_os_str().len()) as u64);
+    }
+}
+
+enum Encoding {
+    Packets(Box<Encoder>),
+    Text(Box<BranchPrinter>),
+}
+
+pub struct Recorder {
+    recording: Arc<Recording>,
+    cpu: u8,
+    account: Account,
+    encoding: Encoding,
+    /// Trace that has not been flushed yet.
+    chunk: Vec<u8>,
+    chunk_start_tsc: u64,
+    tsc: u64,
+    /// The bytes flushed so far, and the bytes dropped in the open gap, if there is one.
+    position: u64,
+    dropped: Option<u64>,
+}
+
+impl Recorder {
+    pub fn start(
+        recording: Arc<Recording>,
+        cpu: u8,
+        account: Account,
+        context: TraceContext,
+        tsc: u64,
+    ) -> Self {
+        let (chunk, encoding) = if recording.options.format == Format::Branches {
+            let mut text = BranchPrinter::new(recording.config, context);
+            (text.print_state("start", tsc).to_vec(), Encoding::Text(text.into()))
+        } else {
+            let mut encoder = Encoder::new(recording.config, context, tsc);
+            (encoder.begin().to_vec(), Encoding::Packets(encoder.into()))
+        };
+        Self {
+            recording,
+            cpu,
+            account,
+            encoding,
+            chunk,
+            chunk_start_tsc: tsc,
+            tsc,
+            position: 0,
+            dropped: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.recording.is_over()
+    }
+
+    #[inline]
+    pub fn flow(&mut self, batch: Batch<'_>) {
+        if let Event::Gap { cause, .. } = batch.end
+            && self.dropped.is_none()
+        {
+            self.account.note_gap(
+                cause,
+                self.position + self.chunk.len() as u64,
+                self.tsc..batch.tsc,
+            );
+            self.recording.output.push(Item::Gap {
+                cpu: self.cpu,
+                tsc: batch.tsc,
+                cause,
+                bytes: 0,
+            });
+        }
+        self.tsc = batch.tsc;
+        self.chunk.extend_from_slice(match &mut self.encoding {
+            Encoding::Packets(encoder) => encoder.encode(batch),
+            Encoding::Text(text) => text.print(batch),
+        });
+        let recording = &*self.recording;
+        recording.advance_to(self.tsc);
+        let is_due = self.chunk.len() >= recording.options.watermark
+            || self.tsc.wrapping_sub(self.chunk_start_tsc) >= recording.flush_interval;
+        // A dropped chunk restarts the stream, which needs a known IP. This event has none.
+        if is_due && !matches!(batch.end, Event::Cr3Somewhere(_)) {
+            self.flush(recording.options.on_full);
+        }
+    }
+
+    /// Emits a timestamp at which decoders apply the sideband up to `tsc`.
+    pub fn synchronise(&mut self, tsc: u64) {
+        if let Encoding::Packets(encoder) = &mut self.encoding
+            && encoder.in_context()
+        {
+            self.chunk.extend_from_slice(encoder.synchronise(tsc));
+        }
+    }
+
+    pub fn change_source(&mut self) {
+        if let Encoding::Packets(encoder) = &mut self.encoding {
+            encoder.change_source();
+        }
+    }
+
+    pub fn finish(mut self) {
+        if let Encoding::Packets(encoder) = &mut self.encoding {
+            self.chunk.extend_from_slice(encoder.end());
+        }
+        let may_wait = self.recording.output.may_block();
+        self.flush(if may_wait { OnFull::Stall } else { OnFull::Drop });
+        self.account.close_gap(self.tsc);
+    }
+
+    fn flush(&mut self, on_full: OnFull) {
+        let Recording { options, output, trace_size, .. } = &*self.recording;
+        let start_tsc = std::mem::replace(&mut self.chunk_start_tsc, self.tsc);
+        if self.chunk.is_empty() {
+            return;
+        }
+        let next = Vec::with_capacity(self.chunk.capacity().min(2 * options.watermark));
+        let (bytes, cpu) = (std::mem::replace(&mut self.chunk, next), self.cpu);
+        let len = bytes.len() as u64;
+        let item = Item::Trace { cpu, tsc: start_tsc, bytes, account: Some(self.account.clone()) };
+        if on_full == OnFull::Drop && !output.has_room_for(&item) {
+            return self.drop_chunk(len, start_tsc);
+        }
+        if trace_size.fetch_add(len, Relaxed) + len > options.max_size.unwrap_or(u64::MAX) {
+            return self.recording.end();
+        }
+        self.recording.charge(len);
+        if let Some(bytes) = self.dropped.take() {
+            self.account.close_gap(start_tsc);
+            output.push(Item::Gap { cpu, tsc: start_tsc, cause: Cause::SinkTooSlow, bytes });
+        }
+        self.position += len;
+        self.account.post(|it| (it.produced, it.buffered) = (it.produced + len, it.buffered + len));
+        let waited = output.push(item).as_nanos() as u64;
+        self.account.post(|balance| balance.stalled_ns += waited);
+    }
+
+    fn drop_chunk(&mut self, len: u64, start_tsc: u64) {
+        if self.dropped.is_none() {
+            self.account.open_gap(Cause::SinkTooSlow, self.position, start_tsc);
+        }
+        *self.dropped.get_or_insert(0) += len;
+        self.account.widen_gap(len);
+        self.account.post(|it| (it.produced, it.lost) = (it.produced + len, it.lost + len));
+        self.chunk.extend_from_slice(match &mut self.encoding {
+            Encoding::Packets(encoder) => encoder.restart(),
+            Encoding::Text(text) => text.print_state("gap", self.tsc),
+        });
+    }
+}

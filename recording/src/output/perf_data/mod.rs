@@ -1,0 +1,63 @@
+//! Writes perf's file format, as perf 6.1 reads it.
+
+mod build_id_cache;
+mod builder;
+mod code_store;
+mod data_file;
+mod kcore;
+pub mod mmap;
+mod sink;
+
+pub use self::sink::PerfDirectory;
+use pt::encoder::Config;
+
+use self::build_id_cache::BuildIdCache;
+use crate::format::TscConversion;
+use crate::{SampleOptions, VmInfo};
+
+/// The offset in the file header of the data section's offset and size.
+const DATA_OFFSET: u64 = 40;
+
+/// The inputs to a file's header, attributes and features.
+#[derive(Clone)]
+pub struct HeaderInfo {
+    pub cpus: u8,
+    conversion: TscConversion,
+    /// The trace's configuration, if there is any trace.
+    config: Option<Config>,
+    samplers: Vec<SampleOptions>,
+    /// Present for a guest that is trusted with all the host's files.
+    build_id_cache: Option<BuildIdCache>,
+    /// To save space, the kernel's symbols are listed only for pages that ran.
+    pub omits_unused_symbols: bool,
+}
+
+impl HeaderInfo {
+    pub fn new(vm: &VmInfo, config: Option<Config>, samplers: Vec<SampleOptions>) -> Self {
+        let sees_host = vm.shares.iter().any(|share| share.parent().is_none());
+        let build_id_cache = BuildIdCache::of_user().filter(|_| sees_host);
+        let omits_unused_symbols = samplers.is_empty() && config.is_some_and(|it| !it.kernel);
+        Self {
+            samplers,
+            build_id_cache,
+            omits_unused_symbols,
+            ..Self::of_trace(vm.cpus, vm.tsc_hz, config)
+        }
+    }
+
+    /// For a trace with no samplers and no build-id cache.
+    pub fn of_trace(cpus: u8, tsc_hz: u64, config: Option<Config>) -> Self {
+        // perf keeps the multiplier in 32 bits.
+        const SHIFT: u32 = 30;
+        let multiplier = (1_000_000_000 << SHIFT) / tsc_hz.max(1);
+        let conversion = TscConversion { shift: SHIFT, multiplier, zero: 0 };
+        Self {
+            cpus,
+            conversion,
+            config,
+            samplers: Vec::new(),
+            build_id_cache: None,
+            omits_unused_symbols: false,
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! Rebuilds every thread's call stack from the steps of all streams, merged in time order, and
+//! feeds the flame graph and the timeline.
+
+mod suspended;
+mod thread_stack;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::io;
+use std::ops::Range;
+
+use introspect::is_kernel_address;
+use pt::decode::Ending;
+
+use self::suspended::SuspendedStacks;
+use self::thread_stack::{Target, ThreadStack, Transfer};
+use crate::decode::collector::{Event, Step};
+use crate::decode::functions::{Functions, Site, StackRole};
+use crate::input::Input;
+use crate::machine::threads::{CommState, PidTid};
+use crate::output::flame_graph::{FlameGraph, MAX_DEPTH};
+use crate::output::timeline::{Timeline, Track};
+
+/// Linux's `PID_MAX_LIMIT`. A higher tid is synthetic, and may run on several CPUs at once.
+const MAX_TID: u32 = 1 << 22;
+
+/// A stack frame that is open in the flame graph and the timeline.
+struct EmittedFrame {
+    /// Its label, if the timeline has room for it.
+    timeline_label: Option<u32>,
+    start_time: u64,
+    node: u32,
+}
+
+#[derive(Default)]
+struct Thread {
+    stack: ThreadStack,
+    emitted: Vec<EmittedFrame>,
+    pid: u32,
+    comm_state: CommState,
+    /// Where and when it ran last, and under which name.
+    track: Track,
+    time: u64,
+    /// The flame graph's root for that name.
+    root: Option<u32>,
+    late_starts: u32,
+}
+
+/// The replay position in one stream.
+struct Cursor {
+    steps: std::vec::IntoIter<Step>,
+    time: u64,
+    transfer: Transfer,
+    has_started: bool,
+    thread: Option<usize>,
+    /// The interval in which that thread runs under the same name.
+    valid_during: Range<u64>,
+    /// How many task switches its CPU has made.
+    switches: usize,
+}
+
+pub struct CallTracker<'a> {
+    input: &'a Input,
+    functions: &'a Functions,
+    sites: Vec<Site>,
+    cursors: Vec<Cursor>,
+    /// The time of each stream's next step.
+    queue: BinaryHeap<Reverse<(u64, usize)>>,
+    threads: Vec<Thread>,
+    /// By the tid, and the CPU for a tid that several may run at once.
+    by_tid: HashMap<(u32, Option<u32>), usize>,
+    last_thread: Option<usize>,
+    suspended: SuspendedStacks,
+    /// How many streams have started. Any thread may have run untraced before one starts, so its
+    /// stack is stale when this changes.
+    late_starts: u32,
+    pub flame_graph: FlameGraph,
+    pub timeline: Option<Timeline>,
+}
+
+impl<'a> CallTracker<'a> {
+    pub fn new(input: &'a Input, functions: &'a Functions, timeline: Option<Timeline>) -> Self {
+        let cursor = |_| Cursor {
+            steps: Default::default(),
+            time: 0,
+            transfer: Transfer::Unknown,
+            has_started: false,
+            thread: None,
+            valid_during: 0..0,
+            switches: 0,
+        };
+        let (sites, queue, threads, by_tid, suspended, flame_graph) = Default::default();
+        Self {
+            input,
+            functions,
+            sites,
+            cursors: input.streams.iter().map(cursor).collect(),
+            queue,
+            threads,
+            by_tid,
+            last_thread: None,
+            suspended,
+            late_starts: 0,
+            flame_graph,
+            timeline,
+        }
+    }
+
+    /// Queues a stream's next steps. No later call may bring steps from before `start_time`.
+    pub fn add(&mut self, stream: usize, start_time: u64, steps: Vec<Step>) -> io::Result<()> {
+        let Some(first) = steps.first().map(|step| step.time) else { return Ok(()) };
+        self.replay_while(|calls, next| {
+            next < start_time || calls.cursors[stream].steps.len() > 0
+        })?;
+        self.functions.sync_sites(&mut self.sites);
+        self.queue.push(Reverse((first, stream)));
+        self.cursors[stream].steps = steps.into_iter();
+        Ok(())
+    }
+
+    /// Replays the remaining steps, and returns the stack of the thread that ran last, innermost
+    /// frame last.
+    pub fn finish(&mut self) -> io::Result<Vec<String>> {
+        self.replay_while(|_, _| true)?;
+        for thread in &mut self.threads {
+            thread.close_frames(0, thread.time, self.functions, &mut self.timeline)?;
+        }
+        let frames = self.last_thread.iter().flat_map(|&it| self.threads[it].stack.frames());
+        Ok(frames.filter_map(|it| Some(self.functions.names(it.label()?).0.to_string())).collect())
+    }
+
+    fn replay_while(&mut self, condition: impl Fn(&Self, u64) -> bool) -> io::Result<()> {
+        while let Some(&Reverse((time, stream))) = self.queue.peek()
+            && condition(self, time)
+        {
+            self.queue.pop();
+            let until = self.queue.peek().map_or(u64::MAX, |next| next.0.0);
+            while let Some(step) = self.cursors[stream].steps.next() {
+                self.replay(stream, step)?;
+                match self.cursors[stream].steps.as_slice().first() {
+                    Some(&Step { time, .. }) if time > until || !condition(self, time) => {
+                        self.queue.push(Reverse((time, stream)));
+                        break;
+                    }
+                    Some(_) => {}
+                    None => self.cursors[stream].steps = Default::default(),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn replay(&mut self, stream: usize, step: Step) -> io::Result<()> {
+        let cursor = &mut self.cursors[stream];
+        cursor.time = cursor.time.max(step.time);
+        let has_started = std::mem::replace(&mut cursor.has_started, true);
+        let (ip, site) = match step.event {
+            Event::Block { ip, site, .. } => (ip, Some(self.sites[site as usize])),
+            Event::Interrupt(ip) => (ip, None),
+            Event::Resumed if has_started => return Ok(()),
+            event => {
+                let transfer = match event {
+                    Event::Gap => Transfer::Unknown,
+                    Event::Lost => Transfer::Recovery,
+                    _ => Transfer::Resumption,
+                };
+                let last = std::mem::replace(&mut cursor.transfer, transfer);
+                let Some(thread) = cursor.thread.take() else { return Ok(()) };
+                self.threads[thread].stack.leave(last);
+                return self.emit_stack(stream, thread, 0);
+            }
+        };
+        self.late_starts += u32::from(!has_started);
+        let index = self.thread_for(stream, step, ip, site)?;
+        let (cursor, Thread { stack, pid, .. }) =
+            (&mut self.cursors[stream], &mut self.threads[index]);
+        stack.arrive(
+            cursor.transfer,
+            &mut Target { ip, site, pid: *pid, suspended: &mut self.suspended },
+        );
+        let (instructions, ending, next) = match step.event {
+            Event::Block { instructions, ending, next, .. } => (instructions, ending, next),
+            _ => (0, Ending::FarCall, ip),
+        };
+        cursor.transfer = match ending {
+            Ending::None | Ending::Conditional | Ending::Jump => Transfer::Jump,
+            Ending::IndirectJump | Ending::FarJump => Transfer::IndirectJump,
+            Ending::Call | Ending::IndirectCall => Transfer::Call(next),
+            Ending::Return => Transfer::Return,
+            Ending::FarReturn => Transfer::FarReturn,
+            Ending::FarCall => {
+                stack.push_kernel_entry(next);
+                Transfer::Entry
+            }
+        };
+        self.emit_stack(stream, index, instructions)
+    }
+
+    /// Finds the thread that ran a step.
+    fn thread_for(
+        &mut self,
+        stream: usize,
+        step: Step,
+        ip: u64,
+        site: Option<Site>,
+    ) -> io::Result<usize> {
+        let (cursor, tasks) = (&mut self.cursors[stream], &self.input.machine.tasks);
+        let origin = self.input.streams[stream].origin;
+        // perf's switch records are slightly early or late, but a kernel trace shows the exact
+        // point.
+        let traced_switch_cpu = origin.cpu.filter(|_| {
+            self.input.format.has_cpu_wide_switches
+                && cursor.thread.is_some()
+                && is_kernel_address(ip)
+        });
+        if let Some(cpu) = traced_switch_cpu
+            && site.is_some_and(|it| it.is_start && it.role == StackRole::SwitchesTasks)
+        {
+            cursor.switches = tasks.switches(cpu, step.time).max(cursor.switches + 1);
+            cursor.valid_during = 0..0;
+        }
+        if let Some(thread) =
+            cursor.thread.filter(|_| cursor.valid_during.contains(&step.lookup_time))
+        {
+            self.threads[thread].late_starts = self.late_starts;
+            return Ok(thread);
+        }
+        cursor.valid_during = 0..u64::MAX;
+        let by_time = tasks.running(origin, step.lookup_time, &mut cursor.valid_during);
+        let (ids, time) = match traced_switch_cpu
+            .and_then(|cpu| tasks.after_switches(cpu, cursor.switches))
+        {
+            Some((ids, since)) => {
+                if ids != by_time {
+                    cursor.valid_during = 0..0;
+                }
+                (ids, since.max(step.lookup_time))
+            }
+            None => {
+                cursor.switches = origin.cpu.map_or(0, |cpu| tasks.switches(cpu, step.lookup_time));
+                (by_time, step.lookup_time)
+            }
+        };
+        let comm_state = tasks.comm_state(ids, time, &mut cursor.valid_during);
+        self.switch_to(stream, ids, comm_state)
+    }
+
+    /// Makes a thread the current one of a stream.
+    fn switch_to(
+        &mut self,
+        stream: usize,
+        (pid, tid): PidTid,
+        comm_state: CommState,
+    ) -> io::Result<usize> {
+        let (cursor, cpu) = (&mut self.cursors[stream], self.input.streams[stream].origin.cpu);
+        let key = (tid, cpu.filter(|_| !(1..MAX_TID).contains(&tid)));
+        let index = *self.by_tid.entry(key).or_insert_with(|| {
+            self.threads.push(Thread::default());
+            self.threads.len() - 1
+        });
+        let (thread, was_running) =
+            (&mut self.threads[index], cursor.thread.replace(index) == Some(index));
+        let old = std::mem::replace(&mut thread.comm_state, comm_state);
+        let is_stale = std::mem::replace(&mut thread.late_starts, self.late_starts)
+            != self.late_starts
+            && !was_running;
+        if is_stale || old.generation != comm_state.generation {
+            thread.stack.clear();
+            thread.close_frames(0, thread.time, self.functions, &mut self.timeline)?;
+        } else if old.execs != comm_state.execs {
+            thread.stack.drop_user_frames();
+        }
+        let cpu = cpu.unwrap_or(0);
+        if thread.root.is_none() || (old.name, thread.track.cpu) != (comm_state.name, cpu) {
+            let time = if was_running { cursor.time } else { thread.time };
+            thread.close_frames(0, time, self.functions, &mut self.timeline)?;
+            let name = self.input.machine.tasks.name(comm_state.name);
+            thread.track = Track { cpu, tid, name: name.into() };
+            thread.root = Some(self.flame_graph.root(name));
+            self.timeline.iter_mut().try_for_each(|timeline| timeline.name_track(&thread.track))?;
+        }
+        thread.pid = pid;
+        Ok(index)
+    }
+
+    /// Updates the outputs to a thread's stack, and counts `instructions` for its top frame.
+    fn emit_stack(&mut self, stream: usize, index: usize, instructions: u32) -> io::Result<()> {
+        let thread = &mut self.threads[index];
+        thread.time = thread.time.max(self.cursors[stream].time);
+        let unchanged = thread.stack.take_unchanged();
+        thread.close_frames(unchanged, thread.time, self.functions, &mut self.timeline)?;
+        let (frames, root) = (thread.stack.frames(), thread.root.unwrap_or(0));
+        let mut node = thread.emitted.last().map_or(root, |it| it.node);
+        for label in frames.iter().take(MAX_DEPTH).skip(thread.emitted.len()).map(|it| it.label()) {
+            node = label.map_or(node, |label| self.flame_graph.callee(node, label));
+            let timeline_label =
+                label.filter(|_| self.timeline.as_mut().is_some_and(Timeline::reserve_call));
+            thread.emitted.push(EmittedFrame { timeline_label, start_time: thread.time, node });
+        }
+        let is_truncated = frames.iter().skip(MAX_DEPTH).take(2).any(|it| it.label().is_some());
+        self.flame_graph.count(node, instructions, is_truncated);
+        self.last_thread = Some(index);
+        Ok(())
+    }
+}
+
+impl Thread {
+    /// Ends all emitted frames but the outermost `keep`.
+    fn close_frames(
+        &mut self,
+        keep: usize,
+        time: u64,
+        functions: &Functions,
+        timeline: &mut Option<Timeline>,
+    ) -> io::Result<()> {
+        for EmittedFrame { timeline_label, start_time, .. } in
+            self.emitted.drain(keep.min(self.emitted.len())..).rev()
+        {
+            if let (Some(label), Some(timeline)) = (timeline_label, timeline.as_mut()) {
+                timeline.add(&self.track, &functions.names(label).0, start_time..time)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! Collects what the decoder finds in a chunk: counts, errors and, if asked for, steps or a
+//! listing.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use pt::decode::{Ending, Fault, Happening, Run, Visitor};
+use pt::packet::Packet;
+use recording::format::TscConversion;
+
+use super::image::LookupContext;
+use crate::input::Input;
+use crate::machine::Machine;
+
+/// One decoded event. Call stacks are built from these.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub event: Event,
+    /// When it began, in nanoseconds.
+    pub time: u64,
+    /// The time by which its task and its code were looked up.
+    pub lookup_time: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// Instructions of one function, from `ip` on. `next` is the address after the last.
+    Block {
+        ip: u64,
+        site: u32,
+        instructions: u32,
+        ending: Ending,
+        next: u64,
+    },
+    /// An interrupt or exception, before the instruction at this address.
+    Interrupt(u64),
+    Paused,
+    Resumed,
+    /// The trace continues, but cannot be decoded.
+    Lost,
+    Gap,
+}
+
+/// A span of a chunk that could not be decoded.
+pub struct ErrorSpan {
+    pub fault: Fault,
+    pub address: Option<u64>,
+    /// What was mapped there.
+    pub dso: Option<u32>,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+/// What to collect besides the counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    None,
+    Steps,
+    Listing,
+}
+
+/// The result of decoding one chunk.
+#[derive(Default)]
+pub struct ChunkResult {
+    /// The bytes from its first PSB to the next chunk's.
+    pub bytes: u64,
+    pub ends_inside_a_packet: bool,
+    pub packets: BTreeMap<&'static str, u64>,
+    /// By the site's number.
+    pub instructions: Vec<u64>,
+    pub spans: Vec<ErrorSpan>,
+    /// The bytes of trace in unavailable code, by the DSO that was mapped there.
+    pub missing: BTreeMap<Option<u32>, u64>,
+    pub steps: Vec<Step>,
+    /// The address of each instruction.
+    pub listing: Vec<u8>,
+}
+
+/// The most frequent packets, which are counted in an array rather than by name.
+const COMMON_PACKETS: [Packet; 5] =
+    [Packet::Tnt(0), Packet::Tip(0), Packet::Mtc(0), Packet::Cyc(0), Packet::Pad];
+
+/// Builds a [`ChunkResult`] from the decoder's events.
+pub struct Collector<'a> {
+    result: ChunkResult,
+    common: [u64; COMMON_PACKETS.len()],
+    detail: Detail,
+    start: u64,
+    conversion: Option<TscConversion>,
+    machine: &'a Machine,
+    context: &'a Cell<LookupContext>,
+    time: u64,
+    /// While the trace is in unavailable code: its DSO, and the offset at which that began.
+    missing: Option<(Option<u32>, usize)>,
+}
+
+impl<'a> Collector<'a> {
+    /// For the chunk at offset `start` of its stream.
+    pub fn new(
+        input: &'a Input,
+        detail: Detail,
+        start: u64,
+        context: &'a Cell<LookupContext>,
+    ) -> Self {
+        Self {
+            result: ChunkResult::default(),
+            common: Default::default(),
+            detail,
+            start,
+            conversion: input.format.conversion,
+            machine: &input.machine,
+            context,
+            time: 0,
+            missing: None,
+        }
+    }
+
+    /// `bytes` is how much trace the decoder consumed.
+    pub fn finish(mut self, bytes: u64) -> ChunkResult {
+        let common =
+            COMMON_PACKETS.map(Packet::name).into_iter().zip(self.common).filter(|it| it.1 > 0);
+        common.for_each(|(name, count)| *self.result.packets.entry(name).or_default() += count);
+        ChunkResult { bytes, ..self.result }
+    }
+
+    fn step(&mut self, event: Event) {
+        if self.detail == Detail::Steps {
+            self.result.steps.push(Step {
+                event,
+                time: self.time,
+                lookup_time: self.context.get().time,
+            });
+        }
+    }
+
+    #[inline(never)]
+    fn record_block(&mut self, run: Run<'_>) {
+        let mut end = run.ip;
+        for &len in run.lengths {
+            if self.detail == Detail::Listing {
+                _ = writeln!(self.result.listing, "{end:x}");
+            }
+            end = end.wrapping_add(len.into());
+        }
+        let count = run.lengths.len() as u32;
+        if let Some(Step { event, lookup_time, .. }) = self.result.steps.last_mut()
+            && let Event::Block { site, instructions, ending, next, .. } = event
+            && let Ending::None | Ending::Conditional | Ending::Jump | Ending::IndirectJump = ending
+            && (*site, *lookup_time) == (run.function, self.context.get().time)
+            && *instructions < 1 << 31
+        {
+            (*instructions, *ending, *next) = (*instructions + count, run.ending, end);
+        } else {
+            let Run { ip, function: site, ending, .. } = run;
+            self.step(Event::Block { ip, site, instructions: count, ending, next: end });
+        }
+    }
+
+    fn object_at(&self, address: u64) -> Option<u32> {
+        let LookupContext { pid, time } = self.context.get();
+        Some(self.machine.locate(pid, address, time)?.1.dso)
+    }
+
+    fn count_missing(&mut self, until: usize) -> bool {
+        let Some((dso, since)) = self.missing.take() else { return false };
+        *self.result.missing.entry(dso).or_default() += until.saturating_sub(since) as u64;
+        true
+    }
+}
+
+impl Visitor for Collector<'_> {
+    #[inline(always)]
+    fn packet(&mut self, packet: &Packet) {
+        match COMMON_PACKETS
+            .iter()
+            .position(|it| std::mem::discriminant(it) == std::mem::discriminant(packet))
+        {
+            Some(index) => self.common[index] += 1,
+            None => *self.result.packets.entry(packet.name()).or_default() += 1,
+        }
+    }
+
+    #[inline(always)]
+    fn run(&mut self, run: Run<'_>) {
+        let (counts, site) = (&mut self.result.instructions, run.function as usize);
+        if site >= counts.len() {
+            counts.resize(site + 1, 0);
+        }
+        counts[site] += run.lengths.len() as u64;
+        if self.detail != Detail::None {
+            self.record_block(run);
+        }
+    }
+
+    fn happening(&mut self, happening: Happening) {
+        match happening {
+            Happening::Time(tsc) if self.detail == Detail::Steps => {
+                self.time = self.time.max(self.conversion.map_or(tsc, |it| it.nanoseconds(tsc)));
+            }
+            Happening::Time(_) => {}
+            Happening::Interrupt(address) => self.step(Event::Interrupt(address)),
+            Happening::Paused => self.step(Event::Paused),
+            Happening::Resumed => self.step(Event::Resumed),
+            Happening::Gap => self.step(Event::Gap),
+            Happening::Lost(fault, address, offset) => {
+                self.step(if fault == Fault::BadPacket { Event::Gap } else { Event::Lost });
+                let dso = address.and_then(|it| self.object_at(it));
+                self.missing = (fault == Fault::NoCode).then_some((dso, offset));
+                let offset = self.start + offset as u64;
+                self.result.spans.push(ErrorSpan { fault, address, dso, offset, bytes: 0 });
+            }
+            Happening::StillLost(address, offset) => {
+                if self.count_missing(offset) {
+                    self.missing = Some((self.object_at(address), offset));
+                }
+            }
+            Happening::Found(offset) => {
+                self.count_missing(offset);
+                if let Some(span) = self.result.spans.last_mut() {
+                    span.bytes = (self.start + offset as u64).saturating_sub(span.offset);
+                }
+            }
+            Happening::Cut(_) => self.result.ends_inside_a_packet = true,
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Looks up the code at an address and a time, for the decoder.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+
+use pt::decode::Code;
+use recording::format::TscConversion;
+
+use super::functions::Functions;
+use crate::input::Input;
+use crate::input::perf_data::SampleId;
+use crate::machine::{CodeRange, Machine};
+
+const MAX_OPEN_FILES: usize = 8;
+
+/// The code ranges that a decoder has seen. Their indexes here are its IDs for them.
+#[derive(Default)]
+pub struct CodeCache {
+    ids: HashMap<CodeRange, u64>,
+    pub ranges: Vec<CodeRange>,
+    /// Open files, by DSO.
+    files: HashMap<u32, Option<File>>,
+}
+
+/// The process and the time that code is looked up for.
+#[derive(Clone, Copy, Default)]
+pub struct LookupContext {
+    pub pid: u32,
+    pub time: u64,
+}
+
+/// Gives the decoder its code, like libipt's `pt_image`.
+pub struct Image<'a> {
+    machine: &'a Machine,
+    functions: &'a Functions,
+    code_cache: &'a mut CodeCache,
+    origin: SampleId,
+    conversion: Option<TscConversion>,
+    context: &'a Cell<LookupContext>,
+    /// The interval in which the process and its code stay the same.
+    valid_during: Range<u64>,
+    epoch: Option<(u32, [usize; 3])>,
+    located: Option<CodeRange>,
+}
+
+impl<'a> Image<'a> {
+    pub fn new(
+        input: &'a Input,
+        functions: &'a Functions,
+        code_cache: &'a mut CodeCache,
+        origin: SampleId,
+        context: &'a Cell<LookupContext>,
+    ) -> Self {
+        let (machine, conversion) = (&input.machine, input.format.conversion);
+        Self {
+            machine,
+            functions,
+            code_cache,
+            origin,
+            conversion,
+            context,
+            valid_during: 0..0,
+            epoch: None,
+            located: None,
+        }
+    }
+}
+
+impl Code for Image<'_> {
+    /// A trace without time is decoded against the machine as it was left.
+    fn seek(&mut self, tsc: Option<u64>) -> bool {
+        let time = tsc.zip(self.conversion).map_or(u64::MAX - 1, |(tsc, it)| it.nanoseconds(tsc));
+        if self.valid_during.contains(&time) {
+            self.context.update(|it| LookupContext { time, ..it });
+            return false;
+        }
+        self.valid_during = 0..u64::MAX;
+        let (pid, _) = self.machine.tasks.running(self.origin, time, &mut self.valid_during);
+        self.context.set(LookupContext { pid, time });
+        let epoch = self.machine.epoch(pid, time, &mut self.valid_during);
+        self.epoch.replace(epoch) != Some(epoch)
+    }
+
+    fn extent(&mut self, ip: u64) -> (u64, usize) {
+        let LookupContext { pid, time } = self.context.get();
+        let located = self.machine.locate(pid, ip, time);
+        self.located = located.map(|it| it.1);
+        located.map_or((ip, 1), |(start, range)| (start, range.len))
+    }
+
+    fn locate(&mut self, _: u64) -> Option<u64> {
+        let (range, CodeCache { ids, ranges, .. }) = (self.located?, &mut *self.code_cache);
+        self.machine.dsos[range.dso as usize].found(&self.machine.finder).ok()?;
+        Some(*ids.entry(range).or_insert_with(|| {
+            ranges.push(range);
+            ranges.len() as u64 - 1
+        }))
+    }
+
+    fn read(&mut self, id: u64) -> Vec<u8> {
+        let (range, files) = (self.code_cache.ranges[id as usize], &mut self.code_cache.files);
+        if files.len() > MAX_OPEN_FILES {
+            files.clear();
+        }
+        self.machine.read(range, files.entry(range.dso).or_default())
+    }
+
+    fn function(&mut self, id: u64, offset: usize) -> u32 {
+        let range = self.code_cache.ranges[id as usize];
+        let dso = &self.machine.dsos[range.dso as usize];
+        let offset = range.offset.saturating_add(offset as u64);
+        let function = dso.function_at(&self.machine.finder, offset);
+        self.functions.number(range.dso, &dso.name, function, offset)
+    }
+}

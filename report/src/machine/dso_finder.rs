@@ -1,0 +1,224 @@
+//! Finds the file behind a mapping. It looks wherever perf does, but never takes a file that is
+//! known to differ.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{LittleEndian, Object, ReadCache};
+use recording::format::{CODE_DIR, KALLSYMS, KCORE};
+
+use crate::input::perf_data::BuildId;
+
+/// perf's names for what has no path.
+pub const KERNEL: &str = "[kernel.kallsyms]";
+const KERNEL_COPIES: &str = "[kernel.kcore]";
+pub const VDSO: &str = "[vdso]";
+pub const VDSO_32: &str = "[vdso32]";
+
+const DEBUG_FILES: &str = "/usr/lib/debug";
+
+/// Reasons why code is unavailable.
+pub const NOT_FOUND: &str = "no such file, here or in perf's build-id cache";
+pub const OTHER_BUILD: &str = "the file has another build-id now, and perf's cache has no copy";
+pub const CHANGED: &str = "the file has changed since it ran";
+pub const NO_FILE: &str = "it had no file; perf inject --jit saves what a JIT reports";
+pub const NO_KERNEL: &str = "the kernel's code was not saved; record with --kcore";
+pub const NOT_SAVED: &str = "its code was not saved";
+
+pub enum Bytes {
+    File(PathBuf),
+    Memory(Vec<u8>),
+}
+
+pub struct Found {
+    pub bytes: Bytes,
+    /// It may differ from what ran, and there is no build-id to check.
+    pub is_unverified: bool,
+}
+
+#[derive(Default)]
+pub struct DsoFinder {
+    /// The directory that the perf.data is part of.
+    pub directory: Option<PathBuf>,
+    /// When the perf.data was last written.
+    pub finished: Option<SystemTime>,
+    pub build_ids: HashMap<PathBuf, BuildId>,
+    pub kernel_release: String,
+}
+
+/// Opens a path only if it is a regular file, since a recording may name anything.
+pub fn open(path: &Path) -> Option<File> {
+    path.is_file().then(|| File::open(path).ok())?
+}
+
+fn has_build_id(path: &Path, id: BuildId) -> bool {
+    open(path).map(ReadCache::new).is_some_and(|file| matches_build_id(&file, id))
+}
+
+fn matches_build_id<'a>(bytes: impl object::ReadRef<'a>, id: BuildId) -> bool {
+    let note = object::File::parse(bytes).and_then(|file| file.build_id());
+    note.is_ok_and(|note| note.is_some_and(|note| id.matches(note)))
+}
+
+/// The directory of perf's build-id cache: `buildid.dir` in its configuration, or `~/.debug`.
+fn build_id_caches() -> impl Iterator<Item = PathBuf> {
+    let home = std::env::home_dir();
+    let config = std::env::var_os("PERF_CONFIG").map(PathBuf::from);
+    let configs =
+        [config, home.as_ref().map(|it| it.join(".perfconfig")), Some("/etc/perfconfig".into())];
+    let configured = configs.into_iter().flatten().filter_map(|path| {
+        let text = fs::read_to_string(path).ok()?;
+        let section = text.split_once("[buildid]")?.1.split("\n[").next()?;
+        let mut settings = section.lines().filter_map(|line| line.split_once('='));
+        Some(settings.rfind(|it| it.0.trim() == "dir")?.1.trim().trim_matches('"').into())
+    });
+    configured.chain(home.map(|it| it.join(".debug")))
+}
+
+/// The path for a build-id, in a cache or among the distribution's debug files.
+fn link(directory: &Path, id: BuildId) -> PathBuf {
+    let id = id.to_string();
+    let (first, rest) = id.split_at(id.len().min(2));
+    directory.join(".build-id").join(first).join(rest)
+}
+
+fn cached(id: BuildId) -> impl Iterator<Item = PathBuf> {
+    let links = build_id_caches().map(move |cache| link(&cache, id));
+    links.flat_map(|link| [link.join("elf"), link.join("vdso"), link])
+}
+
+/// The file with the symbols that were stripped from a build.
+pub fn debug_file(id: BuildId) -> Option<File> {
+    let packaged = link(DEBUG_FILES.as_ref(), id).with_extension("debug");
+    let mut paths = build_id_caches().map(|cache| link(&cache, id).join("debug")).chain([packaged]);
+    open(&paths.find(|path| has_build_id(path, id))?)
+}
+
+/// The vDSO of this process.
+fn own_vdso() -> Option<Vec<u8>> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let range = maps.lines().find(|line| line.ends_with(VDSO))?.split(' ').next()?;
+    let (start, end) = range.split_once('-')?;
+    let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).ok());
+    let mut bytes = vec![0; (end? - start?) as usize];
+    File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, start?).ok()?;
+    Some(bytes)
+}
+
+/// The prefix of the kernel releases that a vDSO may belong to, such as `6.12.`.
+fn linux_version(vdso: &Path) -> Option<String> {
+    let cache = ReadCache::new(open(vdso)?);
+    let file = ElfFile64::<LittleEndian, _>::parse(&cache).ok()?;
+    let notes =
+        file.elf_program_headers().iter().filter_map(|it| it.notes(LittleEndian, &cache).ok()?);
+    let note =
+        notes.flatten().flatten().find(|it| it.name() == b"Linux" && it.desc().len() == 4)?;
+    Some(format!("{}.{}.", note.desc()[2], note.desc()[1]))
+}
+
+impl DsoFinder {
+    pub fn file(&self, path: &Path, id: Option<BuildId>) -> Result<Found, &'static str> {
+        let verified = |path| Found { bytes: Bytes::File(path), is_unverified: false };
+        if let Some(copy) = self.copies(path, id).find(|copy| copy.is_file()) {
+            return Ok(verified(copy));
+        }
+        if let Some(id) = id
+            && let Some(file) =
+                std::iter::once(path.into()).chain(cached(id)).find(|it| has_build_id(it, id))
+        {
+            return Ok(verified(file));
+        }
+        if path == VDSO {
+            return self.vdso(id).ok_or(NOT_FOUND);
+        }
+        if !path.is_absolute() || path == "//anon" {
+            return Err(if path == VDSO_32 { NOT_FOUND } else { NO_FILE });
+        }
+        // The absolute path of a recording's own copy may by now be in another recording.
+        let is_copy = self.directory.is_some() && path.iter().any(|chunk| chunk == CODE_DIR);
+        match id {
+            _ if is_copy || open(path).is_none() => Err(NOT_FOUND),
+            Some(_) => Err(OTHER_BUILD),
+            None => Ok(Found { is_unverified: self.is_newer(path), ..verified(path.into()) }),
+        }
+    }
+
+    /// Finds the traced vDSO: this process's own, if it is the same. With `-z` or a pipe perf
+    /// records no build-id, and then its cache may have one from a kernel of the same version.
+    fn vdso(&self, id: Option<BuildId>) -> Option<Found> {
+        let fits = |own: &Vec<u8>| {
+            id.map_or(self.ran_on_this_release(), |id| matches_build_id(&own[..], id))
+        };
+        if let Some(own) = own_vdso().filter(fits) {
+            return Some(Found { bytes: Bytes::Memory(own), is_unverified: false });
+        }
+        let entries = build_id_caches()
+            .filter_map(|cache| cache.join(VDSO).read_dir().ok())
+            .flatten()
+            .flatten();
+        let files = entries.map(|entry| entry.path().join("vdso")).filter(|_| id.is_none());
+        let same_version = files
+            .filter(|it| linux_version(it).is_some_and(|it| self.kernel_release.starts_with(&it)));
+        let newest =
+            same_version.max_by_key(|it| it.metadata().and_then(|it| it.modified()).ok())?;
+        Some(Found { bytes: Bytes::File(newest), is_unverified: true })
+    }
+
+    /// Where the recording would have its own copy of a file, even if the recording was moved.
+    fn copies(&self, path: &Path, id: Option<BuildId>) -> impl Iterator<Item = PathBuf> {
+        let by_id = id.map(|id| {
+            Path::new(CODE_DIR).join(id.to_string()).join(path.strip_prefix("/").unwrap_or(path))
+        });
+        let starts = path.iter().enumerate().filter(|it| it.1 == CODE_DIR);
+        let by_name = starts.map(|(start, _)| path.iter().skip(start).collect());
+        by_id
+            .into_iter()
+            .chain(by_name)
+            .filter_map(|inside| Some(self.directory.as_ref()?.join(inside)))
+    }
+
+    /// Whether the file was written, or put in its place, after the perf.data.
+    fn is_newer(&self, path: &Path) -> bool {
+        let file = path.metadata().ok();
+        let times = file.iter().flat_map(|it| [it.modified(), it.created()]).flatten();
+        times.max().zip(self.finished).is_some_and(|(changed, finished)| changed > finished)
+    }
+
+    fn ran_on_this_release(&self) -> bool {
+        fs::read_to_string("/proc/sys/kernel/osrelease")
+            .is_ok_and(|it| it.trim_end() == self.kernel_release)
+    }
+
+    /// The kcore and kallsyms files that may belong to the traced kernel.
+    pub fn kcores(&self) -> Vec<[PathBuf; 2]> {
+        let own = self.directory.iter().map(|it| [KCORE, KALLSYMS].map(|name| it.join(name)));
+        let id = self.build_ids.get(Path::new(KERNEL));
+        let copies = id.into_iter().flat_map(|id| {
+            build_id_caches().map(move |it| it.join(KERNEL_COPIES).join(id.to_string()))
+        });
+        let copies =
+            copies.filter_map(|it| it.read_dir().ok()).flatten().flatten().map(|it| it.path());
+        let running = self.ran_on_this_release().then(|| "/proc".into());
+        let others =
+            copies.chain(running).map(|it| ["kcore", "kallsyms"].map(|name| it.join(name)));
+        own.chain(others).filter(|[kcore, _]| open(kcore).is_some()).collect()
+    }
+
+    /// The kernel as it was built, without the patches that it applies to itself.
+    pub fn vmlinux(&self) -> Option<PathBuf> {
+        let (&id, release) = (self.build_ids.get(Path::new(KERNEL))?, &self.kernel_release);
+        let usual = [
+            "vmlinux".into(),
+            "/boot/vmlinux".into(),
+            format!("/boot/vmlinux-{release}"),
+            format!("/lib/modules/{release}/build/vmlinux"),
+            format!("{DEBUG_FILES}/boot/vmlinux-{release}"),
+            format!("{DEBUG_FILES}/lib/modules/{release}/vmlinux"),
+        ];
+        cached(id).chain(usual.map(PathBuf::from)).find(|path| has_build_id(path, id))
+    }
+}
