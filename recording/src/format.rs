@@ -1,5 +1,7 @@
 //! The parts of a recording's format that its writer and its readers share.
 
+use pt::packet::{Packet, Reader};
+
 /// The start of every perf.data.
 pub const MAGIC: [u8; 8] = *b"PERFILE2";
 /// The size of its header.
@@ -57,4 +59,14 @@ impl TscConversion {
         let scaled = (u128::from(tsc) * u128::from(self.multiplier)).checked_shr(self.shift);
         self.zero.wrapping_add(scaled.unwrap_or(0) as u64)
     }
+}
+
+/// The TSC in the PSB+ at the start of `bytes`. A packet holds only the low 56 bits, so the others
+/// come from `reference`.
+pub fn psb_tsc(bytes: &[u8], reference: u64) -> Option<u64> {
+    const MASK: u64 = (1 << 56) - 1;
+    Reader::new(bytes).take_while(|&it| it != Packet::PsbEnd).find_map(|packet| match packet {
+        Packet::Tsc(tsc) => Some(reference & !MASK | tsc),
+        _ => None,
+    })
 }

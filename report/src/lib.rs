@@ -61,19 +61,14 @@ pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
         .chain(&timeline_path)
         .try_for_each(|it| check_not_traced_file(it, &input))?;
     reject_changed_files(path, &mut input, threads)?;
-    // Check that the file is writable, but keep its contents until the new graph is ready.
-    if let Some(target) = flame_graph.filter(|it| it.is_file() || !it.exists()) {
-        File::options()
-            .create(true)
-            .append(true)
-            .open(target)
-            .map_err(Error::file("create", target))?;
-    }
+    flame_graph.map_or(Ok(()), check_writable)?;
     let create = |path: &Path| File::create(path).map_err(Error::file("create", path));
     let failed_timeline = || Error::file("write", timeline_path.unwrap_or(path));
     let timeline = timeline_path
         .map(|it| Timeline::new(create(it)?).map_err(failed_timeline()))
         .transpose()?;
+    // One pass for each kind of detail, since steps and the listing need the chunks in different
+    // orders.
     let details = [
         (timeline.is_some() || flame_graph.is_some()).then_some(Detail::Steps),
         listing.is_some().then_some(Detail::Listing),
@@ -83,39 +78,28 @@ pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
 
     let (mut calls, mut totals) =
         (CallTracker::new(&input, functions, timeline), Totals::default());
+    let decoder = ParallelDecoder { path, input: &input, functions, threads };
     let mut done = 0;
     let total = details.len() as u64 * input.streams.iter().map(|it| it.len()).sum::<u64>();
     for detail in details {
         totals = Totals::default();
-        ParallelDecoder { path, input: &input, functions, threads }.run(
-            detail,
-            |chunk, mut result| {
-                let steps = std::mem::take(&mut result.steps);
-                calls.add(chunk.stream, chunk.start_time, steps).map_err(failed_timeline())?;
-                let listed = listing.iter_mut().try_for_each(|it| it.write_all(&result.listing));
-                listed.map_err(Error::file("list the instructions of", path))?;
-                totals.add(chunk.stream, result);
-                done += chunk.len;
-                progress.inspect(|progress| progress(done, total));
-                Ok(())
-            },
-        )?;
+        decoder.run(detail, |chunk, mut result| {
+            let steps = std::mem::take(&mut result.steps);
+            calls.add(chunk.stream, chunk.start_time, steps).map_err(failed_timeline())?;
+            let listed = listing.iter_mut().try_for_each(|it| it.write_all(&result.listing));
+            listed.map_err(Error::file("list the instructions of", path))?;
+            totals.add(chunk.stream, result);
+            done += chunk.len;
+            progress.inspect(|progress| progress(done, total));
+            Ok(())
+        })?;
     }
     calls.finish().map_err(failed_timeline())?;
     let timeline_warning =
         calls.timeline.map_or(Ok(None), Timeline::finish).map_err(failed_timeline())?;
-    let flame_graph_warning =
-        Some(calls.flame_graph.truncated_instructions).filter(|&it| it > 0).map(|count| {
-            format!(
-                "{count} instructions are drawn as their callers', in stacks too deep or too many"
-            )
-        });
-    let report = totals.complete(
-        &input,
-        functions,
-        timeline_warning.into_iter().chain(flame_graph_warning).collect(),
-    );
-    if report.packets.is_empty() && !input.format.has_trace && input.samples == 0 {
+    let warnings = timeline_warning.into_iter().chain(calls.flame_graph.warning());
+    let report = totals.complete(&input, functions, warnings.collect());
+    if report.packets.is_empty() && !input.trace_info.has_trace && input.samples == 0 {
         let problem = "is neither a perf.data nor Intel PT packets: it has no PSB";
         return Err(Error::Unreadable { path: path.into(), problem });
     }
@@ -127,6 +111,18 @@ pub fn report(path: &Path, options: Options<'_>) -> Result<Report, Error> {
         svg.and_then(|svg| fs::write(target, svg)).map_err(Error::file("draw", target))?;
     }
     Ok(report)
+}
+
+/// Fails early if `path` cannot be written, but keeps its contents until the new ones are ready.
+fn check_writable(path: &Path) -> Result<(), Error> {
+    if path.is_file() || !path.exists() {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .map_err(Error::file("create", path))?;
+    }
+    Ok(())
 }
 
 /// Refuses an output path that would overwrite a file that the trace is decoded with.
@@ -172,13 +168,9 @@ pub fn last_functions(path: &Path, cpu: u8) -> Result<Vec<String>, Error> {
     let (mut input, functions) = (Input::open(path)?, &Functions::default());
     input.streams.retain(|stream| stream.origin.cpu == Some(cpu.into()));
     let mut calls = CallTracker::new(&input, functions, None);
-    ParallelDecoder { path, input: &input, functions, threads: None }.run(
-        Detail::Steps,
-        |chunk, result| {
-            calls
-                .add(chunk.stream, chunk.start_time, result.steps)
-                .map_err(Error::file("read", path))
-        },
-    )?;
+    let decoder = ParallelDecoder { path, input: &input, functions, threads: None };
+    decoder.run(Detail::Steps, |chunk, result| {
+        calls.add(chunk.stream, chunk.start_time, result.steps).map_err(Error::file("read", path))
+    })?;
     calls.finish().map_err(Error::file("read", path))
 }

@@ -23,7 +23,7 @@ use crate::kallsyms::scan;
 use crate::kallsyms::table::SymbolTable;
 use crate::{KERNEL_MAP, Memory, Ram, Space};
 
-/// The image begins on such a boundary, within the first GiB of the kernel's map.
+/// The alignment of the image, which lies within the first GiB of the kernel's map.
 const ALIGNMENT: u64 = 2 << 20;
 const MAX_IMAGE: usize = 128 << 20;
 

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pt::encoder::Config;
-use pt::packet::{PSB, Packet, Reader, find_psb};
+use pt::packet::{PSB, find_psb};
 
 use super::ring::TraceRing;
 use crate::Error;
 use crate::destination::{Destination, OpenRecording, Outcome};
+use crate::format::psb_tsc;
 use crate::options::FlightRecorderOptions;
 use crate::output::perf_data::{HeaderInfo, PerfDirectory};
 use crate::output::{self, Item, Sink};
@@ -132,14 +133,10 @@ impl FlightRecorder {
 
 /// The offset and the time of the first PSB that is no older than `tsc`.
 fn first_psb_from(bytes: &[u8], tsc: u64) -> Option<(usize, u64)> {
-    /// A TSC packet holds the low 56 bits.
-    const MASK: u64 = (1 << 56) - 1;
     let mut start = 0;
     loop {
         start += find_psb(&bytes[start..])?;
-        let mut status = Reader::new(&bytes[start..]).take_while(|&it| it != Packet::PsbEnd);
-        let time = status.find_map(|it| if let Packet::Tsc(time) = it { Some(time) } else { None });
-        match time.map(|time| tsc & !MASK | time) {
+        match psb_tsc(&bytes[start..], tsc) {
             Some(time) if time >= tsc => return Some((start, time)),
             _ => start += PSB.len(),
         }

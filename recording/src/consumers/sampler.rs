@@ -55,6 +55,11 @@ impl Samplers {
         Self { list: samplers.iter().map(&mut sampler).collect(), rings }
     }
 
+    /// The samplers whose entry in `mask` is set.
+    pub fn selected(&self, mask: &[bool]) -> impl Iterator<Item = &Sampler> {
+        self.list.iter().zip(mask).filter(|it| *it.1).map(|it| it.0)
+    }
+
     pub fn stats(&self) -> Vec<SamplerStats> {
         let stats = |it: &Sampler| SamplerStats {
             event: it.options.name.clone(),

@@ -41,7 +41,7 @@ impl PageVersion {
         self.patched.is_none() && self.page.file.is_some()
     }
 
-    /// The parts in which `new` differs.
+    /// The byte ranges in which `new` differs.
     pub fn changed_ranges(&self, new: &[u8]) -> Vec<Range<usize>> {
         let mut changed_ranges: Vec<Range<usize>> = Vec::new();
         let lines = self.bytes().chunks(ALIGNMENT).zip(new.chunks(ALIGNMENT)).enumerate();

@@ -169,7 +169,7 @@ impl VcpuTracer {
             self.session.on_reboot();
         }
         if self.session.ended_by_reboot.load(Relaxed) {
-            return self.recorder.take().into_iter().for_each(Recorder::finish);
+            return self.finish_recorder();
         }
         self.find_linux(state);
         // Record kernel pages even in an untraced context, because they are reported only once.
@@ -240,8 +240,14 @@ impl VcpuTracer {
 
     /// Flushes the remaining trace. All flow must have been delivered.
     pub fn finish(&mut self) {
-        self.recorder.take().into_iter().for_each(Recorder::finish);
+        self.finish_recorder();
         self.for_each_ring(TraceRing::post);
+    }
+
+    fn finish_recorder(&mut self) {
+        if let Some(recorder) = self.recorder.take() {
+            recorder.finish();
+        }
     }
 
     #[inline]

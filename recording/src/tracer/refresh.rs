@@ -1,5 +1,6 @@
 //! Starts and stops a vCPU's consumers, and works out what they need of the accelerator.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use flow::{Demand, TraceContext};
@@ -10,9 +11,10 @@ use x86::VcpuState;
 use super::probes::resolve;
 use super::{VcpuRequests, VcpuTracer};
 use crate::Error;
-use crate::consumers::recorder::Recorder;
+use crate::consumers::recorder::{Recorder, Recording};
 use crate::consumers::ring::TraceRing;
 use crate::options::Format;
+use crate::session::Consumers;
 
 impl VcpuTracer {
     /// Whether the vCPU is to stop for a refresh before its next instruction.
@@ -21,70 +23,28 @@ impl VcpuTracer {
         self.generation != self.session.generation.load(Relaxed)
     }
 
-    /// Starts and stops consumers. All flow must have been delivered. Afterwards every page of user
-    /// code counts as new, and if the requests have changed, every page.
+    /// Starts and stops consumers. All flow must have been delivered. Afterwards the caller must
+    /// report every page of user code again, and every page at all if the requests have changed.
     pub fn refresh(&mut self, state: &VcpuState, tsc: u64) -> Result<VcpuRequests, Error> {
-        let (session, context, cpu) = (self.session.clone(), TraceContext::of(state), self.cpu);
+        let (session, context) = (self.session.clone(), TraceContext::of(state));
         let generation = session.generation.load(SeqCst);
-        let account = |sink| session.vm.ledger.account(cpu, sink);
-        let recording = session
-            .consumers
-            .recording
+        let Consumers { recording, flight, samplers, .. } = &session.consumers;
+        let recording = recording
             .as_ref()
             .filter(|it| session.is_active(it.options.from_boot) && !it.is_over());
-        match recording {
-            Some(it) if self.recorder.is_none() => {
-                self.recorder =
-                    Some(Recorder::start(it.clone(), cpu, account("record"), context, tsc));
-            }
-            Some(_) => {}
-            None => self.recorder.take().into_iter().for_each(Recorder::finish),
-        }
-        if let Some(flight) = &session.consumers.flight {
-            let start = || {
-                TraceRing::new(
-                    flight.config,
-                    flight.options.size,
-                    account("flight_recorder"),
-                    context,
-                    tsc,
-                )
-            };
-            flight.rings[usize::from(cpu)].lock().get_or_insert_with(start);
-        }
-        let samplers: Vec<_> = session
-            .consumers
-            .samplers
-            .list
-            .iter()
-            .map(|it| session.is_active(it.options.from_boot))
-            .collect();
-        let running = || {
-            session.consumers.samplers.list.iter().zip(&samplers).filter(|it| *it.1).map(|it| it.0)
-        };
-        for (index, (ring, &(config, size))) in
-            self.rings.iter_mut().zip(&session.consumers.samplers.rings).enumerate()
-        {
-            if running().any(|sampler| sampler.ring == Some(index)) {
-                ring.get_or_insert_with(|| {
-                    TraceRing::new(config, size, account("sample"), context, tsc)
-                });
-            } else {
-                *ring = None;
-            }
-        }
+        self.refresh_recorder(recording, context, tsc);
+        self.start_flight_ring(context, tsc);
+        let running: Vec<_> =
+            samplers.list.iter().map(|it| session.is_active(it.options.from_boot)).collect();
+        self.refresh_sampler_rings(&running, context, tsc);
 
-        let rings = self
-            .rings
-            .iter()
-            .flatten()
-            .map(TraceRing::config)
-            .chain(session.consumers.flight.iter().map(|it| &it.config));
+        let rings = self.rings.iter().flatten().map(TraceRing::config);
+        let rings = rings.chain(flight.iter().map(|it| &it.config));
         let configs: Vec<Config> = rings.chain(recording.map(|it| &it.config)).copied().collect();
         self.demand =
             configs.iter().fold(Demand::OFF, |demand, it| demand.and(Demand::new(it.detail())));
         let format = recording.map(|it| it.options.format);
-        let has_functions = running().any(|sampler| sampler.options.function.is_some());
+        let has_functions = samplers.selected(&running).any(|it| it.options.function.is_some());
         // Function samplers need code reports too, because the kernel is found when its code first
         // runs.
         let code =
@@ -102,14 +62,55 @@ impl VcpuTracer {
         }
         self.generation = generation;
         if let Some(linux) = &self.linux {
-            self.probes = resolve(&session, linux.as_deref(), code, &samplers, &self.probes)?;
+            self.probes = resolve(&session, linux.as_deref(), code, &running, &self.probes)?;
         }
         Ok(VcpuRequests {
             code,
             probes: self.probes.iter().map(|probe| probe.0).collect(),
             software_cpu,
             tips_in_order,
-            samplers,
+            samplers: running,
         })
+    }
+
+    fn refresh_recorder(
+        &mut self,
+        recording: Option<&Arc<Recording>>,
+        context: TraceContext,
+        tsc: u64,
+    ) {
+        match recording {
+            Some(it) if self.recorder.is_none() => {
+                let account = self.session.vm.ledger.account(self.cpu, "record");
+                self.recorder = Some(Recorder::start(it.clone(), self.cpu, account, context, tsc));
+            }
+            Some(_) => {}
+            None => self.finish_recorder(),
+        }
+    }
+
+    fn start_flight_ring(&self, context: TraceContext, tsc: u64) {
+        let Some(flight) = &self.session.consumers.flight else { return };
+        flight.rings[usize::from(self.cpu)].lock().get_or_insert_with(|| {
+            let account = self.session.vm.ledger.account(self.cpu, "flight_recorder");
+            TraceRing::new(flight.config, flight.options.size, account, context, tsc)
+        });
+    }
+
+    /// Keeps exactly the rings that a `running` sampler uses.
+    fn refresh_sampler_rings(&mut self, running: &[bool], context: TraceContext, tsc: u64) {
+        let samplers = &self.session.consumers.samplers;
+        for (index, (ring, &(config, size))) in
+            self.rings.iter_mut().zip(&samplers.rings).enumerate()
+        {
+            if samplers.selected(running).any(|sampler| sampler.ring == Some(index)) {
+                ring.get_or_insert_with(|| {
+                    let account = self.session.vm.ledger.account(self.cpu, "sample");
+                    TraceRing::new(config, size, account, context, tsc)
+                });
+            } else {
+                *ring = None;
+            }
+        }
     }
 }

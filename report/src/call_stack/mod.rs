@@ -204,12 +204,12 @@ impl<'a> CallTracker<'a> {
         ip: u64,
         site: Option<Site>,
     ) -> io::Result<usize> {
-        let (cursor, tasks) = (&mut self.cursors[stream], &self.input.machine.tasks);
+        let (cursor, tasks) = (&mut self.cursors[stream], &self.input.machine.threads);
         let origin = self.input.streams[stream].origin;
         // perf's switch records are slightly early or late, but a kernel trace shows the exact
         // point.
         let traced_switch_cpu = origin.cpu.filter(|_| {
-            self.input.format.has_cpu_wide_switches
+            self.input.trace_info.has_cpu_wide_switches
                 && cursor.thread.is_some()
                 && is_kernel_address(ip)
         });
@@ -274,7 +274,7 @@ impl<'a> CallTracker<'a> {
         if thread.root.is_none() || (old.name, thread.track.cpu) != (comm_state.name, cpu) {
             let time = if was_running { cursor.time } else { thread.time };
             thread.close_frames(0, time, self.functions, &mut self.timeline)?;
-            let name = self.input.machine.tasks.name(comm_state.name);
+            let name = self.input.machine.threads.name(comm_state.name);
             thread.track = Track { cpu, tid, name: name.into() };
             thread.root = Some(self.flame_graph.root(name));
             self.timeline.iter_mut().try_for_each(|timeline| timeline.name_track(&thread.track))?;

@@ -108,7 +108,7 @@ impl<'a> Collector<'a> {
             common: Default::default(),
             detail,
             start,
-            conversion: input.format.conversion,
+            conversion: input.trace_info.conversion,
             machine: &input.machine,
             context,
             time: 0,

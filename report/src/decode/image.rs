@@ -53,7 +53,7 @@ impl<'a> Image<'a> {
         origin: SampleId,
         context: &'a Cell<LookupContext>,
     ) -> Self {
-        let (machine, conversion) = (&input.machine, input.format.conversion);
+        let (machine, conversion) = (&input.machine, input.trace_info.conversion);
         Self {
             machine,
             functions,
@@ -77,7 +77,7 @@ impl Code for Image<'_> {
             return false;
         }
         self.valid_during = 0..u64::MAX;
-        let (pid, _) = self.machine.tasks.running(self.origin, time, &mut self.valid_during);
+        let (pid, _) = self.machine.threads.running(self.origin, time, &mut self.valid_during);
         self.context.set(LookupContext { pid, time });
         let epoch = self.machine.epoch(pid, time, &mut self.valid_during);
         self.epoch.replace(epoch) != Some(epoch)

@@ -10,7 +10,8 @@ use std::num::NonZero;
 use std::path::Path;
 use std::sync::mpsc;
 
-use pt::packet::{Packet, Reader, find_psb};
+use pt::packet::find_psb;
+use recording::format::psb_tsc;
 
 use self::collector::{ChunkResult, Detail};
 use self::functions::Functions;
@@ -22,9 +23,6 @@ use crate::input::stream::Stream;
 /// How much trace a thread decodes at a time. It is less when every step or address is kept.
 const CHUNK_SIZE: u64 = 512 << 10;
 const DETAILED_CHUNK_SIZE: u64 = 32 << 10;
-
-/// The bits of the TSC that a packet holds.
-const TSC_MASK: u64 = (1 << 56) - 1;
 
 #[derive(Clone, Copy)]
 pub struct Chunk {
@@ -86,8 +84,11 @@ fn chunks(input: &Input, detail: Detail) -> io::Result<Vec<Chunk>> {
                 && input.streams.len() > 1
                 && let Some(tsc) = first_tsc(stream, start, len)?
             {
-                start_time =
-                    input.format.conversion.map_or(tsc, |it| it.nanoseconds(tsc)).max(start_time);
+                start_time = input
+                    .trace_info
+                    .conversion
+                    .map_or(tsc, |it| it.nanoseconds(tsc))
+                    .max(start_time);
             }
             chunks.push(Chunk { stream: index, start, len, start_time });
         }
@@ -100,10 +101,5 @@ fn chunks(input: &Input, detail: Detail) -> io::Result<Vec<Chunk>> {
 fn first_tsc(stream: &Stream, start: u64, len: u64) -> io::Result<Option<u64>> {
     let mut bytes = Vec::new();
     stream.read(start, len + MAX_PSB_PLUS_SIZE as u64, &mut bytes)?;
-    let mut status = Reader::new(&bytes[find_psb(&bytes).unwrap_or(bytes.len())..])
-        .take_while(|&it| it != Packet::PsbEnd);
-    Ok(status.find_map(|packet| match packet {
-        Packet::Tsc(tsc) => Some(stream.reference & !TSC_MASK | tsc),
-        _ => None,
-    }))
+    Ok(find_psb(&bytes).and_then(|at| psb_tsc(&bytes[at..], stream.reference)))
 }

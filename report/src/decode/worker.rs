@@ -30,7 +30,7 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(input: &'a Input, functions: &'a Functions, detail: Detail) -> Self {
-        let decoder = Decoder::new(input.format.rates);
+        let decoder = Decoder::new(input.trace_info.rates);
         Self { input, functions, detail, decoder, code_cache: CodeCache::default() }
     }
 

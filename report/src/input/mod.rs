@@ -24,7 +24,7 @@ const MAX_TEXT_SIZE: u64 = 4096;
 #[derive(Default)]
 pub struct Input {
     pub streams: Vec<Stream>,
-    pub format: TraceInfo,
+    pub trace_info: TraceInfo,
     pub machine: Machine,
     pub loss: BTreeMap<Cause, Total>,
     /// How many OVF packets those gaps explain.
@@ -65,7 +65,7 @@ impl Input {
         marker.transpose().map_err(failed())?.inspect(|text| input.read_marker(text));
         let unknown = unknown.transpose().map_err(failed())?.unwrap_or_default();
         input.unknown = unknown.lines().map(|it| it.replace(char::is_control, " ")).collect();
-        if input.machine.format > Some(NEWEST_FORMAT) {
+        if input.machine.format_version > Some(NEWEST_FORMAT) {
             return Err(unreadable("is a recording of a later format; read it with a newer ptvmm"));
         }
         if path.is_dir() && !path.join(DATA).exists() {
@@ -90,10 +90,10 @@ impl Input {
         (input.machine.finder.directory, input.machine.finder.finished) = (directory, finished);
         input.add_records(parser, file).map_err(failed())?;
         // A recording of ptvmm's may be of samples without trace, or of a guest that ran nothing.
-        if input.streams.is_empty() && input.machine.format.is_none()
-            || !input.format.has_trace && input.samples == 0
+        if input.streams.is_empty() && input.machine.format_version.is_none()
+            || !input.trace_info.has_trace && input.samples == 0
         {
-            return Err(unreadable(match input.format.has_trace {
+            return Err(unreadable(match input.trace_info.has_trace {
                 _ if !input.problems.is_empty() => "is cut short or damaged before its first trace",
                 true => "holds no Intel PT trace: nothing was traced, or no snapshot was taken",
                 false => "holds no Intel PT trace; record with -e intel_pt//",
@@ -106,7 +106,7 @@ impl Input {
     fn read_marker(&mut self, text: &str) {
         let mut lines = text.lines();
         let format = lines.next().and_then(|it| it.strip_prefix("format ")?.parse().ok());
-        self.machine.format = format;
+        self.machine.format_version = format;
         self.problems.extend(match (format, lines.next()) {
             (None, _) => Some(format!("its {MARKER} is damaged")),
             (Some(1), _) | (_, Some("complete")) => None,
@@ -162,14 +162,14 @@ impl Input {
             }
             record => self.machine.add(record, origin),
         });
-        let is_unfinished = self.machine.format == Some(1) && !parser.has_features();
+        let is_unfinished = self.machine.format_version == Some(1) && !parser.has_features();
         self.problems
             .extend(parser.problem.or(is_unfinished.then_some(UNFINISHED)).map(String::from));
-        self.format = parser.format;
+        self.trace_info = parser.trace_info;
 
         let saved: u64 =
             aux_records.values().chain(samples.values()).flatten().map(|it| it.extent.len).sum();
-        if written > saved && !self.format.snapshots && !aux_records.is_empty() {
+        if written > saved && !self.trace_info.snapshots && !aux_records.is_empty() {
             self.problems
                 .push(format!("it lacks {} bytes of trace that the kernel wrote", written - saved));
         }
@@ -179,7 +179,7 @@ impl Input {
         }
         let source = Arc::new(Source { file, decompressed: parser.decompressed });
         for aux_records in aux_records.into_values() {
-            if self.format.snapshots {
+            if self.trace_info.snapshots {
                 self.streams.extend(stream::merge_snapshots(&source, &aux_records)?);
             } else {
                 let mut stream =

@@ -153,8 +153,8 @@ impl Kernel {
         let patches = self.patches.get(&(start / PAGE_SIZE)).into_iter().flatten().take(count);
         for patch in patches.filter(|it| it.time >= since) {
             for (at, &new) in (0..).zip(&patch.bytes) {
-                let place = patch.address.wrapping_add(at).wrapping_sub(start) as usize;
-                bytes.get_mut(place).into_iter().for_each(|byte| *byte = new);
+                let index = patch.address.wrapping_add(at).wrapping_sub(start) as usize;
+                bytes.get_mut(index).into_iter().for_each(|byte| *byte = new);
             }
         }
     }

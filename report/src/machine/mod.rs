@@ -44,9 +44,9 @@ pub struct CodeRange {
 pub struct Machine {
     pub finder: DsoFinder,
     pub dsos: Vec<Dso>,
-    pub tasks: Threads,
+    pub threads: Threads,
     /// The format version, if the input is a ptvmm recording.
-    pub format: Option<u32>,
+    pub format_version: Option<u32>,
     /// By path and file ID: the DSO's index, and when it was last mapped.
     files: HashMap<Vec<u8>, HashMap<FileId, (u32, u64)>>,
     processes: HashMap<u32, Maps>,
@@ -81,7 +81,7 @@ impl Machine {
             Record::BuildId { path: name, id } => _ = self.finder.build_ids.insert(path(name), id),
             Record::KernelRelease(release) => self.finder.kernel_release = sanitize_name(release),
             Record::Fork { parent } => {
-                self.tasks.add(origin, Change::Fork(parent.map(|it| it.1)));
+                self.threads.add(origin, Change::Fork(parent.map(|it| it.1)));
                 match parent {
                     Some((parent, _)) if parent != pid => {
                         let copy = Mapping::of_everything(Backing::Parent(parent), time);
@@ -92,14 +92,14 @@ impl Machine {
                 }
             }
             // Format 1 tells of an exec only by the new name.
-            Record::Comm { name, is_exec } if is_exec || self.format == Some(1) => {
-                self.tasks.add(origin, Change::Exec(sanitize_name(name)));
+            Record::Comm { name, is_exec } if is_exec || self.format_version == Some(1) => {
+                self.threads.add(origin, Change::Exec(sanitize_name(name)));
                 self.unmap_all(pid, time);
             }
             Record::Comm { name, .. } => {
-                self.tasks.add(origin, Change::Rename(sanitize_name(name)))
+                self.threads.add(origin, Change::Rename(sanitize_name(name)))
             }
-            Record::Switch => self.tasks.add_switch(origin),
+            Record::Switch => self.threads.add_switch(origin),
             Record::TextPoke { address, bytes } => self.kernel.add_patch(time, address, bytes),
             Record::KernelSymbol { address, len, name, is_out_of_line } => {
                 let name = sanitize_name(name);
@@ -121,7 +121,7 @@ impl Machine {
 
     /// perf keeps the old mappings, by which it decodes a trace without time from before an exec.
     fn unmap_all(&mut self, pid: u32, time: u64) {
-        if self.format > Some(1) {
+        if self.format_version > Some(1) {
             self.processes
                 .entry(pid)
                 .or_default()
@@ -154,12 +154,12 @@ impl Machine {
                 dso.was_replaced = matches!(id, FileId::Inode([_, (1..), _]))
                     && Some(mapped) < newest
                     && mapped > 0
-                    && self.format.is_none();
+                    && self.format_version.is_none();
             }
         }
         self.processes.values_mut().for_each(Maps::complete);
         self.kernel.complete(&self.finder, &mut self.dsos);
-        self.tasks.complete();
+        self.threads.complete();
     }
 
     /// A value that is equal at two times only if the process has the same code at both. Narrows

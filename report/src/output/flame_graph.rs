@@ -32,7 +32,7 @@ pub struct FlameGraph {
     roots: HashMap<String, u32>,
     callees: HashMap<(u32, u32), u32>,
     /// The instructions that were counted for a caller, because of those limits.
-    pub truncated_instructions: u64,
+    truncated_instructions: u64,
 }
 
 impl FlameGraph {
@@ -60,6 +60,16 @@ impl FlameGraph {
         if is_truncated || node & TRUNCATED != 0 {
             self.truncated_instructions += u64::from(instructions);
         }
+    }
+
+    /// A warning for the user, if any stacks were truncated.
+    pub fn warning(&self) -> Option<String> {
+        let count = self.truncated_instructions;
+        (count > 0).then(|| {
+            format!(
+                "{count} instructions are drawn as their callers', in stacks too deep or too many"
+            )
+        })
     }
 
     /// Renders the graph as SVG.

@@ -61,7 +61,7 @@ impl MappedFile {
             .text(&[self.path.as_os_str().as_bytes(), PATH_PADDING].concat())
     }
 
-    /// How many bytes such a record takes.
+    /// The size of an MMAP2 record for a path of this length.
     pub fn record_size(path_len: usize) -> usize {
         NAME_OFFSET + (path_len + PATH_PADDING.len() + 1).next_multiple_of(8) + SAMPLE_ID_SIZE
     }

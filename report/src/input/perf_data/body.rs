@@ -73,7 +73,7 @@ impl Parser {
             }
             PERF_RECORD_SWITCH_CPU_WIDE => {
                 (origin.pid, origin.tid) = (u32_at(0)?, u32_at(1)?);
-                self.format.has_cpu_wide_switches = true;
+                self.trace_info.has_cpu_wide_switches = true;
                 Record::Switch
             }
             PERF_RECORD_TEXT_POKE => {
@@ -143,7 +143,7 @@ impl Parser {
             self.attrs.iter().find(|attr| attr.kind == field(0)).map_or(0, |attr| attr.config);
         let mtc_frequency =
             (config & field(11)).checked_shr(field(11).trailing_zeros()).unwrap_or(0) as u8;
-        self.format = TraceInfo {
+        self.trace_info = TraceInfo {
             has_trace: true,
             rates: Rates { tsc_ratio: (field(12) as u32, field(13) as u32), mtc_frequency },
             conversion: (field(4) != 0).then(|| TscConversion {
@@ -152,7 +152,7 @@ impl Parser {
                 zero: field(3),
             }),
             snapshots: field(8) != 0,
-            ..self.format
+            ..self.trace_info
         };
         Some(())
     }

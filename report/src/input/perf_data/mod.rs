@@ -62,7 +62,7 @@ pub struct Parser {
     pub decompressed: Option<File>,
     attrs: Vec<Attr>,
     by_id: HashMap<u64, usize>,
-    pub format: TraceInfo,
+    pub trace_info: TraceInfo,
     /// Why not all of the file could be read.
     pub problem: Option<&'static str>,
 }
@@ -71,7 +71,7 @@ impl Parser {
     /// The file must begin with the format's magic.
     pub fn new(file: File) -> Result<Self, &'static str> {
         let len = file.metadata().map_or(0, |it| it.len());
-        let (attrs, by_id, format) = Default::default();
+        let (attrs, by_id, trace_info) = Default::default();
         let mut parser = Self {
             input: BufReader::new(file),
             position: 0,
@@ -81,7 +81,7 @@ impl Parser {
             decompressed: None,
             attrs,
             by_id,
-            format,
+            trace_info,
             problem: None,
         };
         parser.read_header().ok_or("has a header that is cut short or damaged")?;

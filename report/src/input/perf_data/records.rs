@@ -35,8 +35,8 @@ impl BuildId {
     /// The first `len` of `bytes`.
     pub fn new(bytes: &[u8], len: u8) -> Self {
         let mut id = Self { bytes: Default::default(), len: 0 };
-        for (own, byte) in id.bytes.iter_mut().zip(bytes).take(len.into()) {
-            (*own, id.len) = (*byte, id.len + 1);
+        for (slot, byte) in id.bytes.iter_mut().zip(bytes).take(len.into()) {
+            (*slot, id.len) = (*byte, id.len + 1);
         }
         id
     }
