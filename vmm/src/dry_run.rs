@@ -1,4 +1,4 @@
-//! For fuzzers: what ptvmm does with untrusted bytes, short of acting on them.
+//! Entry points for fuzzers, which parse untrusted input without acting on it.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;

@@ -8,7 +8,7 @@ pub enum Error {
     /// Options that cannot go together.
     #[error("{0}")]
     Usage(&'static str),
-    /// An output that would spoil an input or another output.
+    /// An output that would overwrite an input or another output.
     #[error("{0}; give each output a place of its own")]
     SameFile(String),
     #[error("{0:?} is not a Linux kernel, so it cannot run a command")]
@@ -17,7 +17,7 @@ pub enum Error {
     Images(#[from] images::Error),
     #[error(transparent)]
     Virtio(#[from] virtio::Error),
-    /// That of a module with a type of its own, which this one must not depend on.
+    /// The error of a higher module, whose type this one must not depend on.
     #[error(transparent)]
     Module(Box<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
@@ -36,6 +36,8 @@ pub enum Error {
     Report(#[from] report::Error),
     #[error(transparent)]
     Symbol(#[from] introspect::SymbolError),
+    #[error(transparent)]
+    Suite(#[from] suite_runner::Error),
     #[error("cannot sample {0}")]
     Sampler(String, #[source] perf_host::Error),
     #[error("KVM refused to {action}")]
@@ -46,16 +48,21 @@ pub enum Error {
     Host { action: &'static str, source: io::Error },
     #[error("cannot {action} {path:?}")]
     File { action: &'static str, path: PathBuf, source: io::Error },
-    /// A request that does not fit what the machine is doing.
+    /// A request that conflicts with the VM's state.
     #[error("{0}")]
     Conflict(&'static str),
     #[error("cannot confine ptvmm, which --sandbox off would not try")]
     Sandbox(#[source] io::Error),
     #[error("passt, which --net user needs, has failed: {0}")]
     Passt(String),
-    /// Another ptvmm has said so.
-    #[error("{0}")]
-    Guest(String),
+    #[error(transparent)]
+    BadPerf(#[from] util::programs::BadPerf),
+    /// The guest's init gave up, for this reason.
+    #[error("the guest could not start the command: {}", util::text::printable(.0.as_bytes()))]
+    Init(String),
+    /// Something other than the init wrote to its port.
+    #[error("the guest sent a message that makes no sense")]
+    Protocol,
     #[error("the {0} thread failed; this is a bug in ptvmm")]
     Panic(&'static str),
 }
@@ -66,7 +73,7 @@ impl Error {
         move |source| Self::Host { action, source }
     }
 
-    /// Likewise, with a file.
+    /// For `map_err`: the host refused to do `action` to `path`.
     pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
         let path = path.into();
         move |source| Self::File { action, path, source }
@@ -79,7 +86,7 @@ impl Error {
     }
 }
 
-/// Why something of the host's cannot be used.
+/// Why a feature of the host cannot be used, and how to fix that.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}; {cure}")]
 pub struct Unavailable {

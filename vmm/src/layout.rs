@@ -21,14 +21,14 @@ pub const FIRMWARE: Range<u64> = 0xA_0000..MIB;
 pub const FIRMWARE_TRACE: u64 = 0xA_0000;
 /// Begins with the RSDP, where a search of the firmware's area finds it.
 pub const ACPI_TABLES: GuestAddress = GuestAddress(0xE_0000);
-/// KvmBlockers the BARs of PCI devices. The APICs follow it, and then the rest of RAM.
+/// Holds the BARs of PCI devices. The APICs follow it, and then the rest of RAM.
 pub const PCI_WINDOW: Range<u64> = 3 * GIB..apic::IoApic::ADDRESS;
 const HIGH_RAM: u64 = 4 * GIB;
 
 /// The most RAM that physical addresses reach.
 pub const MAX_MEMORY: u64 = (1 << x86::PHYSICAL_ADDRESS_BITS) - (HIGH_RAM - PCI_WINDOW.start);
 
-/// Where `size` bytes of RAM lie.
+/// The regions of `size` bytes of RAM, below and above the PCI window.
 pub fn ram(size: u64) -> Vec<(GuestAddress, usize)> {
     let low = size.min(PCI_WINDOW.start);
     [(0, low), (HIGH_RAM, size - low)]

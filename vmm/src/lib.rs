@@ -18,24 +18,22 @@ mod sandbox;
 mod session;
 mod shutdown;
 mod stats;
-mod status;
-mod text;
 mod trace;
 mod vm;
-mod wait;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-#[doc(hidden)]
 pub use boot::kernel_command_line;
 use cli::Cli;
 use error::Error;
+#[doc(hidden)]
+use util::{status, text};
 
-/// Does what the process's arguments say, and gives its exit status.
+/// Runs the `ptvmm` command, and returns its exit status.
 pub fn main() -> ExitCode {
-    // A write beyond `ulimit -f` then fails as one to a full disk does, and need not end the guest.
+    // With SIGXFSZ caught, a write beyond `ulimit -f` fails with EFBIG instead of killing ptvmm.
     _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
     ExitCode::from(commands::execute(Cli::read().command).unwrap_or_else(|error| {
         text::report(&error.with_causes());

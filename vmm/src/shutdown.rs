@@ -7,8 +7,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
+use util::status;
+
 use crate::error::Error;
-use crate::status;
 
 /// What ended a run.
 #[derive(Debug)]
@@ -26,7 +27,7 @@ pub enum Outcome {
         /// Whether the host has all that the guest wrote.
         is_synced: bool,
     },
-    /// The guest has not obeyed its power button in time.
+    /// The guest did not power off within `--shutdown-timeout`.
     ForcedOff,
     Failed(Error),
 }
@@ -111,14 +112,14 @@ pub enum Cause {
     Timeout,
     Signal(c_int),
     /// Ctrl-A x.
-    Keys,
+    EscapeKey,
     /// `ptvmm ctl shutdown`.
     Request,
     /// The command's output cannot be written.
     Failure,
 }
 
-/// Asks from any thread for the guest to be stopped in good order. The first cause counts.
+/// Requests a graceful stop from any thread. The first cause counts.
 #[derive(Clone)]
 pub struct PowerdownRequest {
     shutdown: ShutdownRequest,
@@ -140,7 +141,7 @@ impl PowerdownRequest {
         _ = self.requests.send(cause);
     }
 
-    /// Shuts down a guest that cannot be asked anything. The caller reports why.
+    /// Shuts down at once, for a guest that cannot be reached. The caller reports why.
     pub fn force(&self) {
         self.shutdown.request(Outcome::Exit(status::FAILURE));
     }

@@ -11,7 +11,7 @@ use serde_json::json;
 const MAX_HEAD: usize = 8 << 10;
 const MAX_BODY: usize = 64 << 10;
 pub const MAX_HEADERS: usize = 64;
-/// For the whole of a request, and again for the whole of the answer.
+/// The limit for reading a request, and again for writing the response.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 pub const JSON: &str = "application/json";
@@ -23,23 +23,23 @@ pub struct Request {
 }
 
 #[derive(Debug)]
-pub struct Refusal {
+pub struct HttpError {
     status: u16,
-    why: String,
-    /// The client may ask again, with a socket through which it makes the files itself.
+    message: String,
+    /// The client may retry, passing a socket through which it creates the files itself.
     pub client_may_write: bool,
 }
 
-impl Refusal {
-    pub fn new(status: u16, why: impl Into<String>) -> Self {
-        Self { status, why: why.into(), client_may_write: false }
+impl HttpError {
+    pub fn new(status: u16, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), client_may_write: false }
     }
 }
 
 pub struct Connection {
-    /// It may be a TCP socket, which takes the same calls.
+    /// A TCP socket is kept here too, since it takes the same system calls.
     pub socket: UnixStream,
-    /// What came with the request.
+    /// A descriptor that the client passed with SCM_RIGHTS.
     pub descriptor: Option<OwnedFd>,
     deadline: Instant,
 }
@@ -49,9 +49,9 @@ impl Connection {
         Self { socket: socket.into(), descriptor: None, deadline: Instant::now() + TIME_LIMIT }
     }
 
-    pub fn read_request(&mut self) -> Result<Request, Refusal> {
+    pub fn read_request(&mut self) -> Result<Request, HttpError> {
         let (mut bytes, large_head) = (Vec::new(), || {
-            Refusal::new(431, "the head of a request has at most 8 KiB and 64 lines")
+            HttpError::new(431, "the head of a request has at most 8 KiB and 64 lines")
         });
         loop {
             self.read_more(&mut bytes)?;
@@ -62,7 +62,7 @@ impl Connection {
                 Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => continue,
                 Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(large_head()),
                 Err(error) => {
-                    return Err(Refusal::new(400, format!("this is not HTTP/1: {error}")));
+                    return Err(HttpError::new(400, format!("this is not HTTP/1: {error}")));
                 }
             };
             let (method, target) =
@@ -88,19 +88,19 @@ impl Connection {
         if left.is_zero() { Err(ErrorKind::WouldBlock.into()) } else { Ok(Some(left)) }
     }
 
-    fn read_more(&mut self, bytes: &mut Vec<u8>) -> Result<(), Refusal> {
-        let mut piece = [0; 4096];
+    fn read_more(&mut self, bytes: &mut Vec<u8>) -> Result<(), HttpError> {
+        let mut chunk = [0; 4096];
         let timed = self.time_left().and_then(|left| self.socket.set_read_timeout(left));
-        match timed.and_then(|()| recording::receive_with_descriptor(&self.socket, &mut piece)) {
+        match timed.and_then(|()| recording::receive_with_descriptor(&self.socket, &mut chunk)) {
             Ok((count @ 1.., descriptor)) => {
-                bytes.extend(&piece[..count]);
+                bytes.extend(&chunk[..count]);
                 self.descriptor = self.descriptor.take().or(descriptor);
             }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                return Err(Refusal::new(408, "a request must arrive whole within 2 seconds"));
+                return Err(HttpError::new(408, "a request must arrive whole within 2 seconds"));
             }
-            _ => return Err(Refusal::new(400, "the request broke off")),
+            _ => return Err(HttpError::new(400, "the request broke off")),
         }
         Ok(())
     }
@@ -136,25 +136,26 @@ impl Connection {
         _ = self.socket.shutdown(Shutdown::Write);
     }
 
-    pub fn refuse(&mut self, refusal: &Refusal) {
-        let mut body = json!({ "error": refusal.why });
-        if refusal.client_may_write {
+    pub fn respond_error(&mut self, rejection: &HttpError) {
+        let mut body = json!({ "error": rejection.message });
+        if rejection.client_may_write {
             body["client_may_write"] = true.into();
         }
-        self.respond(refusal.status, JSON, &format!("{body}\n"));
+        self.respond(rejection.status, JSON, &format!("{body}\n"));
     }
 
-    /// To close on unread bytes would reset the connection, and the client might never see its answer.
+    /// Reads until the client closes. Closing with unread bytes would reset the connection, and the
+    /// client could lose the response.
     pub fn linger(mut self) {
         while self.read_more(&mut Vec::new()).is_ok() {}
     }
 }
 
-fn body_length(headers: &[httparse::Header<'_>]) -> Result<usize, Refusal> {
+fn body_length(headers: &[httparse::Header<'_>]) -> Result<usize, HttpError> {
     let named =
         |name: &'static str| headers.iter().filter(move |it| it.name.eq_ignore_ascii_case(name));
     if named("transfer-encoding").next().is_some() {
-        return Err(Refusal::new(411, "give a Content-Length instead of a Transfer-Encoding"));
+        return Err(HttpError::new(411, "give a Content-Length instead of a Transfer-Encoding"));
     }
     let lengths: Vec<_> = named("content-length")
         .map(|it| str::from_utf8(it.value).ok()?.trim().parse::<u128>().ok())
@@ -162,7 +163,7 @@ fn body_length(headers: &[httparse::Header<'_>]) -> Result<usize, Refusal> {
     match lengths[..] {
         [] => Ok(0),
         [Some(length)] if length <= MAX_BODY as u128 => Ok(length as usize),
-        [Some(_)] => Err(Refusal::new(413, "the body of a request has at most 64 KiB")),
-        _ => Err(Refusal::new(400, "give one Content-Length, as a number")),
+        [Some(_)] => Err(HttpError::new(413, "the body of a request has at most 64 KiB")),
+        _ => Err(HttpError::new(400, "give one Content-Length, as a number")),
     }
 }

@@ -1,4 +1,4 @@
-//! The figures of a run, in Prometheus's text format. No label comes from the guest or the user.
+//! A run's metrics, in Prometheus's text format. No label comes from the guest or the user.
 
 use std::fmt::Write;
 
@@ -36,11 +36,11 @@ pub fn render(state: &ApiState) -> String {
     let label = |key: &str, value: &str| format!("{key}=\"{value}\"");
     let by_accel = |kvm, soft| [(label("accel", "kvm"), kvm), (label("accel", "soft"), soft)];
     let by_cause = |figure: fn(&Loss) -> f64| {
-        stats.accounts.loss.iter().map(move |(cause, it)| (label("cause", cause), figure(it)))
+        stats.losses.loss.iter().map(move |(cause, it)| (label("cause", cause), figure(it)))
     };
     let by_sink = |figure: fn(&Sink) -> f64| {
         stats
-            .accounts
+            .losses
             .sinks
             .iter()
             .map(move |it| (format!("vcpu=\"{}\",sink=\"{}\"", it.vcpu, it.sink), figure(it)))

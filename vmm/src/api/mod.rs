@@ -1,6 +1,6 @@
 //! The API: HTTP and JSON on a Unix socket. `openapi.json` describes it.
 //!
-//! A request may wait for vCPUs and for disks, so each has a thread rather than a turn in the event loop.
+//! A request may block on vCPUs or disks, so each gets a thread and none runs in the event loop.
 
 pub mod http;
 mod metrics;
@@ -23,52 +23,51 @@ use std::{fs, thread};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use self::http::{Connection, Refusal};
-use self::routes::Audience;
+use self::http::{Connection, HttpError};
+use self::routes::Scope;
 pub use self::routes::check_request;
 pub use self::state::ApiState;
 pub use self::trace_dirs::TraceDirs;
 use crate::config::ServiceConfig;
 use crate::error::Error;
 
-/// For each listener.
+/// The limit for each listener.
 const MAX_CONNECTIONS: usize = 64;
 
-/// The socket's file goes when this does.
+/// The API socket and the metrics port. Dropping this removes the socket's file.
 pub struct Listeners {
-    waiting: Vec<(OwnedFd, Audience)>,
+    pending: Vec<(OwnedFd, Scope)>,
     path: Option<PathBuf>,
     trace_dirs: Arc<TraceDirs>,
 }
 
 impl Listeners {
-    /// Clients can connect from now on, and get their answers once the guest has started.
+    /// Binds and listens. Requests wait in the backlog until [`serve`](Self::serve) is called.
     pub fn bind(config: &ServiceConfig) -> Result<Self, Error> {
         let trace_dirs = TraceDirs::new(config)?.into();
-        let mut listeners = Self { waiting: Vec::new(), path: None, trace_dirs };
+        let mut listeners = Self { pending: Vec::new(), path: None, trace_dirs };
         if let Some(path) = &config.api_socket {
-            listeners.waiting.push((
-                bind_private(path).map_err(Error::file("listen on", path))?,
-                Audience::Owner,
-            ));
+            listeners
+                .pending
+                .push((bind_private(path).map_err(Error::file("listen on", path))?, Scope::Full));
             listeners.path = Some(path.clone());
         }
         if let Some(address) = config.metrics_listen {
             let listener = TcpListener::bind(address)
                 .map_err(Error::host("listen on the address of --metrics-listen"))?;
-            listeners.waiting.push((listener.into(), Audience::Monitoring));
+            listeners.pending.push((listener.into(), Scope::MetricsOnly));
         }
         Ok(listeners)
     }
 
     pub fn serve(&mut self, state: ApiState) -> Result<(), Error> {
         let state = Arc::new(state);
-        self.waiting.drain(..).try_for_each(|(listener, audience)| {
-            let (own, trace_dirs) = (state.clone(), self.trace_dirs.clone());
+        self.pending.drain(..).try_for_each(|(listener, scope)| {
+            let (thread_state, trace_dirs) = (state.clone(), self.trace_dirs.clone());
             state
                 .vm
                 .shutdown_request()
-                .spawn("api", move || accept(&listener, audience, &own, &trace_dirs))
+                .spawn("api", move || accept(&listener, scope, &thread_state, &trace_dirs))
         })
     }
 }
@@ -87,7 +86,7 @@ fn bind_private(path: &Path) -> io::Result<OwnedFd> {
             return Err(io::Error::other("a file is in the way; choose another name"));
         }
         match UnixStream::connect(path) {
-            // A killed run has left it.
+            // A stale socket, left by a run that was killed.
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)?,
             _ => {
                 return Err(io::Error::other(
@@ -98,7 +97,7 @@ fn bind_private(path: &Path) -> io::Result<OwnedFd> {
     }
     let socket =
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    // The file is born with this mode, so nobody else ever gets in.
+    // `bind` creates the file with this mode, so no other user can ever connect.
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     net::bind(&socket, &address)?;
     net::listen(&socket, 2 * MAX_CONNECTIONS as i32)?;
@@ -107,32 +106,35 @@ fn bind_private(path: &Path) -> io::Result<OwnedFd> {
 
 fn accept(
     listener: impl AsFd,
-    audience: Audience,
+    scope: Scope,
     state: &Arc<ApiState>,
     trace_dirs: &Arc<TraceDirs>,
 ) -> Result<(), Error> {
-    let (tickets, mut refused) = (Arc::new(()), VecDeque::new());
+    let (connections, mut rejected) = (Arc::new(()), VecDeque::new());
     loop {
         let Ok(socket) = net::accept_with(&listener, SocketFlags::CLOEXEC) else {
-            // We are out of descriptors, as a rule.
+            // Usually EMFILE: wait for a descriptor to be closed.
             thread::sleep(Duration::from_millis(50));
             continue;
         };
-        let (mut connection, ticket, state) =
-            (Connection::new(socket), tickets.clone(), state.clone());
-        if Arc::strong_count(&tickets) > MAX_CONNECTIONS + 1 {
-            connection
-                .refuse(&Refusal::new(503, "ptvmm is busy with too many requests; try again"));
-            // A client that has yet to send its request would get an error, and not read the answer.
-            refused.truncate(MAX_CONNECTIONS);
-            refused.push_front(connection);
+        let (mut connection, counted, state) =
+            (Connection::new(socket), connections.clone(), state.clone());
+        if Arc::strong_count(&connections) > MAX_CONNECTIONS + 1 {
+            connection.respond_error(&HttpError::new(
+                503,
+                "ptvmm is busy with too many requests; try again",
+            ));
+            // Keep it open for a while, or a client that is still sending would get EPIPE and not
+            // the 503.
+            rejected.truncate(MAX_CONNECTIONS);
+            rejected.push_front(connection);
             continue;
         }
-        refused.retain(Connection::has_time_left);
+        rejected.retain(Connection::has_time_left);
         let trace_dirs = trace_dirs.clone();
         _ = thread::Builder::new().name("request".into()).spawn(move || {
-            routes::answer(connection, audience, &state, &trace_dirs);
-            drop(ticket);
+            routes::handle_connection(connection, scope, &state, &trace_dirs);
+            drop(counted);
         });
     }
 }

@@ -1,4 +1,4 @@
-//! What each request does.
+//! The API's routes and their handlers.
 
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use recording::ClientDestination;
 use serde_json::{Value, json};
 
-use self::Handler::{Does, Starts};
+use self::Handler::{Action, StartTrace};
 use super::ApiState;
-use super::http::{Connection, JSON, Refusal, Request};
+use super::http::{Connection, HttpError, JSON, Request};
 use super::{TraceDirs, metrics, trace_requests};
 use crate::error::Error;
 use crate::shutdown::Cause;
@@ -16,125 +16,124 @@ use crate::trace::{ActiveTrace, TraceKind, TraceRequest};
 
 const OPENAPI: &str = include_str!("../../openapi.json");
 
-/// Who can reach a listener.
+/// Which routes a listener serves.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Audience {
-    Owner,
-    Monitoring,
+pub enum Scope {
+    Full,
+    MetricsOnly,
 }
 
-enum Answer {
+enum Response {
     Json(Value),
     Text(&'static str, String),
-    /// Another thread has the socket now.
+    /// A trace session has taken over the socket.
     Streamed,
 }
 
 #[derive(Clone, Copy)]
 enum Handler {
-    Does(fn(&ApiState) -> Result<Answer, Refusal>),
-    /// Makes a request of the body, for that to be started.
-    Starts(fn(&[u8], &Connection) -> Result<TraceRequest, Refusal>),
+    Action(fn(&ApiState) -> Result<Response, HttpError>),
+    /// Parses the body into a trace request, which is then started.
+    StartTrace(fn(&[u8], &Connection) -> Result<TraceRequest, HttpError>),
 }
 
 #[rustfmt::skip]
 const ROUTES: [(&str, &str, Handler); 15] = [
-    ("GET", "/status", Does(status)),
-    ("GET", "/stats", Does(|state| Ok(Answer::Json(json!(state.vm.stats()))))),
-    ("GET", "/metrics", Does(|state| Ok(Answer::Text(metrics::CONTENT_TYPE, metrics::render(state))))),
-    ("GET", "/openapi.json", Does(|_| Ok(Answer::Text(JSON, OPENAPI.into())))),
-    ("POST", "/pause", Does(pause)),
-    ("POST", "/resume", Does(resume)),
-    ("POST", "/shutdown", Does(shut_down)),
-    ("POST", "/dump", Does(|state| Ok(Answer::Json(describe(&*state.vm.traces().dump()?))))),
-    ("POST", "/record/start", Starts(trace_requests::recording)),
-    ("POST", "/record/stream", Starts(trace_requests::stream)),
-    ("POST", "/record/stop", Does(|state| stop(state, TraceKind::Record))),
-    ("POST", "/sample/start", Starts(trace_requests::samplers)),
-    ("POST", "/sample/stop", Does(|state| stop(state, TraceKind::Sample))),
-    ("POST", "/flight-recorder/start", Starts(trace_requests::flight_recorder)),
-    ("POST", "/flight-recorder/stop", Does(|state| stop(state, TraceKind::FlightRecorder))),
+    ("GET", "/status", Action(status)),
+    ("GET", "/stats", Action(|state| Ok(Response::Json(json!(state.vm.stats()))))),
+    ("GET", "/metrics", Action(|state| Ok(Response::Text(metrics::CONTENT_TYPE, metrics::render(state))))),
+    ("GET", "/openapi.json", Action(|_| Ok(Response::Text(JSON, OPENAPI.into())))),
+    ("POST", "/pause", Action(pause)),
+    ("POST", "/resume", Action(resume)),
+    ("POST", "/shutdown", Action(shut_down)),
+    ("POST", "/dump", Action(|state| Ok(Response::Json(describe(&*state.vm.traces().dump()?))))),
+    ("POST", "/record/start", StartTrace(trace_requests::recording)),
+    ("POST", "/record/stream", StartTrace(trace_requests::stream)),
+    ("POST", "/record/stop", Action(|state| stop(state, TraceKind::Record))),
+    ("POST", "/sample/start", StartTrace(trace_requests::samplers)),
+    ("POST", "/sample/stop", Action(|state| stop(state, TraceKind::Sample))),
+    ("POST", "/flight-recorder/start", StartTrace(trace_requests::flight_recorder)),
+    ("POST", "/flight-recorder/stop", Action(|state| stop(state, TraceKind::FlightRecorder))),
 ];
 
-pub fn answer(
+pub fn handle_connection(
     mut connection: Connection,
-    audience: Audience,
+    scope: Scope,
     state: &ApiState,
     trace_dirs: &TraceDirs,
 ) {
-    let answer = connection.read_request().and_then(|request| match handler(&request, audience)? {
-        Does(work) => work(state),
-        Starts(read) => start(
+    let response = connection.read_request().and_then(|request| match handler(&request, scope)? {
+        Action(action) => action(state),
+        StartTrace(read) => start(
             read(&request.body, &connection)?,
             connection.descriptor.take(),
             state,
             trace_dirs,
         ),
     });
-    match answer {
-        Ok(Answer::Streamed) => return,
-        Ok(Answer::Json(value)) => connection.respond(200, JSON, &format!("{value:#}\n")),
-        Ok(Answer::Text(content_type, text)) => connection.respond(200, content_type, &text),
-        Err(refusal) => connection.refuse(&refusal),
+    match response {
+        Ok(Response::Streamed) => return,
+        Ok(Response::Json(value)) => connection.respond(200, JSON, &format!("{value:#}\n")),
+        Ok(Response::Text(content_type, text)) => connection.respond(200, content_type, &text),
+        Err(rejection) => connection.respond_error(&rejection),
     }
     connection.linger();
 }
 
-/// Reads a request as far as that needs no machine.
-pub fn check_request(socket: OwnedFd) -> Result<(), Refusal> {
+/// Reads and validates a request without acting on it.
+pub fn check_request(socket: OwnedFd) -> Result<(), HttpError> {
     let mut connection = Connection::new(socket);
     let request = connection.read_request()?;
-    match handler(&request, Audience::Owner)? {
-        Does(_) => Ok(()),
-        Starts(read) => read(&request.body, &connection).map(drop),
+    match handler(&request, Scope::Full)? {
+        Action(_) => Ok(()),
+        StartTrace(read) => read(&request.body, &connection).map(drop),
     }
 }
 
-fn handler(request: &Request, audience: Audience) -> Result<Handler, Refusal> {
-    let offered =
-        || ROUTES.iter().filter(|route| audience == Audience::Owner || route.1 == "/metrics");
-    match offered().find(|route| route.1 == request.path) {
+fn handler(request: &Request, scope: Scope) -> Result<Handler, HttpError> {
+    let routes = || ROUTES.iter().filter(|route| scope == Scope::Full || route.1 == "/metrics");
+    match routes().find(|route| route.1 == request.path) {
         Some(&(method, _, handler)) if method == request.method => Ok(handler),
-        Some((method, path, _)) => Err(Refusal::new(405, format!("{path} takes {method}"))),
+        Some((method, path, _)) => Err(HttpError::new(405, format!("{path} takes {method}"))),
         None => {
-            let paths: Vec<_> = offered().map(|route| route.1).collect();
-            Err(Refusal::new(404, format!("the paths are {}", paths.join(", "))))
+            let paths: Vec<_> = routes().map(|route| route.1).collect();
+            Err(HttpError::new(404, format!("the paths are {}", paths.join(", "))))
         }
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         Self::new(if matches!(error, Error::Conflict(_)) { 409 } else { 422 }, error.with_causes())
     }
 }
 
-/// With a `client`'s socket, that makes the files.
+/// Starts a trace. If a `client` socket was passed, the client creates the files.
 fn start(
     request: TraceRequest,
     client: Option<OwnedFd>,
     state: &ApiState,
     trace_dirs: &TraceDirs,
-) -> Result<Answer, Refusal> {
+) -> Result<Response, HttpError> {
     let (traces, file) = (state.vm.traces(), request.file());
     let Some(file) = file else {
-        return Ok(traces.start(request, None).map(|()| Answer::Streamed)?);
+        return Ok(traces.start(request, None).map(|()| Response::Streamed)?);
     };
     if let Some(socket) = client.filter(|_| trace_dirs.lets_clients_write) {
         let client =
             ClientDestination::new(socket).map_err(Error::host("use the client's socket"))?;
         traces.start(request, Some(client))?;
     } else if let Err(error) = trace_dirs.check(&file).and_then(|()| traces.start(request, None)) {
-        let client_may_write = trace_dirs.lets_clients_write && is_not_ours_to_write(&error);
-        let mut refusal = Refusal::from(error);
-        refusal.client_may_write = client_may_write;
-        return Err(refusal);
+        let client_may_write = trace_dirs.lets_clients_write && client_might_write(&error);
+        let mut rejection = HttpError::from(error);
+        rejection.client_may_write = client_may_write;
+        return Err(rejection);
     }
     status(state)
 }
 
-/// The client may have other rights than ours, and other mounts.
-fn is_not_ours_to_write(error: &Error) -> bool {
+/// Whether a client could succeed where ptvmm failed, with other permissions or other mounts.
+fn client_might_write(error: &Error) -> bool {
     use ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem};
     let (Error::File { source, .. } | Error::Recording(recording::Error::File { source, .. })) =
         error
@@ -148,7 +147,7 @@ fn describe(trace: &ActiveTrace) -> Value {
     json!({ "kind": trace.kind, "file": trace.file_name(), "samplers": trace.session.sampler_stats() })
 }
 
-fn status(state: &ApiState) -> Result<Answer, Refusal> {
+fn status(state: &ApiState) -> Result<Response, HttpError> {
     let (vm, switch) = (&state.vm, state.vm.accel_switch());
     let mut held_by = switch.blockers().names();
     if !vm.uses_kvm() {
@@ -161,7 +160,7 @@ fn status(state: &ApiState) -> Result<Answer, Refusal> {
         (_, true) => "paused",
         _ => "running",
     };
-    Ok(Answer::Json(json!({
+    Ok(Response::Json(json!({
         "state": run_state,
         "accel": if switch.on_kvm() { "kvm" } else { "soft" },
         "held_by": held_by,
@@ -175,7 +174,7 @@ fn status(state: &ApiState) -> Result<Answer, Refusal> {
     })))
 }
 
-fn pause(state: &ApiState) -> Result<Answer, Refusal> {
+fn pause(state: &ApiState) -> Result<Response, HttpError> {
     if state.is_shutting_down() {
         return Err(Error::Conflict("the guest is shutting down").into());
     }
@@ -184,20 +183,20 @@ fn pause(state: &ApiState) -> Result<Answer, Refusal> {
     status(state)
 }
 
-fn resume(state: &ApiState) -> Result<Answer, Refusal> {
+fn resume(state: &ApiState) -> Result<Response, HttpError> {
     state.vm.resume();
     tracing::info!("resumed");
     status(state)
 }
 
-fn shut_down(state: &ApiState) -> Result<Answer, Refusal> {
+fn shut_down(state: &ApiState) -> Result<Response, HttpError> {
     state.powerdown.request(Cause::Request);
     status(state)
 }
 
-fn stop(state: &ApiState, kind: TraceKind) -> Result<Answer, Refusal> {
+fn stop(state: &ApiState, kind: TraceKind) -> Result<Response, HttpError> {
     let stopped = state.vm.traces().stop(kind)?;
-    Ok(Answer::Json(
+    Ok(Response::Json(
         json!({ "stopped": stopped.iter().map(|it| describe(it)).collect::<Vec<_>>() }),
     ))
 }

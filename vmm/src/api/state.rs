@@ -9,7 +9,7 @@ pub struct ApiState {
     pub vm: VmHandle,
     pub powerdown: PowerdownRequest,
     pub started: Instant,
-    /// The layers of the sandbox.
+    /// The sandbox's mechanisms that are in force, such as seccomp.
     pub sandbox: Vec<&'static str>,
 }
 

@@ -1,4 +1,4 @@
-//! Where requests may have ptvmm write.
+//! The directories in which API requests may create traces.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ pub struct TraceDirs {
 }
 
 impl TraceDirs {
-    /// Those of `--trace-dir`, or else the working directory.
+    /// Each `--trace-dir`, or else the working directory.
     pub fn new(config: &ServiceConfig) -> Result<Self, Error> {
         let real = |path: &PathBuf| {
             path.read_dir()
@@ -25,13 +25,14 @@ impl TraceDirs {
             config.trace_dirs.iter().map(real).collect::<Result<_, _>>()?;
         let lets_clients_write = directories.is_empty() && config.api_socket.is_some();
         if lets_clients_write {
-            // A service starts in the root, below which is everything.
+            // A service starts in `/`, and allowing that would allow every path.
             directories.extend(std::env::current_dir().ok().filter(|it| it.parent().is_some()));
         }
         Ok(Self { directories, lets_clients_write })
     }
 
-    /// Landlock would refuse too, but some hosts lack it, and its error names no cure.
+    /// Fails for a path outside the directories. Landlock would too, but some hosts lack it, and
+    /// its error suggests no fix.
     pub fn check(&self, recording: &Path) -> Result<(), Error> {
         let failed = Error::file("create", recording);
         let parent = recording.parent().filter(|_| recording.file_name().is_some());
@@ -39,8 +40,8 @@ impl TraceDirs {
             Ok(parent) => parent,
             Err(error) => return Err(failed(error)),
         };
-        let places = [parent].into_iter().chain(recording.canonicalize());
-        if places.into_iter().all(|place| self.directories.iter().any(|it| place.starts_with(it))) {
+        let paths = [parent].into_iter().chain(recording.canonicalize());
+        if paths.into_iter().all(|place| self.directories.iter().any(|it| place.starts_with(it))) {
             return Ok(());
         }
         Err(failed(io::Error::new(

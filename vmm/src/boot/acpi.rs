@@ -22,7 +22,7 @@ const OEM: [u8; 6] = *b"PTVMM ";
 const MODEL: [u8; 8] = *b"PTVMM   ";
 const REVISION: u32 = 1;
 
-/// Writes the tables, and gives the address of the RSDP.
+/// Writes the tables, and returns the address of the RSDP.
 pub fn write_tables(
     memory: &GuestRam,
     cpus: u8,
@@ -57,7 +57,7 @@ fn fadt(dsdt: u64) -> impl Aml {
         .dsdt_64(dsdt)
         .flag(Flags::HwReducedAcpi)
         .flag(Flags::ResetRegSup)
-        // These two say that there is no such button among the fixed hardware.
+        // These two flags say that the buttons are not fixed-feature hardware.
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
     fadt.iapc_boot_arch = NO_VGA.into();

@@ -1,53 +1,55 @@
-//! What every kernel is told. `--cmdline` follows it, and so can overrule it.
+//! The kernel command line. `--cmdline` is appended, and so can override it.
 
 use x86::cpuid::Clock;
 
 const PARAMETERS: &[&str] = &[
     "console=ttyS0 earlyprintk=ttyS0 8250.nr_uarts=1",
-    // Reset at once after a panic, and in a way that tells it from a reboot.
+    // Reset at once after a panic, with a warm reset, which tells a panic from a reboot.
     "panic=-1 reboot=panic_warm",
 ];
 
 /// The self-tests of the ciphers take a tenth of the boot.
 const NO_SELF_TESTS: &str = "cryptomgr.notests";
 
-const FOR_A_COMMAND: &[&str] = &[
-    // The guest's defences against speculation act on predictors and buffers that a translator
-    // does not give it. They would only slow it, and fill its traces with thunks.
+const COMMAND_PARAMETERS: &[&str] = &[
+    // Speculation mitigations act on predictors and buffers that the software CPU does not expose.
+    // They would only slow the guest and fill its traces with thunks.
     "mitigations=off",
     NO_SELF_TESTS,
-    // Another defence. It clears each page of a trace twice more on its way to a share.
+    // This hardening would clear each page of a trace twice more on its way to a share.
     "init_on_alloc=0",
 ];
 
-/// What a guest runs. Any but a command may have users of its own, and keeps its defences.
+/// What a guest runs. Only a command gives up mitigations, since the others may have untrusted
+/// users.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Guest {
+pub enum GuestKind {
     Command,
     Initramfs,
     Disk { is_read_only: bool },
 }
 
-impl Guest {
-    /// Unless somebody wants its `whole_log`, the kernel prints only warnings and worse, which is
-    /// enough to explain a crash.
-    pub fn command_line(self, whole_log: bool) -> String {
+impl GuestKind {
+    /// Without `full_log` the kernel prints only warnings and worse, which is enough to explain a
+    /// crash.
+    pub fn command_line(self, full_log: bool) -> String {
         let own = match self {
-            Self::Command => FOR_A_COMMAND,
+            Self::Command => COMMAND_PARAMETERS,
             Self::Initramfs => &[NO_SELF_TESTS],
             Self::Disk { is_read_only: true } => &["root=/dev/vda ro"],
             Self::Disk { is_read_only: false } => &["root=/dev/vda rw"],
         };
-        let level: &[_] = if whole_log { &[] } else { &["loglevel=5"] };
+        let level: &[_] = if full_log { &[] } else { &["loglevel=5"] };
         [PARAMETERS, own, level].concat().join(" ")
     }
 }
 
-/// What comes first for a guest that is told that its processor is AMD's, with this `amd_clock`, or
-/// that is not told so although it runs on one.
+/// Parameters that work around AMD's quirks. `amd_clock` is present if CPUID tells the guest that
+/// its processor is AMD's, and `runs_on_amd` is set if KVM runs it on one.
 pub fn vendor_parameters(amd_clock: Option<Clock>, runs_on_amd: bool) -> String {
     match amd_clock {
-        // Linux reads the rate from CPUID only on Intel's, and has no timer here to measure it by.
+        // Linux reads the TSC's rate from CPUID only on Intel, and has no PIT or HPET here to
+        // calibrate it.
         Some(clock) => format!("tsc_early_khz={} ", clock.tsc_hz() / 1000),
         // AMD's SYSRET can leave a 32-bit program with no stack segment, which Linux prevents only
         // if it knows the vendor. Without the vDSO, system calls return by IRET.
@@ -57,6 +59,6 @@ pub fn vendor_parameters(amd_clock: Option<Clock>, runs_on_amd: bool) -> String 
 }
 
 /// The kernel command line of a guest that runs a command.
-pub fn kernel_command_line(whole_log: bool) -> String {
-    Guest::Command.command_line(whole_log)
+pub fn kernel_command_line(full_log: bool) -> String {
+    GuestKind::Command.command_line(full_log)
 }

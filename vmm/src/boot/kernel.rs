@@ -27,7 +27,7 @@ const MAX_RELOCATIONS: u64 = 64 * MIB;
 
 /// A kernel whose headers have been checked against its file.
 pub struct Kernel {
-    source: Source,
+    source: KernelFile,
     format: Format,
     entry: u64,
     end: u64,
@@ -42,7 +42,7 @@ enum Format {
 
 impl Kernel {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let source = Source::open(path)?;
+        let source = KernelFile::open(path)?;
         if source.has_magic(0, *b"\x7FELF") {
             Self::from_elf(source)
         } else if source.has_magic(SETUP_MAGIC_OFFSET, SETUP_MAGIC) {
@@ -72,7 +72,7 @@ impl Kernel {
         self.end
     }
 
-    /// A bzImage's own header, or what it would have said of an ELF file.
+    /// A bzImage's setup header, or an equivalent one for an ELF file.
     pub(super) fn header(&self) -> setup_header {
         match self.format {
             Format::BzImage(header) => header,
@@ -92,7 +92,7 @@ impl Kernel {
         matches!(self.format, Format::Vmlinux(_))
     }
 
-    /// Those of a vmlinux that was unpacked from a bzImage with KASLR.
+    /// The relocations of a vmlinux that was unpacked from a bzImage with KASLR.
     pub(super) fn relocations(&self) -> Result<Option<Relocations>, Error> {
         let Format::Vmlinux(elf_size) = self.format else { return Ok(None) };
         let Some(size @ ..=MAX_RELOCATIONS) = self.source.size.checked_sub(elf_size) else {
@@ -118,7 +118,7 @@ impl Kernel {
         loaded.map(drop).map_err(|source| Error::Load { path, source })
     }
 
-    fn from_bzimage(source: Source) -> Result<Self, Error> {
+    fn from_bzimage(source: KernelFile) -> Result<Self, Error> {
         let header: setup_header = source.read(SETUP_HEADER_OFFSET)?;
         if header.version < PROTOCOL_2_12 || header.xloadflags & XLF_KERNEL_64 == 0 {
             return Err(source.not_kernel("it has no 64-bit entry point"));
@@ -134,7 +134,7 @@ impl Kernel {
         Ok(Self { source, format: Format::BzImage(header), entry, end })
     }
 
-    fn from_elf(source: Source) -> Result<Self, Error> {
+    fn from_elf(source: KernelFile) -> Result<Self, Error> {
         let header: Elf64_Ehdr = source.read(0)?;
         if header.e_ident[elf::EI_CLASS] != elf::ELFCLASS64 || header.e_machine != elf::EM_X86_64 {
             return Err(source.not_kernel("it is for another architecture"));
@@ -170,14 +170,14 @@ impl Kernel {
     }
 }
 
-/// The open file.
-struct Source {
+/// The open file, with bounds-checked reads.
+struct KernelFile {
     path: PathBuf,
     file: File,
     size: u64,
 }
 
-impl Source {
+impl KernelFile {
     fn open(path: &Path) -> Result<Self, Error> {
         let unreadable = |source| unreadable(path, source);
         let metadata = fs::metadata(path).map_err(unreadable)?;

@@ -1,4 +1,4 @@
-//! The state in which a kernel starts: 64-bit mode, with the first 4 GiB mapped one to one.
+//! The state in which a kernel starts: 64-bit mode, with the first 4 GiB identity-mapped.
 
 use memory::GuestRam;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
@@ -30,7 +30,7 @@ pub fn enter(memory: &GuestRam) -> Result<VcpuState, GuestMemoryError> {
         gdt: DescriptorTable { base: layout::GDT.0, limit: size_of_val(&GDT) as u16 - 1 },
         idt: DescriptorTable::default(),
         cr0: Cr0::new().with_protection(true).with_numeric_error(true).with_paging(true),
-        cr3: map_one_to_one(memory)?,
+        cr3: identity_map(memory)?,
         cr4: Cr4::new().with_pae(true),
         efer: Efer::new().with_long_mode_enable(true).with_long_mode_active(true),
         // x87, SSE and AVX. Under QEMU's SVM, the XSAVE size in CPUID misses later changes.
@@ -41,8 +41,8 @@ pub fn enter(memory: &GuestRam) -> Result<VcpuState, GuestMemoryError> {
     Ok(state)
 }
 
-/// Writes the page tables, and gives the address of their root.
-fn map_one_to_one(memory: &GuestRam) -> Result<u64, GuestMemoryError> {
+/// Writes the page tables, and returns the value for CR3.
+fn identity_map(memory: &GuestRam) -> Result<u64, GuestMemoryError> {
     let [root, gigabytes, directories] = [0, 1, 2].map(|n| layout::PAGE_TABLES.0 + n * PAGE_SIZE);
     let directory = |n| (directories + n * PAGE_SIZE) | PRESENT_WRITABLE;
     let page = |n| (n * 2 * MIB) | LARGE_PAGE | PRESENT_WRITABLE;

@@ -18,7 +18,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use x86::{Gpr, PAGE_SIZE, VcpuState};
 
 use crate::layout::{self, MIB};
-pub use command_line::{Guest, kernel_command_line, vendor_parameters};
+pub use command_line::{GuestKind, kernel_command_line, vendor_parameters};
 pub use kaslr::Kaslr;
 pub use kernel::Kernel;
 
@@ -65,10 +65,10 @@ pub fn read_initramfs(path: &Path) -> Result<Vec<u8>, Error> {
     }
 }
 
-/// All that a machine starts from.
+/// Everything that is loaded at power-on, and again at a reset.
 pub struct Boot {
     pub kernel: Kernel,
-    /// An empty one is none.
+    /// Empty if there is none.
     pub initramfs: Vec<u8>,
     pub command_line: String,
     pub cpus: u8,
@@ -77,13 +77,13 @@ pub struct Boot {
 }
 
 impl Boot {
-    /// Loads the kernel below `limit`, and gives its entry point.
+    /// Loads the kernel below `limit`, and returns its entry point.
     fn load_kernel(&self, memory: &GuestRam, limit: u64) -> Result<u64, Error> {
         let Self { kernel, command_line, .. } = self;
-        let Kaslr::Whole(relocations) = &self.kaslr else {
+        let Kaslr::Full(relocations) = &self.kaslr else {
             return kernel.load(memory, 0).map(|()| kernel.entry());
         };
-        // These take RAM away from the kernel, which then must not lie in it.
+        // These parameters hide RAM from the kernel, so it stays at its physical link address.
         let hides_ram = |word: &str| word.starts_with("mem=") || word.starts_with("memmap=");
         let limit = if command_line.split_whitespace().any(hides_ram) { 0 } else { limit };
         let offset = kaslr::random_offset(kernel.end(), limit)?;
@@ -98,7 +98,7 @@ impl Boot {
 
         let Self { kernel, initramfs, command_line, cpus, has_power_button, .. } = self;
         let mut header = kernel.header();
-        check_room(memory, "kernel", kernel.end(), layout::PCI_WINDOW.start)?;
+        check_fits(memory, "kernel", kernel.end(), layout::PCI_WINDOW.start)?;
         memory.write_slice(&vec![0; layout::FIRMWARE.end as usize], GuestAddress(0))?;
         load_command_line(memory, command_line, &mut header)?;
         let mut free_end = low_ram_end(memory);
@@ -108,14 +108,14 @@ impl Boot {
         }
         let entry = self.load_kernel(memory, free_end)?;
         if !matches!(self.kaslr, Kaslr::Off) {
-            // The kernel then moves its map of RAM, its heap and its modules too.
+            // The kernel then randomizes its direct map, vmalloc area and modules too.
             header.loadflags |= KASLR_FLAG;
         }
         header.type_of_loader = UNREGISTERED_LOADER;
 
         let mut params = boot_params { hdr: header, ..Default::default() };
         params.acpi_rsdp_addr = acpi::write_tables(memory, *cpus, *has_power_button)?.0;
-        describe_memory(memory, &mut params);
+        write_e820_map(memory, &mut params);
         LinuxBootConfigurator::write_bootparams(
             &BootParams::new(&params, layout::BOOT_PARAMS),
             memory,
@@ -153,7 +153,7 @@ fn load_initramfs(
     let size = (bytes.len() as u64).next_multiple_of(PAGE_SIZE);
     let limit = (u64::from(header.initrd_addr_max) + 1) & !(PAGE_SIZE - 1);
     let limit = limit.min(layout::PCI_WINDOW.start);
-    check_room(memory, "initramfs", kernel_end + size, limit)?;
+    check_fits(memory, "initramfs", kernel_end + size, limit)?;
     let start = low_ram_end(memory).min(limit) - size;
     memory.write_slice(bytes, GuestAddress(start))?;
     header.ramdisk_image = start as u32;
@@ -161,7 +161,7 @@ fn load_initramfs(
     Ok(())
 }
 
-fn check_room(memory: &GuestRam, what: &'static str, needed: u64, limit: u64) -> Result<(), Error> {
+fn check_fits(memory: &GuestRam, what: &'static str, needed: u64, limit: u64) -> Result<(), Error> {
     if needed > limit {
         Err(Error::TooLarge { what, limit })
     } else if needed > low_ram_end(memory) {
@@ -175,7 +175,7 @@ fn low_ram_end(memory: &GuestRam) -> u64 {
     memory.find_region(GuestAddress(0)).map_or(0, GuestMemoryRegion::len)
 }
 
-fn describe_memory(memory: &GuestRam, params: &mut boot_params) {
+fn write_e820_map(memory: &GuestRam, params: &mut boot_params) {
     const USABLE: u32 = 1;
     const RESERVED: u32 = 2;
 

@@ -7,6 +7,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Subcommand};
 
 use crate::config::pairs::split_file;
+use crate::config::trace::DEFAULT_SAMPLE_FILE;
 
 #[derive(Debug, Args)]
 pub struct CtlOptions {
@@ -66,7 +67,7 @@ pub enum SampleAction {
         #[arg(value_name = "event=EVENT[,OPTIONS]", required = true)]
         samplers: Vec<String>,
         /// Where the samples go
-        #[arg(long, value_name = "FILE", default_value = "samples.data")]
+        #[arg(long, value_name = "FILE", default_value = DEFAULT_SAMPLE_FILE)]
         sample_file: PathBuf,
     },
     /// Stop them all, and complete their files

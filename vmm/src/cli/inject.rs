@@ -1,15 +1,25 @@
 //! `--inject`, `--strict`, `--log` and `--fail-on`.
 
 use clap::{Args, ValueEnum};
+use util::oops_detector::Severity;
 
 use crate::config::inject::injection;
-use crate::devices::oops_detector::Severity;
 use crate::inject::{InjectConfig, Injection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Topic {
     /// The trace unit's MSRs, ToPA regions and PMIs
     Rtit,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum FailOn {
+    /// A WARN, a report of lockdep, a sanitizer or --strict, or worse
+    Warn,
+    /// An oops or a BUG, or worse
+    Oops,
+    /// A panic, even one that kdump catches
+    Panic,
 }
 
 #[derive(Debug, Args)]
@@ -37,12 +47,17 @@ pub struct InjectOptions {
 
     /// End the run with status 123 when the guest's kernel logs a warning, an oops or a panic
     #[arg(long, value_name = "LEVEL", value_delimiter = ',')]
-    fail_on: Vec<Severity>,
+    fail_on: Vec<FailOn>,
 }
 
 impl InjectOptions {
     pub fn fail_on(&self) -> Option<Severity> {
-        self.fail_on.iter().copied().min()
+        let severity = |level: &FailOn| match level {
+            FailOn::Warn => Severity::Warn,
+            FailOn::Oops => Severity::Oops,
+            FailOn::Panic => Severity::Panic,
+        };
+        self.fail_on.iter().map(severity).min()
     }
 
     pub fn into_config(self) -> InjectConfig {

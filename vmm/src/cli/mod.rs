@@ -13,12 +13,12 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use util::text;
 
 pub use self::ctl::{CtlOptions, CtlRequest, FileAction, SampleAction};
 pub use self::run::{Accel, RunOptions};
 pub use self::service::LogFormat;
 pub use self::test::{Format, TestOptions};
-use crate::text;
 
 /// Runs Linux guests with a working Intel PT unit on any x86-64 host.
 #[derive(Debug, Parser)]
@@ -29,27 +29,27 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// Reads the process's arguments, or else says why not and exits.
+    /// Parses the process's arguments, or prints the error and exits.
     pub fn read() -> Self {
         Self::read_from(std::env::args_os().collect()).unwrap_or_else(|error| error.exit())
     }
 
     fn read_from(words: Vec<OsString>) -> Result<Self, clap::Error> {
-        let matches = |words| in_any_case(Self::command()).try_get_matches_from(words);
-        // clap quotes what it refuses as it is, so it gets to refuse a harmless copy.
-        let harmless =
+        let matches = |words| ignore_case(Self::command()).try_get_matches_from(words);
+        // clap prints a bad argument unescaped, so the error comes from parsing an escaped copy.
+        let escaped =
             words.iter().map(|it| text::printable(it.as_encoded_bytes()).into()).collect();
-        let matches = matches(words).map_err(|error| matches(harmless).err().unwrap_or(error))?;
+        let matches = matches(words).map_err(|error| matches(escaped).err().unwrap_or(error))?;
         Self::from_arg_matches(&matches)
     }
 }
 
-/// Lets every choice among words, such as `--accel KVM`, be in any case.
-fn in_any_case(command: clap::Command) -> clap::Command {
+/// Makes every enumerated value case-insensitive, as in `--accel KVM`.
+fn ignore_case(command: clap::Command) -> clap::Command {
     let takes_values = |arg: &clap::Arg| arg.get_action().takes_values();
     let command =
         command.mut_args(|arg| if takes_values(&arg) { arg.ignore_case(true) } else { arg });
-    command.mut_subcommands(in_any_case)
+    command.mut_subcommands(ignore_case)
 }
 
 #[derive(Debug, Subcommand)]
@@ -155,14 +155,14 @@ pub enum ImageCommand {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::values::cpu_text;
+    use crate::config::values::normalize_cpu;
 
     fn read(words: &[&str]) -> Result<Cli, clap::Error> {
         Cli::read_from(["ptvmm"].iter().chain(words).map(OsString::from).collect())
     }
 
     #[test]
-    fn the_case_of_a_value_does_not_matter() {
+    fn values_are_case_insensitive() {
         for line in [
             "run --accel=KVM --trace-source=Host --clock=INSTRUCTIONS --on-reboot=Exit --log=RTIT",
             "run --log-format=JSON --sandbox=OFF --fail-on=WARN,Oops --memory=2G --timeout=1M",
@@ -176,22 +176,23 @@ mod tests {
                 |line: &str| format!("{:?}", read(&line.split(' ').collect::<Vec<_>>()).unwrap());
             assert_eq!(parse(line), parse(&line.to_lowercase()));
         }
-        assert_eq!(cpu_text(" Skylake , pt = no, VMX,"), "skylake,pt=off,vmx=on");
+        assert_eq!(normalize_cpu(" Skylake , pt = no, VMX,"), "skylake,pt=off,vmx=on");
     }
 
     #[test]
-    fn a_refusal_cannot_steer_the_terminal() {
-        let odd = "\x1b]0;title\x07\r\u{9b}\u{202e}";
+    fn usage_errors_escape_control_characters() {
+        let escapes = "\x1b]0;title\x07\r\u{9b}\u{202e}";
         for words in [
-            &[odd][..],
-            &["run", "--accel", odd],
-            &["run", "--cpus", odd],
-            &["test", &format!("--{odd}")],
+            &[escapes][..],
+            &["run", "--accel", escapes],
+            &["run", "--cpus", escapes],
+            &["test", &format!("--{escapes}")],
         ] {
-            let said = read(words).unwrap_err().render().ansi().to_string();
+            let message = read(words).unwrap_err().render().ansi().to_string();
             assert!(
-                said.contains("title") && !said.contains(['\x07', '\r', '\u{9b}', '\u{202e}']),
-                "{said:?}"
+                message.contains("title")
+                    && !message.contains(['\x07', '\r', '\u{9b}', '\u{202e}']),
+                "{message:?}"
             );
         }
     }

@@ -11,7 +11,7 @@ use super::devices::DeviceOptions;
 use super::inject::InjectOptions;
 use super::service::ServiceOptions;
 use super::trace::TraceOptions;
-use crate::config::values::{cpu_count, cpu_text, duration, memory_size};
+use crate::config::values::{cpu_count, duration, memory_size, normalize_cpu};
 use crate::config::{
     AccelConfig, BootConfig, CommandConfig, ConsoleConfig, CpuModel, MachineConfig, TraceSource,
     VmConfig,
@@ -148,7 +148,7 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
-    /// Refuses options that cannot go together. Gives `None` for `--cpu help`.
+    /// Rejects options that conflict. Returns `None` for `--cpu help`.
     pub fn into_config(self) -> Result<Option<VmConfig>, Error> {
         let CpuChoice::Model(model) = self.cpu else { return Ok(None) };
         let traces = self.traces.into_requests()?;
@@ -183,19 +183,19 @@ fn accel(
 ) -> Result<AccelConfig, Error> {
     let is_required = accel == Accel::Kvm || trace_source == TraceSource::Host;
     let counts_instructions = clock == GuestClock::Instructions;
-    let against_kvm = [
+    let kvm_conflicts = [
         (counts_instructions, "KVM cannot count instructions; use --accel soft or --clock host"),
         (accel == Accel::Soft, "the host's PT traces only KVM; use --accel kvm or another source"),
         (model.vmx.is_some(), "only the software CPU offers vmx=on; use --accel soft"),
     ];
-    match against_kvm.into_iter().find(|it| it.0) {
+    match kvm_conflicts.into_iter().find(|it| it.0) {
         None => Ok(AccelConfig::Kvm { is_required, trace_source }),
-        Some((_, refusal)) if is_required => Err(Error::Usage(refusal)),
+        Some((_, message)) if is_required => Err(Error::Usage(message)),
         Some(_) => Ok(AccelConfig::Soft { counts_instructions }),
     }
 }
 
 fn cpu_choice(text: &str) -> Result<CpuChoice, String> {
-    let text = cpu_text(text);
+    let text = normalize_cpu(text);
     if text == "help" { Ok(CpuChoice::Help) } else { text.parse().map(CpuChoice::Model) }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum};
 
 use crate::config::ServiceConfig;
-use crate::config::pairs::switch;
+use crate::config::pairs::on_off;
 use crate::config::values::duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -40,7 +40,7 @@ pub struct ServiceOptions {
     pub log_format: LogFormat,
 
     /// Confine ptvmm with seccomp and Landlock
-    #[arg(long, value_name = "on|off", default_value = "on", value_parser = switch, action = ArgAction::Set)]
+    #[arg(long, value_name = "on|off", default_value = "on", value_parser = on_off, action = ArgAction::Set)]
     sandbox: bool,
 }
 

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, FromArgMatches, ValueEnum};
+use suite::{TESTS, Test};
 
 use super::Accel;
-use crate::config::values::{cpu_text, duration};
+use crate::config::values::{duration, normalize_cpu};
 use crate::config::{CpuModel, PROFILES, TraceSource, inject};
+use crate::error::Error;
 
 pub const STATUSES: &str = "\
 Exit status:
@@ -30,7 +32,7 @@ pub enum Format {
 #[derive(Debug, Args)]
 pub struct TestOptions {
     /// Run only the tests whose names contain one of these
-    pub filter: Vec<String>,
+    filter: Vec<String>,
 
     /// A bzImage, a vmlinux, a build tree, or a packaged version such as 6.12
     #[arg(long, value_name = "FILE|DIR|VERSION")]
@@ -87,21 +89,29 @@ pub struct TestOptions {
     /// List the tests instead
     #[arg(long)]
     pub list: bool,
-
-    /// Where each guest is to leave its `--stats`.
-    #[arg(skip)]
-    pub stats: Option<PathBuf>,
 }
 
 impl TestOptions {
-    /// For another command that runs tests. The words are ptvmm's own, and must be right.
+    /// Parses fixed arguments for `ptvmm doctor`. Panics if they are invalid.
     pub fn from_words<'a>(words: impl IntoIterator<Item = &'a &'a str>) -> Self {
         let command = Self::augment_args(clap::Command::new("test").no_binary_name(true));
         let matches = command.try_get_matches_from(words);
         matches.and_then(|it| Self::from_arg_matches(&it)).expect("the words are valid")
     }
 
-    /// Each value for the `--cpu` of `ptvmm run`.
+    /// The tests that the filter selects.
+    pub fn tests(&self) -> Result<Vec<&'static Test>, Error> {
+        let matches = |test: &&Test| {
+            self.filter.is_empty() || self.filter.iter().any(|it| test.name.contains(it))
+        };
+        let tests: Vec<_> = TESTS.iter().filter(matches).collect();
+        if tests.is_empty() {
+            return Err(Error::Usage("no test has such a name; `ptvmm test --list` shows them"));
+        }
+        Ok(tests)
+    }
+
+    /// Each `--cpu` once, with `all` expanded.
     pub fn cpus(&self) -> Vec<&str> {
         let mut cpus = Vec::new();
         for named in &self.cpu {
@@ -114,7 +124,7 @@ impl TestOptions {
 }
 
 fn cpu(text: &str) -> Result<String, String> {
-    let text = cpu_text(text);
+    let text = normalize_cpu(text);
     if text != "all" {
         text.parse::<CpuModel>()?;
     }

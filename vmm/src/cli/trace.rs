@@ -6,7 +6,9 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use recording::{FlightRecorderOptions, RecordOptions, SampleOptions};
 
-use crate::config::trace::{MAX_SAMPLERS, TOO_MANY_SAMPLERS, flight, record, sample};
+use crate::config::trace::{
+    DEFAULT_SAMPLE_FILE, MAX_SAMPLERS, TOO_MANY_SAMPLERS, flight_recorder, record, sample,
+};
 use crate::error::Error;
 use crate::trace::{TraceRequest, Trigger};
 
@@ -23,7 +25,7 @@ pub struct TraceOptions {
     /// Keep each vCPU's newest trace, and write it to FILE at a crash, on SIGUSR1 and at the end
     ///
     /// Options: size=SIZE, and those of --record from user to cr3
-    #[arg(long, value_name = "FILE[,size=SIZE]", value_parser = OsStringValueParser::new().try_map(flight))]
+    #[arg(long, value_name = "FILE[,size=SIZE]", value_parser = OsStringValueParser::new().try_map(flight_recorder))]
     flight_recorder: Option<FlightRecorderOptions>,
 
     /// Take samples, each with the newest SIZE bytes of trace; may be repeated
@@ -44,7 +46,7 @@ impl TraceOptions {
         if self.sample.len() > MAX_SAMPLERS {
             return Err(Error::Usage(TOO_MANY_SAMPLERS));
         }
-        let sample_file = self.sample_file.unwrap_or("samples.data".into());
+        let sample_file = self.sample_file.unwrap_or(DEFAULT_SAMPLE_FILE.into());
         let requests = [
             self.record.map(TraceRequest::Record),
             self.flight_recorder.map(TraceRequest::FlightRecorder),

@@ -1,6 +1,6 @@
 //! `ptvmm ctl`.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -10,18 +10,18 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde_json::{Value, json};
+use util::{status, text};
 
 use crate::api::http::MAX_HEADERS;
 use crate::cli::{CtlOptions, CtlRequest, FileAction, SampleAction};
 use crate::error::Error;
 use crate::trace::TraceKind;
-use crate::{status, text};
 
-/// How long a busy ptvmm is asked again, and how often. By then it has given up on idle clients.
+/// How long and how often a 503 is retried. The server drops idle clients sooner than that.
 const BUSY_LIMIT: Duration = Duration::from_secs(5);
 const BUSY_PERIOD: Duration = Duration::from_millis(100);
 
-/// Makes the request, copies the answer to stdout, and gives the status to exit with.
+/// Sends the request, copies the response to stdout, and returns the exit status.
 pub fn run(options: &CtlOptions) -> Result<u8, Error> {
     if let CtlRequest::MakeFiles { recording } = &options.request {
         recording::serve_destination(io::stdin(), recording);
@@ -32,51 +32,48 @@ pub fn run(options: &CtlOptions) -> Result<u8, Error> {
     let body = body.as_ref().map_or(String::new(), Value::to_string);
     let request =
         format!("{line} HTTP/1.1\r\nHost: ptvmm\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    let (began, mut file_maker) = (Instant::now(), None);
-    let mut answer = loop {
-        let (code, answer) = ask(&options.socket, &request, file_maker.as_ref())
+    let (began, mut file_helper) = (Instant::now(), None);
+    let mut response = loop {
+        let (code, response) = send_request(&options.socket, &request, file_helper.as_ref())
             .map_err(Error::file("reach a guest through", &options.socket))?;
         if code == 200 {
-            break answer;
+            break response;
         }
-        let refusal: Value = serde_json::from_reader(answer).unwrap_or_default();
+        let error_body: Value = serde_json::from_reader(response).unwrap_or_default();
         if code == 503 && began.elapsed() < BUSY_LIMIT {
             std::thread::sleep(BUSY_PERIOD);
         } else if let Some(file) =
-            file.filter(|_| refusal["client_may_write"] == true && file_maker.is_none())
+            file.filter(|_| error_body["client_may_write"] == true && file_helper.is_none())
         {
-            let started = start_file_maker(&options.socket, file);
-            file_maker = Some(started.map_err(Error::host("start a process to make the files"))?);
+            let started = spawn_file_helper(&options.socket, file);
+            file_helper = Some(started.map_err(Error::host("start a process to make the files"))?);
         } else {
-            text::report(refusal["error"].as_str().unwrap_or("the request was refused"));
+            text::report(error_body["error"].as_str().unwrap_or("the request was refused"));
             return Ok(if code == 400 { status::USAGE } else { status::FAILURE });
         }
     };
-    match io::copy(&mut answer, &mut io::stdout().lock()).and_then(|_| io::stdout().flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::host("pass the answer on")(error))
-        }
-        _ => Ok(0),
-    }
+    let copied =
+        io::copy(&mut response, &mut io::stdout().lock()).and_then(|_| io::stdout().flush());
+    super::ignore_broken_pipe("pass the answer on", copied).map(|()| 0)
 }
 
-fn ask(
+fn send_request(
     path: &Path,
     request: &str,
     descriptor: Option<&OwnedFd>,
 ) -> io::Result<(u16, BufReader<UnixStream>)> {
     let (mut socket, request) = (UnixStream::connect(path)?, request.as_bytes());
-    // A refusal may come before the request has been read, so only the answer counts.
+    // The server may reject the request before it has read it, so a failed write is ignored.
     _ = recording::send_with_descriptor(&socket, request, descriptor.map(AsFd::as_fd))
         .and_then(|sent| socket.write_all(&request[sent..]));
-    let mut answer = BufReader::new(socket);
-    Ok((read_status(&mut answer)?, answer))
+    let mut response = BufReader::new(socket);
+    Ok((read_status(&mut response)?, response))
 }
 
-/// Leaves a process behind that makes the files of the recording `file` for whoever has the socket that
-/// this gives. It ends when that is closed.
-fn start_file_maker(api_socket: &Path, file: &str) -> io::Result<OwnedFd> {
-    let (ours, its) = rustix::net::socketpair(
+/// Spawns a detached helper that creates the files of the recording `file`, and returns the socket
+/// that it serves. It exits when that socket is closed.
+fn spawn_file_helper(api_socket: &Path, file: &str) -> io::Result<OwnedFd> {
+    let (ours, theirs) = rustix::net::socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
         SocketFlags::CLOEXEC,
@@ -84,8 +81,8 @@ fn start_file_maker(api_socket: &Path, file: &str) -> io::Result<OwnedFd> {
     )?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("ctl").arg(std::path::absolute(api_socket)?).args(["make-files", file]);
-    command.stdin(its).stdout(Stdio::null()).stderr(Stdio::null());
-    // Neither Ctrl-C nor a hang-up of the terminal reaches it.
+    command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
+    // Its own process group keeps Ctrl-C and the terminal's SIGHUP from it.
     command.current_dir("/").process_group(0).spawn().map(|_| ours)
 }
 
@@ -136,10 +133,10 @@ fn absolute(file: &Path) -> Result<String, Error> {
         .map_err(|_| Error::Usage("the API takes only paths in UTF-8"))
 }
 
-/// Reads the head of an answer.
-fn read_status(answer: &mut impl BufRead) -> io::Result<u16> {
+/// Reads the head of a response, and returns its status code.
+fn read_status(response: &mut impl BufRead) -> io::Result<u16> {
     let mut head = Vec::new();
-    while answer.read_until(b'\n', &mut head)? > 0 && !head.ends_with(b"\r\n\r\n") {}
+    while response.read_until(b'\n', &mut head)? > 0 && !head.ends_with(b"\r\n\r\n") {}
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
     response

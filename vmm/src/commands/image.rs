@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 
 use crate::cli::ImageCommand;
 use crate::error::Error;
-use crate::text::printable;
+use util::text::printable;
 
 /// Carries out `command` on the user's cache.
 pub fn run(command: ImageCommand) -> Result<(), Error> {
@@ -21,7 +21,7 @@ pub fn run(command: ImageCommand) -> Result<(), Error> {
     super::print("write to stdout", output)
 }
 
-/// Gives the path of each thing, a line for each.
+/// Fills the cache, and returns one path a line.
 fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Result<Vec<u8>, Error> {
     cache.clear_failed_fetches()?;
     let is_default = kernels.is_empty() && packages.is_empty();
@@ -31,7 +31,7 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
     let mut paths = Vec::new();
     for kernel in kernels {
         let kernel = cache.kernel(&kernel.into())?;
-        // Finds out now whether the kernel has the drivers that a run needs.
+        // Fail now if the kernel lacks a driver that a run needs.
         kernel.initramfs()?;
         cache.module_directory(&kernel)?;
         paths.push(kernel.path().to_owned());
@@ -49,7 +49,7 @@ fn build(cache: &Cache, mut kernels: Vec<OsString>, packages: &[String]) -> Resu
 fn list(cache: &Cache) -> Result<String, Error> {
     let entries = cache.entries()?;
     if entries.is_empty() {
-        crate::text::report(&format!(
+        util::text::report(&format!(
             "{} is empty; `ptvmm image build` fills it",
             cache.root().display()
         ));

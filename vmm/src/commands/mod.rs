@@ -14,7 +14,7 @@ use std::io::{self, ErrorKind, Write};
 use crate::cli::Command;
 use crate::error::Error;
 
-/// Gives the status to exit with.
+/// Returns the exit status.
 pub fn execute(command: Command) -> Result<u8, Error> {
     match command {
         Command::Run(options) => run::run(*options),
@@ -29,9 +29,13 @@ pub fn execute(command: Command) -> Result<u8, Error> {
     }
 }
 
-/// Writes to stdout. A reader that has had enough, as `head` does, is no failure of the `action`.
 fn print(action: &'static str, output: impl AsRef<[u8]>) -> Result<(), Error> {
-    match io::stdout().write_all(output.as_ref()) {
+    ignore_broken_pipe(action, io::stdout().write_all(output.as_ref()))
+}
+
+/// A reader of stdout that stops early, as `head` does, is no failure of the `action`.
+fn ignore_broken_pipe(action: &'static str, written: io::Result<()>) -> Result<(), Error> {
+    match written {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::host(action)(error)),
         _ => Ok(()),
     }

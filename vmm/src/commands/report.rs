@@ -5,11 +5,11 @@ use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use report::{Options, Report, directory, report};
+use util::text;
 
 use crate::cli::ReportOptions;
 use crate::error::Error;
 use crate::host::file_uses::FileUses;
-use crate::text;
 
 pub fn run(options: &ReportOptions) -> Result<(), Error> {
     check_files(options)?;
@@ -38,7 +38,7 @@ pub fn run(options: &ReportOptions) -> Result<(), Error> {
         }
         Err(error) => return Err(error.into()),
         Ok(report) if options.instructions => {
-            describe_lacks(&report);
+            warn_about_gaps(&report);
             Ok(())
         }
         Ok(report) if options.json => serde_json::to_writer_pretty(&mut stdout, &report)
@@ -46,12 +46,7 @@ pub fn run(options: &ReportOptions) -> Result<(), Error> {
             .and_then(|()| writeln!(stdout)),
         Ok(report) => write!(stdout, "{report}"),
     };
-    match written.and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::host("write the report")(error))
-        }
-        _ => Ok(()),
-    }
+    super::ignore_broken_pipe("write the report", written.and_then(|()| stdout.flush()))
 }
 
 fn check_files(options: &ReportOptions) -> Result<(), Error> {
@@ -65,8 +60,8 @@ fn check_files(options: &ReportOptions) -> Result<(), Error> {
     uses.check()
 }
 
-/// For a list of instructions, which has no place for that.
-fn describe_lacks(report: &Report) {
+/// Reports lost and undecodable trace on stderr, since `--instructions` prints only addresses.
+fn warn_about_gaps(report: &Report) {
     report.partial.iter().for_each(|it| text::report(&format!("the list is partial: {it}")));
     if report.decode_errors > 0 {
         let (spans, bytes) = (report.decode_errors, report.undecodable_bytes);

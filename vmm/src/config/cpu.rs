@@ -7,7 +7,7 @@ use intel_pt::Features;
 use x86::Speculation;
 use x86::cpuid::{self, FeatureMask, Table};
 
-/// What sets one processor apart. The instruction set is the same for all, but for PTWRITE.
+/// A CPU model. All have the same instruction set, except for PTWRITE.
 #[derive(Debug)]
 pub struct Profile {
     pub name: &'static str,
@@ -17,13 +17,13 @@ pub struct Profile {
     pt: Features,
 }
 
-/// The words are those of CPUID leaf 0x14 on the real parts.
+/// The numbers are CPUID leaf 0x14 of the real parts.
 pub const PROFILES: [Profile; 6] = [
     Profile {
         name: "default",
         about: "everything: all periods, 2 address ranges, PTWRITE, TNT disable",
         model: None,
-        // As on every real part. simple-pt keeps only two bits of the count.
+        // Two ranges, as on every real part. simple-pt keeps only two bits of the count.
         pt: Features::ALL.with_address_ranges(2),
     },
     Profile {
@@ -53,13 +53,13 @@ pub const PROFILES: [Profile; 6] = [
     Profile {
         name: "alderlake",
         about: "as skylake, with PTWRITE and far lower CYC thresholds",
-        // Linux would take its model's hybrid PMU for granted, whatever CPUID says.
+        // With Alder Lake's model number, Linux would assume a hybrid PMU whatever CPUID says.
         model: None,
         pt: Features::from_cpuid([0x5F, 0x7, 0x0249_0002, 0x003F_003F]),
     },
 ];
 
-/// Not a profile of the trace unit, since perf records PT only on Intel's processors.
+/// This model has no PT unit, since perf records PT only on Intel's processors.
 const HOST: &str = "host";
 const ABOUT_HOST: &str =
     "the host's vendor, with no trace unit or counters; the host can still record it";
@@ -74,19 +74,19 @@ pub fn describe_profiles() -> String {
             Add ,vmx=on to let the guest run KVM.\n"
 }
 
-/// A profile, with its switches.
+/// A profile, with the options of `--cpu`.
 #[derive(Clone, Copy, Debug)]
 pub struct CpuModel {
     profile: &'static Profile,
     pub pt: Option<Features>,
-    /// What the user has said, if anything.
+    /// `counters=`, if the user gave it.
     counters: Option<bool>,
     pub vmx: Option<VmxConfig>,
     /// Traced code is slowed while its ring is nearly full.
     pub has_backpressure: bool,
     pub speculation: Speculation,
     pub features: FeatureMask,
-    /// The host's, if the guest is told that the processor is AMD's.
+    /// The host's CPUID signature, if the guest is told that its processor is AMD's.
     pub amd_signature: Option<u32>,
 }
 
@@ -95,12 +95,13 @@ impl CpuModel {
         self.counters.unwrap_or(true)
     }
 
-    /// The trace unit interrupts through the PMU, so that stays for as long as either is on.
+    /// The PT unit raises its PMI through the PMU, so that is present if either PT or the counters
+    /// are.
     pub fn has_pmu(&self) -> bool {
         self.has_counters() || self.pt.is_some()
     }
 
-    /// Under KVM the host's CPU runs PTWRITE while nobody traces, and so must have it.
+    /// Hides PTWRITE unless the host has it, since KVM runs it natively while nobody traces.
     pub fn on_kvm(self) -> Self {
         use std::arch::x86_64::{__cpuid, __cpuid_count};
         let host = (__cpuid(0).eax >= 0x14).then(|| __cpuid_count(0x14, 0).ebx);
@@ -110,7 +111,8 @@ impl CpuModel {
         Self { pt: self.pt.map(Features::without_ptwrite), ..self }
     }
 
-    /// `perf record` tries a counter before it traces, which would take the guest off KVM just then.
+    /// Hides the counters by default. `perf record` tries one before it traces, which would take
+    /// the guest off KVM.
     pub fn for_host_source(self) -> Self {
         Self { counters: self.counters.or(Some(false)), ..self }
     }
@@ -151,7 +153,7 @@ impl FromStr for CpuModel {
                 let names = PROFILES.each_ref().map(|it| it.name).join(", ");
                 format!("the profiles are {names} and {HOST}")
             })?;
-        let mut processor = Self {
+        let mut model = Self {
             profile,
             pt: None,
             counters: None,
@@ -172,13 +174,13 @@ impl FromStr for CpuModel {
                     pt = pt.with_address_ranges(count.parse().expect("it is a digit"));
                 }
                 Some(("backpressure", state @ ("on" | "off"))) => {
-                    processor.has_backpressure = state == "on";
+                    model.has_backpressure = state == "on";
                 }
                 Some(("counters", state @ ("on" | "off"))) => {
-                    processor.counters = Some(state == "on");
+                    model.counters = Some(state == "on");
                 }
                 Some(("vmx", state @ ("on" | "off"))) => {
-                    processor.vmx = (state == "on")
+                    model.vmx = (state == "on")
                         .then_some(VmxConfig { pt_in_vmx: profile.name != "broadwell" });
                 }
                 _ => {
@@ -189,7 +191,7 @@ impl FromStr for CpuModel {
                 }
             }
         }
-        Ok(Self { pt: has_pt.then_some(pt), ..processor })
+        Ok(Self { pt: has_pt.then_some(pt), ..model })
     }
 }
 

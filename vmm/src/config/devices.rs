@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::pairs::{pairs, split_file, switch, word};
+use super::pairs::{normalize, on_off, pairs, split_file};
 use crate::devices::passt::PortForward;
 
 pub struct DeviceConfig {
@@ -22,7 +22,7 @@ pub struct DeviceConfig {
 pub struct Volume {
     pub path: PathBuf,
     pub is_read_only: bool,
-    /// What the guest knows it by.
+    /// A disk's serial number, or a share's tag.
     pub name: Option<String>,
 }
 
@@ -34,7 +34,7 @@ pub struct Net {
     pub link_local: bool,
 }
 
-/// The options may stand on either side of the path.
+/// Parses `--disk` or `--share`. Options may come before or after the path.
 pub fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
     let bytes = text.as_bytes();
     let commas = (1..=bytes.len()).filter(|&start| bytes[start - 1] == b',');
@@ -50,7 +50,7 @@ pub fn volume(text: &OsString, name_key: &str) -> Result<Volume, String> {
     for (key, value) in pairs(&before).into_iter().chain(after) {
         match key.as_str() {
             "readonly" => {
-                volume.is_read_only = switch(value).map_err(|it| format!("\"readonly\": {it}"))?
+                volume.is_read_only = on_off(value).map_err(|it| format!("\"readonly\": {it}"))?
             }
             _ if key == name_key => volume.name = Some(value.into()),
             _ => return Err(format!("{key:?}: the options are path, readonly, {name_key}")),
@@ -63,7 +63,7 @@ pub fn net(text: &str) -> Result<Net, String> {
     const FORMS: &str = "give user[,link-local=on] or tap=NAME, and optionally mac=ADDRESS";
     let mut options = pairs(text).into_iter();
     let tap = match options.next() {
-        Some((kind, name)) if kind == "tap" && text.split(',').all(|it| word(it) != "tap") => {
+        Some((kind, name)) if kind == "tap" && text.split(',').all(|it| normalize(it) != "tap") => {
             Some(name.into())
         }
         Some((kind, "on")) if kind == "user" => None,
@@ -74,7 +74,7 @@ pub fn net(text: &str) -> Result<Net, String> {
         match key.as_str() {
             "mac" => net.mac = Some(mac(value)?),
             "link-local" if net.tap.is_none() => {
-                net.link_local = switch(value).map_err(|it| format!("\"link-local\": {it}"))?
+                net.link_local = on_off(value).map_err(|it| format!("\"link-local\": {it}"))?
             }
             _ => return Err(FORMS.into()),
         }
@@ -90,7 +90,7 @@ fn mac(text: &str) -> Result<[u8; 6], &'static str> {
 }
 
 pub fn port_forward(text: &str) -> Result<PortForward, &'static str> {
-    let text = word(text);
+    let text = normalize(text);
     let (ports, is_udp) =
         text.strip_suffix("/udp").map_or((text.trim_end_matches("/tcp"), false), |it| (it, true));
     let port = |text: &str| text.trim().parse::<u16>().ok().filter(|&port| port != 0);
@@ -112,7 +112,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_volume_is_read_as_people_write_it() {
+    fn volumes_are_parsed_leniently() {
         for text in [
             "path=a,b.raw,readonly=on",
             "a,b.raw,readonly",

@@ -2,13 +2,13 @@
 
 use intel_pt::{Fault, REGISTERS, Schedule};
 
-use super::pairs::{address, pairs, switch, word};
+use super::pairs::{address, normalize, on_off, pairs};
 use super::values::size;
 use crate::inject::{Injection, NmiInjection, NmiKind, NmiLocation};
 
 pub fn injection(text: &str) -> Result<Injection, String> {
     let (name, options) = text.split_once(',').unwrap_or((text, ""));
-    let mut builder = Builder::new(&word(name))?;
+    let mut builder = InjectionBuilder::new(&normalize(name))?;
     for (key, value) in pairs(options) {
         builder.set(&key, value).map_err(|problem| format!("{key:?}: {problem}"))?;
     }
@@ -17,12 +17,12 @@ pub fn injection(text: &str) -> Result<Injection, String> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    InUnit(Fault),
+    Unit(Fault),
     EnabledAtBoot,
     Nmi,
 }
 
-struct Builder {
+struct InjectionBuilder {
     kind: Kind,
     schedule: Schedule,
     count: Option<u64>,
@@ -33,9 +33,9 @@ struct Builder {
     within: Option<String>,
 }
 
-impl Builder {
+impl InjectionBuilder {
     fn new(name: &str) -> Result<Self, String> {
-        let in_unit = Fault::NAMES.map(|(name, fault)| (name, Kind::InUnit(fault)));
+        let in_unit = Fault::NAMES.map(|(name, fault)| (name, Kind::Unit(fault)));
         let kinds = [&in_unit[..], &[("enabled-at-boot", Kind::EnabledAtBoot), ("nmi", Kind::Nmi)]]
             .concat();
         let names = || kinds.iter().map(|it| it.0).collect::<Vec<_>>().join(", ");
@@ -45,8 +45,8 @@ impl Builder {
             .ok_or_else(|| format!("the faults are {}", names()))?
             .1;
         let schedule = match kind {
-            Kind::InUnit(Fault::Padding) => Schedule { every: 16, ..Schedule::default() },
-            Kind::InUnit(Fault::Cbr) => Schedule { every: 1024, ..Schedule::default() },
+            Kind::Unit(Fault::Padding) => Schedule { every: 16, ..Schedule::default() },
+            Kind::Unit(Fault::Cbr) => Schedule { every: 1024, ..Schedule::default() },
             _ => Schedule::default(),
         };
         Ok(Self {
@@ -63,13 +63,13 @@ impl Builder {
 
     fn keys(&self) -> &'static [&'static str] {
         match self.kind {
-            Kind::EnabledAtBoot | Kind::InUnit(Fault::LongTnt) => &[],
+            Kind::EnabledAtBoot | Kind::Unit(Fault::LongTnt) => &[],
             Kind::Nmi => {
                 &["at", "sweep", "after", "value", "mask", "in", "pmi", "chance", "skip", "count"]
             }
-            Kind::InUnit(Fault::PmiDelay(_)) => &["bytes", "chance", "skip", "count"],
-            Kind::InUnit(fault) if fault.is_in_trace() => &["every", "chance", "skip", "count"],
-            Kind::InUnit(_) => &["chance", "skip", "count"],
+            Kind::Unit(Fault::PmiDelay(_)) => &["bytes", "chance", "skip", "count"],
+            Kind::Unit(fault) if fault.is_in_trace() => &["every", "chance", "skip", "count"],
+            Kind::Unit(_) => &["chance", "skip", "count"],
         }
     }
 
@@ -96,8 +96,8 @@ impl Builder {
             "value" => self.value = Some(address(text)?),
             "mask" => self.mask = Some(address(text)?),
             "in" => self.within = Some(text.into()),
-            "pmi" => self.is_pmi = switch(text)?,
-            "bytes" => self.kind = Kind::InUnit(Fault::PmiDelay(Some(size(text)?))),
+            "pmi" => self.is_pmi = on_off(text)?,
+            "bytes" => self.kind = Kind::Unit(Fault::PmiDelay(Some(size(text)?))),
             "every" => {
                 self.schedule.every =
                     Some(size(text)?).filter(|&it| it > 0).ok_or("give a size above 0")?
@@ -115,7 +115,7 @@ impl Builder {
     fn finish(self) -> Result<Injection, String> {
         let times = |count| Schedule { count: self.count.unwrap_or(count), ..self.schedule };
         let (location, schedule) = match (self.kind, self.location) {
-            (Kind::InUnit(fault), _) => return Ok(Injection::InUnit(fault, times(u64::MAX))),
+            (Kind::Unit(fault), _) => return Ok(Injection::Unit(fault, times(u64::MAX))),
             (Kind::EnabledAtBoot, _) => return Ok(Injection::EnabledAtBoot),
             (_, None) => return Err("say where, with at=, sweep= or after=".into()),
             (_, Some(NmiLocation::AfterWrite { index, .. })) => {
@@ -141,11 +141,12 @@ impl Builder {
     }
 }
 
-/// As an oops gives it: `pt_event_start+0x1a/0x90`. An offset without `0x` is decimal.
+/// Parses a location as an oops prints it: `pt_event_start+0x1a/0x90`. An offset without `0x` is
+/// decimal.
 fn instruction(text: &str) -> Result<NmiLocation, String> {
     let place = text.split('/').next().unwrap_or(text);
     let (name, offset) = place.split_once('+').unwrap_or((place, "0"));
-    let (name, is_hex) = (name.trim(), |text| word(text).starts_with("0x"));
+    let (name, is_hex) = (name.trim(), |text| normalize(text).starts_with("0x"));
     let offset = if is_hex(offset) { address(offset).ok() } else { offset.trim().parse().ok() };
     match offset {
         Some(offset) if is_hex(name) => {
@@ -172,7 +173,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn places_are_read_as_people_write_them() {
+    fn nmi_locations_are_parsed() {
         for (text, location) in [
             ("at=f", r#"At(Some("f"), 0)"#),
             ("at=f+0x1a/0x90", r#"At(Some("f"), 26)"#),
@@ -195,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_names_the_cure() {
+    fn errors_suggest_a_fix() {
         for (text, words) in [
             ("pmi", "pmi-delay, pmi-drop"),
             ("nmi", "at="),

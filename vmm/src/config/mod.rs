@@ -15,10 +15,10 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use images::KernelChoice;
+use util::oops_detector::Severity;
 
 pub use self::cpu::{CpuModel, PROFILES, describe_profiles};
 pub use self::devices::DeviceConfig;
-use crate::devices::oops_detector::Severity;
 use crate::inject::InjectConfig;
 use crate::trace::TraceRequest;
 
@@ -35,7 +35,7 @@ pub struct VmConfig {
     pub traces: Vec<TraceRequest>,
     pub inject: InjectConfig,
     pub timeout: Option<Duration>,
-    /// Where the run's figures go.
+    /// The file of `--stats`.
     pub stats: Option<PathBuf>,
 }
 
@@ -46,19 +46,19 @@ pub struct MachineConfig {
     /// In bytes.
     pub memory: u64,
     pub accel: AccelConfig,
-    /// A reset starts the guest again, and does not end the run.
+    /// A reset reboots the guest instead of ending the run.
     pub restarts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AccelConfig {
     Soft {
-        /// The guest's time follows its instructions.
+        /// `--clock instructions`.
         counts_instructions: bool,
     },
-    /// With the software CPU for whatever KVM cannot do.
+    /// KVM, with hand-overs to the software CPU for what KVM cannot do.
     Kvm {
-        /// Otherwise the software CPU runs all of a guest whose host has no KVM.
+        /// If this is false, a host without KVM falls back to the software CPU.
         is_required: bool,
         trace_source: TraceSource,
     },

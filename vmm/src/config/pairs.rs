@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use super::values::size;
 use crate::layout::{GIB, KIB};
 
-/// An option's key, as [`word`] spells it, and its value.
+/// An option's key, as [`normalize`] spells it, and its value.
 pub type Pair<'a> = (String, &'a str);
 
-/// The options at the end of `text`, and what comes before them. A file's name may have commas,
-/// unless what follows the last looks like an option.
+/// Splits `text` into a file name and its trailing options. The name may contain commas, unless
+/// what follows one looks like an option.
 pub fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
     let (mut file, mut options) = (text.as_bytes(), Vec::new());
     while let Some(comma) = file.iter().rposition(|&byte| byte == b',')
@@ -30,7 +30,7 @@ pub fn split_file(text: &OsStr) -> Result<(PathBuf, Vec<Pair<'_>>), String> {
     }
 }
 
-/// A misspelt option should be refused, and not end up in a file's name.
+/// Matches loosely, so that a misspelt option is rejected and does not become part of a file name.
 fn looks_like_option(text: &str) -> bool {
     let is_wordy = |byte: u8| byte.is_ascii_alphanumeric() || b"-_: \t\r".contains(&byte);
     let is_words = !text.trim_start().starts_with(|it: char| it.is_ascii_digit())
@@ -42,35 +42,35 @@ fn looks_like_option(text: &str) -> bool {
 pub fn pairs(text: &str) -> Vec<Pair<'_>> {
     let given = text.split(',').filter(|it| !it.trim().is_empty());
     let split = given.map(|it| it.split_once('=').unwrap_or((it, "on")));
-    split.map(|(key, value)| (word(key), value.trim())).collect()
+    split.map(|(key, value)| (normalize(key), value.trim())).collect()
 }
 
-/// A key or a choice, as the manual spells it.
-pub fn word(text: &str) -> String {
+/// The canonical spelling of a key or a choice: trimmed, in lower case, with hyphens.
+pub fn normalize(text: &str) -> String {
     text.trim().to_ascii_lowercase().replace('_', "-")
 }
 
 pub fn choice<T: Copy, const N: usize>(text: &str, names: [(&str, T); N]) -> Result<T, String> {
-    let found = names.iter().find(|name| name.0 == word(text)).map(|name| name.1);
+    let found = names.iter().find(|name| name.0 == normalize(text)).map(|name| name.1);
     found.ok_or_else(|| format!("give one of {}", names.map(|name| name.0).join(", ")))
 }
 
 pub fn address(text: &str) -> Result<u64, String> {
-    u64::from_str_radix(word(text).trim_start_matches("0x"), 16)
+    u64::from_str_radix(normalize(text).trim_start_matches("0x"), 16)
         .map_err(|_| "give an address in hexadecimal".into())
 }
 
-pub fn size_from(least: u64, most: u64, text: &str) -> Result<u64, String> {
+pub fn size_in_range(min: u64, max: u64, text: &str) -> Result<u64, String> {
     let shown = |size: u64| {
         if size >= GIB { format!("{}G", size / GIB) } else { format!("{}K", size / KIB) }
     };
-    let refusal = || format!("give a size from {} to {}", shown(least), shown(most));
-    Some(size(text)?).filter(|size| (least..=most).contains(size)).ok_or_else(refusal)
+    let out_of_range = || format!("give a size from {} to {}", shown(min), shown(max));
+    Some(size(text)?).filter(|size| (min..=max).contains(size)).ok_or_else(out_of_range)
 }
 
-/// QEMU takes the same words.
-pub fn switch(text: &str) -> Result<bool, String> {
-    match word(text).as_str() {
+/// Parses a boolean, with the spellings that QEMU accepts.
+pub fn on_off(text: &str) -> Result<bool, String> {
+    match normalize(text).as_str() {
         "on" | "yes" | "true" | "y" => Ok(true),
         "off" | "no" | "false" | "n" => Ok(false),
         _ => Err("give one of on, off".into()),

@@ -9,12 +9,13 @@ use recording::{
     FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Settings, Timing,
 };
 
-use super::pairs::{Pair, address, choice, pairs, size_from, split_file, switch, word};
+use super::pairs::{Pair, address, choice, normalize, on_off, pairs, size_in_range, split_file};
 use super::values::{duration, size};
 use crate::layout::{GIB, KIB};
 use crate::trace::{Tracepoint, Trigger};
 
 const SETTINGS: &str = "user, kernel, noretcomp, timing, range, cr3";
+pub const DEFAULT_SAMPLE_FILE: &str = "samples.data";
 pub const MAX_SAMPLERS: usize = 64;
 pub const TOO_MANY_SAMPLERS: &str = "there can be at most 64 samplers";
 
@@ -26,8 +27,9 @@ pub fn samplers(texts: &[String]) -> Result<Vec<(SampleOptions, Trigger)>, Strin
     }
 }
 
-/// Gives each option to `take`, which says whether it is one of its `own`, or else to the settings.
-fn apply(
+/// Parses the options that all kinds of trace share. Any other goes to `take`, which returns
+/// whether it knows the key. `own` lists those keys for the error message.
+fn parse_settings(
     options: &[Pair<'_>],
     own: &str,
     mut take: impl FnMut(&str, &str) -> Result<bool, String>,
@@ -35,9 +37,9 @@ fn apply(
     let (mut settings, mut levels) = (Settings::default(), [None, None]);
     let mut one = |key: &str, value: &str| {
         match key {
-            "kernel" => levels[0] = Some(switch(value)?),
-            "user" => levels[1] = Some(switch(value)?),
-            "noretcomp" => settings.compress_returns = !switch(value)?,
+            "kernel" => levels[0] = Some(on_off(value)?),
+            "user" => levels[1] = Some(on_off(value)?),
+            "noretcomp" => settings.compress_returns = !on_off(value)?,
             "timing" => {
                 let names = [
                     ("none", Timing::None),
@@ -57,7 +59,7 @@ fn apply(
     options.iter().try_for_each(|(key, value)| {
         one(key, value).map_err(|problem| format!("{key:?}: {problem}"))
     })?;
-    // To name one level is to leave out the other.
+    // Naming one privilege level excludes the other.
     let default = !levels.contains(&Some(true));
     [settings.kernel, settings.user] = levels.map(|level| level.unwrap_or(default));
     if settings.kernel || settings.user {
@@ -79,8 +81,8 @@ fn from_boot(text: &str) -> Result<bool, String> {
     choice(text, [("command", false), ("boot", true)])
 }
 
-/// perf tells tasks and versions of code apart by time.
-fn timed(settings: Settings) -> Result<Settings, String> {
+/// perf needs timestamps to tell tasks and versions of code apart.
+fn require_timing(settings: Settings) -> Result<Settings, String> {
     if settings.timing == Timing::None {
         Err("timing=none needs format=raw".into())
     } else {
@@ -95,7 +97,7 @@ pub fn record(text: OsString) -> Result<RecordOptions, String> {
 pub fn record_options(path: PathBuf, options: &[Pair<'_>]) -> Result<RecordOptions, String> {
     let mut parsed = RecordOptions::new(path);
     let own = "format, from, duration, max-size, watermark, buffer, rate, on-full";
-    let settings = apply(options, own, |key, value| {
+    let settings = parse_settings(options, own, |key, value| {
         match key {
             "format" => {
                 parsed.format = choice(
@@ -105,10 +107,10 @@ pub fn record_options(path: PathBuf, options: &[Pair<'_>]) -> Result<RecordOptio
             }
             "from" => parsed.from_boot = from_boot(value)?,
             "duration" => parsed.duration = Some(duration(value)?),
-            "max-size" => parsed.max_size = Some(size_from(64 * KIB, GIB << 20, value)?),
-            "watermark" => parsed.watermark = size_from(KIB, GIB, value)? as usize,
-            "buffer" => parsed.buffer = size_from(KIB, 64 * GIB, value)? as usize,
-            "rate" => parsed.rate = Some(size_from(KIB, GIB << 10, value)?),
+            "max-size" => parsed.max_size = Some(size_in_range(64 * KIB, GIB << 20, value)?),
+            "watermark" => parsed.watermark = size_in_range(KIB, GIB, value)? as usize,
+            "buffer" => parsed.buffer = size_in_range(KIB, 64 * GIB, value)? as usize,
+            "rate" => parsed.rate = Some(size_in_range(KIB, GIB << 10, value)?),
             "on-full" => {
                 parsed.on_full = choice(value, [("stall", OnFull::Stall), ("drop", OnFull::Drop)])?
             }
@@ -117,7 +119,7 @@ pub fn record_options(path: PathBuf, options: &[Pair<'_>]) -> Result<RecordOptio
         Ok(true)
     })?;
     parsed.settings = match parsed.format {
-        Format::Perf => timed(settings)?,
+        Format::Perf => require_timing(settings)?,
         Format::Branches if settings.range.is_some() => {
             return Err("format=branches takes no range".into());
         }
@@ -126,30 +128,30 @@ pub fn record_options(path: PathBuf, options: &[Pair<'_>]) -> Result<RecordOptio
     Ok(parsed)
 }
 
-pub fn flight(text: OsString) -> Result<FlightRecorderOptions, String> {
-    split_file(&text).and_then(|(path, options)| flight_options(path, &options))
+pub fn flight_recorder(text: OsString) -> Result<FlightRecorderOptions, String> {
+    split_file(&text).and_then(|(path, options)| flight_recorder_options(path, &options))
 }
 
-pub fn flight_options(
+pub fn flight_recorder_options(
     path: PathBuf,
     options: &[Pair<'_>],
 ) -> Result<FlightRecorderOptions, String> {
     let mut size = 4 << 20;
-    let settings = apply(options, "size", |key, value| {
+    let settings = parse_settings(options, "size", |key, value| {
         if key == "size" {
-            size = size_from(16 * KIB, 4 * GIB, value)? as usize;
+            size = size_in_range(16 * KIB, 4 * GIB, value)? as usize;
         }
         Ok(key == "size")
     })?;
-    Ok(FlightRecorderOptions { path, size, settings: timed(settings)? })
+    Ok(FlightRecorderOptions { path, size, settings: require_timing(settings)? })
 }
 
 /// The names of functions and tracepoints keep their case.
 fn event_name(text: &str) -> String {
-    match text.split_once(':').map(|(group, name)| (word(group), name.trim())) {
+    match text.split_once(':').map(|(group, name)| (normalize(group), name.trim())) {
         Some((group, name)) if group == "guest" => format!("guest:{name}"),
-        Some((group, name)) if group == "ptvmm" => format!("ptvmm:{}", word(name)),
-        None if word(text).ends_with("-clock") => word(text),
+        Some((group, name)) if group == "ptvmm" => format!("ptvmm:{}", normalize(name)),
+        None if normalize(text).ends_with("-clock") => normalize(text),
         _ => text.into(),
     }
 }
@@ -157,7 +159,7 @@ fn event_name(text: &str) -> String {
 pub fn sample(text: &str) -> Result<(SampleOptions, Trigger), String> {
     let options = pairs(text);
     let (mut name, mut rate, mut bytes, mut boot) = (None, None, 4 * KIB, false);
-    let settings = apply(&options, "event, period, freq, size, from", |key, value| {
+    let settings = parse_settings(&options, "event, period, freq, size, from", |key, value| {
         let count = || {
             value
                 .parse()
@@ -174,7 +176,7 @@ pub fn sample(text: &str) -> Result<(SampleOptions, Trigger), String> {
             "freq" => rate = Some(Rate::Frequency(count()?)),
             "size" if size(value) == Ok(0) => bytes = 0,
             "size" => {
-                bytes = size_from(
+                bytes = size_in_range(
                     SampleOptions::MIN_SIZE as u64,
                     SampleOptions::MAX_SIZE as u64,
                     value,
@@ -203,7 +205,7 @@ pub fn sample(text: &str) -> Result<(SampleOptions, Trigger), String> {
         (_, Rate::Frequency(_)) => (Trigger::Named(name.clone(), rate), 1),
         (_, Rate::Period(period)) => (Trigger::Named(name.clone(), rate), period),
     };
-    let settings = timed(settings)?;
+    let settings = require_timing(settings)?;
     Ok((
         SampleOptions { name, function, period, size: bytes as usize, settings, from_boot: boot },
         trigger,
@@ -217,7 +219,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_files_name_may_be_anything() {
+    fn any_file_name_is_accepted() {
         for name in [&b"a b"[..], b"a,b.data", b"x,y=1/z", b"run,1", b"a,B/", b"\xFF,\xFE"] {
             let parsed = record(OsString::from_vec([name, b",user,max-size=1m"].concat())).unwrap();
             assert_eq!(parsed.path.as_os_str().as_bytes(), name);
@@ -226,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn options_are_read_as_people_type_them() {
+    fn options_are_parsed_leniently() {
         let parsed = |text: &str| {
             let RecordOptions { path, settings, max_size, duration, on_full, .. } =
                 record(text.into()).unwrap();
@@ -258,7 +260,7 @@ mod tests {
     }
 
     #[test]
-    fn levels_are_named_or_left_out() {
+    fn naming_one_privilege_level_excludes_the_other() {
         for (options, levels) in [
             ("", [true, true]),
             (",kernel", [true, false]),
@@ -272,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_names_the_option_and_the_cure() {
+    fn errors_name_the_option_and_a_fix() {
         for (text, words) in [
             (",user", "file's name"),
             ("f,usr", "the options are format"),

@@ -1,4 +1,4 @@
-//! Counts, sizes and durations, as people type them.
+//! Parsers of counts, sizes and durations.
 
 use std::time::Duration;
 
@@ -7,16 +7,16 @@ use crate::layout::{GIB, MAX_MEMORY, MIB};
 
 const SIZE_FORM: &str = "give a number above zero and a unit (K, M, G or T), such as 512M or 1.5G";
 
-/// An argument of `--cpu`, as the manual spells it.
-pub fn cpu_text(text: &str) -> String {
+/// The canonical spelling of an argument of `--cpu`.
+pub fn normalize_cpu(text: &str) -> String {
     let (profile, options) = match text.split_once(',').unwrap_or((text, "")) {
         (first, _) if first.contains('=') => (None, text),
-        (profile, options) => (Some(pairs::word(profile)), options),
+        (profile, options) => (Some(pairs::normalize(profile)), options),
     };
     let options = pairs::pairs(options).into_iter().map(|(key, value)| {
         format!(
             "{key}={}",
-            pairs::switch(value).map_or(value, |is_on| if is_on { "on" } else { "off" })
+            pairs::on_off(value).map_or(value, |is_on| if is_on { "on" } else { "off" })
         )
     });
     profile.into_iter().chain(options).collect::<Vec<_>>().join(",")
@@ -27,7 +27,7 @@ pub fn cpu_count(text: &str) -> Result<u8, String> {
     count.ok_or(format!("give a whole number from 1 to {MAX_CPUS}"))
 }
 
-/// A bare number is bytes, and every unit is binary. What is too large to count becomes the largest size.
+/// A bare number is bytes, and every unit is binary. A value that overflows saturates.
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let (number, unit) =

@@ -11,45 +11,45 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use util::oops_detector::{self, Severity};
+use util::text;
 
-use super::oops_detector::{self, Severity};
 use super::rate_limiter::RateLimiter;
 use crate::error::Error;
 use crate::shutdown::{Crash, Outcome, ShutdownRequest};
-use crate::text;
 
 /// Enough for an oops and the panic that follows it.
 const TAIL_LINES: usize = 100;
 /// Longer lines are broken. Linux's own limit is lower.
 const LINE_LIMIT: usize = 4096;
-/// The last words of a kernel that has panicked and will not reboot.
+/// The last line of a panic, if the kernel will not reboot.
 const END_OF_PANIC: &str = "---[ end Kernel panic";
 
-/// What fails if the file takes no more.
+/// The action that errors about the console's file name.
 pub const WRITE: &str = "write the console to";
 
-/// How a byte was sent.
+/// How the guest sent a byte.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sender {
-    /// With the UART's interrupts off.
-    Polling,
-    /// With them on.
-    Driver,
+pub enum TxMode {
+    /// With the UART's interrupts off, as printk does.
+    Polled,
+    /// With them on, as the tty driver does.
+    InterruptDriven,
 }
 
-/// Which bytes are the guest's terminal, and go to stdout. The rest are its log.
+/// Which of the port's output goes to stdout. The rest is the kernel's log.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Terminal {
-    /// None: the guest has another way to the user.
-    Elsewhere,
+pub enum ConsoleOutput {
+    /// Nothing: the command's output comes through the session.
+    None,
     /// All but the kernel's messages.
-    Programs,
+    Userspace,
     /// All.
-    Everything,
+    All,
 }
 
 pub struct Console {
-    terminal: Terminal,
+    terminal: ConsoleOutput,
     was_on_terminal: bool,
     verbose: bool,
     pub fail_on: Option<Severity>,
@@ -59,15 +59,15 @@ pub struct Console {
     tail: Tail,
     shutdown: ShutdownRequest,
     limiter: Option<RateLimiter>,
-    /// How much of the present line has come, and how many lines in a row are beyond the limit.
+    /// The length of the current line, and how many lines in a row the rate limit has dropped.
     column: usize,
-    withheld: u64,
+    suppressed: u64,
 }
 
 impl Console {
     /// A console that shows its log on stderr if `verbose`.
-    pub fn new(terminal: Terminal, verbose: bool, shutdown: ShutdownRequest) -> Self {
-        let (fail_on, file, line, tail, limiter, column, withheld) = Default::default();
+    pub fn new(terminal: ConsoleOutput, verbose: bool, shutdown: ShutdownRequest) -> Self {
+        let (fail_on, file, line, tail, limiter, column, suppressed) = Default::default();
         let was_on_terminal = io::stdout().is_terminal();
         Self {
             terminal,
@@ -80,11 +80,11 @@ impl Console {
             shutdown,
             limiter,
             column,
-            withheld,
+            suppressed,
         }
     }
 
-    /// Bounds what goes to the file and to stderr.
+    /// Rate-limits the output to the file and to stderr.
     pub fn limit_rate(&mut self) {
         self.limiter = Some(RateLimiter::new());
     }
@@ -98,13 +98,13 @@ impl Console {
         self.tail.clone()
     }
 
-    pub fn put(&mut self, byte: u8, sender: Sender) {
-        self.charge(byte);
-        if byte != b'\r' && self.withheld == 0 {
+    pub fn put(&mut self, byte: u8, mode: TxMode) {
+        self.apply_rate_limit(byte);
+        if byte != b'\r' && self.suppressed == 0 {
             self.with_file(|file| file.write_all(&[byte]));
         }
-        match (self.terminal, sender, byte) {
-            (Terminal::Everything, ..) | (Terminal::Programs, Sender::Driver, _) => {
+        match (self.terminal, mode, byte) {
+            (ConsoleOutput::All, ..) | (ConsoleOutput::Userspace, TxMode::InterruptDriven, _) => {
                 self.check_stdout(io::stdout().write_all(&[byte]));
             }
             (.., b'\r') => {}
@@ -118,32 +118,32 @@ impl Console {
         }
     }
 
-    /// A line passes whole or not at all.
-    fn charge(&mut self, byte: u8) {
+    /// Decides at the start of each line whether to drop all of it.
+    fn apply_rate_limit(&mut self, byte: u8) {
         /// About what a line costs a logger besides its text.
         const LINE_COST: usize = 100;
         let Some(limiter) = &mut self.limiter else { return };
-        let (is_first, withheld) = (self.column == 0, self.withheld);
+        let (is_first, suppressed) = (self.column == 0, self.suppressed);
         self.column = if byte == b'\n' { 0 } else { (self.column + 1) % LINE_LIMIT };
         if is_first {
-            self.withheld = if limiter.has_any(Instant::now()) { 0 } else { withheld + 1 };
+            self.suppressed = if limiter.has_budget(Instant::now()) { 0 } else { suppressed + 1 };
         }
-        if self.withheld == 0 {
-            limiter.spend(1 + usize::from(is_first) * LINE_COST);
+        if self.suppressed == 0 {
+            limiter.consume(1 + usize::from(is_first) * LINE_COST);
         }
-        if withheld > self.withheld {
-            let note = format!("ptvmm: left out {withheld} lines of a flood");
+        if suppressed > self.suppressed {
+            let note = format!("ptvmm: left out {suppressed} lines of a flood");
             self.with_file(|file| writeln!(file, "{note}"));
             self.show(note);
         }
     }
 
     fn show(&self, line: String) {
-        if self.verbose && self.withheld == 0 { text::show(&line) } else { self.tail.push(line) }
+        if self.verbose && self.suppressed == 0 { text::show(&line) } else { self.tail.push(line) }
     }
 
     pub fn flush_terminal(&mut self) {
-        if self.terminal != Terminal::Elsewhere {
+        if self.terminal != ConsoleOutput::None {
             self.check_stdout(io::stdout().flush());
         }
     }
@@ -178,13 +178,14 @@ impl Console {
     }
 
     fn check_stdout(&self, result: io::Result<()>) {
-        // The signal that stops the guest may have ended the reader too, or come from a closed terminal.
-        let is_moot = |error: &io::Error| match error.raw_os_error() {
+        // Ignore EPIPE during a powerdown, whose signal may have killed the reader too, and EIO
+        // from a terminal that has hung up.
+        let is_expected = |error: &io::Error| match error.raw_os_error() {
             Some(libc::EPIPE) => self.shutdown.is_pending(),
             code => code == Some(libc::EIO) && self.was_on_terminal,
         };
         if let Err(error) = result
-            && !is_moot(&error)
+            && !is_expected(&error)
         {
             self.shutdown.request(Outcome::Failed(Error::host("write to stdout")(error)));
         }

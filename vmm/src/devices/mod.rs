@@ -1,7 +1,6 @@
 //! The devices that all vCPUs share, and the addresses at which they answer.
 
 pub mod console;
-pub mod oops_detector;
 pub mod passt;
 pub mod power;
 mod rate_limiter;
@@ -22,52 +21,56 @@ use power::Power;
 use rtc::Rtc;
 use serial::SerialPort;
 
-/// Tells the cause of an NMI. Linux takes set bits for hardware failures.
+/// System control port B, which gives the cause of an NMI. Linux treats set bits as hardware
+/// failures.
 const NMI_STATUS_PORT: u16 = 0x61;
-/// What a read gives where nothing answers.
+/// What a read of an unassigned address returns.
 const OPEN_BUS: u8 = 0xFF;
 
-/// Hears that the bus's [doorbells](PciBus::doorbells) may have moved.
-pub type BusWatcher = Box<dyn Fn(&PciBus<GuestRam>) + Send + Sync>;
+/// Called when a BAR may have moved, and with it the [ioeventfds](PciBus::ioeventfds).
+pub type PciConfigHook = Box<dyn Fn(&PciBus<GuestRam>) + Send + Sync>;
 
 pub struct Devices {
     pub serial: SerialPort,
     pci: Arc<PciBus<GuestRam>>,
-    watcher: BusWatcher,
+    on_pci_config: PciConfigHook,
     io_apic: Arc<Mutex<IoApic>>,
     rtc: Mutex<Rtc>,
     pub power: Power,
-    button: Pin,
+    button: IrqLine,
 }
 
 impl Devices {
     pub fn new(
         interrupts: Arc<dyn MsiSink>,
         pci: Arc<PciBus<GuestRam>>,
-        watcher: BusWatcher,
+        on_pci_config: PciConfigHook,
         console: Console,
         power: Power,
     ) -> Self {
         let io_apic = Arc::default();
-        let pin =
-            |number| Pin { number, io_apic: Arc::clone(&io_apic), interrupts: interrupts.clone() };
+        let pin = |number| IrqLine {
+            number,
+            io_apic: Arc::clone(&io_apic),
+            interrupts: interrupts.clone(),
+        };
         Self {
             serial: SerialPort::new(pin(serial::PIN), console),
             button: pin(power::BUTTON_PIN),
             pci,
-            watcher,
+            on_pci_config,
             io_apic,
             rtc: Mutex::default(),
             power,
         }
     }
 
-    /// Returns them to their state at power-on. The CMOS has a battery.
+    /// Resets the devices. The RTC keeps its RAM, as a battery-backed CMOS does.
     pub fn reset(&self) {
         *self.io_apic.lock() = IoApic::default();
         self.serial.reset();
         self.pci.reset();
-        (self.watcher)(&self.pci);
+        (self.on_pci_config)(&self.pci);
     }
 
     pub fn press_power_button(&self) {
@@ -75,7 +78,7 @@ impl Devices {
         let Ok(()) = vm_superio::Trigger::trigger(&self.button);
     }
 
-    /// Passes on the output that a guest left behind. Blocks while nobody reads it.
+    /// Writes out buffered guest output. Blocks while nobody reads it.
     pub fn flush(&self) {
         self.serial.flush();
         self.pci.drain();
@@ -99,7 +102,7 @@ impl Devices {
     pub fn write_port(&self, port: u16, data: &[u8]) {
         if CONFIG_PORTS.contains(&port) {
             self.pci.write_port(port, data);
-            (self.watcher)(&self.pci);
+            (self.on_pci_config)(&self.pci);
             return;
         }
         for (offset, &byte) in (0..).zip(data) {
@@ -139,15 +142,15 @@ fn io_apic_offset(address: u64) -> Option<u64> {
     address.checked_sub(IoApic::ADDRESS).filter(|&offset| offset < x86::PAGE_SIZE)
 }
 
-/// A device's wire to the I/O APIC.
+/// An edge-triggered interrupt line to the I/O APIC.
 #[derive(Clone)]
-pub struct Pin {
+pub struct IrqLine {
     number: u8,
     io_apic: Arc<Mutex<IoApic>>,
     interrupts: Arc<dyn MsiSink>,
 }
 
-impl vm_superio::Trigger for Pin {
+impl vm_superio::Trigger for IrqLine {
     type E = std::convert::Infallible;
 
     fn trigger(&self) -> Result<(), Self::E> {

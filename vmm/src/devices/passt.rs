@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use images::Cache;
 use protocol::user_network::*;
+use util::programs;
+use util::wait::wait_until;
 use virtio::Filter;
 
 use crate::error::Error;
-use crate::host::programs;
-use crate::wait::wait_until;
 
 const GATEWAY_MAC: &str = "52:55:0a:00:02:02";
 const START_LIMIT: Duration = Duration::from_secs(10);
@@ -28,16 +28,16 @@ pub struct PortForward {
     pub is_udp: bool,
 }
 
-/// The process, which ends when its socket does.
+/// The passt process, which exits when its socket is closed.
 pub struct Passt {
     child: Child,
     socket: UnixStream,
 }
 
 impl Passt {
-    /// Also gives the socket for the guest's frames.
+    /// Also returns the socket that carries the guest's frames.
     pub fn start(
-        publications: &[PortForward],
+        port_forwards: &[PortForward],
         mac: [u8; 6],
         cache: &Cache,
     ) -> Result<(Self, UnixStream), Error> {
@@ -53,8 +53,8 @@ impl Passt {
         if !has_default_route() {
             command.args(["--interface", "lo"]);
         }
-        for &PortForward { host, guest, is_udp } in publications {
-            // passt would carry on without the port.
+        for &PortForward { host, guest, is_udp } in port_forwards {
+            // passt ignores a port that it cannot bind, so try it first.
             let bound = if is_udp {
                 UdpSocket::bind(host).map(drop)
             } else {
@@ -70,15 +70,16 @@ impl Passt {
             // Some versions refuse descriptor 0.
             let mut command = with_stdin_as_descriptor_3(&command);
             command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
-            // Ctrl-C is for us, and the guest needs its network to shut down.
+            // Its own process group keeps Ctrl-C from it, since the guest needs its network while
+            // it shuts down.
             let child = { command }.process_group(0).spawn()?;
             Ok((Self { child, socket: ours.try_clone()? }, ours, log))
         };
         let (passt, socket, mut log) = spawn().map_err(Error::host("start passt"))?;
-        if passt.answers(mac).is_err() {
-            let mut said = String::new();
-            _ = log.rewind().and_then(|()| log.read_to_string(&mut said));
-            let lines: Vec<_> = said
+        if passt.wait_until_ready(mac).is_err() {
+            let mut output = String::new();
+            _ = log.rewind().and_then(|()| log.read_to_string(&mut output));
+            let lines: Vec<_> = output
                 .lines()
                 .filter(|it| !it.contains("syslog") && !it.contains("as root"))
                 .collect();
@@ -91,21 +92,15 @@ impl Passt {
         Ok((passt, socket))
     }
 
-    /// Asks for the gateway by ARP, which passt answers once it has bound its ports and confined itself.
-    /// It sends to whoever spoke last, so the `asker` must be the guest's card, which may stay silent.
-    fn answers(&self, asker: [u8; 6]) -> std::io::Result<()> {
+    /// Sends an ARP request for the gateway, which passt answers once it has bound its ports and
+    /// sandboxed itself. passt sends frames to the last MAC address it saw, so `mac` must be the
+    /// guest's.
+    fn wait_until_ready(&self, mac: [u8; 6]) -> std::io::Result<()> {
         const ARP_REQUEST: [u8; 10] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1];
-        let everyone = [0xFF; 6];
-        let frame = [
-            &everyone[..],
-            &asker,
-            &ARP_REQUEST,
-            &asker,
-            &GUEST.octets(),
-            &[0; 6],
-            &GATEWAY.octets(),
-        ]
-        .concat();
+        let broadcast = [0xFF; 6];
+        let frame =
+            [&broadcast[..], &mac, &ARP_REQUEST, &mac, &GUEST.octets(), &[0; 6], &GATEWAY.octets()]
+                .concat();
         let (mut socket, mut length) = (&self.socket, [0; 4]);
         socket.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat())?;
         socket.set_read_timeout(Some(START_LIMIT))?;
@@ -114,7 +109,7 @@ impl Passt {
     }
 }
 
-/// Frees the ports for whoever comes next.
+/// Waits for passt to exit, so that the next run can bind its ports.
 impl Drop for Passt {
     fn drop(&mut self) {
         _ = self.socket.shutdown(Shutdown::Both);
@@ -130,7 +125,7 @@ fn with_stdin_as_descriptor_3(command: &Command) -> Command {
     shell
 }
 
-/// The host's own, or else Debian's.
+/// The host's passt, or else Debian's from the cache.
 fn program(cache: &Cache) -> Result<Command, Error> {
     match programs::on_path("passt") {
         Some(program) => Ok(Command::new(program)),
@@ -138,7 +133,7 @@ fn program(cache: &Cache) -> Result<Command, Error> {
     }
 }
 
-/// What keeps the guest's frames from the addresses that passt would reach for it.
+/// The filter that blocks link-local addresses unless `link_local` is set.
 pub fn filter(link_local: bool) -> Filter {
     let configuration = fs::read("/etc/resolv.conf").unwrap_or_default();
     Filter { link_local, name_servers: name_servers(&String::from_utf8_lossy(&configuration)) }
@@ -160,7 +155,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hosts_name_servers_are_read() {
+    fn name_servers_are_parsed() {
         let text =
             "# nameserver 192.0.2.1\nnameserver\t192.0.2.2 # ours\nnameserver ::1\nsearch a\n";
         assert_eq!(name_servers(text), [Ipv4Addr::new(192, 0, 2, 2)]);

@@ -21,7 +21,7 @@ const SLEEP_ENABLE: u8 = 1 << 5;
 const POWER_OFF: u8 = SLEEP_ENABLE | SOFT_OFF << 2;
 const WARM_START: u16 = 0x1234;
 
-/// Has the guest start again.
+/// Reboots the guest.
 pub type Restart = Box<dyn Fn() + Send + Sync>;
 
 pub struct Power {
@@ -30,16 +30,16 @@ pub struct Power {
     /// Absent if a reset ends the run.
     restart: Option<Restart>,
     /// The button has been pressed, so a reset ends the run too.
-    is_going_down: AtomicBool,
+    is_powering_off: AtomicBool,
 }
 
 impl Power {
     pub fn new(memory: GuestRam, shutdown: ShutdownRequest, restart: Option<Restart>) -> Self {
-        Self { memory, shutdown, restart, is_going_down: false.into() }
+        Self { memory, shutdown, restart, is_powering_off: false.into() }
     }
 
     pub(super) fn expect_power_off(&self) {
-        self.is_going_down.store(true, SeqCst);
+        self.is_powering_off.store(true, SeqCst);
     }
 
     pub fn write_sleep(&self, value: u8) {
@@ -58,7 +58,7 @@ impl Power {
     }
 
     pub fn reset(&self) {
-        match self.restart.as_ref().filter(|_| !self.is_going_down.load(SeqCst)) {
+        match self.restart.as_ref().filter(|_| !self.is_powering_off.load(SeqCst)) {
             Some(restart) => restart(),
             None => self.shutdown.request(Outcome::Reset),
         }

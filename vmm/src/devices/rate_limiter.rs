@@ -1,9 +1,9 @@
-//! Bounds how fast a guest can fill the host's logs.
+//! A token bucket that limits how fast a guest can fill the host's logs.
 
 use std::time::Instant;
 
 const BURST: f64 = (4 << 20) as f64;
-const BYTES_A_SECOND: f64 = 1024.0;
+const BYTES_PER_SECOND: f64 = 1024.0;
 
 pub struct RateLimiter {
     left: f64,
@@ -16,13 +16,13 @@ impl RateLimiter {
     }
 
     /// Whether a line may begin at time `now`.
-    pub fn has_any(&mut self, now: Instant) -> bool {
+    pub fn has_budget(&mut self, now: Instant) -> bool {
         let elapsed = now - std::mem::replace(&mut self.since, now);
-        self.left = BURST.min(self.left + elapsed.as_secs_f64() * BYTES_A_SECOND);
+        self.left = BURST.min(self.left + elapsed.as_secs_f64() * BYTES_PER_SECOND);
         self.left > 0.0
     }
 
-    pub fn spend(&mut self, bytes: usize) {
+    pub fn consume(&mut self, bytes: usize) {
         self.left -= bytes as f64;
     }
 }
@@ -38,8 +38,8 @@ mod tests {
         let (mut limiter, start) = (RateLimiter::new(), Instant::now());
         let passes = |&line: &u64| {
             limiter
-                .has_any(start + Duration::from_millis(line))
-                .then(|| limiter.spend(1024))
+                .has_budget(start + Duration::from_millis(line))
+                .then(|| limiter.consume(1024))
                 .is_some()
         };
         assert!((4096 + 99..=4096 + 101).contains(&(0..100_000).filter(passes).count()));

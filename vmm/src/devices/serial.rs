@@ -3,8 +3,8 @@
 use parking_lot::{Condvar, Mutex};
 use vm_superio::serial::{NoEvents, Serial};
 
-use super::Pin;
-use super::console::{Console, Sender};
+use super::IrqLine;
+use super::console::{Console, TxMode};
 
 pub const FIRST_PORT: u16 = 0x3F8;
 pub const LAST_PORT: u16 = 0x3FF;
@@ -20,7 +20,7 @@ pub struct SerialPort {
 }
 
 struct Inner {
-    uart: Serial<Pin, NoEvents, Vec<u8>>,
+    uart: Serial<IrqLine, NoEvents, Vec<u8>>,
     console: Console,
     input_waits: bool,
 }
@@ -37,7 +37,7 @@ impl Inner {
 }
 
 impl SerialPort {
-    pub fn new(pin: Pin, console: Console) -> Self {
+    pub fn new(pin: IrqLine, console: Console) -> Self {
         let inner = Inner { uart: Serial::new(pin, Vec::new()), console, input_waits: false };
         Self { inner: Mutex::new(inner), can_receive: Condvar::new() }
     }
@@ -45,23 +45,23 @@ impl SerialPort {
     pub fn read(&self, port: u16) -> u8 {
         let mut inner = self.inner.lock();
         let value = inner.uart.read((port - FIRST_PORT) as u8);
-        self.invite_input(&mut inner);
+        self.wake_input(&mut inner);
         value
     }
 
     pub fn write(&self, port: u16, value: u8) {
         let mut inner = self.inner.lock();
         let register = (port - FIRST_PORT) as u8;
-        // Neither the pin nor the vector can fail.
+        // Neither the interrupt line nor the `Vec` can fail.
         _ = inner.uart.write(register, value);
         if let Some(byte) = inner.uart.writer_mut().pop() {
             let polled = inner.uart.state().interrupt_enable == 0;
-            inner.console.put(byte, if polled { Sender::Polling } else { Sender::Driver });
+            inner.console.put(byte, if polled { TxMode::Polled } else { TxMode::InterruptDriven });
         } else if register != DATA {
             // A driver ends each burst by turning the transmitter's interrupt off.
             inner.console.flush_terminal();
         }
-        self.invite_input(&mut inner);
+        self.wake_input(&mut inner);
     }
 
     /// Gives `bytes` to the guest, and waits for as long as it has no room for them.
@@ -84,12 +84,12 @@ impl SerialPort {
         *uart = Serial::new(uart.interrupt_evt().clone(), Vec::new());
     }
 
-    /// Writes out what the console holds back.
+    /// Flushes the console.
     pub fn flush(&self) {
         self.inner.lock().console.flush();
     }
 
-    fn invite_input(&self, inner: &mut Inner) {
+    fn wake_input(&self, inner: &mut Inner) {
         if inner.input_waits && inner.can_receive() {
             inner.input_waits = false;
             self.can_receive.notify_one();

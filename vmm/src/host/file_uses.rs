@@ -15,11 +15,11 @@ const MAX_LINKS: usize = 40;
 pub struct FileUses(Vec<Use>);
 
 struct Use {
-    /// How a message names it.
+    /// Its name in error messages.
     label: String,
     is_written: bool,
     is_inherited: bool,
-    place: Place,
+    location: Location,
 }
 
 impl FileUses {
@@ -28,7 +28,7 @@ impl FileUses {
         self.add(format!("{role} {path:?}"), path, false, false);
     }
 
-    /// Likewise, for what is written, replaced or removed.
+    /// As [`input`](Self::input), for a path that is written, replaced or removed.
     pub fn output(&mut self, role: &str, path: &Path) {
         self.add(format!("{role} {path:?}"), path, true, false);
     }
@@ -50,7 +50,7 @@ impl FileUses {
         self.inherited(2, true);
     }
 
-    /// A descriptor that the caller has opened. How those relate to each other is the caller's business.
+    /// An inherited descriptor. These are not checked against each other.
     pub fn inherited(&mut self, fd: RawFd, is_written: bool) {
         let name = usize::try_from(fd).ok().and_then(|it| ["stdin", "stdout", "stderr"].get(it));
         let label = name.map_or_else(|| format!("descriptor {fd}"), |&name| name.into());
@@ -67,7 +67,7 @@ impl FileUses {
                 let matters = (earlier.is_written || later.is_written)
                     && !(earlier.is_inherited && later.is_inherited);
                 for (outer, inner) in [(earlier, later), (later, earlier)] {
-                    if matters && let Some(relation) = inner.place.relation_to(&outer.place) {
+                    if matters && let Some(relation) = inner.location.relation_to(&outer.location) {
                         let (inner, outer) = (&inner.label, outer.label.trim_end_matches(','));
                         return Err(Error::SameFile(format!("{inner} is {relation} {outer}")));
                     }
@@ -78,20 +78,25 @@ impl FileUses {
     }
 
     fn add(&mut self, label: String, path: &Path, is_written: bool, is_inherited: bool) {
-        self.0.extend(Place::of(path).map(|place| Use { label, is_written, is_inherited, place }));
+        self.0.extend(Location::of(path).map(|location| Use {
+            label,
+            is_written,
+            is_inherited,
+            location,
+        }));
     }
 }
 
-/// Where a path leads.
-struct Place {
+/// A resolved path, which need not exist.
+struct Location {
     /// The part that exists, without symbolic links.
     existing: PathBuf,
     metadata: Metadata,
-    /// The rest.
+    /// The part that does not exist yet.
     missing: PathBuf,
 }
 
-impl Place {
+impl Location {
     /// `None` for what holds no data, such as `/dev/null`, a terminal or a pipe.
     fn of(path: &Path) -> Option<Self> {
         let target = resolve(path);
@@ -102,8 +107,8 @@ impl Place {
         };
         let kind = metadata.file_type();
         let missing = target.strip_prefix(existing).ok()?.into();
-        let place = Self { existing: existing.into(), metadata, missing };
-        (!kind.is_char_device() && !kind.is_fifo()).then_some(place)
+        let location = Self { existing: existing.into(), metadata, missing };
+        (!kind.is_char_device() && !kind.is_fifo()).then_some(location)
     }
 
     fn exists(&self) -> bool {
@@ -128,21 +133,22 @@ impl Place {
     fn is_linked_from(&self, directory: &Path) -> bool {
         // The symbolic links that a recording may have are near its top.
         let depth = if self.metadata.nlink() > 1 { usize::MAX } else { 2 };
-        self.metadata.is_file() && holds(directory, &self.metadata, depth)
+        self.metadata.is_file() && contains_file(directory, &self.metadata, depth)
     }
 }
 
-fn holds(directory: &Path, file: &Metadata, depth: usize) -> bool {
+fn contains_file(directory: &Path, file: &Metadata, depth: usize) -> bool {
     fs::read_dir(directory).into_iter().flatten().flatten().any(|entry| {
         if entry.file_type().is_ok_and(|it| it.is_dir()) {
-            depth > 1 && holds(&entry.path(), file, depth - 1)
+            depth > 1 && contains_file(&entry.path(), file, depth - 1)
         } else {
             entry.path().metadata().is_ok_and(|it| is_same(&it, file))
         }
     })
 }
 
-/// A block device may have several nodes.
+/// Whether both are the same file. Block devices compare by device number, since one may have
+/// several nodes.
 pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     let identity = |it: &Metadata| {
         if it.file_type().is_block_device() {
@@ -154,7 +160,7 @@ pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     identity(one) == identity(other)
 }
 
-/// The absolute name of what a write to `path` would reach or create, as `realpath -m` gives it.
+/// The absolute name of what a write to `path` would reach or create, as `realpath -m` returns it.
 pub fn resolve(path: &Path) -> PathBuf {
     let (mut done, mut links) = (PathBuf::new(), 0);
     let mut rest = std::path::absolute(path).unwrap_or_else(|_| path.into());
@@ -206,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn one_file_is_known_under_any_name() {
+    fn aliases_of_a_file_are_detected() {
         let scratch = scratch();
         for (first, second, relation) in [
             ("file", "./file", Some("the same file")),
@@ -232,9 +238,9 @@ mod tests {
                 let mut uses = FileUses::default();
                 uses.input("--in", &scratch.path().join(input));
                 uses.output("--out", &scratch.path().join(output));
-                let refusal = uses.check().err().map(|it| it.to_string());
-                assert_eq!(refusal.is_some(), relation.is_some(), "{input}, {output}: {refusal:?}");
-                assert!(refusal.zip(relation).is_none_or(|(said, words)| said.contains(words)));
+                let error = uses.check().err().map(|it| it.to_string());
+                assert_eq!(error.is_some(), relation.is_some(), "{input}, {output}: {error:?}");
+                assert!(error.zip(relation).is_none_or(|(message, words)| message.contains(words)));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Makes a vCPU's thread leave the guest, or wake from a halt, and look at what has changed.
+//! Kicks a vCPU's thread out of the guest or out of a halt, so that it checks for requests.
 
 #![allow(unsafe_code, reason = "rustix cannot signal one thread")]
 
@@ -17,7 +17,8 @@ use rustix::process::Pid;
 
 use crate::error::Error;
 
-/// Ends KVM_RUN. It is harmless to a thread that is not a vCPU's, or not yet.
+/// The signal that interrupts KVM_RUN. It is ignored by default, so it is harmless to any other
+/// thread.
 pub const KICK: c_int = libc::SIGURG;
 
 pub type Subscriber = Box<dyn MutEventSubscriber + Send>;

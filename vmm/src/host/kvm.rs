@@ -11,7 +11,8 @@ use crate::error::Unavailable;
 
 const DEVICE: &str = "/dev/kvm";
 
-/// Opens KVM, unless it could not run a stock kernel. Some kinds do harm if they are even tried.
+/// Opens KVM, unless it could not run a stock kernel. PVM is ruled out first, since using it can
+/// harm the host.
 pub fn open_kvm() -> Result<Kvm, Unavailable> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     check_processor(&cpuinfo, Path::new("/sys/module/kvm_pvm").exists())?;
@@ -21,7 +22,7 @@ pub fn open_kvm() -> Result<Kvm, Unavailable> {
         let reason = format!("{DEVICE} does not answer as KVM does");
         return Err(Unavailable { reason, cure: "pass the real device into this container" });
     }
-    // The TSC's offset is such an attribute, and the newest thing that we need.
+    // The TSC offset is a vCPU attribute, and the newest KVM feature that ptvmm needs.
     if kvm.check_extension_raw(KVM_CAP_VCPU_ATTRIBUTES.into()) <= 0 {
         let reason = "this KVM cannot set a guest's TSC offset".into();
         return Err(Unavailable { reason, cure: "update the host to Linux 5.16 or later" });
@@ -67,9 +68,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_hardware_virtualization_without_pvm_will_do() {
-        let reason =
-            |cpuinfo, has_pvm| check_processor(cpuinfo, has_pvm).err().map(|lack| lack.reason);
+    fn kvm_needs_vmx_or_svm_and_no_pvm() {
+        let reason = |cpuinfo, has_pvm| {
+            check_processor(cpuinfo, has_pvm).err().map(|unavailable| unavailable.reason)
+        };
         for usable in ["model\t: 1\nflags\t\t: fpu vmx sse\n", "flags\t\t: svm\n"] {
             assert_eq!(reason(usable, false), None);
             assert!(reason(usable, true).unwrap().contains("kvm_pvm"));
@@ -80,7 +82,7 @@ mod tests {
     }
 
     #[test]
-    fn a_device_that_does_not_open_has_its_cure() {
+    fn open_errors_suggest_a_fix() {
         assert!(explain(ErrorKind::NotFound.into()).cure.contains("load kvm_intel"));
         assert!(explain(ErrorKind::PermissionDenied.into()).cure.contains("group"));
     }

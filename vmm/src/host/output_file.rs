@@ -1,7 +1,7 @@
 //! A file that ptvmm writes while the guest may delete it.
 //!
-//! It is written in place. To replace it by a rename, the sandbox would have to leave ptvmm the right
-//! to write its whole directory.
+//! It is written in place, since a rename would need write access to its whole directory inside the
+//! sandbox.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, Write};
@@ -17,14 +17,14 @@ use crate::error::Error;
 use crate::host::file_uses::{is_same, resolve};
 
 pub struct OutputFile {
-    /// As in "cannot write the console to".
+    /// The action that errors name, as in "cannot write the console to".
     action: &'static str,
     name: PathBuf,
     file: File,
-    /// Where a regular file is, without symbolic links.
-    place: Option<PathBuf>,
-    /// It was created for this run, and holds nothing yet.
-    is_blank: bool,
+    /// The path without symbolic links, if it is a regular file.
+    real_path: Option<PathBuf>,
+    /// It was created for this run and is still empty, so dropping this removes it.
+    is_unused: bool,
 }
 
 /// The descriptor that a name such as `/dev/stdout` or `/dev/fd/3` stands for.
@@ -39,13 +39,15 @@ pub fn descriptor_named(path: &Path) -> Option<RawFd> {
 }
 
 impl OutputFile {
-    /// Leaves what the file holds. Call this before the guest starts, so that a bad path costs no run.
+    /// Opens or creates the file, without truncating it. Call this before the guest starts, so that
+    /// a bad path fails early.
     pub fn open(action: &'static str, path: &Path) -> Result<Self, Error> {
         let existing = path.metadata().ok();
         let is_regular = existing.as_ref().is_none_or(|it| it.is_file());
         let descriptor = descriptor_named(path);
         let file = match descriptor {
-            // With an offset of its own, it would write over the command's output.
+            // Duplicate the descriptor. Reopening would give a separate offset, and overwrite the
+            // command's output.
             Some(1) => stdio::stdout().try_clone_to_owned().map(File::from),
             Some(2) => stdio::stderr().try_clone_to_owned().map(File::from),
             Some(_) => File::options().append(true).open(path),
@@ -54,17 +56,17 @@ impl OutputFile {
             }
         };
         let file = file.map_err(Error::file(action, path))?;
-        let place = (is_regular && descriptor.is_none()).then(|| resolve(path));
-        Ok(Self { action, name: path.into(), file, place, is_blank: existing.is_none() })
+        let real_path = (is_regular && descriptor.is_none()).then(|| resolve(path));
+        Ok(Self { action, name: path.into(), file, real_path, is_unused: existing.is_none() })
     }
 
-    /// Makes `bytes` all that it holds. A full disk leaves it as it was.
+    /// Replaces the contents with `bytes`. If the disk is full, the old contents stay.
     pub fn replace(mut self, bytes: &[u8]) -> Result<(), Error> {
         let mut write = || {
-            let Some(place) = &self.place else { return self.file.write_all(bytes) };
-            if !place.symlink_metadata().is_ok_and(|it| self.is(&it)) {
-                self.file = create_again(place)?;
-                self.is_blank = true;
+            let Some(real_path) = &self.real_path else { return self.file.write_all(bytes) };
+            if !real_path.symlink_metadata().is_ok_and(|it| self.is_same_file(&it)) {
+                self.file = recreate(real_path)?;
+                self.is_unused = true;
             }
             let length = bytes.len() as u64;
             match rustix::fs::fallocate(&self.file, FallocateFlags::KEEP_SIZE, 0, length) {
@@ -73,27 +75,28 @@ impl OutputFile {
             }
         };
         write().map_err(self.error())?;
-        self.is_blank = false;
+        self.is_unused = false;
         Ok(())
     }
 
-    /// Empties it, and gives a descriptor that appends, so that logrotate can empty it too.
+    /// Truncates the file, and returns a descriptor in append mode, so that logrotate can truncate
+    /// it too.
     pub fn start_log(&mut self) -> Result<File, Error> {
-        if self.place.is_some() {
+        if self.real_path.is_some() {
             self.file.set_len(0).map_err(self.error())?;
             _ = rustix::fs::fcntl_setfl(&self.file, OFlags::APPEND);
         }
-        self.is_blank = false;
+        self.is_unused = false;
         self.file.try_clone().map_err(self.error())
     }
 
     /// Puts a log back if it has been deleted. One that has been moved stays where it is.
     pub fn restore_log(mut self) -> Result<(), Error> {
         let is_deleted = self.file.metadata().is_ok_and(|it| it.nlink() == 0);
-        let Some(place) = self.place.as_ref().filter(|_| is_deleted) else { return Ok(()) };
+        let Some(real_path) = self.real_path.as_ref().filter(|_| is_deleted) else { return Ok(()) };
         let mut copy = || {
             self.file.rewind()?;
-            io::copy(&mut self.file, &mut create_again(place)?)
+            io::copy(&mut self.file, &mut recreate(real_path)?)
         };
         copy().map(drop).map_err(self.error())
     }
@@ -103,32 +106,33 @@ impl OutputFile {
         Error::file(self.action, &self.name)
     }
 
-    fn is(&self, other: &fs::Metadata) -> bool {
+    fn is_same_file(&self, other: &fs::Metadata) -> bool {
         self.file.metadata().is_ok_and(|it| is_same(&it, other))
     }
 }
 
 impl Drop for OutputFile {
     fn drop(&mut self) {
-        if let Some(place) = &self.place
-            && self.is_blank
-            && place.symlink_metadata().is_ok_and(|it| self.is(&it))
+        if let Some(real_path) = &self.real_path
+            && self.is_unused
+            && real_path.symlink_metadata().is_ok_and(|it| self.is_same_file(&it))
         {
-            _ = fs::remove_file(place);
+            _ = fs::remove_file(real_path);
         }
     }
 }
 
-/// Follows no symbolic link that the guest has put in the way, which could lead out of its shares.
-fn create_again(place: &Path) -> io::Result<File> {
-    let directory = place.parent().ok_or(ErrorKind::InvalidInput)?;
+/// Creates the file again, without following a symbolic link that the guest has planted to escape
+/// its shares.
+fn recreate(real_path: &Path) -> io::Result<File> {
+    let directory = real_path.parent().ok_or(ErrorKind::InvalidInput)?;
     let create = || {
         if resolve(directory) != directory {
             return Err(io::Error::other("a symbolic link has replaced its directory"));
         }
         fs::create_dir_all(directory)?;
-        _ = fs::remove_file(place);
-        File::create_new(place)
+        _ = fs::remove_file(real_path);
+        File::create_new(real_path)
     };
     create().map_err(|error| {
         io::Error::other(format!(
@@ -158,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn a_link_in_the_way_is_not_followed() {
+    fn a_planted_symlink_is_not_followed() {
         let scratch = tempfile::tempdir().unwrap();
         let at = |name| scratch.path().join(name);
         ["dir", "other"].into_iter().for_each(|it| fs::create_dir(at(it)).unwrap());

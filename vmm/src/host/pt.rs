@@ -6,7 +6,7 @@ use pt::packet::Rates;
 
 use crate::error::Unavailable;
 
-/// The guest's PMI comes late by about the watermark.
+/// The host's AUX ring. The guest's PMI is late by about the watermark.
 const RING: TraceOptions = TraceOptions {
     mode: Mode::Stream { watermark: 16 << 10 },
     size: 4 << 20,
@@ -16,24 +16,25 @@ const RING: TraceOptions = TraceOptions {
 /// The variable that gives the ring another size, in KiB, in order to test loss.
 const RING_KIB: &str = "PTVMM_HOST_RING_KIB";
 
-/// The MTC periods that will do, best first.
+/// The usable MTC periods, best first.
 const MTC_FREQUENCIES: [u8; 3] = [3, 0, 6];
 
 /// The Xeons with erratum SKZ84: under a TSC offset, each TMA packet in a guest is corrupt and a byte
 /// too long. Without MTC there is no TMA.
 const MODELS_WITH_BAD_TMA: [u32; 7] = [0x55, 0x6A, 0x6C, 0x8F, 0xAD, 0xAE, 0xCF];
 
-/// The host's unit, and how it is to trace.
+/// The host's PT unit, and the configuration to trace with.
 #[derive(Clone, Copy, Debug)]
 pub struct HostPt {
     target: Target,
     pub format: HostFormat,
-    /// Only tracing a guest shows it.
+    /// Whether it defers TIPs, which only tracing a guest reveals.
     pub tip_order: TipOrder,
 }
 
 impl HostPt {
-    /// Says nothing of whether it traces under VMX, which only running a guest can.
+    /// Finds the unit and checks that it opens. Only running a guest shows whether it traces under
+    /// VMX.
     pub fn find() -> Result<Self, Unavailable> {
         let pmu = Pmu::find("intel_pt")?;
         let tsc_ratio = pmu.attribute("tsc_art_ratio").and_then(|ratio| {
@@ -42,7 +43,8 @@ impl HostPt {
         });
         let signature = std::arch::x86_64::__cpuid(1).eax;
         let mtc = tsc_ratio.and(mtc_frequency(pmu.capability("mtc_periods"), signature));
-        // The host's calls would upset compressed returns. The PSB period is the shortest.
+        // No return compression, which the host's own calls would corrupt. The PSB period stays at
+        // its shortest.
         let config = pmu.config(&[
             ("tsc", 1),
             ("noretcomp", 1),
@@ -82,7 +84,7 @@ impl HostPt {
     }
 }
 
-/// The best of the `offered` ones for the processor with this CPUID `signature`.
+/// The best of the `offered` MTC periods, for the processor with this CPUID `signature`.
 fn mtc_frequency(offered: u64, signature: u32) -> Option<u8> {
     let (family, model) = (signature >> 8 & 0xF, signature >> 12 & 0xF0 | signature >> 4 & 0xF);
     let has_erratum = family == 6 && MODELS_WITH_BAD_TMA.contains(&model);

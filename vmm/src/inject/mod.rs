@@ -22,7 +22,7 @@ use crate::shutdown::ShutdownRequest;
 /// One `--inject`.
 #[derive(Clone, Debug)]
 pub enum Injection {
-    InUnit(Fault, Schedule),
+    Unit(Fault, Schedule),
     EnabledAtBoot,
     Nmi(NmiInjection),
 }
@@ -39,7 +39,7 @@ pub struct InjectConfig {
     pub log: bool,
 }
 
-/// What the vCPUs of a VM share of it.
+/// The injection state that all vCPUs share.
 pub struct FaultInjection {
     config: InjectConfig,
     nmis: Option<Arc<NmiInjector>>,
@@ -75,15 +75,15 @@ impl FaultInjection {
         self.log.clone().map(|log| RtitLogger::new(log, vcpu))
     }
 
-    /// What the user should know of the injected NMIs, at the end of the run.
+    /// The messages about injected NMIs, for the end of the run.
     pub fn summary(&self) -> Vec<String> {
         self.nmis.iter().flat_map(|it| it.summary()).collect()
     }
 
-    /// KVM shows us neither single instructions nor halts.
+    /// NMIs and MSR resets need the software CPU, since KVM reports neither single instructions nor
+    /// halts.
     pub fn needs_software_cpu(&self) -> bool {
-        let needs =
-            |it: &_| matches!(it, Injection::Nmi(_) | Injection::InUnit(Fault::MsrReset, _));
+        let needs = |it: &_| matches!(it, Injection::Nmi(_) | Injection::Unit(Fault::MsrReset, _));
         self.config.injections.iter().any(needs)
     }
 
@@ -94,7 +94,7 @@ impl FaultInjection {
     /// Gives a vCPU's new unit its faults.
     pub fn configure(&self, unit: &mut IntelPt<GuestRam>, vcpu: u8) {
         let faults = self.config.injections.iter().filter_map(|injection| match *injection {
-            Injection::InUnit(fault, schedule) => Some((fault, schedule)),
+            Injection::Unit(fault, schedule) => Some((fault, schedule)),
             _ => None,
         });
         unit.inject(&faults.collect::<Vec<_>>(), self.config.seed ^ u64::from(vcpu) << 56);
@@ -103,7 +103,7 @@ impl FaultInjection {
         }
     }
 
-    /// Does to a unit what firmware would, before the `first` instruction.
+    /// For `enabled-at-boot`: starts a trace before the `first` instruction, as firmware might.
     pub fn boot(&self, unit: &mut IntelPt<GuestRam>, first: TraceContext) {
         if self.config.injections.iter().any(|it| matches!(it, Injection::EnabledAtBoot)) {
             unit.enable_for_firmware(layout::FIRMWARE_TRACE, first)

@@ -46,7 +46,7 @@ pub enum NmiLocation {
 struct InjectionState {
     injection: NmiInjection,
     schedule: ScheduleState,
-    /// Those of its instruction or its function. Empty until that has been looked up.
+    /// The addresses of its instruction or function. Empty until the symbol is resolved.
     addresses: Range<u64>,
     /// The instructions that a sweep has dealt with, and whether this call has yet to get its NMI.
     swept: BTreeSet<u64>,
@@ -155,7 +155,8 @@ impl NmiTrigger {
         Self { injector, probes_are_resolved: None, resumes_at: None, write: None }
     }
 
-    /// Looks the functions up, once. A kernel that has come to its PMU has its final page tables.
+    /// Resolves the symbols, once. Call it at the first PMU access, when the kernel has its final
+    /// page tables.
     pub fn resolve(&self, vcpu: &VcpuState) -> Result<(), Error> {
         if self.injector.is_resolved.load(SeqCst) { Ok(()) } else { self.injector.resolve(vcpu) }
     }

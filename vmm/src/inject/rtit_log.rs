@@ -6,16 +6,16 @@ use std::sync::Arc;
 use intel_pt::{Notice, register_name};
 use introspect::Symbols;
 use parking_lot::Mutex;
+use util::text;
 use x86::VcpuState;
 
 use super::InjectConfig;
 use crate::shutdown::ShutdownRequest;
-use crate::text;
 
-/// The guest chooses how many different violations there are.
+/// A limit, since the guest controls how many distinct violations there are.
 const MAX_REPORTS: usize = 100;
 
-/// Enough to get past the kernel's wrappers of WRMSR.
+/// The depth of a logged stack: enough to get past the kernel's wrappers of WRMSR.
 const CALLERS: usize = 4;
 
 /// What the vCPUs' loggers share.

@@ -16,28 +16,28 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, sockopt};
 use rustix::stdio::{stderr, stdin, stdout};
 
+use super::channel::Channel;
 use super::file::HostFile;
 use super::input::Reader;
 use super::jobserver::{self, Jobserver};
-use super::link::Link;
-use super::source::Source;
+use super::peek::Peekable;
 use super::terminal;
 use super::writer::Writer;
 
 /// The major number of `/dev/null`, `/dev/zero`, `/dev/urandom` and their like.
 const MEMORY_DEVICES: u32 = 1;
 
-/// All of them.
+/// The inherited descriptors.
 #[derive(Default)]
 pub struct Inherited {
-    /// With what the guest is told of it.
-    each: Vec<(Descriptor, Arc<OwnedFd>)>,
+    /// Each descriptor, with its description for the guest.
+    entries: Vec<(Descriptor, Arc<OwnedFd>)>,
     /// The pipes and sockets that can be read, and stdin if it is one or a file.
-    sources: Vec<(RawFd, Source)>,
+    sources: Vec<(RawFd, Peekable)>,
     jobserver: Option<File>,
 }
 
-/// What serves them while the command runs.
+/// The relays that serve the descriptors while the command runs.
 #[derive(Default)]
 pub struct Relays {
     pub readers: BTreeMap<RawFd, Reader>,
@@ -47,7 +47,8 @@ pub struct Relays {
 }
 
 impl Inherited {
-    /// Takes them, so that no child of ptvmm's gets them. No other thread may have started yet.
+    /// Takes ownership of them and sets close-on-exec, so that no child gets them. Call this before
+    /// any other thread starts.
     pub fn take() -> io::Result<Self> {
         let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
         let mut numbers: Vec<RawFd> = names.filter_map(|it| it.to_str()?.parse().ok()).collect();
@@ -66,17 +67,17 @@ impl Inherited {
                 None => mem::forget(fd),
             }
         }
-        let source = Source::new(stdin().try_clone_to_owned()?.into())?;
+        let source = Peekable::new(stdin().try_clone_to_owned()?.into())?;
         inherited.sources.extend(source.map(|source| (0, source)));
         let end = inherited.descriptors().find(|it| it.kind == DescriptorKind::Jobserver);
-        let pipe = end.map(|end| link_to(end.number)).or_else(jobserver::fifo);
-        // Without it, the guest's make has the one job that it came with.
+        let pipe = end.map(|end| proc_path(end.number)).or_else(jobserver::fifo);
+        // If this fails, make in the guest runs with its one implicit job slot.
         inherited.jobserver = pipe.and_then(|pipe| jobserver::open(&pipe).ok());
         Ok(inherited)
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
-        self.each.iter().map(|it| &it.0)
+        self.entries.iter().map(|it| &it.0)
     }
 
     /// Each number, and whether the command can write to it.
@@ -84,29 +85,29 @@ impl Inherited {
         self.descriptors().map(|it| (it.number, mode(it.flags) != OFlags::RDONLY))
     }
 
-    /// Serves stdin too. Nothing is sent before the command starts.
-    pub(super) fn serve(self, link: &Arc<Link>, is_raw: bool) -> io::Result<Relays> {
-        let jobserver = self.jobserver.map(|pipe| Jobserver::start(link, pipe)).transpose()?;
+    /// Starts the relays, including stdin's. Nothing is sent before the command starts.
+    pub(super) fn serve(self, channel: &Arc<Channel>, is_raw: bool) -> io::Result<Relays> {
+        let jobserver = self.jobserver.map(|pipe| Jobserver::start(channel, pipe)).transpose()?;
         let mut relays = Relays { jobserver, ..Relays::default() };
         for (number, source) in self.sources {
-            relays.readers.insert(number, Reader::start(link, number, source)?);
+            relays.readers.insert(number, Reader::start(channel, number, source)?);
         }
         if let Entry::Vacant(stdin) = relays.readers.entry(0) {
-            stdin.insert(Reader::start_on_stdin(link, is_raw)?);
+            stdin.insert(Reader::start_on_stdin(channel, is_raw)?);
         }
-        for (Descriptor { number, flags, kind }, fd) in self.each {
+        for (Descriptor { number, flags, kind }, fd) in self.entries {
             match kind {
                 DescriptorKind::Pipe | DescriptorKind::Socket(_)
                     if mode(flags) != OFlags::RDONLY =>
                 {
-                    relays.writers.insert(number, Writer::start(link, number, fd)?);
+                    relays.writers.insert(number, Writer::start(channel, number, fd)?);
                 }
                 DescriptorKind::File(offset) => {
                     relays.files.insert(number, HostFile::new(fd, offset));
                 }
                 // The reader of a pipe should see it end when the command has closed its last copy.
                 DescriptorKind::SameAs(_) if is(&fstat(&fd)?, FileType::Fifo) => {}
-                // A lock may depend on it.
+                // Keep it open, since it may hold a lock.
                 _ => mem::forget(fd),
             }
         }
@@ -116,9 +117,10 @@ impl Inherited {
     fn add(&mut self, descriptor: Descriptor, fd: Arc<OwnedFd>) -> io::Result<()> {
         let is_stream = matches!(descriptor.kind, DescriptorKind::Pipe | DescriptorKind::Socket(_));
         if is_stream && mode(descriptor.flags) != OFlags::WRONLY {
-            self.sources.extend(Source::new(fd.clone())?.map(|source| (descriptor.number, source)));
+            self.sources
+                .extend(Peekable::new(fd.clone())?.map(|source| (descriptor.number, source)));
         }
-        self.each.push((descriptor, fd));
+        self.entries.push((descriptor, fd));
         Ok(())
     }
 
@@ -126,10 +128,10 @@ impl Inherited {
     fn describe(&self, fd: BorrowedFd) -> Option<Descriptor> {
         let (number, file, mut flags) = (fd.as_raw_fd(), fstat(fd).ok()?, fcntl_getfl(fd).ok()?);
         let mode = flags & OFlags::RWMODE;
-        let path = || Some(fs::read_link(link_to(number)).ok()?.into_os_string().into_vec());
+        let path = || Some(fs::read_link(proc_path(number)).ok()?.into_os_string().into_vec());
         let mut earlier = [stdin(), stdout(), stderr()]
             .into_iter()
-            .chain(self.each.iter().map(|it| it.1.as_fd()));
+            .chain(self.entries.iter().map(|it| it.1.as_fd()));
         let kind = match FileType::from_raw_mode(file.st_mode) {
             _ if flags.contains(OFlags::PATH) => DescriptorKind::Path(path()?),
             _ if fd.is_terminal() && terminal::is_ours(fd) => DescriptorKind::Terminal,
@@ -159,8 +161,8 @@ impl Inherited {
         };
         // The guest makes Unix sockets, which come in these types.
         let types = [SocketType::STREAM, SocketType::DGRAM, SocketType::SEQPACKET];
-        let is_odd = matches!(kind, DescriptorKind::Socket(it) if !types.contains(&SocketType::from_raw(it)));
-        (!is_odd).then_some(Descriptor { number, flags: flags.bits(), kind })
+        let is_unsupported = matches!(kind, DescriptorKind::Socket(it) if !types.contains(&SocketType::from_raw(it)));
+        (!is_unsupported).then_some(Descriptor { number, flags: flags.bits(), kind })
     }
 }
 
@@ -172,7 +174,7 @@ fn is(file: &Stat, kind: FileType) -> bool {
     FileType::from_raw_mode(file.st_mode) == kind
 }
 
-fn link_to(number: RawFd) -> std::path::PathBuf {
+fn proc_path(number: RawFd) -> std::path::PathBuf {
     format!("/proc/self/fd/{number}").into()
 }
 

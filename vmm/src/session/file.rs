@@ -1,4 +1,4 @@
-//! Does the command's system calls on a file that it has inherited.
+//! Performs the command's I/O on a regular file that it has inherited.
 
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;

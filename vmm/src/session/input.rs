@@ -14,9 +14,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
 
-use super::keys::{CTRL_C, Keys};
-use super::link::Link;
-use super::source::Source;
+use super::channel::Channel;
+use super::escape::{CTRL_C, EscapeFilter};
+use super::peek::Peekable;
 use super::{spawn, terminal};
 use crate::shutdown::{Cause, PowerdownRequest};
 
@@ -24,86 +24,86 @@ pub type Chunks = Box<dyn Iterator<Item = Vec<u8>> + Send>;
 
 /// The input of one descriptor.
 pub struct Reader {
-    /// Absent where bytes cannot be put back.
-    source: Option<Arc<Source>>,
-    /// How many bytes the guest has yet to answer for.
+    /// Absent if the descriptor cannot be peeked at.
+    source: Option<Arc<Peekable>>,
+    /// The size of the chunk that the guest has not yet acknowledged.
     offered: Arc<AtomicUsize>,
     may_send: SyncSender<()>,
 }
 
 impl Reader {
-    /// For a stdin that is no [`Source`], such as a terminal.
-    pub fn start_on_stdin(link: &Arc<Link>, is_raw: bool) -> io::Result<Self> {
+    /// For a stdin that is no [`Peekable`], such as a terminal.
+    pub fn start_on_stdin(channel: &Arc<Channel>, is_raw: bool) -> io::Result<Self> {
         // While the guest boots, Ctrl-C has no command to interrupt.
-        let (booting, powerdown) = (link.clone(), link.powerdown().clone());
+        let (booting, powerdown) = (channel.clone(), channel.powerdown().clone());
         let chunks =
             if is_raw { keys(move || !booting.has_started(), powerdown)? } else { bytes() };
-        Self::sending(link, 0, chunks, None)
+        Self::spawn_sender(channel, 0, chunks, None)
     }
 
-    pub fn start(link: &Arc<Link>, number: RawFd, source: Source) -> io::Result<Self> {
+    pub fn start(channel: &Arc<Channel>, number: RawFd, source: Peekable) -> io::Result<Self> {
         let source = Arc::new(source);
-        let (own, mut buffer) = (source.clone(), vec![0; MAX_CHUNK]);
+        let (shared, mut buffer) = (source.clone(), vec![0; MAX_CHUNK]);
         let chunks =
-            std::iter::from_fn(move || own.peek(&mut buffer).map(|it| buffer[..it].into()));
-        Self::sending(link, number, Box::new(chunks), Some(source))
+            std::iter::from_fn(move || shared.peek(&mut buffer).map(|it| buffer[..it].into()));
+        Self::spawn_sender(channel, number, Box::new(chunks), Some(source))
     }
 
     /// The command has read `count` bytes of what it was offered.
-    pub fn take(&self, count: usize) {
+    pub fn consume(&self, count: usize) {
         let offered = self.offered.swap(0, Ordering::SeqCst);
-        // Taking nothing would drop a datagram, which is right only for an empty one.
+        // A read of 0 bytes discards a datagram, which is right only for an empty one.
         if count > 0 || offered == 0 {
             self.source.iter().for_each(|source| source.consume(count.min(offered)));
         }
         _ = self.may_send.try_send(());
     }
 
-    fn sending(
-        link: &Arc<Link>,
+    fn spawn_sender(
+        channel: &Arc<Channel>,
         number: RawFd,
         mut chunks: Chunks,
-        source: Option<Arc<Source>>,
+        source: Option<Arc<Peekable>>,
     ) -> io::Result<Self> {
         let ((may_send, permits), offered) = (mpsc::sync_channel(1), Arc::<AtomicUsize>::default());
-        let (link, own) = (link.clone(), offered.clone());
+        let (channel, shared) = (channel.clone(), offered.clone());
         spawn("input", move || {
-            link.await_start();
+            channel.await_start();
             for () in std::iter::once(()).chain(permits) {
                 let Some(chunk) = chunks.next() else {
-                    return link.send(&ToGuest::InputEnded(number));
+                    return channel.send(&ToGuest::InputEnded(number));
                 };
-                own.store(chunk.len(), Ordering::SeqCst);
-                link.send(&ToGuest::Input(number, chunk));
+                shared.store(chunk.len(), Ordering::SeqCst);
+                channel.send(&ToGuest::Input(number, chunk));
             }
         })?;
         Ok(Self { source, offered, may_send })
     }
 }
 
-/// Stdin as it is, read only when asked for.
+/// Stdin unfiltered, read only on demand.
 pub fn bytes() -> Chunks {
     // Reading the terminal would stop a background job, whether or not the guest wants input.
     let may_read = || !stdin().is_terminal() || terminal::is_foreground();
     Box::new(std::iter::from_fn(move || may_read().then(read_chunk).flatten()))
 }
 
-/// What is typed on a raw terminal. It has a reader of its own, so that Ctrl-A x stops the
-/// guest even when that takes nothing.
+/// The keys from a raw terminal. A separate thread reads them, so that Ctrl-A x works even when the
+/// guest takes no input.
 pub fn keys(
     ctrl_c_quits: impl Fn() -> bool + Send + 'static,
     powerdown: PowerdownRequest,
 ) -> io::Result<Chunks> {
     let (typed, queued) = mpsc::channel();
     spawn("keys", move || {
-        let mut keys = Keys::default();
+        let mut keys = EscapeFilter::default();
         while let Some(chunk) = read_chunk() {
             match keys.filter(&chunk) {
                 Ok(chunk) if !(chunk.contains(&CTRL_C) && ctrl_c_quits()) => _ = typed.send(chunk),
-                _ => powerdown.request(Cause::Keys),
+                _ => powerdown.request(Cause::EscapeKey),
             }
         }
-        // A raw terminal has no end of file, unless it is gone.
+        // End of file on a raw terminal means that it has hung up.
         powerdown.request(Cause::Signal(libc::SIGHUP));
     })?;
     Ok(Box::new(queued.into_iter()))

@@ -1,4 +1,4 @@
-//! What the guest needs to know of this process to stand in for it.
+//! Describes this process to the guest's init: its command, environment, limits and stdio.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -13,9 +13,10 @@ use protocol::{Job, OsBytes, OutputKind, PERF_DIRECTORY, Rlimit, StdinKind};
 use rustix::fs::{FileType, Mode, makedev};
 use rustix::process::{Resource, getrlimit};
 use rustix::stdio::{stderr, stdin, stdout};
+use util::programs;
 
-use super::{Error, Inherited, jobserver, terminal};
-use crate::host::programs;
+use super::{Inherited, jobserver, terminal};
+use crate::error::Error;
 
 pub fn describe(
     command: &[OsString],
@@ -26,34 +27,34 @@ pub fn describe(
     let is_shell = command.is_empty();
     let command = if is_shell { vec![shell()] } else { command.to_vec() };
     let mut environment: Vec<_> = env::vars_os().collect();
-    let perf =
-        perf.map(|it| programs::program(it).ok_or_else(|| Error::Perf(it.into()))).transpose()?;
-    let first = if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debians_perf(cache) };
+    let perf = perf.map(programs::named_perf).transpose()?;
+    let first =
+        if perf.is_some() { Some(PERF_DIRECTORY.into()) } else { debian_perf_directory(cache) };
     if let Some(first) = first {
         let path = [first.into_os_string(), programs::search_path()].join(OsStr::new(":"));
         environment.retain(|(name, _)| name != "PATH");
         environment.push(("PATH".into(), path));
     }
     Ok(Job {
-        command: command.into_iter().map(text).collect(),
+        command: command.into_iter().map(os_bytes).collect(),
         is_shell,
         environment: environment
             .into_iter()
-            .map(|(name, value)| (text(name), text(value)))
+            .map(|(name, value)| (os_bytes(name), os_bytes(value)))
             .collect(),
         mounts: protocol::Mounts::default(),
-        perf: perf.map(text),
+        perf: perf.map(os_bytes),
         has_user_network: false,
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         time_ns: time_ns(),
         umask: umask(),
         limits: limits(),
-        stdin: source(stdin()),
-        stdout: sink(stdout()),
-        stderr: sink(stderr()),
+        stdin: stdin_kind(stdin()),
+        stdout: output_kind(stdout()),
+        stderr: output_kind(stderr()),
         terminal: terminal::describe(),
         descriptors: inherited.descriptors().cloned().collect(),
-        jobserver_fifo: jobserver::fifo().map(text),
+        jobserver_fifo: jobserver::fifo().map(os_bytes),
     })
 }
 
@@ -61,11 +62,11 @@ pub fn describe(
 pub fn append_to_path(job: &mut Job, directory: &Path) {
     let index = job.environment.iter().position(|(name, _)| name == b"PATH");
     let path =
-        index.map_or_else(|| text(programs::search_path()), |it| job.environment.remove(it).1);
-    job.environment.push((text("PATH"), [path, text(directory)].join(&b':')));
+        index.map_or_else(|| os_bytes(programs::search_path()), |it| job.environment.remove(it).1);
+    job.environment.push((os_bytes("PATH"), [path, os_bytes(directory)].join(&b':')));
 }
 
-/// Brings up to date what has changed while the guest booted.
+/// Updates the time and the terminal's size, which may have changed during the boot.
 pub fn refresh(mut job: Job) -> Job {
     job.time_ns = time_ns();
     if let Some(terminal) = &mut job.terminal {
@@ -74,7 +75,7 @@ pub fn refresh(mut job: Job) -> Job {
     job
 }
 
-fn text(value: impl Into<OsString>) -> OsBytes {
+pub fn os_bytes(value: impl Into<OsString>) -> OsBytes {
     value.into().into_vec()
 }
 
@@ -82,15 +83,15 @@ fn shell() -> OsString {
     env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "/bin/sh".into())
 }
 
-/// The directory of Debian's perf, unless the host's will do.
-fn debians_perf(cache: &Cache) -> Option<PathBuf> {
+/// The directory of Debian's perf, unless the host has a usable one.
+fn debian_perf_directory(cache: &Cache) -> Option<PathBuf> {
     if programs::perf().is_some() {
         return None;
     }
     match cache.perf_directory() {
         Ok(directory) => Some(directory),
         Err(error) => {
-            crate::text::report(&format!("warning: the guest will have no perf: {error}"));
+            util::text::report(&format!("warning: the guest will have no perf: {error}"));
             None
         }
     }
@@ -122,7 +123,7 @@ fn limits() -> Vec<Rlimit> {
     resources.map(limit).into()
 }
 
-fn source(fd: BorrowedFd) -> StdinKind {
+fn stdin_kind(fd: BorrowedFd) -> StdinKind {
     let kind =
         rustix::fs::fstat(fd).map(|file| (FileType::from_raw_mode(file.st_mode), file.st_rdev));
     match kind {
@@ -133,8 +134,8 @@ fn source(fd: BorrowedFd) -> StdinKind {
     }
 }
 
-fn sink(fd: BorrowedFd) -> OutputKind {
-    match source(fd) {
+fn output_kind(fd: BorrowedFd) -> OutputKind {
+    match stdin_kind(fd) {
         StdinKind::Null => OutputKind::Null,
         StdinKind::Terminal => OutputKind::Terminal,
         StdinKind::Socket | StdinKind::Pipe => OutputKind::Relayed,

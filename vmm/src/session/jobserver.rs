@@ -1,4 +1,4 @@
-//! Lends the tokens of an outer make to the guest, and sees to it that they all come back.
+//! Passes the jobserver tokens of an outer make to the guest, and returns them all in the end.
 //!
 //! GNU make's manual describes the protocol, under "POSIX Jobserver Interaction".
 
@@ -16,22 +16,22 @@ use parking_lot::Mutex;
 use protocol::{TOKEN_HOLD_TIME, ToGuest};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::link::Link;
+use super::channel::Channel;
 use super::spawn;
 
-/// How long the guest goes without an offer once a token has come back.
-const PAUSE: Duration = Duration::from_millis(100);
+/// How long to wait before the next offer, once the guest has returned a token.
+const BACKOFF: Duration = Duration::from_millis(100);
 
 pub struct Jobserver {
     pipe: File,
     /// `None` once the guest has stopped.
-    loans: Mutex<Option<Loans>>,
+    held: Mutex<Option<GuestTokens>>,
 }
 
 #[derive(Default)]
-struct Loans {
+struct GuestTokens {
     tokens: Vec<u8>,
-    has_any_come_back: bool,
+    has_returned_any: bool,
 }
 
 /// The last value of `--jobserver-auth`, or of its older name. Cargo passes its own to build scripts.
@@ -61,52 +61,52 @@ pub fn fifo() -> Option<PathBuf> {
     path.metadata().ok()?.file_type().is_fifo().then_some(path)
 }
 
-/// Opens the pipe anew, so that only we find it non-blocking.
+/// Reopens the pipe, so that O_NONBLOCK does not affect other processes.
 pub fn open(pipe: &Path) -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(pipe)
 }
 
 impl Jobserver {
-    pub fn start(link: &Arc<Link>, pipe: File) -> io::Result<Arc<Self>> {
-        let jobserver = Arc::new(Self { pipe, loans: Mutex::new(Some(Loans::default())) });
-        let (own, link) = (jobserver.clone(), link.clone());
-        spawn("jobserver", move || _ = own.lend(&link))?;
+    pub fn start(channel: &Arc<Channel>, pipe: File) -> io::Result<Arc<Self>> {
+        let jobserver = Arc::new(Self { pipe, held: Mutex::new(Some(GuestTokens::default())) });
+        let (shared, channel) = (jobserver.clone(), channel.clone());
+        spawn("jobserver", move || _ = shared.offer_tokens(&channel))?;
         Ok(jobserver)
     }
 
-    /// Takes back as many as the guest has on loan, whatever it claims.
-    pub fn take_back(&self, tokens: &[u8]) {
-        let Some(loans) = &mut *self.loans.lock() else { return };
-        loans.has_any_come_back = true;
-        for token in tokens.iter().take(loans.tokens.len()) {
-            let index = loans.tokens.iter().position(|it| it == token).unwrap_or(0);
-            _ = (&self.pipe).write(&[loans.tokens.swap_remove(index)]);
+    /// Returns tokens to make, but never more than the guest holds.
+    pub fn release(&self, tokens: &[u8]) {
+        let Some(held) = &mut *self.held.lock() else { return };
+        held.has_returned_any = true;
+        for token in tokens.iter().take(held.tokens.len()) {
+            let index = held.tokens.iter().position(|it| it == token).unwrap_or(0);
+            _ = (&self.pipe).write(&[held.tokens.swap_remove(index)]);
         }
     }
 
     /// Returns every token, however the guest has ended.
     pub fn close(&self) {
-        _ = self.loans.lock().take().map(|loans| (&self.pipe).write_all(&loans.tokens));
+        _ = self.held.lock().take().map(|held| (&self.pipe).write_all(&held.tokens));
     }
 
-    fn lend(&self, link: &Link) -> Option<()> {
-        link.await_start();
+    fn offer_tokens(&self, channel: &Channel) -> Option<()> {
+        channel.await_start();
         loop {
             _ = poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], None);
-            let Some(token) = self.borrow(self.loans.lock().as_mut()?) else { continue };
-            link.send(&ToGuest::Token(token));
+            let Some(token) = self.acquire(self.held.lock().as_mut()?) else { continue };
+            channel.send(&ToGuest::Token(token));
             thread::sleep(3 * TOKEN_HOLD_TIME);
-            let is_sated = std::mem::take(&mut self.loans.lock().as_mut()?.has_any_come_back);
-            if is_sated {
-                thread::sleep(PAUSE);
+            let guest_has_enough = std::mem::take(&mut self.held.lock().as_mut()?.has_returned_any);
+            if guest_has_enough {
+                thread::sleep(BACKOFF);
             }
         }
     }
 
-    fn borrow(&self, loans: &mut Loans) -> Option<u8> {
+    fn acquire(&self, held: &mut GuestTokens) -> Option<u8> {
         let mut token = [0];
         (&self.pipe).read_exact(&mut token).ok()?;
-        loans.tokens.extend(token);
+        held.tokens.extend(token);
         Some(token[0])
     }
 }

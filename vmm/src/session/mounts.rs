@@ -1,26 +1,26 @@
 //! The host's directories that a command sees. A write goes to the host or is refused, unless the user
 //! has asked for an overlay.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use images::{Cache, Kernel, ModuleDirectory};
-use protocol::{CACHED_TAG, MountKind, OsBytes, ROOT_TAG, user_network};
+use protocol::{CACHED_TAG, MountKind, ROOT_TAG, user_network};
+use util::programs;
 use virtio::{Access, FileSystem};
 
+use super::job::os_bytes;
 use crate::error::Error;
-use crate::host::programs;
 
-/// The guest has its own of these.
-const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
-/// Its own that are in its memory, where a file would be lost.
-const MEMORY_DIRECTORIES: [&str; 2] = ["/dev", "/run"];
+/// The guest mounts its own of these.
+const PSEUDO_FILE_SYSTEMS: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// The guest's tmpfs mounts, where a written file would be lost.
+const TMPFS_DIRECTORIES: [&str; 2] = ["/dev", "/run"];
 const SHARED_MEMORY: &str = "/dev/shm";
-/// Most opens are of files in here, which seldom change.
+/// The guest caches this directory: most opens are of its files, which seldom change.
 const SYSTEM: &str = "/usr";
 
-/// A host directory that the guest reaches.
+/// A host directory that is shared with the guest.
 #[derive(Clone, Debug)]
 pub struct Share {
     /// The tag of the device that serves it.
@@ -37,7 +37,7 @@ pub struct Mounts {
     /// The working directory comes first.
     writable: Vec<PathBuf>,
     overlays: Vec<PathBuf>,
-    further: Vec<Share>,
+    extra_shares: Vec<Share>,
     modules: Option<ModuleDirectory>,
     /// The directory of modprobe, if that is not on the PATH.
     pub(super) programs: Option<PathBuf>,
@@ -54,20 +54,20 @@ impl Mounts {
             .filter_map(|path| path.canonicalize().ok())
             .filter(|path| path.is_dir() && !is_under(path, &overlays));
         let writable = [directory.clone()].into_iter().chain(build_id_cache()).chain(temporary);
-        let writable = writable.filter(|path| !is_the_guests(path)).collect();
+        let writable = writable.filter(|path| !is_guest_owned(path)).collect();
         let modules = cache.module_directory(kernel).unwrap_or_else(|error| {
             let error = Error::from(error).with_causes();
-            crate::text::report(&format!("warning: the guest can load no modules: {error}"));
+            util::text::report(&format!("warning: the guest can load no modules: {error}"));
             None
         });
         let programs = modules.as_ref().filter(|_| programs::on_path("modprobe").is_none());
         let programs = programs.and_then(|modules| modules.modprobe.parent()).map(Path::to_owned);
-        Ok(Self { directory, writable, overlays, further: Vec::new(), modules, programs })
+        Ok(Self { directory, writable, overlays, extra_shares: Vec::new(), modules, programs })
     }
 
-    /// Has the guest mount `share` where the host has it.
+    /// Mounts `share` in the guest at its path on the host.
     pub fn add(&mut self, share: &Share) {
-        self.further.push(share.clone());
+        self.extra_shares.push(share.clone());
     }
 
     /// The directories that [`Self::file_systems`] serve.
@@ -93,10 +93,11 @@ impl Mounts {
         }
         let mut both = [root, FileSystem::new(CACHED_TAG, "/".as_ref(), Access::ReadOnly)?];
         for file_system in &mut both {
-            if let Some((path, directory)) = self.modules.as_ref().and_then(place_of) {
+            if let Some((path, directory)) = self.modules.as_ref().and_then(module_mount) {
                 file_system.bind_directory(&path, directory)?;
             }
-            // The host's may be a link to a file that the guest lacks, or name a server on loopback.
+            // The host's resolv.conf may link to a file that the guest lacks, or name a server on
+            // loopback.
             if has_user_network {
                 let text = format!("nameserver {}\n", user_network::NAME_SERVER);
                 file_system.bind_text_file("/etc/resolv.conf".as_ref(), &text)?;
@@ -110,13 +111,16 @@ impl Mounts {
         let is_cached = system.symlink_metadata().is_ok_and(|it| it.is_dir())
             && !is_under(system, &self.writable)
             && !is_under(system, &self.overlays)
-            && !self.further.iter().any(|share| system.starts_with(&share.path));
-        // Of two for one directory, the later wins.
+            && !self.extra_shares.iter().any(|share| system.starts_with(&share.path));
+        // If two mounts have the same path, the later wins.
         let mut wanted: Vec<_> =
             is_cached.then_some((system, MountKind::Cached)).into_iter().collect();
         wanted.extend(self.writable.iter().map(|path| (&**path, MountKind::Writable)));
-        wanted.extend(self.further.iter().map(|it| (&*it.path, MountKind::Share(it.tag.clone()))));
-        wanted.extend(self.overlays.iter().filter_map(|path| Some((&**path, layer(path)?))));
+        wanted.extend(
+            self.extra_shares.iter().map(|it| (&*it.path, MountKind::Share(it.tag.clone()))),
+        );
+        wanted
+            .extend(self.overlays.iter().filter_map(|path| Some((&**path, overlay_mount(path)?))));
         if is_under(SHARED_MEMORY.as_ref(), &self.overlays) {
             wanted.push((SHARED_MEMORY.as_ref(), MountKind::Empty));
         }
@@ -124,9 +128,9 @@ impl Mounts {
 
         let (mut root, mut list) = (MountKind::ReadOnly, Vec::<(&Path, MountKind)>::new());
         for (path, contents) in wanted {
-            // A rename works only within one mount.
+            // Skip a writable mount inside another, since a rename works only within one mount.
             let above = list.iter().rfind(|above| path.starts_with(above.0)).map(|above| &above.1);
-            let above = above.or((!is_under(path, &MEMORY_DIRECTORIES)).then_some(&root));
+            let above = above.or((!is_under(path, &TMPFS_DIRECTORIES)).then_some(&root));
             if path.parent().is_none() {
                 root = contents;
             } else if contents != MountKind::Writable || above != Some(&MountKind::Writable) {
@@ -136,34 +140,30 @@ impl Mounts {
         let is_kept_as_it_is = |path: &&Path| {
             is_under(path, &self.overlays) || list.iter().any(|mount| mount.0 == *path)
         };
-        let own = MEMORY_DIRECTORIES.map(Path::new).into_iter();
+        let own = TMPFS_DIRECTORIES.map(Path::new).into_iter();
         protocol::Mounts {
-            directory: text(&self.directory),
-            read_only: own.filter(|path| !is_kept_as_it_is(path)).map(text).collect(),
+            directory: os_bytes(&self.directory),
+            read_only: own.filter(|path| !is_kept_as_it_is(path)).map(os_bytes).collect(),
             root,
-            list: list.into_iter().map(|(path, contents)| (text(path), contents)).collect(),
-            modprobe: self.modules.as_ref().map(|modules| text(&modules.modprobe)),
+            list: list.into_iter().map(|(path, contents)| (os_bytes(path), contents)).collect(),
+            modprobe: self.modules.as_ref().map(|modules| os_bytes(&modules.modprobe)),
         }
     }
-}
-
-fn text(path: &Path) -> OsBytes {
-    path.as_os_str().as_bytes().into()
 }
 
 fn is_under(path: &Path, tops: &[impl AsRef<Path>]) -> bool {
     tops.iter().any(|top| path.starts_with(top))
 }
 
-fn is_the_guests(path: &Path) -> bool {
-    is_under(path, &KERNEL_DIRECTORIES) && !path.starts_with(SHARED_MEMORY)
+fn is_guest_owned(path: &Path) -> bool {
+    is_under(path, &PSEUDO_FILE_SYSTEMS) && !path.starts_with(SHARED_MEMORY)
 }
 
 /// Checks a path of `--overlay`. One in the guest's own directories need not exist here.
 fn overlay(named: &Path) -> Result<PathBuf, Error> {
     let is_plain = named.components().all(|part| part != std::path::Component::ParentDir);
     let path = match named.canonicalize() {
-        Err(_) if is_plain && is_under(named, &MEMORY_DIRECTORIES) => Ok(named.into()),
+        Err(_) if is_plain && is_under(named, &TMPFS_DIRECTORIES) => Ok(named.into()),
         Ok(path) if !path.is_dir() => Err(io::Error::other("name a directory")),
         Ok(path) if is_under(&path, &["/proc", "/sys"]) => {
             Err(io::Error::other("it belongs to the guest's kernel; name another directory"))
@@ -174,17 +174,17 @@ fn overlay(named: &Path) -> Result<PathBuf, Error> {
 }
 
 /// What to mount for an overlay. The guest's own directories only need to stay writable.
-fn layer(path: &Path) -> Option<MountKind> {
+fn overlay_mount(path: &Path) -> Option<MountKind> {
     match path {
-        _ if MEMORY_DIRECTORIES.iter().any(|own| path == Path::new(own)) => None,
+        _ if TMPFS_DIRECTORIES.iter().any(|own| path == Path::new(own)) => None,
         _ if path == Path::new(SHARED_MEMORY) => None,
         _ if path.starts_with("/dev") || !path.exists() => Some(MountKind::Empty),
         _ => Some(MountKind::Overlay),
     }
 }
 
-/// Where the modules belong, and what goes there. The host's own modules stay in view.
-fn place_of(modules: &ModuleDirectory) -> Option<(PathBuf, &Path)> {
+/// The mount point for the guest's modules, and its source. The host's own modules stay visible.
+fn module_mount(modules: &ModuleDirectory) -> Option<(PathBuf, &Path)> {
     let all = Path::new("/lib").canonicalize().ok()?.join("modules");
     match all.is_dir() {
         true => Some((all.join(modules.path.file_name()?), &modules.path)),

@@ -7,19 +7,20 @@ use protocol::{Job, Stream, ToGuest, ToHost};
 use rustix::io::Errno;
 use rustix::stdio;
 
+use super::channel::Channel;
 use super::descriptors::Relays;
-use super::link::Link;
-use super::{Ending, Error, Progress, job, terminal, writer};
+use super::{CommandExit, Progress, job, terminal, writer};
+use crate::error::Error;
 
-pub fn serve(link: &Link, job: Job, relays: Relays, on_progress: impl Fn(Progress)) {
-    if let Err(error) = try_serve(link, job, relays, on_progress) {
-        link.conclude(Err(error));
-        link.powerdown().force();
+pub fn serve(channel: &Channel, job: Job, relays: Relays, on_progress: impl Fn(Progress)) {
+    if let Err(error) = try_serve(channel, job, relays, on_progress) {
+        channel.set_result(Err(error));
+        channel.powerdown().force();
     }
 }
 
 fn try_serve(
-    link: &Link,
+    channel: &Channel,
     job: Job,
     mut relays: Relays,
     on_progress: impl Fn(Progress),
@@ -27,7 +28,7 @@ fn try_serve(
     let mut job = Some(job);
     let (mut closed, mut exec_error) = (Vec::new(), None);
     loop {
-        let message = match link.receive() {
+        let message = match channel.receive() {
             Ok(message) => message,
             Err(error) if error.kind() == ErrorKind::InvalidData => return Err(Error::Protocol),
             Err(_) => return Ok(()),
@@ -36,11 +37,11 @@ fn try_serve(
         match message {
             ToHost::Ready => {
                 let job = job::refresh(job.take().ok_or(Error::Protocol)?);
-                link.send(&ToGuest::Run(job.into()));
+                channel.send(&ToGuest::Run(job.into()));
             }
-            ToHost::Starting if job.is_none() && !link.has_started() => {
+            ToHost::Starting if job.is_none() && !channel.has_started() => {
                 on_progress(Progress::Starting);
-                link.start();
+                channel.start();
             }
             ToHost::Starting => return Err(Error::Protocol),
             ToHost::NotStarted(errno) => {
@@ -48,41 +49,42 @@ fn try_serve(
                 on_progress(Progress::NotStarted);
             }
             ToHost::Ended => {
-                _ = link.ended.set(());
+                _ = channel.ended.set(());
                 on_progress(Progress::Ended);
             }
-            ToHost::Synced => _ = link.synced.set(()),
+            ToHost::Synced => _ = channel.synced.set(()),
             ToHost::Output(Stream::Descriptor(number), bytes) => {
                 writer(number)?.write(Some(bytes))?
             }
             ToHost::OutputEnded(number) => writer(number)?.write(None)?,
             ToHost::Output(stream, bytes) => {
                 if !closed.contains(&stream)
-                    && !writer::pass_on(link, stream, destination(stream), &bytes)
+                    && !writer::forward(channel, stream, destination(stream), &bytes)
                 {
                     closed.push(stream);
                 }
             }
             ToHost::InputConsumed(number, count) => {
-                relays.readers.get(&number).ok_or(Error::Protocol)?.take(count as usize);
+                relays.readers.get(&number).ok_or(Error::Protocol)?.consume(count as usize);
             }
             ToHost::File(number, request) => {
                 let file = relays.files.get_mut(&number).ok_or(Errno::NOENT);
                 let reply = file.and_then(|file| file.serve(request));
-                link.send(&ToGuest::FileReply(reply.map_err(Errno::raw_os_error)));
+                channel.send(&ToGuest::FileReply(reply.map_err(Errno::raw_os_error)));
             }
-            ToHost::Tokens(tokens) => relays.jobserver.iter().for_each(|it| it.take_back(&tokens)),
+            ToHost::Tokens(tokens) => relays.jobserver.iter().for_each(|it| it.release(&tokens)),
             ToHost::Exited(exit) => {
-                let ending = exit.map(Ending::Ran).or(exec_error.map(Ending::NotStarted));
-                link.conclude(Ok(ending.ok_or(Error::Protocol)?));
-                link.send(&ToGuest::PowerOff);
+                let command_exit =
+                    exit.map(CommandExit::Ran).or(exec_error.map(CommandExit::NotStarted));
+                channel.set_result(Ok(command_exit.ok_or(Error::Protocol)?));
+                channel.send(&ToGuest::PowerOff);
                 return Ok(());
             }
             ToHost::Failed(reason) => {
-                if !link.has_started() {
+                if !channel.has_started() {
                     on_progress(Progress::NotStarted);
                 }
-                return Err(Error::Guest(reason));
+                return Err(Error::Init(reason));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Signals to ptvmm: those that ask for something, and those that kill us.
+//! ptvmm's signal handling: termination requests and fatal faults.
 #![allow(unsafe_code, reason = "no crate lets a handler run before a fatal fault")]
 
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use vmm_sys_util::signal::{Error as SignalError, block_signal, create_sigset};
 use super::{spawn, terminal};
 
 /// The standard signals that others send to end a process, and that can be caught.
-const ENDING: [c_int; 13] = {
+const TERMINATING: [c_int; 13] = {
     use libc::*;
     [
         SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGSTKFLT, SIGXCPU, SIGVTALRM,
@@ -18,18 +18,18 @@ const ENDING: [c_int; 13] = {
     ]
 };
 
-/// Those that mean a fault in ptvmm. SIGSYS is the sandbox's.
+/// The signals that mean a fault in ptvmm. The sandbox handles SIGSYS.
 const FATAL: [c_int; 6] = {
     use libc::*;
     [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV]
 };
 
 /// What each of [`FATAL`] did before. Rust's runtime has handlers that report a stack overflow.
-static EARLIER_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
+static OLD_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
 
-/// Those of [`ENDING`] that the caller has not told us to ignore.
-pub fn ending_signals() -> impl Iterator<Item = c_int> {
-    ENDING.into_iter().filter(|&signal| !is_ignored(&action_of(signal)))
+/// The [`TERMINATING`] signals, except those that the parent process set to be ignored.
+pub fn termination_signals() -> impl Iterator<Item = c_int> {
+    TERMINATING.into_iter().filter(|&signal| !is_ignored(&action_of(signal)))
 }
 
 /// Ends ptvmm as the signal would have, so that a shell's loop stops too. No core is dumped.
@@ -37,16 +37,17 @@ pub fn die_of(signal: c_int) -> ! {
     if [libc::SIGHUP, libc::SIGINT, libc::SIGTERM].contains(&signal) {
         _ = signal_hook::low_level::emulate_default_handler(signal);
     }
-    signal_hook::low_level::exit(crate::status::killed_by(signal).into())
+    signal_hook::low_level::exit(util::status::killed_by(signal).into())
 }
 
-/// Signals, as requests that a thread waits for.
-pub struct Requests(libc::sigset_t);
+/// Blocked signals, which one thread takes with `sigwait`.
+pub struct BlockedSignals(libc::sigset_t);
 
-impl Requests {
-    /// Keeps SIGWINCH and [`ENDING`] from this thread and all that it starts, so it must come before any other.
-    pub fn intercept() -> io::Result<Self> {
-        let signals: Vec<_> = ending_signals().chain([libc::SIGWINCH]).collect();
+impl BlockedSignals {
+    /// Blocks SIGWINCH and the [`TERMINATING`] signals. Call this before any thread starts, so that
+    /// all inherit the mask.
+    pub fn block() -> io::Result<Self> {
+        let signals: Vec<_> = termination_signals().chain([libc::SIGWINCH]).collect();
         for &signal in &signals {
             block_signal(signal).or_else(|error| match error {
                 SignalError::SignalAlreadyBlocked(_) => Ok(()),
@@ -68,8 +69,8 @@ impl Requests {
 }
 
 pub fn restore_terminal_before_dying() {
-    let earlier_actions = EARLIER_ACTIONS.get_or_init(|| FATAL.map(action_of));
-    for (signal, earlier) in FATAL.into_iter().zip(earlier_actions) {
+    let old_actions = OLD_ACTIONS.get_or_init(|| FATAL.map(action_of));
+    for (signal, earlier) in FATAL.into_iter().zip(old_actions) {
         if !is_ignored(earlier) {
             let sa_sigaction = on_fatal_signal as extern "C" fn(c_int) as usize;
             let ours = libc::sigaction { sa_sigaction, sa_flags: libc::SA_ONSTACK, ..*earlier };
@@ -81,7 +82,7 @@ pub fn restore_terminal_before_dying() {
 
 extern "C" fn on_fatal_signal(signal: c_int) {
     terminal::restore();
-    let mut actions = FATAL.into_iter().zip(EARLIER_ACTIONS.get().into_iter().flatten());
+    let mut actions = FATAL.into_iter().zip(OLD_ACTIONS.get().into_iter().flatten());
     if let Some((_, earlier)) = actions.find(|&(fatal, _)| fatal == signal) {
         // SAFETY: this action was in place before ours, and both calls are async-signal-safe.
         unsafe {
@@ -100,7 +101,7 @@ fn action_of(signal: c_int) -> libc::sigaction {
     }
 }
 
-/// As under `nohup`, whose choice stands.
+/// A signal that was inherited as ignored, as under `nohup`, stays ignored.
 fn is_ignored(action: &libc::sigaction) -> bool {
     action.sa_sigaction == libc::SIG_IGN
 }

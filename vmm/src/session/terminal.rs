@@ -43,7 +43,7 @@ pub fn size() -> WindowSize {
     WindowSize { rows, columns }
 }
 
-/// Whether job control lets us use stdin. It has no say over a terminal that does not control us.
+/// Whether job control allows reading stdin. It applies only to the controlling terminal.
 pub fn is_foreground() -> bool {
     termios::tcgetpgrp(stdin()).map_or(true, |group| group == rustix::process::getpgrp())
 }

@@ -10,48 +10,52 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
-use super::link::Link;
-use super::{Error, host, spawn};
+use super::channel::Channel;
+use super::spawn;
+use crate::error::Error;
 
-/// For an inherited pipe or socket. It has a thread, so that a slow reader holds up nothing else.
+/// Writes to an inherited pipe or socket on its own thread, so that a slow reader blocks nothing
+/// else.
 pub struct Writer(SyncSender<Option<Vec<u8>>>);
 
 impl Writer {
-    pub fn start(link: &Arc<Link>, number: RawFd, fd: Arc<OwnedFd>) -> io::Result<Self> {
-        let ((sender, queued), link) = (mpsc::sync_channel::<Option<Vec<u8>>>(1), link.clone());
+    pub fn start(channel: &Arc<Channel>, number: RawFd, fd: Arc<OwnedFd>) -> io::Result<Self> {
+        let ((sender, queued), channel) =
+            (mpsc::sync_channel::<Option<Vec<u8>>>(1), channel.clone());
         spawn("descriptor", move || {
             for bytes in queued {
                 let Some(bytes) = bytes else {
-                    // A pipe ends as it is dropped.
+                    // A socket needs the shutdown. A pipe is closed when `fd` is dropped.
                     _ = shutdown(&fd, Shutdown::Write);
                     return;
                 };
-                if !pass_on(&link, Stream::Descriptor(number), fd.as_fd(), &bytes) {
+                if !forward(&channel, Stream::Descriptor(number), fd.as_fd(), &bytes) {
                     return;
                 }
-                link.send(&ToGuest::OutputWritten(number));
+                channel.send(&ToGuest::OutputWritten(number));
             }
         })?;
         Ok(Self(sender))
     }
 
-    /// `None` is the end. The guest must have had its answer to the last.
+    /// Queues a chunk, or end of file for `None`. The guest must wait for the previous chunk's
+    /// acknowledgement.
     pub fn write(&self, bytes: Option<Vec<u8>>) -> Result<(), Error> {
         self.0.try_send(bytes).map_err(|_| Error::Protocol)
     }
 }
 
-/// Says whether the stream takes more. If not, the guest has been told.
-pub fn pass_on(link: &Link, stream: Stream, fd: BorrowedFd, bytes: &[u8]) -> bool {
+/// Writes `bytes`, and returns whether the stream is still open. If not, it tells the guest.
+pub fn forward(channel: &Channel, stream: Stream, fd: BorrowedFd, bytes: &[u8]) -> bool {
     match write_all(fd, bytes) {
         Ok(()) => return true,
         // The reader has gone, or the terminal has hung up.
         Err(Errno::PIPE | Errno::CONNRESET | Errno::CONNREFUSED | Errno::NOTCONN) => {}
         Err(_) if stream == Stream::Terminal => {}
-        // The command's own write has succeeded, so only we can report this.
-        Err(error) => link.fail(host("write the command's output")(error.into())),
+        // The command's own write has already succeeded, so ptvmm must report the error.
+        Err(error) => channel.fail(Error::host("write the command's output")(error.into())),
     }
-    link.send(&ToGuest::OutputClosed(stream));
+    channel.send(&ToGuest::OutputClosed(stream));
     false
 }
 

@@ -1,4 +1,4 @@
-//! The ledger, as users read it. `docs/reference/loss.md` explains the fields.
+//! The statistics of lost trace. `docs/reference/loss.md` explains the fields.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use x86::cpuid::Clock;
 pub type ByCause = BTreeMap<&'static str, Loss>;
 
 #[derive(Serialize)]
-pub struct Accounts {
+pub struct LossStats {
     pub loss: ByCause,
     pub sinks: Vec<Sink>,
 }
@@ -47,7 +47,7 @@ pub struct Gap {
     bytes: Option<u64>,
 }
 
-impl Accounts {
+impl LossStats {
     pub fn new(ledger: &Ledger, clock: Clock) -> Self {
         let statements = ledger.statements();
         Self {
@@ -122,7 +122,7 @@ mod tests {
     fn causes_are_summed_over_vcpus_and_sinks() {
         let (ledger, clock) = (Ledger::default(), Clock::from_tsc_hz(2_000_000_000));
         ledger.account(0, "guest");
-        assert_eq!(Accounts::new(&ledger, clock).summary(), None);
+        assert_eq!(LossStats::new(&ledger, clock).summary(), None);
         for vcpu in [0, 1] {
             let account = ledger.account(vcpu, "record");
             account.open_gap(Cause::SinkTooSlow, 64, 1000);
@@ -130,12 +130,12 @@ mod tests {
             account.close_gap(4000);
         }
         ledger.account(1, "guest").open_gap(Cause::GuestBufferFull, 4096, 9000);
-        let accounts = Accounts::new(&ledger, clock);
+        let losses = LossStats::new(&ledger, clock);
         assert_eq!(
-            accounts.summary().unwrap(),
+            losses.summary().unwrap(),
             "trace was lost: guest_buffer_full (1 gap), sink_too_slow (2 gaps, 3.0µs, 100 bytes)"
         );
-        let json = serde_json::to_value(&accounts).unwrap();
+        let json = serde_json::to_value(&losses).unwrap();
         assert_eq!(json["loss"]["injected"]["gaps"], 0);
         assert_eq!(json["sinks"][1]["gaps"][0]["duration_ns"], 1500);
     }

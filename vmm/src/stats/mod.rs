@@ -1,10 +1,10 @@
-//! Figures about a run.
+//! A run's statistics, for `--stats` and the API.
 
 pub mod loss;
 
 use serde::Serialize;
 
-/// The name of the source that a run has first call on.
+/// The name of a run's preferred trace source.
 pub fn trace_source(uses_host_pt: bool) -> &'static str {
     if uses_host_pt { "host" } else { "emulated" }
 }
@@ -21,7 +21,7 @@ pub struct Stats {
     pub time_on_soft_ns: u64,
     pub samplers: Vec<recording::SamplerStats>,
     #[serde(flatten)]
-    pub accounts: loss::Accounts,
+    pub losses: loss::LossStats,
 }
 
 impl Stats {

@@ -13,12 +13,12 @@ use recording::{
     ClientDestination, Destination, LocalDestination, Phase, SamplerStats, SessionState,
     TraceSession, VmInfo,
 };
+use util::text;
 
 use super::{TraceKind, TraceRequest, Trigger};
 use crate::error::Error;
 use crate::host::kick::VcpuKicker;
 use crate::shutdown::ShutdownRequest;
-use crate::text;
 
 /// How long a vCPU may take to notice a change. It takes longer only when it is stuck in a write to the host.
 const ACK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,15 +31,15 @@ pub struct ActiveTrace {
     pub session: Arc<TraceSession>,
     /// One for each of its samplers.
     pub triggers: Vec<Trigger>,
-    /// Then it covers the guest's command, and its failure is the run's.
+    /// Such a session covers the guest's command, and its failure fails the run.
     pub is_from_command_line: bool,
     /// Why a vCPU has stopped tracing for it.
     failure: Mutex<Option<Error>>,
 }
 
-/// What is left of the sessions that have ended.
+/// The totals and errors of the sessions that have ended.
 #[derive(Default)]
-struct Ended {
+struct History {
     last_samplers: Vec<SamplerStats>,
     /// Taken and lost.
     samples: [u64; 2],
@@ -52,31 +52,31 @@ pub struct TraceManager {
     kicker: Arc<VcpuKicker>,
     uses_kvm: bool,
     active: Mutex<Vec<Arc<ActiveTrace>>>,
-    /// Changes with that list.
+    /// Incremented whenever `active` changes.
     generation: AtomicU64,
     /// The generation that each vCPU has caught up with.
     acks: Mutex<Vec<u64>>,
     acked: Condvar,
     /// Held for a whole start or stop.
     changing: Mutex<()>,
-    ended: Mutex<Ended>,
+    history: Mutex<History>,
 }
 
 impl TraceManager {
     pub fn new(vm: VmInfo, kicker: Arc<VcpuKicker>, uses_kvm: bool) -> Self {
         let acks = vec![0; vm.cpus.into()].into();
-        let (active, generation, acked, changing, ended) = Default::default();
-        Self { vm, kicker, uses_kvm, active, generation, acks, acked, changing, ended }
+        let (active, generation, acked, changing, history) = Default::default();
+        Self { vm, kicker, uses_kvm, active, generation, acks, acked, changing, history }
     }
 
-    /// For an API request. Once this returns, no vCPU runs an instruction that the session misses.
-    /// A `client` makes its files.
+    /// Starts a session for an API request. Once this returns, no vCPU runs an instruction that the
+    /// session misses. If there is a `client`, it creates the files.
     pub fn start(
         &self,
         request: TraceRequest,
         client: Option<ClientDestination>,
     ) -> Result<(), Error> {
-        let _alone = self.changing.lock();
+        let _guard = self.changing.lock();
         self.refuse_conflict(&request)?;
         let trace = Arc::new(self.open(request, client)?);
         self.active.lock().push(trace.clone());
@@ -88,7 +88,7 @@ impl TraceManager {
         Ok(())
     }
 
-    /// For a flag, before any vCPU runs.
+    /// Starts a session for a flag, before any vCPU runs.
     pub fn start_with_vm(&self, request: TraceRequest, phase: Phase) -> Result<(), Error> {
         let trace = ActiveTrace { is_from_command_line: true, ..self.open(request, None)? };
         trace.session.set_phase(phase);
@@ -158,14 +158,14 @@ impl TraceManager {
         self.generation.load(Relaxed)
     }
 
-    /// A vCPU has the tracers that it should have in `generation`.
+    /// Records that a vCPU's tracers are up to date with `generation`.
     pub(super) fn acknowledge(&self, vcpu: u8, generation: u64) {
         let mut acks = self.acks.lock();
         acks[usize::from(vcpu)] = acks[usize::from(vcpu)].max(generation);
         self.acked.notify_all();
     }
 
-    /// A vCPU cannot go on with `trace`, which the supervisor will end.
+    /// Records that a vCPU cannot go on with `trace`, and wakes the supervisor to end it.
     pub(super) fn fail(&self, trace: &ActiveTrace, error: Error) {
         trace.failure.lock().get_or_insert(error);
         (self.vm.notify)();
@@ -184,9 +184,9 @@ impl TraceManager {
         self.active.lock().clone()
     }
 
-    /// Completes the files of the sessions of this kind, and gives them.
+    /// Completes the files of the sessions of this kind, and returns them.
     pub fn stop(&self, kind: TraceKind) -> Result<Vec<Arc<ActiveTrace>>, Error> {
-        let _alone = self.changing.lock();
+        let _guard = self.changing.lock();
         let stopped: Vec<_> = self.active().into_iter().filter(|it| it.kind == kind).collect();
         let results: Vec<_> = stopped.iter().map(|it| self.end(it)).collect();
         results.into_iter().collect::<Result<(), _>>().map(|()| stopped)
@@ -201,9 +201,9 @@ impl TraceManager {
         }
     }
 
-    /// Gives the earliest deadline of those that go on.
+    /// Ends the sessions that are over, and returns the earliest deadline of the others.
     fn poll(&self) -> Option<Instant> {
-        let _alone = self.changing.lock();
+        let _guard = self.changing.lock();
         let mut deadlines = Vec::new();
         for trace in self.active() {
             if let SessionState::Running { deadline } = trace.session.poll()
@@ -219,7 +219,7 @@ impl TraceManager {
 
     fn report_failure(&self, trace: &ActiveTrace, error: Error) {
         if trace.is_from_command_line {
-            self.ended.lock().run_failure.get_or_insert(error);
+            self.history.lock().run_failure.get_or_insert(error);
         } else {
             text::report(&error.with_causes());
         }
@@ -232,34 +232,34 @@ impl TraceManager {
         let finished = trace.session.finish().map_err(Error::from);
         let result = trace.failure.lock().take().map_or(finished, Err);
 
-        let (mut ended, samplers) = (self.ended.lock(), trace.session.sampler_stats());
-        ended.samples = sum(ended.samples, &samplers);
+        let (mut history, samplers) = (self.history.lock(), trace.session.sampler_stats());
+        history.samples = sum(history.samples, &samplers);
         if !samplers.is_empty() {
-            ended.last_samplers = samplers;
+            history.last_samplers = samplers;
         }
         if let Err(error) = &result {
-            ended.last_failure = Some(error.with_causes());
+            history.last_failure = Some(error.with_causes());
         }
         tracing::info!(kind = trace.kind.name(), file = trace.file_name(), "tracing stopped");
         result
     }
 
-    fn sessions_of_flags(&self) -> impl Iterator<Item = Arc<TraceSession>> {
+    fn command_line_sessions(&self) -> impl Iterator<Item = Arc<TraceSession>> {
         self.active().into_iter().filter(|it| it.is_from_command_line).map(|it| it.session.clone())
     }
 
     /// Tells the sessions that cover the guest's command how far that has come.
     pub fn set_phase(&self, phase: Phase) {
-        self.sessions_of_flags().for_each(|it| it.set_phase(phase));
+        self.command_line_sessions().for_each(|it| it.set_phase(phase));
         self.kicker.kick_all();
     }
 
     /// Says that the command could not be started, so that the recordings of it replace no earlier ones.
     pub fn discard(&self) {
-        self.sessions_of_flags().for_each(|it| it.discard());
+        self.command_line_sessions().for_each(|it| it.discard());
     }
 
-    /// Writes the flight recorder out, and gives it.
+    /// Writes the flight recorder out, and returns it.
     pub fn dump(&self) -> Result<Arc<ActiveTrace>, Error> {
         let flight = self.active().into_iter().find(|it| it.kind == TraceKind::FlightRecorder);
         let flight =
@@ -267,30 +267,30 @@ impl TraceManager {
         Ok(flight.session.dump().map(|()| flight)?)
     }
 
-    /// Completes every file once the vCPUs have stopped, and gives the first failure that is the run's.
+    /// Completes every file once the vCPUs have stopped, and returns the first failure that is the run's.
     pub fn finish(&self) -> Option<Error> {
         // A start or a stop may be waiting for them.
         (0..self.vm.cpus).for_each(|vcpu| self.acknowledge(vcpu, u64::MAX));
-        let _alone = self.changing.lock();
+        let _guard = self.changing.lock();
         for trace in self.active() {
             if let Err(error) = trace.session.finish() {
                 self.report_failure(&trace, error.into());
             }
         }
-        self.ended.lock().run_failure.take()
+        self.history.lock().run_failure.take()
     }
 
-    /// Those of the samplers that run, or else of the last that did.
+    /// The statistics of the running samplers, or else of the last ones that ran.
     pub fn sampler_stats(&self) -> Vec<SamplerStats> {
         Some(self.active_samplers())
             .filter(|it| !it.is_empty())
-            .unwrap_or_else(|| self.ended.lock().last_samplers.clone())
+            .unwrap_or_else(|| self.history.lock().last_samplers.clone())
     }
 
     /// All the samples of the run: taken and lost.
     pub fn samples(&self) -> [u64; 2] {
-        let ended = self.ended.lock().samples;
-        sum(ended, &self.active_samplers())
+        let history = self.history.lock().samples;
+        sum(history, &self.active_samplers())
     }
 
     fn active_samplers(&self) -> Vec<SamplerStats> {
@@ -298,7 +298,7 @@ impl TraceManager {
     }
 
     pub fn last_failure(&self) -> Option<String> {
-        self.ended.lock().last_failure.clone()
+        self.history.lock().last_failure.clone()
     }
 }
 

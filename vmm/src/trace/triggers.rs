@@ -10,7 +10,7 @@ use crate::host::kick::{KickOnReadable, VcpuKicker};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tracepoint {
-    /// An access to a port, a device's memory or an MSR has come to ptvmm.
+    /// A port, MMIO or MSR access has exited to ptvmm.
     Exit,
     Msr,
     Pmi,
@@ -34,15 +34,15 @@ pub enum Trigger {
     /// One of the host's events, by its name, which has yet to be [resolved](Self::resolve).
     Named(String, Rate),
     Host(String, Target, Rate),
-    /// With its period.
+    /// One of ptvmm's tracepoints, with its period.
     Tracepoint(Tracepoint, u64),
     /// The entry to a function of the guest's kernel, which the tracer probes.
     Function,
 }
 
 impl Trigger {
-    /// Looks the host's event up, which a vCPU may not, and sees that it opens. On the software CPU the
-    /// guest is user code, so the right to sample only that will do.
+    /// Looks up the host's event, which a vCPU's sandbox forbids, and checks that it opens. On the
+    /// software CPU the guest is user code, so permission to sample user code is enough.
     pub fn resolve(self, uses_kvm: bool) -> Result<Self, Error> {
         let Self::Named(name, rate) = self else { return Ok(self) };
         let tried = |target| Sampler::start(target, rate).map(|_| target);

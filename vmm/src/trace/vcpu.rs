@@ -21,7 +21,7 @@ struct Attachment {
     gaps: u64,
 }
 
-/// How far the software CPU lags behind the tracers.
+/// What the software CPU must report again, after a change in the tracers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Update {
     None,
@@ -39,11 +39,11 @@ pub struct CodeRequest {
     pub keeps_kernel_pages: bool,
 }
 
-/// With no session, it asks for nothing.
+/// One vCPU's tracers. Without a session it demands no flow.
 pub struct VcpuTracing {
     manager: Arc<TraceManager>,
     vcpu: u8,
-    /// That of the manager's list from which the attachments come.
+    /// The manager's generation that the attachments match.
     generation: u64,
     attachments: Vec<Attachment>,
     update: Update,
@@ -134,8 +134,8 @@ impl VcpuTracing {
         self.attachments.iter().map(|it| &it.requests)
     }
 
-    /// Whether the `host`'s PT, if there is one, will not do as the source. It serves sessions that
-    /// need the guest's code only if it `records_code`.
+    /// Whether a session needs more than the `host`'s PT, if there is one, can give. Sessions that
+    /// need the guest's code may use it only with `records_code`.
     pub fn needs_software_cpu(&self, host: Option<TipOrder>, records_code: bool) -> bool {
         let is_deferred = host == Some(TipOrder::Deferred);
         let needs = |it: &VcpuRequests| {
@@ -144,7 +144,7 @@ impl VcpuTracing {
         self.requests().any(needs) || host.is_none() && !self.demand().is_off()
     }
 
-    /// None while a nested guest runs, whose addresses may be those of probes.
+    /// Empty while a nested guest runs, since its addresses could match a probe's.
     pub fn tracers(&mut self) -> impl Iterator<Item = &mut VcpuTracer> {
         self.attachments.iter_mut().filter(|_| !self.is_nested).map(|it| &mut it.tracer)
     }

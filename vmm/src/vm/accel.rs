@@ -4,12 +4,12 @@ use std::io::{self, IsTerminal};
 use std::sync::Arc;
 
 use memory::Ram;
+use util::text;
 
 use super::kvm::{self, KvmVm, probe_host_pt, probe_kvm};
 use crate::config::{AccelConfig, CpuModel, TraceSource};
 use crate::error::Error;
 use crate::host::{self, HostPt};
-use crate::text;
 
 /// What a VM has besides the software CPU.
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub struct Accelerators {
     pub kvm: Option<Arc<KvmVm>>,
     /// The source of traces while KVM runs the guest.
     pub host_pt: Option<HostPt>,
-    /// That also serves recordings, in which it gives neither task switches nor code exactly.
+    /// Recordings use the host's PT too, although it gives neither task switches nor code exactly.
     pub records_with_host_pt: bool,
 }
 
@@ -35,7 +35,7 @@ impl Accelerators {
         };
         let kvm = match open_kvm(ram, model) {
             Err(error) if !is_required => {
-                // A stderr that is not a terminal is the command's alone.
+                // A redirected stderr must carry only the command's output.
                 if verbose || io::stderr().is_terminal() {
                     text::report(&format!("using the software CPU: {}", error.with_causes()));
                 }
@@ -62,7 +62,7 @@ fn open_kvm(ram: &Ram, model: &mut CpuModel) -> Result<Arc<KvmVm>, Error> {
     let kvm = host::open_kvm()?;
     probe_kvm(&kvm)?;
     let (features, speculation) = kvm::supported(&kvm)?;
-    let vm = KvmVm::new(&kvm, ram.memory())?;
+    let vm = KvmVm::new(&kvm, ram)?;
     *model = model.on_kvm();
     (model.features, model.speculation) = (features, speculation);
     Ok(vm.into())

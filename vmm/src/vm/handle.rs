@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
+use util::wait::wait_until;
+
 use super::handover::AccelSwitch;
 use super::shared::{RunControl, VmShared};
 use crate::devices::Devices;
@@ -11,12 +13,11 @@ use crate::error::Error;
 use crate::shutdown::{Outcome, ShutdownRequest};
 use crate::stats::Stats;
 use crate::trace::TraceManager;
-use crate::wait::wait_until;
 
 /// How long a vCPU may take to stop. It takes longer only when it is stuck in a write to the host.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The same for one that may have to wait until a disk has taken its trace.
+/// The limit for a vCPU that may be waiting for a disk to take its trace.
 const RECORDING_STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Clones act on the same VM.
@@ -72,7 +73,7 @@ impl VmHandle {
         self.0.control.kicker.kick_all();
     }
 
-    /// What the user should know of the injected NMIs.
+    /// The messages about injected NMIs, for the end of the run.
     pub fn injection_summary(&self) -> Vec<String> {
         self.0.injection.summary()
     }

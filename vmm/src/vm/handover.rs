@@ -55,14 +55,14 @@ impl KvmBlockers {
 #[derive(Default)]
 struct Barrier {
     arrived: u8,
-    /// How many times all have.
+    /// How many times all vCPUs have arrived.
     generation: u64,
 }
 
 /// How long the VM has been on each accelerator.
 #[derive(Clone, Copy)]
 struct AccelTimes {
-    /// When it came to the present one.
+    /// When it moved to the current accelerator.
     since: Instant,
     /// Before that: on the software CPU, and on KVM.
     earlier: [Duration; 2],
@@ -89,7 +89,7 @@ pub struct AccelSwitch {
     barrier_passed: Condvar,
     /// Each vCPU's [`KvmBlockers`].
     blockers: Vec<AtomicU8>,
-    /// They have changed, or the VM has moved, within the present [`RETURN_DELAY`].
+    /// The blockers have changed, or the VM has moved, within the current [`RETURN_DELAY`].
     is_recently_used: AtomicBool,
     times: Mutex<AccelTimes>,
     pub handovers: AtomicU64,
@@ -139,7 +139,7 @@ impl AccelSwitch {
         }
     }
 
-    /// Has the VM start again. Only for a vCPU's own thread, without which no stop can have begun.
+    /// Requests a reset. Call it only on a vCPU's thread, so that no stop can be in progress.
     pub fn request_reset(&self) {
         self.is_reset_requested.store(true, SeqCst);
         self.request();
@@ -163,7 +163,7 @@ impl AccelSwitch {
         });
     }
 
-    /// Waits for every vCPU, and has the last run `last` before any goes on. Gives `None` if the VM
+    /// Waits for every vCPU, and has the last run `last` before any goes on. Returns `None` if the VM
     /// is shut down first.
     pub fn barrier(&self, last: impl FnOnce()) -> Option<()> {
         let mut barrier = self.barrier.lock();
@@ -185,7 +185,7 @@ impl AccelSwitch {
         self.is_recently_used.store(true, SeqCst);
     }
 
-    /// Those of all vCPUs.
+    /// The union of all vCPUs' blockers.
     pub fn blockers(&self) -> KvmBlockers {
         self.blockers.iter().fold(0, |all, it| all | it.load(SeqCst)).into()
     }

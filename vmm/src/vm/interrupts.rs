@@ -1,4 +1,4 @@
-//! Takes devices' interrupts to whichever local APICs are in use.
+//! Routes devices' MSIs to the local APICs of the current accelerator.
 
 use std::sync::Arc;
 

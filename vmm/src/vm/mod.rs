@@ -39,7 +39,7 @@ use crate::boot::{self, Boot};
 use crate::config::{AccelConfig, MachineConfig};
 use crate::devices::console::Console;
 use crate::devices::power::{Power, Restart};
-use crate::devices::{BusWatcher, Devices};
+use crate::devices::{Devices, PciConfigHook};
 use crate::error::Error;
 use crate::host::kick::{VcpuKicker, event_loop_error};
 use crate::inject::{FaultInjection, InjectConfig};
@@ -150,8 +150,8 @@ impl VmBuilder {
         let pci = Arc::new(pci);
         let restart = config.restarts.then(|| restart(control.accel_switch.clone()));
         let power = Power::new(ram.memory().clone(), shutdown, restart);
-        let (msis, watcher) = (Arc::new(interrupts.clone()), bus_watcher(&accel));
-        let devices = Devices::new(msis, pci.clone(), watcher, launch.console, power);
+        let (msis, on_pci_config) = (Arc::new(interrupts.clone()), pci_config_hook(&accel));
+        let devices = Devices::new(msis, pci.clone(), on_pci_config, launch.console, power);
         let (prefault, prefaulter) = Prefault::new(ram.memory());
         let reload = config.restarts.then_some(boot);
         let platform = Platform { ram, prefault, apics, interrupts, devices, reload };
@@ -167,7 +167,7 @@ impl VmBuilder {
     }
 }
 
-/// The receiver hears whenever a trace session is to be polled.
+/// The receiver gets a message whenever a trace session needs polling.
 fn describe_for_tracing(
     ram: &Ram,
     cpus: &Cpus,
@@ -185,7 +185,7 @@ fn describe_for_tracing(
         kernel: Default::default(),
         confine: Arc::new(move |directory| sandbox.confine(Role::Recording, directory)),
         notify: Arc::new(move || _ = wake.try_send(())),
-        warn: crate::text::warn_once,
+        warn: util::text::warn_once,
     };
     (info, wakeups)
 }
@@ -194,7 +194,7 @@ fn restart(accel_switch: Arc<AccelSwitch>) -> Restart {
     Box::new(move || accel_switch.request_reset())
 }
 
-fn bus_watcher(accel: &Accelerators) -> BusWatcher {
+fn pci_config_hook(accel: &Accelerators) -> PciConfigHook {
     let kvm = accel.kvm.clone();
-    Box::new(move |bus| kvm.iter().for_each(|kvm| kvm.bind_doorbells(bus)))
+    Box::new(move |bus| kvm.iter().for_each(|kvm| kvm.update_ioeventfds(bus)))
 }

@@ -1,4 +1,4 @@
-//! Has the host supply guest RAM a little before the software CPU first uses it.
+//! Prefaults guest RAM shortly before the software CPU first uses it.
 //!
 //! Clearing a huge page takes milliseconds on a host that is itself a VM, and a guest that boots or
 //! writes a long trace takes hundreds in a row. Another thread can do that waiting.
@@ -8,27 +8,27 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use memory::GuestRam;
+use memory::{GuestRam, HUGE_PAGE};
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileMemory};
 use x86::PAGE_SIZE;
 
 /// The size of the host's huge pages.
-const STRIDE: u64 = 2 << 20;
+const STRIDE: u64 = HUGE_PAGE as u64;
 
 /// Linux hands out memory in blocks of two strides, so a run in one direction can skip that far.
-const NEIGHBOURS: isize = 2;
+const LOOK_BEHIND: isize = 2;
 
-/// How many strides a run is anticipated by.
-const AHEAD: isize = 8;
+/// How many strides ahead of a sequential run are prefaulted.
+const LOOK_AHEAD: isize = 8;
 
-/// What the vCPUs report to. Clones share it.
+/// Collects the vCPUs' first uses of RAM. Clones share it.
 #[derive(Clone)]
 pub struct Prefault {
     used: Arc<[AtomicBool]>,
     first_uses: Sender<usize>,
 }
 
-/// The other end, for a thread of its own.
+/// Touches RAM ahead of those uses, on a thread of its own.
 pub struct Prefaulter {
     memory: GuestRam,
     used: Arc<[AtomicBool]>,
@@ -67,8 +67,8 @@ impl Prefaulter {
         while let Ok(stride) = self.first_uses.recv() {
             for direction in [1, -1] {
                 let along = |distance: isize| stride.checked_add_signed(direction * distance);
-                if (-NEIGHBOURS..0).filter_map(along).any(|behind| self.is_used(behind)) {
-                    (1..=AHEAD).filter_map(along).for_each(|ahead| self.touch(ahead));
+                if (-LOOK_BEHIND..0).filter_map(along).any(|behind| self.is_used(behind)) {
+                    (1..=LOOK_AHEAD).filter_map(along).for_each(|ahead| self.touch(ahead));
                 }
             }
         }
@@ -119,12 +119,12 @@ mod tests {
     }
 
     #[test]
-    fn scattered_uses_cost_no_further_memory() {
+    fn scattered_use_is_not_prefaulted() {
         assert_eq!(touched_after(&[0, 10, 10, 20, 63, 1000]), [0usize; 0]);
     }
 
     #[test]
-    fn runs_are_anticipated_up_to_the_ends_of_ram() {
+    fn sequential_use_is_prefaulted_up_to_the_ends_of_ram() {
         assert_eq!(touched_after(&[10, 11]), Vec::from_iter((2..10).chain(12..20)));
         assert_eq!(touched_after(&[1, 2]), Vec::from_iter((0..1).chain(3..11)));
         assert_eq!(touched_after(&[38, 39]), Vec::from_iter((30..38).chain(40..48)));

@@ -20,7 +20,7 @@ use crate::devices::Devices;
 use crate::host::kick::VcpuKicker;
 use crate::inject::FaultInjection;
 use crate::shutdown::ShutdownRequest;
-use crate::stats::loss::Accounts;
+use crate::stats::loss::LossStats;
 use crate::stats::{self, Stats};
 use crate::trace::TraceManager;
 
@@ -33,7 +33,7 @@ pub struct VmShared {
     pub injection: FaultInjection,
 }
 
-/// What every vCPU is.
+/// The configuration that all vCPUs share.
 pub struct Cpus {
     pub count: u8,
     pub model: CpuModel,
@@ -52,7 +52,7 @@ pub struct Platform {
     pub reload: Option<Boot>,
 }
 
-/// What takes the vCPUs out of the guest.
+/// The requests that take the vCPUs out of the guest.
 pub struct RunControl {
     pub kicker: Arc<VcpuKicker>,
     pub shutdown: ShutdownRequest,
@@ -84,7 +84,7 @@ impl RunControl {
 }
 
 impl VmShared {
-    /// The figures of the run so far.
+    /// The run's statistics so far.
     pub fn stats(&self) -> Stats {
         let switch = &self.control.accel_switch;
         let [time_on_soft_ns, time_on_kvm_ns] = switch.times().map(|it| it.as_nanos() as u64);
@@ -97,7 +97,7 @@ impl VmShared {
             time_on_kvm_ns,
             time_on_soft_ns,
             samplers: self.traces.sampler_stats(),
-            accounts: Accounts::new(self.traces.ledger(), self.cpus.clock),
+            losses: LossStats::new(self.traces.ledger(), self.cpus.clock),
         }
     }
 }

@@ -69,7 +69,7 @@ impl Threads<'_> {
         })
     }
 
-    /// It completes recordings, so it keeps the rights of the main thread.
+    /// The supervisor completes recordings, so it keeps the rights of the main thread.
     pub fn start_trace_supervisor(&self, wakeups: Receiver<()>) -> Result<(), Error> {
         let vm = self.vm.clone();
         self.vm.control.shutdown.spawn("supervisor", move || {
@@ -78,7 +78,8 @@ impl Threads<'_> {
         })
     }
 
-    /// The result hears when the last vCPU has stopped, and the guest's output has been passed on.
+    /// The returned channel gets a message once the last vCPU has stopped and the guest's output is
+    /// flushed.
     pub fn start_vcpus(&self, entry: &VcpuState) -> Result<Receiver<()>, Error> {
         let VmShared { cpus, platform, accel, .. } = &**self.vm;
         // All exist before any runs, so that a host without the memory for them fails at once.

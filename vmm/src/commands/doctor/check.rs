@@ -6,16 +6,18 @@ use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+use suite_runner::{Status, TestResult};
+use util::text;
 
-use super::{Unavailabilities, host_info, print};
+use super::{HostSupport, host_info, print};
 use crate::cli::{DoctorOptions, TestOptions};
-use crate::commands::test::{self, Status, Tested};
+use crate::commands::test;
 use crate::error::{Error, Unavailable};
 use crate::host::file_uses::FileUses;
 use crate::host::output_file::OutputFile;
-use crate::text;
 
-/// The first single-steps before anything is traced, and so on the host's processor under KVM.
+/// The first test single-steps before anything is traced, so under KVM its reference comes from
+/// real hardware.
 const TRACING: &[&str] = &[
     "flow::exact",
     "flow::kernel",
@@ -30,9 +32,9 @@ struct Check {
     name: &'static str,
     options: [&'static str; 2],
     tests: &'static [&'static str],
-    /// Whether the guest is to leave KVM.
+    /// Whether a hand-over to the software CPU is expected.
     hands_over: bool,
-    lack: fn(&Unavailabilities) -> Option<&Unavailable>,
+    missing: fn(&HostSupport) -> Option<&Unavailable>,
 }
 
 const CHECKS: [Check; 4] = [
@@ -41,26 +43,26 @@ const CHECKS: [Check; 4] = [
         options: ["--accel=soft", "--trace-source=emulated"],
         tests: TRACING,
         hands_over: false,
-        lack: |lacks| lacks.soft.as_ref(),
+        missing: |support| support.soft.as_ref(),
     },
     Check {
         name: "KVM",
         options: ["--accel=kvm", "--trace-source=emulated"],
         tests: &["events::sysfs", "flow::single_step"],
         hands_over: false,
-        lack: |lacks| lacks.kvm.as_ref(),
+        missing: |support| support.kvm.as_ref(),
     },
     Check {
         name: "hand-over",
         options: ["--accel=kvm", "--trace-source=emulated"],
         tests: TRACING,
         hands_over: true,
-        lack: |lacks| lacks.kvm.as_ref().or(lacks.soft.as_ref()),
+        missing: |support| support.kvm.as_ref().or(support.soft.as_ref()),
     },
     Check {
         name: "host PT",
         options: ["--accel=kvm", "--trace-source=host"],
-        // A sample's small ring and CYC packets would take the software CPU.
+        // No test with AUX samples or CYC packets, which would need the software CPU.
         tests: &[
             "flow::exact",
             "flow::kernel",
@@ -69,34 +71,36 @@ const CHECKS: [Check; 4] = [
             "time::switch_records",
         ],
         hands_over: false,
-        lack: |lacks| lacks.kvm.as_ref().or(lacks.host_pt.as_ref()),
+        missing: |support| support.kvm.as_ref().or(support.host_pt.as_ref()),
     },
 ];
 
-pub fn run(options: &DoctorOptions, lacks: &Unavailabilities) -> Result<u8, Error> {
+pub fn run(options: &DoctorOptions, support: &HostSupport) -> Result<u8, Error> {
     let mut uses = FileUses::default();
     options.kernel.iter().for_each(|kernel| uses.input("--kernel", kernel.as_ref()));
     uses.output("--output", &options.output);
     uses.standard_outputs();
     uses.check()?;
     let file = OutputFile::open("write the report to", &options.output)?;
-    let say = |text: &str| if options.json { Ok(()) } else { print(text) };
+    let progress = |text: &str| if options.json { Ok(()) } else { print(text) };
 
-    say(&(lacks.to_text() + "\n"))?;
+    progress(&(support.to_text() + "\n"))?;
     let mut results = Vec::new();
     for check in &CHECKS {
-        let result = match (check.lack)(lacks) {
-            Some(lack) => json!({"name": check.name, "status": "skipped", "reason": lack.reason}),
+        let result = match (check.missing)(support) {
+            Some(missing) => {
+                json!({"name": check.name, "status": "skipped", "reason": missing.reason})
+            }
             None => check.run(options)?,
         };
         let [status, reason] = ["status", "reason"].map(|it| result[it].as_str().unwrap_or(""));
         let line = format!("{:14}{status:9}{}", check.name, text::printable(reason.as_bytes()));
-        say(&format!("{}\n", line.trim_end()))?;
+        progress(&format!("{}\n", line.trim_end()))?;
         results.push(result);
     }
     let count = |status: &str| results.iter().filter(|it| it["status"] == status).count();
     let success = count("failed") == 0 && count("passed") > 0;
-    let mut report = lacks.to_json();
+    let mut report = support.to_json();
     report["version"] = env!("CARGO_PKG_VERSION").into();
     report["success"] = success.into();
     report["checks"] = results.into();
@@ -111,14 +115,17 @@ pub fn run(options: &DoctorOptions, lacks: &Unavailabilities) -> Result<u8, Erro
 impl Check {
     fn run(&self, doctor: &DoctorOptions) -> Result<Value, Error> {
         let scratch = tempfile::tempdir().map_err(Error::host("make a temporary directory"))?;
-        let mut options = TestOptions::from_words(self.options.iter().chain(self.tests));
-        options.kernel.clone_from(&doctor.kernel);
-        options.artifacts = scratch.path().into();
-        let stats = options.stats.insert(scratch.path().join("stats")).clone();
+        let mut config =
+            test::config(&TestOptions::from_words(self.options.iter().chain(self.tests)))?;
+        config.kernel.clone_from(&doctor.kernel);
+        config.artifacts = scratch.path().into();
+        let stats = config.stats.insert(scratch.path().join("stats")).clone();
         let began = Instant::now();
-        let (tests, refusal) = match test::collect(&options) {
+        let (tests, boot_error) = match test::collect(&config) {
             Ok(tests) => (tests, None),
-            Err(error @ Error::Guest(_)) => (Vec::new(), Some(error.with_causes())),
+            Err(error @ Error::Suite(suite_runner::Error::Guest(_))) => {
+                (Vec::new(), Some(error.with_causes()))
+            }
             Err(error) => return Err(error),
         };
         let stats: Value =
@@ -126,7 +133,7 @@ impl Check {
         let failed = tests.iter().find(|it| it.status != Status::Passed);
         let failed =
             failed.map(|it| format!("{}: {}", it.name, it.reason.as_deref().unwrap_or("")));
-        let reason = refusal.or(failed).or_else(|| match stats["handovers"].as_u64() {
+        let reason = boot_error.or(failed).or_else(|| match stats["handovers"].as_u64() {
             Some(count) if (count > 0) == self.hands_over => None,
             Some(0) => Some("the guest never left KVM".into()),
             Some(_) => Some("the guest was moved to the software CPU".into()),
@@ -138,18 +145,18 @@ impl Check {
             "reason": reason,
             "seconds": began.elapsed().as_secs_f64(),
             "guest_kernel": tests.first().map(|it| &it.release),
-            "tests": tests.iter().map(with_files).collect::<Vec<_>>(),
+            "tests": tests.iter().map(inline_files).collect::<Vec<_>>(),
             "stats": stats,
         }))
     }
 }
 
-/// With the contents of its files in place of their names.
-fn with_files(tested: &Tested) -> Value {
+/// A test's result, with the contents of its files in place of their names.
+fn inline_files(result: &TestResult) -> Value {
     let read = |path: &Option<String>| fs::read(Path::new(path.as_ref()?)).ok();
-    let mut value = json!(tested);
+    let mut value = json!(result);
     value["console"] =
-        read(&tested.console).map(|it| String::from_utf8_lossy(&it).into_owned()).into();
-    value["perf_data"] = read(&tested.perf_data).map(|it| BASE64_STANDARD.encode(it)).into();
+        read(&result.console).map(|it| String::from_utf8_lossy(&it).into_owned()).into();
+    value["perf_data"] = read(&result.perf_data).map(|it| BASE64_STANDARD.encode(it)).into();
     value
 }

@@ -11,20 +11,20 @@ use crate::host::{self, HostPt};
 use crate::stats;
 use crate::vm::{probe_host_pt, probe_kvm};
 
-/// What keeps each accelerator, and the host's PT, from this host.
-struct Unavailabilities {
+/// Why each accelerator, and the host's PT, is unavailable. `None` means that it works.
+struct HostSupport {
     kvm: Option<Unavailable>,
     host_pt: Option<Unavailable>,
     soft: Option<Unavailable>,
 }
 
-/// Gives the status to exit with.
+/// Returns the exit status.
 pub fn run(options: &DoctorOptions) -> Result<u8, Error> {
-    let lacks = Unavailabilities::find();
+    let support = HostSupport::probe();
     if options.check {
-        return check::run(options, &lacks);
+        return check::run(options, &support);
     }
-    print(&if options.json { format!("{}\n", lacks.to_json()) } else { lacks.to_text() })?;
+    print(&if options.json { format!("{}\n", support.to_json()) } else { support.to_text() })?;
     Ok(0)
 }
 
@@ -32,8 +32,8 @@ fn print(text: &str) -> Result<(), Error> {
     super::print("write the report", text)
 }
 
-impl Unavailabilities {
-    fn find() -> Self {
+impl HostSupport {
+    fn probe() -> Self {
         let kvm = host::open_kvm().and_then(|kvm| match probe_kvm(&kvm) {
             Ok(()) => Ok(kvm),
             Err(error) => Err(Unavailable {
@@ -58,21 +58,22 @@ impl Unavailabilities {
     }
 
     fn to_json(&self) -> Value {
-        let named = |what, lack: &Unavailable| json!({"what": what, "reason": lack.reason, "cure": lack.cure});
-        let lacks = [("kvm", &self.kvm), ("host_pt", &self.host_pt), ("soft", &self.soft)];
-        let lacks: Vec<_> = lacks
+        let named =
+            |what, it: &Unavailable| json!({"what": what, "reason": it.reason, "cure": it.cure});
+        let entries = [("kvm", &self.kvm), ("host_pt", &self.host_pt), ("soft", &self.soft)];
+        let entries: Vec<_> = entries
             .into_iter()
-            .filter_map(|(what, lack)| Some(named(what, lack.as_ref()?)))
+            .filter_map(|(what, missing)| Some(named(what, missing.as_ref()?)))
             .collect();
-        json!({"accel": self.accel(), "trace_source": self.trace_source(), "lacks": lacks})
+        json!({"accel": self.accel(), "trace_source": self.trace_source(), "lacks": entries})
     }
 
     fn to_text(&self) -> String {
-        let explained = |label: &str, lack: &Option<Unavailable>| {
+        let explained = |label: &str, missing: &Option<Unavailable>| {
             let lines = |Unavailable { reason, cure }: &Unavailable| {
                 format!("  {label:12}{reason}\n    cure      {cure}\n")
             };
-            lack.as_ref().map(lines).unwrap_or_default()
+            missing.as_ref().map(lines).unwrap_or_default()
         };
         let (kvm, pt) = (explained("no KVM", &self.kvm), explained("no host PT", &self.host_pt));
         let soft = explained("no soft CPU", &self.soft);

@@ -1,21 +1,21 @@
-//! What a guest boots.
+//! Chooses the initramfs, the command line and KASLR for a guest.
 
 use images::Initramfs;
+use util::text;
 
-use crate::boot::{self, Boot, Guest, Kaslr, Kernel};
+use crate::boot::{self, Boot, GuestKind, Kaslr, Kernel};
 use crate::config::VmConfig;
-use crate::devices::console::Terminal;
+use crate::devices::console::ConsoleOutput;
 use crate::error::Error;
-use crate::text;
 
-/// What is booted, and how it talks to the user.
-pub fn prepare(config: &VmConfig, image: &images::Kernel) -> Result<(Boot, Terminal), Error> {
+/// Also returns which of the serial port's output goes to stdout.
+pub fn prepare(config: &VmConfig, image: &images::Kernel) -> Result<(Boot, ConsoleOutput), Error> {
     let own_initramfs = config.boot.initramfs.as_deref().map(boot::read_initramfs).transpose()?;
     let (kernel, disk) = (Kernel::open(image.path())?, config.devices.disks.first());
     let (terminal, initramfs) = match (kernel.is_linux(), own_initramfs) {
-        (true, Some(initramfs)) => (Terminal::Programs, initramfs),
+        (true, Some(initramfs)) => (ConsoleOutput::Userspace, initramfs),
         (true, None) if disk.is_some() => {
-            (Terminal::Programs, Initramfs::for_disk(image)?.into_bytes())
+            (ConsoleOutput::Userspace, Initramfs::for_disk(image)?.into_bytes())
         }
         (true, None) => {
             let mut initramfs = image.initramfs()?;
@@ -27,35 +27,35 @@ pub fn prepare(config: &VmConfig, image: &images::Kernel) -> Result<(Boot, Termi
             if !drivers.is_empty() {
                 initramfs.extend(image.extra_drivers(&drivers)?);
             }
-            (Terminal::Elsewhere, initramfs)
+            (ConsoleOutput::None, initramfs)
         }
         (false, initramfs) if config.command.words.is_empty() => {
-            (Terminal::Everything, initramfs.unwrap_or_default())
+            (ConsoleOutput::All, initramfs.unwrap_or_default())
         }
         (false, _) => return Err(Error::NotLinux(image.original().into())),
     };
-    if config.machine.restarts && terminal == Terminal::Elsewhere {
+    if config.machine.restarts && terminal == ConsoleOutput::None {
         return Err(Error::Usage("a shell does not survive a reboot; give --disk or --initramfs"));
     }
-    if !config.command.overlays.is_empty() && terminal != Terminal::Elsewhere {
+    if !config.command.overlays.is_empty() && terminal != ConsoleOutput::None {
         return Err(Error::Usage("--overlay needs a Linux guest that sees this machine's files"));
     }
-    let whole_log = config.console.verbose || config.console.file.is_some();
+    let full_log = config.console.verbose || config.console.file.is_some();
     let guest = match disk {
-        Some(disk) => Guest::Disk { is_read_only: disk.is_read_only },
-        None if terminal == Terminal::Elsewhere => Guest::Command,
-        None => Guest::Initramfs,
+        Some(disk) => GuestKind::Disk { is_read_only: disk.is_read_only },
+        None if terminal == ConsoleOutput::None => GuestKind::Command,
+        None => GuestKind::Initramfs,
     };
-    let ours = guest.command_line(whole_log);
+    let ours = guest.command_line(full_log);
     let command_line = config.boot.cmdline.iter().fold(ours, |ours, theirs| ours + " " + theirs);
     let kaslr =
-        if guest == Guest::Command { Kaslr::Off } else { Kaslr::of(&kernel, &command_line)? };
-    if let Kaslr::OnlyData = kaslr {
+        if guest == GuestKind::Command { Kaslr::Off } else { Kaslr::of(&kernel, &command_line)? };
+    if let Kaslr::DataOnly = kaslr {
         text::report(
             "the kernel has no relocations, so its code stays at its link address; give --kernel a \
              bzImage built with CONFIG_RANDOMIZE_BASE, or add nokaslr to --cmdline",
         );
     }
-    let (cpus, has_power_button) = (config.machine.cpus, guest != Guest::Command);
+    let (cpus, has_power_button) = (config.machine.cpus, guest != GuestKind::Command);
     Ok((Boot { kernel, initramfs, command_line, cpus, has_power_button, kaslr }, terminal))
 }

@@ -4,16 +4,16 @@ use std::io;
 use std::path::PathBuf;
 
 use images::Cache;
+use util::text;
 use virtio::{Access, Block, FileSystem, Network, WritebackStatus};
 
 use crate::config::DeviceConfig;
 use crate::devices::passt::{self, Passt};
 use crate::error::Error;
 use crate::session::{Session, Share};
-use crate::text;
 use crate::vm::VmBuilder;
 
-/// How many files that a stopped guest had open are named.
+/// The most files to name in the warning about unfinished writes.
 const MAX_UNFINISHED: usize = 100;
 
 /// The host's side of the devices, which must last as long as the run.
@@ -74,14 +74,14 @@ impl Backends {
             builder.pci.add_network(match &net.tap {
                 Some(name) => Network::on_tap(name, mac)?,
                 None => {
-                    session.iter_mut().for_each(|session| session.join_user_network());
+                    session.iter_mut().for_each(|session| session.enable_user_network());
                     let (passt, socket) = Passt::start(&config.port_forwards, mac, cache)?;
                     _passt = Some(passt);
                     Network::on_stream(socket, mac)?.with_filter(passt::filter(net.link_local))
                 }
             })?;
         }
-        // A command's kernel has RDRAND, and is in a hurry.
+        // A command's kernel can seed itself from RDRAND, and another device would slow its boot.
         if session.is_none() {
             builder.pci.add_entropy()?;
         }
@@ -90,7 +90,7 @@ impl Backends {
 
     /// Call this once the guest has ended. An error fails the run.
     pub fn finish(self) -> Result<(), Error> {
-        // A guest without a command does not say when it has written all.
+        // Only the init reports that the guest has synced its files.
         if self.has_command {
             let unfinished: Vec<_> =
                 self.writes.iter().flat_map(WritebackStatus::unfinished).collect();
@@ -103,10 +103,14 @@ impl Backends {
                 text::report(&format!("so may {more} more files"));
             }
         }
-        let mut losses: Vec<_> =
-            self.writes.iter().flat_map(WritebackStatus::lost).map(|it| loss(it.0, it.1)).collect();
-        let last = losses.pop();
-        losses.iter().for_each(|loss| text::report(&loss.with_causes()));
+        let mut errors: Vec<_> = self
+            .writes
+            .iter()
+            .flat_map(WritebackStatus::lost)
+            .map(|it| writeback_error(it.0, it.1))
+            .collect();
+        let last = errors.pop();
+        errors.iter().for_each(|writeback_error| text::report(&writeback_error.with_causes()));
         last.map_or(Ok(()), Err)
     }
 }
@@ -114,10 +118,10 @@ impl Backends {
 fn file_system(share: &Share, session: Option<&mut Session>) -> Result<FileSystem, Error> {
     let Some(session) = session else {
         let file_system = FileSystem::new(&share.tag, &share.path, access(share.writable))?;
-        // Its end may be months away.
-        file_system
-            .writes()
-            .on_writeback_error(|path, error| text::report(&loss(path, error).with_causes()));
+        // The run may last for months, so report each error at once.
+        file_system.writes().on_writeback_error(|path, error| {
+            text::report(&writeback_error(path, error).with_causes())
+        });
         return Ok(file_system);
     };
     session.mounts.add(share);
@@ -128,13 +132,13 @@ fn file_system(share: &Share, session: Option<&mut Session>) -> Result<FileSyste
     Ok(file_system)
 }
 
-fn loss(path: PathBuf, source: io::Error) -> Error {
+fn writeback_error(path: PathBuf, source: io::Error) -> Error {
     Error::File { action: "store what the guest wrote to", path, source }
 }
 
 /// A locally administered address that is the same in each run, and differs between taps and hosts.
 fn mac_for(tap: Option<&str>) -> [u8; 6] {
-    // Guests remember it, so the hash is one that no release of Rust can change: FNV-1a.
+    // Guests store the address, so the hash must never change: FNV-1a, not Rust's default.
     let host = rustix::system::uname();
     let names =
         tap.into_iter().flat_map(|name| [host.nodename().to_bytes(), b"/", name.as_bytes()]);

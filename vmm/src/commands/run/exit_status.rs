@@ -4,15 +4,14 @@ use std::ffi::OsString;
 
 use libc::{SIGINT, SIGTERM, c_int};
 use recording::CRASH_FUNCTIONS;
+use util::{status, text};
 
 use crate::config::VmConfig;
 use crate::devices::console::Tail;
 use crate::error::Error;
-use crate::session::{self, Ending};
-use crate::shutdown::Cause;
-use crate::shutdown::{Crash, Outcome};
+use crate::session::CommandExit;
+use crate::shutdown::{Cause, Crash, Outcome};
 use crate::vm::VmHandle;
-use crate::{status, text};
 
 /// How many functions the message about a crash names.
 const LAST_FUNCTIONS: usize = 16;
@@ -21,23 +20,24 @@ const LAST_FUNCTIONS: usize = 16;
 #[derive(Clone, Copy)]
 pub enum Status {
     Code(u8),
-    /// Of this signal, which it has put off.
+    /// By this signal, whose default action was deferred.
     Signal(c_int),
 }
 
 /// A run whose guest is off, and whose outputs are written.
-pub struct Ended {
+pub struct FinishedRun {
     pub outcome: Outcome,
     /// Why the guest was stopped, if it was.
     pub cause: Option<Cause>,
-    /// Its name, and how it has ended if the guest has said so.
-    pub command: Option<(OsString, Result<Option<Ending>, session::Error>)>,
+    /// The command's name, and its exit if the guest reported one.
+    pub command: Option<(OsString, Result<Option<CommandExit>, Error>)>,
     pub is_service: bool,
 }
 
-impl Ended {
-    /// Any error in `finished` fails the run. The last of all errors is the result; the rest are reported.
-    pub fn conclude(
+impl FinishedRun {
+    /// Prints the final messages. Any error in `finished` fails the run: the last error is
+    /// returned, and the others are printed.
+    pub fn into_status(
         mut self,
         config: &VmConfig,
         vm: &VmHandle,
@@ -46,19 +46,22 @@ impl Ended {
     ) -> Result<Status, Error> {
         let mut errors: Vec<_> = finished.into_iter().filter_map(Result::err).collect();
         let has_command = self.command.is_some();
-        let mut own_status = None;
+        let mut command_status = None;
         match self.command.take() {
-            Some((program, Ok(Some(ending)))) => {
-                // A command that we have stopped has died of our own signal.
-                let is_news = self.cause.is_none() || matches!(ending, Ending::NotStarted(_));
-                let remark = ending.remark(&program, config.machine.memory).filter(|_| is_news);
-                remark.inspect(|remark| text::report(remark));
-                own_status = Some(ending.status());
+            Some((program, Ok(Some(command_exit)))) => {
+                // If ptvmm stopped the command, its death by a signal needs no message.
+                let is_unexpected =
+                    self.cause.is_none() || matches!(command_exit, CommandExit::NotStarted(_));
+                let diagnostic = command_exit
+                    .diagnostic(&program, config.machine.memory)
+                    .filter(|_| is_unexpected);
+                diagnostic.inspect(|diagnostic| text::report(diagnostic));
+                command_status = Some(command_exit.status());
             }
-            Some((_, Err(error))) => errors.push(error.into()),
+            Some((_, Err(error))) => errors.push(error),
             Some((_, Ok(None))) | None => {}
         }
-        let status = self.status(has_command, own_status, tail, config);
+        let status = self.status(has_command, command_status, tail, config);
         report_last_functions(vm);
         let status = status.map_err(|error| errors.push(error));
         let last = errors.pop();
@@ -75,7 +78,7 @@ impl Ended {
     fn status(
         self,
         has_command: bool,
-        own_status: Option<u8>,
+        command_status: Option<u8>,
         tail: &Tail,
         config: &VmConfig,
     ) -> Result<Status, Error> {
@@ -89,11 +92,12 @@ impl Ended {
         if matches!(self.outcome, Outcome::Stopped { is_synced: false }) {
             text::report("the guest was switched off before it had synced its files");
         }
-        // A service that is shut down says for itself how that went.
-        let is_routine = |cause: &Cause| {
+        // For a service, a requested shutdown is normal, and the guest's outcome decides the
+        // status.
+        let is_service_shutdown = |cause: &Cause| {
             self.is_service && !has_command && matches!(cause, Cause::Signal(_) | Cause::Request)
         };
-        Ok(match (self.outcome, self.cause.filter(|it| !is_routine(it)), own_status) {
+        Ok(match (self.outcome, self.cause.filter(|it| !is_service_shutdown(it)), command_status) {
             (Outcome::Failed(error), ..) => return Err(error),
             (Outcome::Crash(crash), ..) => crashed_with(crash),
             (Outcome::FailOn(message), ..) => crashed(format!("--fail-on fired: {message}")),
@@ -104,7 +108,7 @@ impl Ended {
             }
             (_, Some(Cause::Signal(signal)), _) if self.is_service => killed_by(signal),
             (_, Some(Cause::Signal(signal)), _) => Status::Signal(signal),
-            (_, Some(Cause::Keys), _) => killed_by(SIGINT),
+            (_, Some(Cause::EscapeKey), _) => killed_by(SIGINT),
             (_, Some(Cause::Request), _) => killed_by(SIGTERM),
             (_, Some(Cause::Failure), _) | (Outcome::Stopped { .. }, None, None) => {
                 Status::Code(status::FAILURE)

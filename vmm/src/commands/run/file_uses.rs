@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use util::programs;
+
 use crate::config::VmConfig;
 use crate::error::Error;
 use crate::host::file_uses::FileUses;
 use crate::host::output_file::descriptor_named;
-use crate::host::programs;
 use crate::session::Inherited;
 use crate::trace::TraceKind;
 

@@ -15,24 +15,24 @@ use std::time::Instant;
 
 use images::Cache;
 use recording::Phase;
+use util::text;
 
 use self::devices::Backends;
-use self::exit_status::{Ended, Status};
-use self::powerdown::{Guest, Powerdown};
+use self::exit_status::{FinishedRun, Status};
+use self::powerdown::{Powerdown, PowerdownTarget};
 use crate::api::{ApiState, Listeners};
 use crate::cli::{LogFormat, RunOptions};
 use crate::config::{ConsoleConfig, VmConfig, describe_profiles};
-use crate::devices::console::{self, Console, Terminal};
+use crate::devices::console::{self, Console, ConsoleOutput};
 use crate::error::Error;
 use crate::host::output_file::OutputFile;
 use crate::sandbox::Sandbox;
-use crate::session::{self, Inherited, Mounts, Progress, Requests, Session};
+use crate::session::{self, BlockedSignals, Inherited, Mounts, Progress, Session};
 use crate::shutdown::{PowerdownRequest, ShutdownRequest};
-use crate::text;
 use crate::trace::TraceKind;
 use crate::vm::{Launch, VmBuilder, VmHandle};
 
-/// Runs a guest, and gives the status to exit with.
+/// Runs a guest, and returns the exit status.
 pub fn run(options: RunOptions) -> Result<u8, Error> {
     if options.service.log_format == LogFormat::Json {
         text::log_as_json();
@@ -52,11 +52,11 @@ fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
     let cache = Cache::for_user()?;
     let kernel = cache.kernel(&config.boot.kernel)?;
     let (boot, terminal) = boot::prepare(&config, &kernel)?;
-    let (has_command, is_service) = (terminal == Terminal::Elsewhere, config.is_service());
+    let (has_command, is_service) = (terminal == ConsoleOutput::None, config.is_service());
     let perf = config.command.perf.clone().or_else(|| kernel.perf());
     file_uses::check(&config, &kernel, perf.as_deref(), has_command.then_some(&inherited))?;
 
-    // What another run may hold comes first, so that a second start spoils none of its files.
+    // Bind first, so that a second instance fails before it touches the first one's files.
     let mut listeners = Listeners::bind(&config.service)?;
     // Without a command the inherited descriptors stay open too, since a lock may depend on one.
     let mut session = None;
@@ -72,7 +72,7 @@ fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
     let mut console_file = open(console::WRITE, &config.console.file).transpose()?;
 
     // No thread has started yet, so all inherit the signal mask and the sandbox.
-    let signals = Requests::intercept().map_err(Error::host("watch for signals"))?;
+    let signals = BlockedSignals::block().map_err(Error::host("watch for signals"))?;
     let sandbox = match config.service.sandbox {
         true => Sandbox::enter(&sandbox::allowed_paths(&config, &backends)?)?,
         false => Sandbox::default(),
@@ -83,7 +83,8 @@ fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
     let may_dump =
         is_service || config.traces.iter().any(|it| it.kind() == TraceKind::FlightRecorder);
 
-    // The terminal's signal handlers come first, so that the software CPU's can pass on to them.
+    // Raw mode installs its signal handlers before the software CPU does, so that the CPU's chain
+    // to them.
     let started = Arc::new(OnceLock::<VmHandle>::new());
     let (powerdown, powerdown_requests) = PowerdownRequest::new(shutdown);
     let program = session.as_ref().map(Session::program);
@@ -99,7 +100,8 @@ fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
     let running = builder.start(Launch { boot, console, traces, has_command, inject, sandbox })?;
     let vm = started.get_or_init(|| running.handle.clone());
     let command = session.as_ref().map(|it| it.control.clone());
-    let guest = command.clone().map_or_else(|| Guest::system(&config), Guest::Command);
+    let guest =
+        command.clone().map_or_else(|| PowerdownTarget::system(&config), PowerdownTarget::Command);
     let outputs_complete =
         Powerdown::start(powerdown.clone(), powerdown_requests, vm.clone(), guest, config.timeout)?;
     let handler = signals::handler(powerdown.clone(), command, may_dump.then(|| vm.clone()));
@@ -121,23 +123,27 @@ fn run_guest(mut config: VmConfig) -> Result<Status, Error> {
     let command = session.map(session::Running::finish);
     let finished = [
         stats_file.map_or(Ok(()), |file| file.replace(stats.to_json().as_bytes())),
-        // The log of a service is its operator's to delete.
+        // A service's log is not restored, since its operator may have deleted it on purpose.
         console_file.filter(|_| has_command).map_or(Ok(()), OutputFile::restore_log),
         backends.finish(),
     ];
     drop(listeners);
     _ = outputs_complete.set(());
 
-    stats.accounts.summary().inspect(|summary| text::report(summary));
+    stats.losses.summary().inspect(|summary| text::report(summary));
     vm.injection_summary().iter().for_each(|line| text::report(line));
-    let ended =
-        Ended { outcome, cause: powerdown.cause(), command: program.zip(command), is_service };
-    ended.conclude(&config, vm, &tail, finished)
+    let ended = FinishedRun {
+        outcome,
+        cause: powerdown.cause(),
+        command: program.zip(command),
+        is_service,
+    };
+    ended.into_status(&config, vm, &tail, finished)
 }
 
 fn console(
     config: &ConsoleConfig,
-    terminal: Terminal,
+    terminal: ConsoleOutput,
     file: Option<&mut OutputFile>,
     is_service: bool,
     shutdown: &ShutdownRequest,

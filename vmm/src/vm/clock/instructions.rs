@@ -7,16 +7,16 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
-/// One vCPU's view of the time. Clones are for the others.
+/// One vCPU's clock. Each other vCPU has a clone.
 #[derive(Clone)]
 pub struct InstructionClock {
-    shared: Arc<Shared>,
+    shared: Arc<SharedClock>,
     own: u64,
     /// While the vCPU is idle: the time at which it wakes, however late the host is.
-    alarm: Option<u64>,
+    deadline: Option<u64>,
 }
 
-struct Shared {
+struct SharedClock {
     latest: AtomicU64,
     /// How many vCPUs are not idle, and the host's TSC when that last fell.
     busy: Mutex<(u8, u64)>,
@@ -24,19 +24,20 @@ struct Shared {
 
 impl InstructionClock {
     pub fn new(cpus: u8) -> Self {
-        let shared = Shared { latest: 0.into(), busy: (cpus, 0).into() };
-        Self { shared: shared.into(), own: 0, alarm: None }
+        let shared = SharedClock { latest: 0.into(), busy: (cpus, 0).into() };
+        Self { shared: shared.into(), own: 0, deadline: None }
     }
 
     #[inline]
     pub fn now(&self) -> u64 {
-        self.alarm.map_or(self.own, |alarm| self.while_idle(*self.shared.busy.lock(), alarm))
+        self.deadline
+            .map_or(self.own, |deadline| self.while_idle(*self.shared.busy.lock(), deadline))
     }
 
-    fn while_idle(&self, (busy, since): (u8, u64), alarm: u64) -> u64 {
+    fn while_idle(&self, (busy, since): (u8, u64), deadline: u64) -> u64 {
         let latest = self.shared.latest.load(SeqCst);
         let idle = if busy == 0 { super::host().saturating_sub(since) } else { 0 };
-        latest.saturating_add(idle).min(alarm.max(latest))
+        latest.saturating_add(idle).min(deadline.max(latest))
     }
 
     #[inline]
@@ -45,16 +46,16 @@ impl InstructionClock {
         self.own = self.shared.latest.fetch_max(own, SeqCst).max(own);
     }
 
-    pub fn sleep(&mut self, alarm: u64) {
+    pub fn sleep(&mut self, deadline: u64) {
         let mut busy = self.shared.busy.lock();
         *busy = (busy.0 - 1, super::host());
-        self.alarm = Some(alarm);
+        self.deadline = Some(deadline);
     }
 
     pub fn wake(&mut self) {
-        let Some(alarm) = self.alarm.take() else { return };
+        let Some(deadline) = self.deadline.take() else { return };
         let mut busy = self.shared.busy.lock();
-        self.own = self.while_idle(*busy, alarm);
+        self.own = self.while_idle(*busy, deadline);
         self.shared.latest.fetch_max(self.own, SeqCst);
         busy.0 += 1;
     }
@@ -65,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_idle_vcpu_follows_a_busy_one_and_the_host_only_up_to_its_alarm() {
+    fn an_idle_vcpu_follows_a_busy_one_and_the_host_up_to_its_deadline() {
         let mut first = InstructionClock::new(2);
         let mut second = first.clone();
         second.sleep(u64::MAX);

@@ -30,11 +30,11 @@ pub fn host() -> u64 {
 pub struct TscOrigin {
     instructions: Option<InstructionClock>,
     offset: u64,
-    lost_by_host: Arc<AtomicU64>,
+    host_rollback: Arc<AtomicU64>,
 }
 
 impl TscOrigin {
-    /// They start from 0 now.
+    /// Makes the counters start from 0 now.
     pub fn new(instructions: Option<InstructionClock>) -> Self {
         let offset = if instructions.is_some() { 0 } else { host().wrapping_neg() };
         Self { instructions, offset, ..Self::default() }
@@ -46,17 +46,24 @@ pub struct GuestTsc {
     instructions: Option<InstructionClock>,
     offset: u64,
     adjust: u64,
-    /// How far the host's counter has gone back in all: the most that any vCPU has found, and what this
-    /// one has made up for.
-    lost_by_host: Arc<AtomicU64>,
-    made_up: Cell<u64>,
-    /// The host's counter and that sum, when they were last checked.
-    checked: Cell<u64>,
+    /// How far the host's TSC has gone back in total: the most that any vCPU has seen, and how much
+    /// of that this one has compensated for.
+    host_rollback: Arc<AtomicU64>,
+    compensation: Cell<u64>,
+    /// The host's TSC plus the compensation, at the last check.
+    last_reading: Cell<u64>,
 }
 
 impl GuestTsc {
-    pub fn new(TscOrigin { instructions, offset, lost_by_host }: TscOrigin) -> Self {
-        Self { instructions, offset, adjust: 0, lost_by_host, made_up: 0.into(), checked: 0.into() }
+    pub fn new(TscOrigin { instructions, offset, host_rollback }: TscOrigin) -> Self {
+        Self {
+            instructions,
+            offset,
+            adjust: 0,
+            host_rollback,
+            compensation: 0.into(),
+            last_reading: 0.into(),
+        }
     }
 
     #[inline]
@@ -70,19 +77,20 @@ impl GuestTsc {
     /// As [`now`](Self::now), but first makes up for a host whose counter has restarted, as it does in a
     /// suspend to RAM. Only for the software CPU: under KVM, [`shift`](Self::shift) does that.
     #[inline]
-    pub fn keep_monotonic(&self) -> u64 {
+    pub fn now_monotonic(&self) -> u64 {
         if self.instructions.is_some() { self.now() } else { self.monotonic_at(host()) }
     }
 
     #[inline]
     fn monotonic_at(&self, host: u64) -> u64 {
-        let behind = self.checked.get().saturating_sub(host.wrapping_add(self.made_up.get()));
+        let behind =
+            self.last_reading.get().saturating_sub(host.wrapping_add(self.compensation.get()));
         if behind > MAX_SKEW {
-            self.lost_by_host.fetch_max(self.made_up.get().wrapping_add(behind), SeqCst);
+            self.host_rollback.fetch_max(self.compensation.get().wrapping_add(behind), SeqCst);
         }
-        self.made_up.set(self.lost_by_host.load(Relaxed));
-        self.checked.set(host.wrapping_add(self.made_up.get()));
-        self.checked.get().wrapping_add(self.offset)
+        self.compensation.set(self.host_rollback.load(Relaxed));
+        self.last_reading.set(host.wrapping_add(self.compensation.get()));
+        self.last_reading.get().wrapping_add(self.offset)
     }
 
     /// The flow that the counter itself needs.
@@ -101,9 +109,9 @@ impl GuestTsc {
     }
 
     /// Says that the vCPU is idle until [`wake`](Self::wake), or the time `alarm`.
-    pub fn sleep(&mut self, alarm: Option<u64>) {
-        let alarm = alarm.map_or(u64::MAX, |alarm| alarm.wrapping_sub(self.offset));
-        self.instructions.iter_mut().for_each(|clock| clock.sleep(alarm));
+    pub fn sleep(&mut self, deadline: Option<u64>) {
+        let deadline = deadline.map_or(u64::MAX, |deadline| deadline.wrapping_sub(self.offset));
+        self.instructions.iter_mut().for_each(|clock| clock.sleep(deadline));
     }
 
     pub fn wake(&mut self) {
@@ -112,13 +120,13 @@ impl GuestTsc {
 
     #[inline]
     pub fn offset(&self) -> u64 {
-        self.offset.wrapping_add(self.made_up.get())
+        self.offset.wrapping_add(self.compensation.get())
     }
 
-    /// Takes over what KVM has made up for, so that the guest sees no jump of the host's counter.
+    /// Adopts KVM's compensation for a jump of the host's TSC, so that the guest sees no jump.
     pub fn shift(&mut self, ticks: u64) {
         self.offset = self.offset.wrapping_add(ticks);
-        self.checked.set(0);
+        self.last_reading.set(0);
     }
 
     pub fn set(&mut self, value: u64) {
@@ -170,7 +178,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn vcpus_keep_one_time_when_the_hosts_counter_restarts() {
+    fn vcpus_stay_in_sync_when_the_host_tsc_resets() {
         const SECOND: u64 = 3 << 30;
         let origin = TscOrigin::default();
         let [idle, busy] = [origin.clone(), origin].map(GuestTsc::new);
@@ -186,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn what_kvm_has_made_up_for_is_not_made_up_again() {
+    fn a_reset_that_kvm_compensated_is_not_compensated_again() {
         let mut tsc = GuestTsc::new(TscOrigin::default());
         tsc.monotonic_at(1 << 40);
         tsc.shift(1 << 40);

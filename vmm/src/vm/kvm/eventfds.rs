@@ -1,6 +1,7 @@
-//! Eventfds between KVM and the virtio devices: doorbells one way, interrupts the other.
+//! ioeventfds and irqfds, between KVM and the virtio devices.
 //!
-//! Both are short cuts. Without one, a notification is an ordinary exit, and a message an ioctl.
+//! Both are optimizations. Without them a queue notification is an MMIO exit, and an MSI is an
+//! ioctl.
 
 use std::io;
 
@@ -15,7 +16,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{KvmVm, PINS};
 
-/// The most messages that get an irqfd. The guest chooses how many different ones there are.
+/// The most MSIs that get an irqfd. The guest controls how many distinct ones there are.
 const MAX_ROUTES: usize = 64;
 
 fn halves(address: u64) -> (u32, u32) {
@@ -27,22 +28,22 @@ fn gsi(route: usize) -> u32 {
 }
 
 impl KvmVm {
-    /// Lets the guest notify devices without an exit, wherever it has put their registers by now.
-    pub fn bind_doorbells(&self, pci: &PciBus<GuestRam>) {
-        let mut bound = self.doorbells.lock();
-        for (index, (addresses, doorbell)) in pci.ioeventfds().enumerate() {
+    /// Registers each device's ioeventfd at the current addresses of its notification registers.
+    pub fn update_ioeventfds(&self, pci: &PciBus<GuestRam>) {
+        let mut bound = self.ioeventfds.lock();
+        for (index, (addresses, eventfd)) in pci.ioeventfds().enumerate() {
             let old = bound.entry(index).or_default();
             if *old != addresses {
                 for &address in &*old {
                     _ = self.fd.unregister_ioevent(
-                        doorbell,
+                        eventfd,
                         &IoEventAddress::Mmio(address),
                         NoDatamatch,
                     );
                 }
                 for &address in &addresses {
                     _ = self.fd.register_ioevent(
-                        doorbell,
+                        eventfd,
                         &IoEventAddress::Mmio(address),
                         NoDatamatch,
                     );

@@ -19,7 +19,7 @@ pub enum Next {
 }
 
 pub fn serve(exit: VcpuExit<'_>, bus: &mut impl DeviceBus) -> Next {
-    let is_traces = |index| intel_pt::owns_msr(index) || pmu::owns_msr(index);
+    let is_trace_msr = |index| intel_pt::owns_msr(index) || pmu::owns_msr(index);
     match exit {
         // A longer access is a string instruction's, which Linux makes only of bytes.
         VcpuExit::IoIn(port, data @ ([_] | [_, _] | [_, _, _, _])) => bus.read_port(port, data),
@@ -27,21 +27,21 @@ pub fn serve(exit: VcpuExit<'_>, bus: &mut impl DeviceBus) -> Next {
         VcpuExit::IoOut(port, data) => bus.write_port(port, data),
         VcpuExit::MmioRead(address, data) => bus.read_mmio(address, data),
         VcpuExit::MmioWrite(address, data) => bus.write_mmio(address, data),
-        VcpuExit::X86Rdmsr(msr) if is_traces(msr.index) => {
+        VcpuExit::X86Rdmsr(msr) if is_trace_msr(msr.index) => {
             return Next::TraceMsr { index: msr.index, value: None };
         }
         VcpuExit::X86Rdmsr(msr) => match bus.read_msr(msr.index) {
             Ok(value) => (*msr.data, *msr.error) = (value, 0),
             Err(_) => *msr.error = 1,
         },
-        VcpuExit::X86Wrmsr(msr) if is_traces(msr.index) => {
+        VcpuExit::X86Wrmsr(msr) if is_trace_msr(msr.index) => {
             return Next::TraceMsr { index: msr.index, value: Some(msr.data) };
         }
         VcpuExit::X86Wrmsr(msr) => {
             *msr.error = bus.write_msr(msr.index, msr.data).is_err().into();
         }
         VcpuExit::Shutdown => return Next::TripleFault,
-        // Every interrupt is edge-triggered, so its end is of no interest.
+        // Every interrupt is edge-triggered, so an EOI needs no action.
         VcpuExit::IoapicEoi(_) | VcpuExit::Intr => {}
         other => return Next::Failed(format!("{other:x?}")),
     }

@@ -1,6 +1,5 @@
-//! The KVM accelerator: local APICs in the kernel, and all else in the same devices as ever.
-
-#![allow(unsafe_code, reason = "KVM takes host addresses, and its run is ended by a signal")]
+//! The KVM accelerator. It uses a split irqchip: KVM has the local APICs, and ptvmm every other
+//! device.
 
 mod eventfds;
 mod exit;
@@ -18,7 +17,7 @@ use kvm_bindings::{
     kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
-use memory::GuestRam;
+use memory::Ram;
 use parking_lot::Mutex;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
@@ -36,9 +35,9 @@ const PINS: u64 = apic::IoApic::PINS as u64;
 /// Three pages below 4 GiB that Intel's KVM may want for real mode.
 const TSS_ADDRESS: usize = 0xFFFB_D000;
 
-/// The MSRs that KVM answers, as a first index and a count. It also keeps x2APIC's. All others come
-/// to us, so the guest sees the same ones on both accelerators.
-const KVMS_OWN_MSRS: [(u32, u32); 9] = [
+/// The MSRs that KVM handles in the kernel, as a first index and a count, besides x2APIC's. All
+/// others exit to ptvmm, so the guest sees the same ones on both accelerators.
+const IN_KERNEL_MSRS: [(u32, u32); 9] = [
     (msr::APIC_BASE, 1),
     (msr::SPEC_CTRL, 2),
     (msr::FLUSH_CMD, 1),
@@ -51,15 +50,15 @@ const KVMS_OWN_MSRS: [(u32, u32); 9] = [
 ];
 
 /// For `map_err`: KVM refused to do `action`.
-fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+fn kvm_error(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     move |error| Error::Kvm { action, source: io::Error::from_raw_os_error(error.errno()) }
 }
 
-/// The features that KVM cannot run here; and the host's controls of speculation, as far as KVM passes
-/// them on, with the flaws that it lacks.
+/// Returns the features that KVM cannot run on this host, and the speculation controls and
+/// immunities that it passes on.
 pub fn supported(kvm: &Kvm) -> Result<(FeatureMask, Speculation), Error> {
     let supported =
-        kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(refused("list its features"))?;
+        kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).map_err(kvm_error("list its features"))?;
     let cpuid = |leaf, subleaf| {
         let entry =
             supported.as_slice().iter().find(|it| (it.function, it.index) == (leaf, subleaf));
@@ -70,45 +69,47 @@ pub fn supported(kvm: &Kvm) -> Result<(FeatureMask, Speculation), Error> {
             edx: it.edx,
         })
     };
-    // Where KVM lacks the MSR it stays zero, which promises the absence of no flaw.
+    // If KVM lacks the MSR it stays zero, which claims no immunity.
     let mut list = state::msr_list([(msr::ARCH_CAPABILITIES, 0)]);
-    kvm.get_msrs(&mut list).map_err(refused("name the processor's flaws"))?;
+    kvm.get_msrs(&mut list).map_err(kvm_error("name the processor's flaws"))?;
     Ok((FeatureMask::of(cpuid), Speculation::of(cpuid, list.as_slice()[0].data)))
 }
 
 pub struct KvmVm {
     fd: VmFd,
-    /// Stays mapped for as long as KVM may use it.
-    memory: GuestRam,
-    /// KVM copies the guest's page tables, because the processor cannot walk two sets.
+    /// Keeps the memory slots mapped. Declared after `fd`, so that it is dropped after the VM is
+    /// closed.
+    ram: Ram,
+    /// KVM uses shadow paging, because EPT or NPT is off.
     shadows_page_tables: bool,
-    /// The addresses that ring each device's doorbell.
-    doorbells: Mutex<BTreeMap<usize, Vec<u64>>>,
+    /// For each device, the addresses at which its ioeventfd is registered.
+    ioeventfds: Mutex<BTreeMap<usize, Vec<u64>>>,
     /// The messages that have an irqfd, in the order of their routes.
     routes: Mutex<Vec<(Msi, EventFd)>>,
 }
 
 impl KvmVm {
-    pub fn new(kvm: &Kvm, memory: &GuestRam) -> Result<Self, Error> {
-        let fd = kvm.create_vm().map_err(refused("create a VM"))?;
+    pub fn new(kvm: &Kvm, ram: &Ram) -> Result<Self, Error> {
+        let fd = kvm.create_vm().map_err(kvm_error("create a VM"))?;
         let enable = |cap, argument: u64| {
             fd.enable_cap(&kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() })
         };
-        enable(KVM_CAP_SPLIT_IRQCHIP, PINS).map_err(refused("keep only the local APICs"))?;
+        enable(KVM_CAP_SPLIT_IRQCHIP, PINS).map_err(kvm_error("keep only the local APICs"))?;
         enable(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
-            .map_err(refused("pass MSRs on"))?;
+            .map_err(kvm_error("pass MSRs on"))?;
         // This fails where KVM has no PMU to turn off.
         _ = enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into());
         let flags = MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE;
         // KVM reads a bitmap in whole words.
-        let ranges = KVMS_OWN_MSRS.map(|(base, msr_count)| MsrFilterRange {
+        let ranges = IN_KERNEL_MSRS.map(|(base, msr_count)| MsrFilterRange {
             flags,
             base,
             msr_count,
             bitmap: &[0xFF; 8],
         });
-        fd.set_msr_filter(MsrFilterDefaultAction::DENY, &ranges).map_err(refused("filter MSRs"))?;
-        fd.set_tss_address(TSS_ADDRESS).map_err(refused("place its TSS"))?;
+        fd.set_msr_filter(MsrFilterDefaultAction::DENY, &ranges)
+            .map_err(kvm_error("filter MSRs"))?;
+        fd.set_tss_address(TSS_ADDRESS).map_err(kvm_error("place its TSS"))?;
 
         let is_on =
             |path| fs::read(path).is_ok_and(|value| matches!(value.first(), Some(b'Y' | b'1')));
@@ -116,8 +117,8 @@ impl KvmVm {
             ["/sys/module/kvm_amd/parameters/npt", "/sys/module/kvm_intel/parameters/ept"];
         let vm = Self {
             fd,
-            memory: memory.clone(),
-            doorbells: Mutex::default(),
+            ram: ram.clone(),
+            ioeventfds: Mutex::default(),
             routes: Mutex::default(),
             shadows_page_tables: !nested_paging.into_iter().any(is_on),
         };
@@ -125,8 +126,8 @@ impl KvmVm {
         Ok(vm)
     }
 
-    /// Makes KVM forget whatever it has copied from RAM, which changed while it was not looking.
-    pub fn distrust_memory(&self) -> Result<(), Error> {
+    /// Drops KVM's shadow page tables, which are stale after the software CPU has written to RAM.
+    pub fn flush_shadow_page_tables(&self) -> Result<(), Error> {
         if self.shadows_page_tables {
             self.map_memory(false)?;
             self.map_memory(true)?;
@@ -134,8 +135,9 @@ impl KvmVm {
         Ok(())
     }
 
+    #[allow(unsafe_code, reason = "KVM takes host addresses")]
     fn map_memory(&self, mapped: bool) -> Result<(), Error> {
-        for (slot, region) in (0..).zip(self.memory.iter()) {
+        for (slot, region) in (0..).zip(self.ram.memory().iter()) {
             let slot = kvm_userspace_memory_region {
                 slot,
                 flags: 0,
@@ -143,9 +145,11 @@ impl KvmVm {
                 memory_size: if mapped { region.len() } else { 0 },
                 userspace_addr: region.as_ptr() as u64,
             };
-            // SAFETY: the region is guest RAM, which `self` keeps mapped, and every vCPU keeps `self`.
+            // SAFETY: `self.ram` keeps the region mapped, and outlives every descriptor of the VM,
+            // since each vCPU holds an `Arc` of `self`. No Rust reference to plain data points into
+            // it.
             unsafe { self.fd.set_user_memory_region(slot) }
-                .map_err(refused("map the guest's RAM"))?;
+                .map_err(kvm_error("map the guest's RAM"))?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use pt::host::{HostFormat, Now, Rewriter, TipOrder};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::{Clock, Table};
 
-use super::{KvmVcpu, KvmVm, refused};
+use super::{KvmVcpu, KvmVm, kvm_error};
 use crate::error::{Error, Unavailable};
 use crate::host::HostPt;
 
@@ -33,7 +33,7 @@ pub fn probe_host_pt(kvm: &Kvm) -> Result<HostPt, Unavailable> {
             host.tip_order = tip_order(host.format, &trace)?;
             Ok(host)
         }
-        Err(Error::NoHostPt(lack)) => Err(lack),
+        Err(Error::NoHostPt(unavailable)) => Err(unavailable),
         Err(error) => {
             Err(Unavailable { reason: error.with_causes(), cure: "see the host's kernel log" })
         }
@@ -43,14 +43,14 @@ pub fn probe_host_pt(kvm: &Kvm) -> Result<HostPt, Unavailable> {
 fn vcpu(kvm: &Kvm) -> Result<KvmVcpu, Error> {
     let ram = Ram::new(&[(GuestAddress(0), x86::PAGE_SIZE as usize)])?;
     ram.memory().write_slice(&CODE, GuestAddress(0)).expect("a page holds the code");
-    let vm = Arc::new(KvmVm::new(kvm, ram.memory())?);
+    let vm = Arc::new(KvmVm::new(kvm, &ram)?);
     let mut vcpu = KvmVcpu::new(&vm, 0, &Table::new(0, 1, Clock::from_tsc_hz(1_000_000_000)))?;
     vcpu.set_tsc_offset(0)?;
-    let mut sregs = vcpu.fd.get_sregs().map_err(refused("give the registers"))?;
+    let mut sregs = vcpu.fd.get_sregs().map_err(kvm_error("give the registers"))?;
     (sregs.cs.base, sregs.cs.selector) = (0, 0);
     let regs = kvm_regs { rflags: x86::Rflags::new().into(), ..Default::default() };
     let set = vcpu.fd.set_sregs(&sregs).and(vcpu.fd.set_regs(&regs));
-    set.map_err(refused("take the registers")).map(|()| vcpu)
+    set.map_err(kvm_error("take the registers")).map(|()| vcpu)
 }
 
 fn run(vcpu: &mut KvmVcpu) -> Result<(), Error> {
@@ -59,7 +59,7 @@ fn run(vcpu: &mut KvmVcpu) -> Result<(), Error> {
             Err(error) if error.errno() == libc::EINTR => {}
             Ok(VcpuExit::IoOut(..)) => return Ok(()),
             Ok(exit) => return Err(Error::KvmExit(format!("{exit:?}"))),
-            Err(error) => return Err(refused("run a guest")(error)),
+            Err(error) => return Err(kvm_error("run a guest")(error)),
         }
     }
 }
@@ -115,7 +115,7 @@ mod tests {
     const FORMAT: HostFormat =
         HostFormat { rates: Rates { tsc_ratio: (1, 1), mtc_frequency: 0 }, linear_addresses: true };
 
-    fn verdict(in_guest: &[u8]) -> Result<TipOrder, String> {
+    fn order_of(in_guest: &[u8]) -> Result<TipOrder, String> {
         let pip = |non_root| [0x02, 0x43, non_root, 0, 0, 0, 0, 0];
         let start = [&PSB[..], &pip(0), &[0x02, 0x23]].concat();
         let entry = [&pip(1)[..], &[0x2D, 0, 0]].concat();
@@ -126,9 +126,9 @@ mod tests {
     #[test]
     fn the_stream_shows_whether_the_guest_is_traced_and_tips_are_deferred() {
         let (tip, one_taken, six_taken) = ([0x2D, TARGET, 0], [0b110], [0xFE]);
-        assert_eq!(verdict(&[&tip[..], &one_taken].concat().repeat(12)), Ok(TipOrder::InOrder));
+        assert_eq!(order_of(&[&tip[..], &one_taken].concat().repeat(12)), Ok(TipOrder::InOrder));
         let deferred = [&tip[..], &[&six_taken[..], &tip.repeat(6)].concat().repeat(2)].concat();
-        assert_eq!(verdict(&deferred), Ok(TipOrder::Deferred));
-        assert!(verdict(&[]).unwrap_err().contains("does not trace under VMX"));
+        assert_eq!(order_of(&deferred), Ok(TipOrder::Deferred));
+        assert!(order_of(&[]).unwrap_err().contains("does not trace under VMX"));
     }
 }

@@ -5,7 +5,7 @@ use kvm_bindings::*;
 use x86::msr::*;
 use x86::{DescriptorTable, Segment, SegmentAttributes, VcpuState};
 
-use super::{KvmVcpu, refused};
+use super::{KvmVcpu, kvm_error};
 use crate::error::Error;
 
 /// KVM looks at these two itself, whatever the guest is told of them: MISC_ENABLE with fast
@@ -35,7 +35,7 @@ pub(super) fn msr_list(msrs: impl IntoIterator<Item = (u32, u64)>) -> Msrs {
 }
 
 /// KVM reports success even if it stops partway through a list.
-fn whole(done: usize, list: &Msrs) -> Result<(), kvm_ioctls::Error> {
+fn check_all_done(done: usize, list: &Msrs) -> Result<(), kvm_ioctls::Error> {
     if done == list.as_slice().len() { Ok(()) } else { Err(kvm_ioctls::Error::new(libc::EINVAL)) }
 }
 
@@ -187,44 +187,46 @@ impl KvmVcpu {
     /// The general, segment and control registers.
     pub fn registers(&self) -> Result<VcpuState, Error> {
         let both = self.fd.get_regs().and_then(|regs| Ok(core_state(regs, &self.fd.get_sregs()?)));
-        both.map_err(refused("give the registers"))
+        both.map_err(kvm_error("give the registers"))
     }
 
-    /// Sends a PMI as the guest's LVTPC says. KVM has no way to make that mask itself.
+    /// Sends a PMI as the guest's LVTPC says. KVM has no way to set its mask bit, as hardware
+    /// would.
     pub fn raise_pmi(&self) -> Result<(), Error> {
-        let registers = apic_registers(&self.fd.get_lapic().map_err(refused("give the APIC"))?);
+        let registers = apic_registers(&self.fd.get_lapic().map_err(kvm_error("give the APIC"))?);
         let apic =
             apic::Snapshot { base: 0, registers, deadline: 0, nmi: false, phase: Phase::Running };
         apic.pmi_message(self.id).into_iter().for_each(|message| self.vm.send_msi(message));
         Ok(())
     }
 
-    /// The vCPU must be [settled](Self::complete_exit), and every other stopped.
+    /// The vCPU's last exit must have been [completed](Self::complete_exit), and every other vCPU
+    /// stopped.
     pub fn save(&self) -> Result<(cpu::Snapshot, apic::Snapshot), Error> {
-        self.get().map_err(refused("give up a vCPU"))
+        self.get().map_err(kvm_error("give up a vCPU"))
     }
 
     /// Every other vCPU must be stopped, and the APIC's phase must not be `StartingAt`.
     pub fn restore(&self, cpu: cpu::Snapshot, apic: apic::Snapshot) -> Result<(), Error> {
-        self.set(cpu, apic).map_err(refused("take over a vCPU"))
+        self.set(cpu, apic).map_err(kvm_error("take over a vCPU"))
     }
 
-    /// Reads further MSRs into their places.
-    pub fn save_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), Error> {
-        self.get_msrs(places).map_err(refused("give up a vCPU's MSRs"))
+    /// Reads the listed MSRs from KVM.
+    pub fn save_msrs(&self, msrs: Vec<(u32, &mut u64)>) -> Result<(), Error> {
+        self.get_msrs(msrs).map_err(kvm_error("give up a vCPU's MSRs"))
     }
 
-    /// Writes them back.
-    pub fn restore_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), Error> {
-        let list = msr_list(places.into_iter().map(|(index, value)| (index, *value)));
-        let done = self.fd.set_msrs(&list).and_then(|done| whole(done, &list));
-        done.map_err(refused("take over a vCPU's MSRs"))
+    /// Writes the listed MSRs to KVM.
+    pub fn restore_msrs(&self, msrs: Vec<(u32, &mut u64)>) -> Result<(), Error> {
+        let list = msr_list(msrs.into_iter().map(|(index, value)| (index, *value)));
+        let done = self.fd.set_msrs(&list).and_then(|done| check_all_done(done, &list));
+        done.map_err(kvm_error("take over a vCPU's MSRs"))
     }
 
-    fn get_msrs(&self, places: Vec<(u32, &mut u64)>) -> Result<(), kvm_ioctls::Error> {
-        let mut list = msr_list(places.iter().map(|&(index, _)| (index, 0)));
-        whole(self.fd.get_msrs(&mut list)?, &list)?;
-        places.into_iter().zip(list.as_slice()).for_each(|((_, place), entry)| *place = entry.data);
+    fn get_msrs(&self, msrs: Vec<(u32, &mut u64)>) -> Result<(), kvm_ioctls::Error> {
+        let mut list = msr_list(msrs.iter().map(|&(index, _)| (index, 0)));
+        check_all_done(self.fd.get_msrs(&mut list)?, &list)?;
+        msrs.into_iter().zip(list.as_slice()).for_each(|((_, value), entry)| *value = entry.data);
         Ok(())
     }
 
@@ -266,6 +268,7 @@ impl KvmVcpu {
         Ok((cpu, apic))
     }
 
+    #[allow(unsafe_code, reason = "KVM_SET_XSAVE may read beyond its structure")]
     fn set(
         &self,
         mut cpu: cpu::Snapshot,
@@ -290,7 +293,8 @@ impl KvmVcpu {
             .iter_mut()
             .zip(cpu.xsave.as_chunks().0)
             .for_each(|(to, from)| *to = u32::from_le_bytes(*from));
-        // SAFETY: KVM reads more than this structure only for components that we never enable.
+        // SAFETY: KVM reads beyond the 4 KiB structure only for components that a process has
+        // enabled with `arch_prctl`, such as AMX, and ptvmm enables none.
         unsafe { self.fd.set_xsave(&xsave) }?;
         let (db, dr6, dr7) = (state.breakpoints, state.dr6, state.dr7);
         self.fd.set_debug_regs(&kvm_debugregs { db, dr6, dr7, ..Default::default() })?;
@@ -303,7 +307,7 @@ impl KvmVcpu {
         let moved =
             msrs_of(&mut cpu.state.msrs, &mut apic.deadline).map(|(index, value)| (index, *value));
         let list = msr_list(PRESET_MSRS.into_iter().chain(moved));
-        whole(self.fd.set_msrs(&list)?, &list)?;
+        check_all_done(self.fd.set_msrs(&list)?, &list)?;
         self.fd.set_vcpu_events(&events(&cpu, &apic))?;
         let mp_state = match apic.phase {
             Phase::Running if cpu.halted => KVM_MP_STATE_HALTED,

@@ -1,25 +1,26 @@
 //! Runs one vCPU under KVM, and lets other threads end that run.
 
-use std::cell::Cell;
+#![allow(unsafe_code, reason = "a signal handler writes to kvm_run, and one ioctl has no wrapper")]
+
 use std::ffi::{c_int, c_ulong, c_void};
+use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO,
     kvm_cpuid_entry2, kvm_device_attr,
 };
-use kvm_ioctls::VcpuFd;
+use kvm_ioctls::{VcpuExit, VcpuFd};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 use vmm_sys_util::signal::register_signal_handler;
-use x86::DeviceBus;
-use x86::GeneralProtection;
 use x86::cpuid::{Leaf, Table};
+use x86::{DeviceBus, GeneralProtection};
 
 use super::exit::{Next, serve};
-use super::{KvmVm, refused};
+use super::{KvmVm, kvm_error};
 use crate::error::Error;
 use crate::host::kick::KICK;
 use crate::vm::clock::GuestTsc;
@@ -29,34 +30,60 @@ ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
 ioctl_iow_nr!(KVM_GET_DEVICE_ATTR, KVMIO, 0xE2, kvm_device_attr);
 
 thread_local! {
-    /// The byte of this thread's vCPU that keeps KVM from entering the guest.
-    static IMMEDIATE_EXIT: Cell<*mut u8> = const { Cell::new(std::ptr::null_mut()) };
+    /// This thread has been kicked since it last called [`KvmVcpu::clear_kicks`].
+    static IS_KICKED: AtomicBool = const { AtomicBool::new(false) };
+    /// `kvm_run.immediate_exit` while this thread is in [`kvm_run`], and null otherwise.
+    static IMMEDIATE_EXIT: AtomicPtr<u8> = const { AtomicPtr::new(ptr::null_mut()) };
 }
 
-fn set_immediate_exit(value: bool) {
-    let byte = IMMEDIATE_EXIT.get();
+/// Makes this thread's KVM_RUN return at once, whether or not it has begun.
+fn kick_this_thread() {
+    IS_KICKED.with(|it| it.store(true, SeqCst));
+    let byte = IMMEDIATE_EXIT.with(|it| it.load(SeqCst));
     if !byte.is_null() {
-        // SAFETY: the pointer is cleared before its vCPU is unmapped, and only used atomically.
-        unsafe { AtomicU8::from_ptr(byte) }.store(value.into(), SeqCst);
+        // SAFETY: the pointer is set only while `kvm_run`, on this thread, borrows the vCPU that owns
+        // the mapping. The byte is written only atomically during that time.
+        unsafe { AtomicU8::from_ptr(byte) }.store(1, SeqCst);
     }
 }
 
 extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
-    set_immediate_exit(true);
+    kick_this_thread();
+}
+
+/// KVM_RUN, which fails with EINTR if this thread has been kicked.
+fn kvm_run(fd: &mut VcpuFd) -> Result<VcpuExit<'_>, kvm_ioctls::Error> {
+    struct ClearPointer;
+    impl Drop for ClearPointer {
+        fn drop(&mut self) {
+            IMMEDIATE_EXIT.with(|it| it.store(ptr::null_mut(), SeqCst));
+        }
+    }
+
+    fd.set_kvm_immediate_exit(0);
+    let byte = &raw mut fd.get_kvm_run().immediate_exit;
+    let _clear = ClearPointer;
+    IMMEDIATE_EXIT.with(|it| it.store(byte, SeqCst));
+    // A kick from here on sets the byte itself.
+    if IS_KICKED.with(|it| it.load(SeqCst)) {
+        kick_this_thread();
+    }
+    fd.run()
 }
 
 pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
-    /// As it was last set or followed.
+    /// KVM's TSC offset, as it was last set or read.
     tsc_offset: u64,
+    /// Declared after `fd`, which keeps the kernel's VM alive, so that the RAM is unmapped last.
     pub(super) vm: Arc<KvmVm>,
     pub(super) id: u8,
 }
 
 impl KvmVcpu {
     pub fn new(vm: &Arc<KvmVm>, id: u8, cpuid: &Table) -> Result<Self, Error> {
-        register_signal_handler(KICK, on_kick).map_err(refused("be interrupted"))?;
-        let fd = vm.fd.create_vcpu(id.into()).map_err(refused("create a vCPU"))?;
+        register_signal_handler(KICK, on_kick).map_err(kvm_error("be interrupted"))?;
+        let fd = vm.fd.create_vcpu(id.into()).map_err(kvm_error("create a vCPU"))?;
         let entry = |(function, subleaf, Leaf { eax, ebx, ecx, edx }): (u32, Option<u32>, Leaf)| {
             let flags = subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX);
             kvm_cpuid_entry2 {
@@ -72,14 +99,14 @@ impl KvmVcpu {
         };
         let entries: Vec<_> = cpuid.entries().map(entry).collect();
         let cpuid = CpuId::from_entries(&entries).expect("far fewer leaves than KVM takes");
-        fd.set_cpuid2(&cpuid).map_err(refused("take the guest's CPUID"))?;
+        fd.set_cpuid2(&cpuid).map_err(kvm_error("take the guest's CPUID"))?;
         Ok(Self { fd, tsc_offset: 0, vm: vm.clone(), id })
     }
 
     /// Makes the guest's TSC the host's plus `offset`, as it is on the software CPU.
     pub fn set_tsc_offset(&mut self, offset: u64) -> Result<(), Error> {
         self.tsc_offset = offset;
-        self.access_tsc_offset(KVM_SET_DEVICE_ATTR()).map_err(refused("set the TSC's offset"))
+        self.access_tsc_offset(KVM_SET_DEVICE_ATTR()).map_err(kvm_error("set the TSC's offset"))
     }
 
     /// Passes on what the guest has done to its counter since the last call.
@@ -97,7 +124,8 @@ impl KvmVcpu {
     /// catches up later; to follow that would lose time, and another amount on each vCPU.
     pub fn follow_tsc(&mut self, tsc: &mut GuestTsc) -> Result<(), Error> {
         let before = self.tsc_offset;
-        self.access_tsc_offset(KVM_GET_DEVICE_ATTR()).map_err(refused("give the TSC's offset"))?;
+        self.access_tsc_offset(KVM_GET_DEVICE_ATTR())
+            .map_err(kvm_error("give the TSC's offset"))?;
         let raised = u64::try_from(self.tsc_offset.wrapping_sub(before) as i64).unwrap_or(0);
         self.tsc_offset = before.wrapping_add(raised);
         tsc.shift(raised);
@@ -117,24 +145,22 @@ impl KvmVcpu {
 
     /// Forgets earlier kicks. Call it before each check of whatever a kick is sent for.
     pub fn clear_kicks(&mut self) {
-        IMMEDIATE_EXIT.set(&raw mut self.fd.get_kvm_run().immediate_exit);
-        set_immediate_exit(false);
+        IS_KICKED.with(|it| it.store(false, SeqCst));
     }
 
-    /// Runs the guest to its next exit and serves that. Gives `None` if there was no exit to serve.
+    /// Runs the guest to its next exit and serves that. Returns `None` if there was no exit to serve.
     pub fn run(&mut self, bus: &mut impl DeviceBus) -> Result<Option<Next>, Error> {
-        match self.fd.run() {
+        match kvm_run(&mut self.fd) {
             Ok(exit) => Ok(Some(serve(exit, bus))),
             // EAGAIN follows the INIT that wakes a secondary processor.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(None),
-            Err(error) => Err(refused("run the guest")(error)),
+            Err(error) => Err(kvm_error("run the guest")(error)),
         }
     }
 
     /// Completes the instruction of the last exit, without running another.
     pub fn complete_exit(&mut self, bus: &mut impl DeviceBus) -> Result<(), Error> {
-        self.clear_kicks();
-        set_immediate_exit(true);
+        kick_this_thread();
         while self.run(bus)?.is_some() {}
         Ok(())
     }
@@ -146,12 +172,6 @@ impl KvmVcpu {
     }
 
     pub fn rip(&self) -> Result<u64, Error> {
-        Ok(self.fd.get_regs().map_err(refused("give the registers"))?.rip)
-    }
-}
-
-impl Drop for KvmVcpu {
-    fn drop(&mut self) {
-        IMMEDIATE_EXIT.set(std::ptr::null_mut());
+        Ok(self.fd.get_regs().map_err(kvm_error("give the registers"))?.rip)
     }
 }

@@ -30,7 +30,8 @@ impl HostSource {
     /// Must be called on the vCPU's own thread.
     pub fn open(host: &HostPt, vcpu: &Vcpu) -> Result<Self, Error> {
         let tracer = host.open().map_err(Error::NoHostPt)?;
-        // The guest runs on until the kick, and the signal is prompter than the event loop.
+        // The guest keeps running until the kick, and a signal arrives sooner than the event
+        // loop's.
         tracer.signal_this_thread(KICK)?;
         let _kick = vcpu.vm.control.kicker.kick_when_readable(vcpu.id, tracer.as_fd())?;
         let rewriter = Rewriter::new(host.format, TraceContext::flat(0, 0), now(vcpu))
@@ -52,10 +53,10 @@ impl HostSource {
     }
 
     /// Delivers all flow up to where the guest now waits.
-    pub fn stop(&mut self, place: TraceContext, vcpu: &mut Vcpu) -> Result<(), Error> {
+    pub fn stop(&mut self, context: TraceContext, vcpu: &mut Vcpu) -> Result<(), Error> {
         self.pause_and_drain(vcpu)?;
         self.running = false;
-        self.rewriter.settle(place, now(vcpu), &mut |batch| vcpu.flow(batch));
+        self.rewriter.settle(context, now(vcpu), &mut |batch| vcpu.flow(batch));
         Ok(())
     }
 

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use cpu::{Bus, FlowSink, Probes};
 use flow::TraceContext;
 use introspect::{Memory, Space};
+use util::text;
 use x86::{DeviceBus, MAX_INSTRUCTION_LENGTH, VcpuState};
 
 use super::Vcpu;
 use super::host_source::HostSource;
 use crate::error::Error;
 use crate::shutdown::Crash;
-use crate::text;
 use crate::vm::kvm::{KvmVcpu, Next};
 
 /// The first byte of WRMSR, after any prefixes.

@@ -120,7 +120,7 @@ impl Vcpu {
         is_due
     }
 
-    /// Must follow whatever the PT unit does of itself, outside an access to an MSR.
+    /// Logs the events that the PT unit caused outside an MSR access.
     #[inline]
     fn log_unit_events(&mut self) {
         if let Some(logger) = &self.logger {

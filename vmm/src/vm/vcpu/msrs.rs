@@ -22,71 +22,75 @@ const PHYSICAL_PAGE: u64 = (1 << x86::PHYSICAL_ADDRESS_BITS) - x86::PAGE_SIZE;
 
 /// What a write does.
 #[derive(Clone, Copy)]
-enum Write {
-    Faults,
-    Ignored,
+enum OnWrite {
+    Fault,
+    Ignore,
     /// Changing any bit but these is a fault.
-    Changes(u64),
-    /// The same, for a control of speculation. It acts only under KVM, which holds the value then.
-    Controls(u64),
-    /// Only bit 0 may be set, and a read is a fault. It too acts only under KVM.
-    Commands,
+    Writable(u64),
+    /// As `Writable`, for a speculation control. It acts only under KVM, which then holds the
+    /// value.
+    SpecCtrl(u64),
+    /// A write-only command in bit 0, such as IBPB. It too acts only under KVM.
+    Command,
 }
 
-pub struct PlainMsrs(BTreeMap<u32, (u64, Write)>);
+pub struct PlainMsrs(BTreeMap<u32, (u64, OnWrite)>);
 
 impl PlainMsrs {
     pub fn new(cpus: &Cpus) -> Self {
-        use Write::{Changes, Commands, Controls, Faults, Ignored};
+        use OnWrite::{Command, Fault, Ignore, SpecCtrl, Writable};
 
         let (clock, speculation) = (cpus.clock, cpus.model.speculation);
         let features = FEATURES_LOCKED | cpus.model.vmx.map_or(0, |_| VMX_ENABLED);
         let mut msrs = BTreeMap::from([
-            (PLATFORM_ID, (0, Faults)),
-            (FEATURE_CONTROL, (features, Faults)),
-            (MICROCODE_REVISION, (1 << 32, Ignored)),
-            (PLATFORM_INFO, (u64::from(clock.bus_ratio()) << 8, Faults)),
-            (ARCH_CAPABILITIES, (speculation.arch_capabilities(), Faults)),
-            (MCG_CAPABILITIES, (0, Faults)),
-            (MCG_STATUS, (0, Changes(0))),
-            (MISC_ENABLE, (FAST_STRINGS | NO_BTS_OR_PEBS, Changes(FAST_STRINGS))),
+            (PLATFORM_ID, (0, Fault)),
+            (FEATURE_CONTROL, (features, Fault)),
+            (MICROCODE_REVISION, (1 << 32, Ignore)),
+            (PLATFORM_INFO, (u64::from(clock.bus_ratio()) << 8, Fault)),
+            (ARCH_CAPABILITIES, (speculation.arch_capabilities(), Fault)),
+            (MCG_CAPABILITIES, (0, Fault)),
+            (MCG_STATUS, (0, Writable(0))),
+            (MISC_ENABLE, (FAST_STRINGS | NO_BTS_OR_PEBS, Writable(FAST_STRINGS))),
             // Linux sets these bits without asking whether they exist. They have no effect.
-            (DEBUG_CONTROL, (0, Changes(LAST_BRANCH_AND_BRANCH_STEP))),
-            (MTRR_CAPABILITIES, (WRITE_COMBINING | u64::from(VARIABLE_MTRRS), Faults)),
-            (MTRR_DEFAULT_TYPE, (MTRRS_ENABLED | WRITE_BACK, Changes(MTRRS_ENABLED | MEMORY_TYPE))),
+            (DEBUG_CONTROL, (0, Writable(LAST_BRANCH_AND_BRANCH_STEP))),
+            (MTRR_CAPABILITIES, (WRITE_COMBINING | u64::from(VARIABLE_MTRRS), Fault)),
+            (
+                MTRR_DEFAULT_TYPE,
+                (MTRRS_ENABLED | WRITE_BACK, Writable(MTRRS_ENABLED | MEMORY_TYPE)),
+            ),
         ]);
         for base in (MTRR_FIRST_VARIABLE..).step_by(2).take(VARIABLE_MTRRS as usize) {
-            msrs.insert(base, (0, Changes(PHYSICAL_PAGE | MEMORY_TYPE)));
-            msrs.insert(base + 1, (0, Changes(PHYSICAL_PAGE | MTRRS_ENABLED)));
+            msrs.insert(base, (0, Writable(PHYSICAL_PAGE | MEMORY_TYPE)));
+            msrs.insert(base + 1, (0, Writable(PHYSICAL_PAGE | MTRRS_ENABLED)));
         }
         if cpus.model.amd_signature.is_some() {
-            msrs.insert(HARDWARE_CONFIGURATION, (TSC_AT_P0_RATE, Ignored));
+            msrs.insert(HARDWARE_CONFIGURATION, (TSC_AT_P0_RATE, Ignore));
             let zeros = [SYSTEM_CONFIGURATION, NORTHBRIDGE_CONFIGURATION, INTERRUPT_PENDING];
-            msrs.extend(zeros.map(|index| (index, (0, Ignored))));
+            msrs.extend(zeros.map(|index| (index, (0, Ignore))));
         }
-        msrs.extend(speculation.controls().map(|(index, bits)| (index, (0, Controls(bits)))));
-        msrs.extend(speculation.commands().map(|index| (index, (0, Commands))));
+        msrs.extend(speculation.controls().map(|(index, bits)| (index, (0, SpecCtrl(bits)))));
+        msrs.extend(speculation.commands().map(|index| (index, (0, Command))));
         Self(msrs)
     }
 
-    /// Those whose values a hand-over must carry.
+    /// The MSRs whose values a hand-over must copy.
     pub fn shared_with_kvm(&mut self) -> Vec<(u32, &mut u64)> {
-        let controls = self.0.iter_mut().filter(|(_, msr)| matches!(msr.1, Write::Controls(_)));
+        let controls = self.0.iter_mut().filter(|(_, msr)| matches!(msr.1, OnWrite::SpecCtrl(_)));
         controls.map(|(&index, (value, _))| (index, value)).collect()
     }
 
     pub fn read(&self, index: u32) -> Result<u64, GeneralProtection> {
         match self.0.get(&index) {
-            None | Some((_, Write::Commands)) => Err(GeneralProtection),
+            None | Some((_, OnWrite::Command)) => Err(GeneralProtection),
             Some(&(value, _)) => Ok(value),
         }
     }
 
     pub fn write(&mut self, index: u32, new: u64) -> Result<(), GeneralProtection> {
         match self.0.get_mut(&index) {
-            Some((_, Write::Ignored)) => {}
-            Some((_, Write::Commands)) if new <= 1 => {}
-            Some((value, Write::Changes(bits) | Write::Controls(bits)))
+            Some((_, OnWrite::Ignore)) => {}
+            Some((_, OnWrite::Command)) if new <= 1 => {}
+            Some((value, OnWrite::Writable(bits) | OnWrite::SpecCtrl(bits)))
                 if (*value ^ new) & !*bits == 0 =>
             {
                 *value = new

@@ -46,7 +46,8 @@ impl Vcpu {
         }
     }
 
-    /// Has the core jump to another state, as it does at a start-up or a reset.
+    /// Changes the core's state, as a start-up IPI or a reset does, and shows that in the flow as
+    /// an interrupt.
     pub(super) fn jump(&mut self, cpu: &mut Cpu, change: impl FnOnce(&mut Cpu)) {
         let from = TraceContext::of(cpu.state()).ip;
         change(cpu);
@@ -113,11 +114,12 @@ impl Vcpu {
 
     fn wake(&mut self) {
         self.tsc.wake();
-        self.tsc.keep_monotonic();
+        self.tsc.now_monotonic();
         self.perfmon.wake(self.tsc.now());
     }
 
-    /// Holds traced code up. Interrupts are still served, so that the guest can schedule its reader.
+    /// Stalls the vCPU while its trace buffer is nearly full. Interrupts are still delivered, so
+    /// that the guest can schedule its reader.
     fn stall_for_backpressure(&mut self) {
         let Some((until, accepts)) = self.stall.take() else { return };
         let began = Instant::now();
@@ -147,7 +149,7 @@ impl Vcpu {
     fn has_signal(&mut self, accepts: Accepts) -> bool {
         self.must_stop()
             || accepts.nmi && self.apic.has_nmi()
-            || accepts.interrupts && self.apic.has_interrupt(self.tsc.keep_monotonic())
+            || accepts.interrupts && self.apic.has_interrupt(self.tsc.now_monotonic())
     }
 
     #[inline]
@@ -174,7 +176,7 @@ impl System for Vcpu {
         } else if accepts.nmi && self.apic.take_nmi() {
             Some(Signal::Nmi)
         } else if accepts.interrupts {
-            self.apic.take_interrupt(|| self.tsc.keep_monotonic()).map(Signal::Interrupt).or_else(
+            self.apic.take_interrupt(|| self.tsc.now_monotonic()).map(Signal::Interrupt).or_else(
                 || {
                     self.stall = Some((self.perfmon.stall_deadline(Instant::now)?, accepts));
                     Some(Signal::Stop)
@@ -194,7 +196,7 @@ impl System for Vcpu {
     }
 
     fn tsc(&self) -> u64 {
-        self.tsc.keep_monotonic()
+        self.tsc.now_monotonic()
     }
 
     fn read_pmc(&mut self, index: u32) -> Result<u64, GeneralProtection> {

@@ -100,7 +100,7 @@ impl VcpuThread {
         if self.vcpu.id == 0 {
             platform.devices.reset();
             if let Some(boot) = &platform.reload {
-                // With KASLR, the entry point is another each time.
+                // With KASLR, the entry point differs at each boot.
                 self.at_power_on.state = boot.load(platform.ram.memory())?;
             }
         }
@@ -136,7 +136,7 @@ impl VcpuThread {
                 Phase::Waiting => soft.set_state(soft.state().started_at(0)),
                 Phase::StartingAt(page) => vcpu.start(soft, page),
             }
-            vcpu.tsc.keep_monotonic();
+            vcpu.tsc.now_monotonic();
             fd.set_tsc_offset(vcpu.tsc.offset())?;
             fd.restore(soft.save(), vcpu.apic.save(vcpu.tsc.now()))?;
             fd.restore_msrs(vcpu.msrs.shared_with_kvm())?;
@@ -150,7 +150,7 @@ impl VcpuThread {
         }
         if let Some(route) = route.as_mut().filter(|_| moves) {
             if to_kvm && has_run {
-                kvm_vm.distrust_memory()?;
+                kvm_vm.flush_shadow_page_tables()?;
                 vm.platform.ram.code_watch().clear();
             }
             **route = to_kvm.then(|| kvm_vm.clone());

@@ -2,38 +2,51 @@
 
 use serde::Serialize;
 
+/// How a test ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
+    /// It passed.
     Passed,
+    /// It failed.
     Failed,
+    /// It could not run here, or the run was interrupted.
     Skipped,
-    /// Failed, for a bug that released kernels have.
+    /// It failed because of a known bug in released kernels.
     KnownFailure,
 }
 
 /// One test on one processor.
 #[derive(Debug, Serialize)]
-pub struct Tested {
+pub struct TestResult {
+    /// The test's name.
     pub name: &'static str,
+    /// What it tests.
     pub about: &'static str,
+    /// The value of `--cpu`.
     pub cpu: String,
+    /// How it ended.
     pub status: Status,
     /// Why it did not pass.
     pub reason: Option<String>,
+    /// The evidence for the known bug that explains its failure.
     pub known_bug: Option<&'static str>,
+    /// How long it took.
     pub seconds: f64,
+    /// The guest kernel's release, or nothing if it did not boot.
     #[serde(skip)]
     pub release: String,
-    /// The command that repeats a failure, and the files that it left.
+    /// The command that repeats a failure.
     pub repeat: Option<String>,
+    /// The file with the guest's log.
     pub console: Option<String>,
+    /// The file with the trace.
     pub perf_data: Option<String>,
 }
 
-impl Tested {
-    /// What there is to say besides the status, each with its label.
-    pub fn details(&self) -> impl Iterator<Item = (&'static str, &str)> {
+impl TestResult {
+    /// The optional fields that are present, each with its label.
+    pub(crate) fn details(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let details = [
             ("reason", self.reason.as_deref()),
             ("known bug", self.known_bug),
@@ -45,19 +58,28 @@ impl Tested {
     }
 }
 
+/// The results of a whole run.
 #[derive(Debug, Serialize)]
 pub struct Report {
+    /// The kernel's release, if it booted.
     pub kernel: Option<String>,
+    /// A test passed, and none failed.
     pub success: bool,
+    /// How many tests passed.
     pub passed: usize,
+    /// How many failed.
     pub failed: usize,
+    /// How many were skipped.
     pub skipped: usize,
+    /// How many failed because of a known bug.
     pub known_failures: usize,
-    pub tests: Vec<Tested>,
+    /// Each result.
+    pub tests: Vec<TestResult>,
 }
 
 impl Report {
-    pub fn new(tests: Vec<Tested>) -> Self {
+    /// Counts the results.
+    pub fn new(tests: Vec<TestResult>) -> Self {
         let [passed, failed, skipped, known_failures] =
             [Status::Passed, Status::Failed, Status::Skipped, Status::KnownFailure]
                 .map(|status| tests.iter().filter(|it| it.status == status).count());

@@ -1,19 +1,17 @@
-//! Tells from a line of Linux's log that something has gone wrong.
+//! Recognizes warnings, oopses and panics in Linux's log.
 
-use clap::ValueEnum;
-
-/// Each includes those after it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+/// How serious a report is, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
-    /// A WARN, a report of lockdep, a sanitizer or --strict, or worse
+    /// A WARN, or a report of lockdep or a sanitizer.
     Warn,
-    /// An oops or a BUG, or worse
+    /// An oops or a BUG.
     Oops,
-    /// A panic, even one that kdump catches
+    /// A panic, even one that kdump catches.
     Panic,
 }
 
-const BEGINNINGS: [(&str, Severity); 9] = [
+const PREFIXES: [(&str, Severity); 9] = [
     ("Kernel panic - not syncing", Severity::Panic),
     ("BUG: KASAN", Severity::Warn),
     ("BUG: KCSAN", Severity::Warn),
@@ -25,7 +23,7 @@ const BEGINNINGS: [(&str, Severity); 9] = [
     ("unchecked MSR access error", Severity::Warn),
 ];
 
-/// A line without the time and the caller that Linux may put before it.
+/// A line without printk's timestamp and caller ID.
 pub fn message(mut line: &str) -> &str {
     while let Some((_, rest)) = line.strip_prefix('[').and_then(|line| line.split_once(']')) {
         line = rest;
@@ -33,6 +31,7 @@ pub fn message(mut line: &str) -> &str {
     line.trim_start()
 }
 
+/// The severity of the report that starts at this line, if one does.
 pub fn severity(line: &str) -> Option<Severity> {
     let message = message(line);
     // Every oops has a line with its error code and its number.
@@ -40,7 +39,7 @@ pub fn severity(line: &str) -> Option<Severity> {
         let code = message.split_once(" [#").and_then(|(before, _)| before.rsplit_once(": "));
         code.is_some_and(|(_, code)| code.len() == 4 && u16::from_str_radix(code, 16).is_ok())
     };
-    let known = BEGINNINGS.iter().find(|it| message.starts_with(it.0)).map(|it| it.1);
+    let known = PREFIXES.iter().find(|it| message.starts_with(it.0)).map(|it| it.1);
     known.or_else(|| is_oops().then_some(Severity::Oops))
 }
 
@@ -50,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lines_are_graded() {
+    fn lines_get_their_severity() {
         for (line, expected) in [
             ("[    1.5] WARNING: CPU: 0 PID: 1 at pt.c:9", Some(Warn)),
             (

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Polls, for what is rare and should cost the other side nothing. Says whether `is_done` came true in time.
+/// Polls `is_done` with a growing interval, and returns whether it became true within `limit`.
 pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !is_done() {

@@ -1,4 +1,4 @@
-//! The escape key: Ctrl-A x leaves, and Ctrl-A twice types it once.
+//! The escape key: Ctrl-A x quits, and Ctrl-A Ctrl-A sends one Ctrl-A.
 
 const CTRL_A: u8 = 0x01;
 pub const CTRL_C: u8 = 0x03;
@@ -7,11 +7,11 @@ pub const CTRL_C: u8 = 0x03;
 pub struct Quit;
 
 #[derive(Default)]
-pub struct Keys {
+pub struct EscapeFilter {
     after_escape: bool,
 }
 
-impl Keys {
+impl EscapeFilter {
     /// The keys that are for the guest. Ctrl-A before any other key goes through with it.
     pub fn filter(&mut self, typed: &[u8]) -> Result<Vec<u8>, Quit> {
         let mut keys = Vec::new();
@@ -32,7 +32,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn escapes_work_however_reads_split_them() {
+    fn escapes_work_across_read_boundaries() {
         for (typed, expected) in [
             (&b"ax"[..], Ok(b"ax".to_vec())),
             (b"a\x01x", Err(Quit)),
@@ -41,7 +41,7 @@ mod tests {
             (b"\x01kx", Ok(b"\x01kx".to_vec())),
         ] {
             for size in 1..=typed.len() {
-                let mut keys = Keys::default();
+                let mut keys = EscapeFilter::default();
                 let parts: Result<Vec<_>, _> =
                     typed.chunks(size).map(|it| keys.filter(it)).collect();
                 assert_eq!(parts.map(|parts| parts.concat()), expected, "{typed:?} by {size}");

@@ -1,39 +1,58 @@
-//! The results for programs. The guest's words have been made printable already.
+//! The results as TAP, JUnit and JSON. Text from the guest has been escaped already.
 
-use super::verdict::{Report, Status, Tested};
+use crate::{Report, Status, TestResult};
 
-pub fn tap(report: &Report) -> String {
-    let mut text =
-        format!("TAP version 13\n1..{}\n", report.tests.len() + usize::from(is_empty(report)));
-    for (number, tested) in (1..).zip(&report.tests) {
+impl Report {
+    /// In TAP, version 13.
+    pub fn to_tap(&self) -> String {
+        tap(self)
+    }
+
+    /// In JUnit's XML.
+    pub fn to_junit(&self) -> String {
+        junit(self)
+    }
+
+    /// In JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("it has only text and numbers") + "\n"
+    }
+}
+
+fn tap(report: &Report) -> String {
+    let mut text = format!(
+        "TAP version 13\n1..{}\n",
+        report.tests.len() + usize::from(nothing_passed(report))
+    );
+    for (number, result) in (1..).zip(&report.tests) {
         let (name, reason) =
-            (format!("{number} - {} on {}", tested.name, tested.cpu), reason(tested));
-        text += &match tested.status {
+            (format!("{number} - {} on {}", result.name, result.cpu), reason(result));
+        text += &match result.status {
             Status::Passed => format!("ok {name}\n"),
             Status::Skipped => format!("ok {name} # SKIP {reason}\n"),
             Status::KnownFailure => {
-                format!("not ok {name} # TODO {}\n", tested.known_bug.unwrap_or(reason))
+                format!("not ok {name} # TODO {}\n", result.known_bug.unwrap_or(reason))
             }
             Status::Failed => {
-                // A string of JSON is one of YAML.
+                // A JSON string is valid YAML.
                 let field = |(label, detail): (&str, &str)| {
                     format!("  {label}: {}\n", serde_json::Value::from(detail))
                 };
                 format!(
                     "not ok {name}\n  ---\n{}  ...\n",
-                    tested.details().map(field).collect::<String>()
+                    result.details().map(field).collect::<String>()
                 )
             }
         };
     }
-    if is_empty(report) {
+    if nothing_passed(report) {
         text += &format!("not ok {} - {NOTHING_PASSED}\n", report.tests.len() + 1);
     }
     text
 }
 
-pub fn junit(report: &Report) -> String {
-    let extra = usize::from(is_empty(report));
+fn junit(report: &Report) -> String {
+    let extra = usize::from(nothing_passed(report));
     let mut text = format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  \
          <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\">\n",
@@ -42,12 +61,12 @@ pub fn junit(report: &Report) -> String {
         report.failed + extra,
         report.skipped + report.known_failures,
     );
-    for tested in &report.tests {
-        let (cpu, message) = (escaped(&tested.cpu), escaped(reason(tested)));
+    for result in &report.tests {
+        let (cpu, message) = (escaped(&result.cpu), escaped(reason(result)));
         let details = escaped(
-            &tested.details().map(|(label, it)| format!("{label}: {it}\n")).collect::<String>(),
+            &result.details().map(|(label, it)| format!("{label}: {it}\n")).collect::<String>(),
         );
-        let body = match tested.status {
+        let body = match result.status {
             Status::Passed => String::new(),
             Status::Skipped => format!("<skipped message=\"{message}\"/>"),
             Status::KnownFailure => {
@@ -55,12 +74,12 @@ pub fn junit(report: &Report) -> String {
             }
             Status::Failed => format!("<failure message=\"{message}\">{details}</failure>"),
         };
-        let (name, seconds) = (tested.name, tested.seconds);
+        let (name, seconds) = (result.name, result.seconds);
         text += &format!(
             "    <testcase classname=\"{cpu}\" name=\"{name}\" time=\"{seconds:.3}\">{body}</testcase>\n"
         );
     }
-    if is_empty(report) {
+    if nothing_passed(report) {
         text += &format!(
             "    <testcase classname=\"suite\" name=\"any\"><failure message=\"{NOTHING_PASSED}\"/></testcase>\n"
         );
@@ -71,12 +90,12 @@ pub fn junit(report: &Report) -> String {
 const NOTHING_PASSED: &str = "no test passed";
 
 /// Whether the run fails although no test has.
-fn is_empty(report: &Report) -> bool {
+fn nothing_passed(report: &Report) -> bool {
     !report.success && report.failed == 0
 }
 
-fn reason(tested: &Tested) -> &str {
-    tested.reason.as_deref().unwrap_or_default()
+fn reason(result: &TestResult) -> &str {
+    result.reason.as_deref().unwrap_or_default()
 }
 
 fn escaped(text: &str) -> String {

@@ -12,11 +12,11 @@ use seccompiler::{
 
 use super::Role;
 
-type Calls = &'static [c_long];
+type Syscalls = &'static [c_long];
 
 /// Memory, time, locks, signals, and descriptors that are open already.
 #[rustfmt::skip]
-const BASIC: Calls = &[
+const BASIC: Syscalls = &[
     SYS_brk, SYS_madvise, SYS_mremap, SYS_munmap, SYS_getrandom,
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_futex, SYS_sched_yield, SYS_sched_getaffinity,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
@@ -26,17 +26,17 @@ const BASIC: Calls = &[
 ];
 
 /// To serve a virtio queue, and to interrupt the guest.
-const DEVICES: Calls = &[SYS_preadv2, SYS_pwritev2, SYS_eventfd2];
-const EVENT_LOOP: Calls = &[SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_ctl];
+const DEVICES: Syscalls = &[SYS_preadv2, SYS_pwritev2, SYS_eventfd2];
+const EVENT_LOOP: Syscalls = &[SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_ctl];
 
-/// They name files. The C library and a panic's backtrace try some, and can do without.
+/// File lookups. The C library and a panic's backtrace try some, and cope with a failure.
 #[rustfmt::skip]
-const LOOKING: Calls = &[
+const FILE_LOOKUP: Syscalls = &[
     SYS_open, SYS_openat, SYS_openat2, SYS_statx, SYS_newfstatat, SYS_fstat, SYS_readlink, SYS_readlinkat, SYS_getcwd,
 ];
 
 #[rustfmt::skip]
-const SHARING: Calls = &[
+const VIRTIO_FS: Syscalls = &[
     SYS_getdents64, SYS_fstatfs, SYS_faccessat, SYS_faccessat2, SYS_prlimit64, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
     SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat, SYS_renameat2,
     SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchownat, SYS_utimensat, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_syncfs,
@@ -44,12 +44,12 @@ const SHARING: Calls = &[
 ];
 
 #[rustfmt::skip]
-const RECORDING: Calls = &[
+const RECORDING: Syscalls = &[
     SYS_mkdir, SYS_mkdirat, SYS_pread64, SYS_pwrite64, SYS_ftruncate, SYS_copy_file_range, SYS_sendfile, SYS_splice, SYS_recvmsg,
 ];
 
 #[rustfmt::skip]
-const CONTROL: Calls = &[
+const CONTROL: Syscalls = &[
     SYS_mmap, SYS_mprotect, SYS_memfd_create, SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_prctl,
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
     SYS_epoll_create1, SYS_socketpair, SYS_accept4, SYS_setsockopt, SYS_rt_sigtimedwait, SYS_wait4, SYS_getpgrp,
@@ -63,24 +63,24 @@ const TERMINAL_IOCTLS: [Ioctl; 8] =
     [TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGWINSZ, TIOCGPGRP, FIONBIO, FIOCLEX];
 
 /// What `role` may call with any arguments, and its families of ioctls.
-fn rights(role: Role) -> (Vec<Calls>, &'static [u64]) {
-    const PERF: Calls = &[SYS_perf_event_open];
-    const FLUSH: Calls = &[SYS_fdatasync];
+fn rights(role: Role) -> (Vec<Syscalls>, &'static [u64]) {
+    const PERF: Syscalls = &[SYS_perf_event_open];
+    const FLUSH: Syscalls = &[SYS_fdatasync];
     match role {
         Role::Vcpu => (vec![DEVICES, PERF], &[KVM_IOCTLS, PERF_IOCTLS]),
         Role::Events => (vec![DEVICES, EVENT_LOOP], &[KVM_IOCTLS]),
         Role::Disks => (vec![DEVICES, EVENT_LOOP, FLUSH], &[KVM_IOCTLS]),
-        Role::Shares => (vec![DEVICES, EVENT_LOOP, FLUSH, SHARING], &[KVM_IOCTLS]),
+        Role::Shares => (vec![DEVICES, EVENT_LOOP, FLUSH, VIRTIO_FS], &[KVM_IOCTLS]),
         Role::Recording => (vec![RECORDING], &[]),
         Role::Control => (
-            vec![DEVICES, EVENT_LOOP, FLUSH, SHARING, RECORDING, PERF, CONTROL],
+            vec![DEVICES, EVENT_LOOP, FLUSH, VIRTIO_FS, RECORDING, PERF, CONTROL],
             &[KVM_IOCTLS, PERF_IOCTLS],
         ),
     }
 }
 
-/// The call's argument with this index has `value` in the bits of `mask`.
-fn when(index: u8, mask: u64, value: u64) -> SeccompRule {
+/// A rule that matches if `argument[index] & mask == value`.
+fn arg_matches(index: u8, mask: u64, value: u64) -> SeccompRule {
     let condition =
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(mask), value);
     condition.and_then(|it| SeccompRule::new(vec![it])).expect("the rule has one valid condition")
@@ -88,32 +88,34 @@ fn when(index: u8, mask: u64, value: u64) -> SeccompRule {
 
 /// Confines the calling thread, which can gain no privilege afterwards.
 pub fn restrict(role: Role) -> io::Result<()> {
-    const WHOLE: u64 = u32::MAX as u64;
+    const ALL_BITS: u64 = u32::MAX as u64;
     let (calls, families) = rights(role);
-    let ioctls = families.iter().map(|family| when(1, 0xFF00, family << 8));
-    let not_code = || vec![when(2, PROT_EXEC as u64, 0)];
+    let ioctls = families.iter().map(|family| arg_matches(1, 0xFF00, family << 8));
+    let not_executable = || vec![arg_matches(2, PROT_EXEC as u64, 0)];
     let mut allowed = BTreeMap::from([
-        (SYS_ioctl, ioctls.chain(TERMINAL_IOCTLS.map(|it| when(1, WHOLE, it))).collect()),
-        (SYS_tgkill, vec![when(0, WHOLE, std::process::id().into())]),
-        (SYS_mmap, not_code()),
-        (SYS_mprotect, not_code()),
+        (SYS_ioctl, ioctls.chain(TERMINAL_IOCTLS.map(|it| arg_matches(1, ALL_BITS, it))).collect()),
+        (SYS_tgkill, vec![arg_matches(0, ALL_BITS, std::process::id().into())]),
+        (SYS_mmap, not_executable()),
+        (SYS_mprotect, not_executable()),
     ]);
     allowed.extend(
-        [BASIC, LOOKING].into_iter().chain(calls).flatten().map(|&call| (call, Vec::new())),
+        [BASIC, FILE_LOOKUP].into_iter().chain(calls).flatten().map(|&call| (call, Vec::new())),
     );
 
-    // This filter comes first, since the other takes away the means to add it.
-    let refuse = |calls: Calls, errno: c_int| {
+    // Filters that return an errno are installed first, since the main one may forbid `seccomp`
+    // itself.
+    let refuse = |calls: Syscalls, errno: c_int| {
         let calls = calls.iter().map(|&call| (call, Vec::new())).collect();
         apply(calls, SeccompAction::Errno(errno as u32), SeccompAction::Allow)
     };
     match role {
-        // The flags of clone3 are out of a filter's sight, and the C library falls back on clone.
+        // A filter cannot read the flags of clone3. On ENOSYS the C library falls back to clone.
         Role::Control => {
-            allowed.insert(SYS_clone, vec![when(0, CLONE_THREAD as u64, CLONE_THREAD as u64)]);
+            allowed
+                .insert(SYS_clone, vec![arg_matches(0, CLONE_THREAD as u64, CLONE_THREAD as u64)]);
             refuse(&[SYS_clone3], ENOSYS)?;
         }
-        Role::Vcpu | Role::Events | Role::Disks => refuse(LOOKING, EACCES)?,
+        Role::Vcpu | Role::Events | Role::Disks => refuse(FILE_LOOKUP, EACCES)?,
         Role::Shares | Role::Recording => {}
     }
     apply(allowed, SeccompAction::Allow, SeccompAction::Trap)

@@ -6,12 +6,11 @@ use std::process::Command;
 
 use images::{Cache, Initramfs, Kernel, LOADER, Packages};
 use suite::Cargo;
+use util::{programs, text};
 
-use crate::error::Error;
-use crate::host::programs;
-use crate::{session, text};
+use crate::Error;
 
-/// `perf` is the one that the user has named.
+/// Builds an initramfs with the suite and what `cargo` adds to it. `perf` is the user's `--perf`.
 pub fn pack(
     cargo: Cargo,
     kernel: &Kernel,
@@ -24,7 +23,7 @@ pub fn pack(
         Cargo::Modules(names) => initramfs.add_modules(kernel, names)?,
         Cargo::Kernel => {
             let image = read(kernel.original())?;
-            // kexec takes no vmlinux, and the tests say so.
+            // kexec cannot load a vmlinux, so it is left out, and the tests report that.
             if !image.starts_with(b"\x7FELF") {
                 initramfs.add(suite::KERNEL, &image);
                 initramfs.add(suite::INITRAMFS, &Initramfs::with_suite().into_bytes());
@@ -41,13 +40,13 @@ pub fn pack(
     Ok(initramfs.into_bytes())
 }
 
-/// The program, and the tree that has its libraries, if it has one.
+/// Returns perf's path, and the package tree with its libraries if it is Debian's.
 fn find_perf(
     named: Option<PathBuf>,
     cache: &Cache,
 ) -> Result<Option<(PathBuf, Option<Packages>)>, Error> {
     if let Some(named) = named {
-        return Ok(Some((programs::program(&named).ok_or(session::Error::Perf(named))?, None)));
+        return Ok(Some((programs::named_perf(&named)?, None)));
     }
     Ok(match (cache.perf_package(), programs::perf()) {
         (Ok(package), _) => Some((package.path("usr/bin/perf"), Some(package))),
@@ -68,7 +67,7 @@ fn add_program(
     let loader = package.as_ref().map_or(LOADER.into(), Packages::loader);
     let mut list = Command::new(&loader);
     list.envs(package.map(|it| ("LD_LIBRARY_PATH", it.library_path()))).arg("--list").arg(perf);
-    // A static program has no list, and needs none.
+    // A static program lists no libraries.
     let Ok(listing) = list.output() else { return Ok(()) };
     initramfs.add(LOADER, &read(&loader)?);
     for line in String::from_utf8_lossy(&listing.stdout).lines() {

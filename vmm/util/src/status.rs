@@ -1,4 +1,4 @@
-//! The exit statuses that are ptvmm's own.
+//! ptvmm's own exit statuses.
 
 /// The command line is wrong. clap gives this too.
 pub const USAGE: u8 = 2;
@@ -13,7 +13,7 @@ pub const CANNOT_EXECUTE: u8 = 126;
 /// COMMAND was not found.
 pub const NOT_FOUND: u8 = 127;
 
-/// As a shell gives it.
+/// The status that a shell gives for a process that `signal` killed.
 pub fn killed_by(signal: libc::c_int) -> u8 {
     128 | signal as u8
 }

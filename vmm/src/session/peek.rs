@@ -1,4 +1,4 @@
-//! Looks at what is next on a pipe, a socket or a file, and takes it later.
+//! Peeks at a pipe, a socket or a file, and consumes the bytes later.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,20 +10,20 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use rustix::pipe::{SpliceFlags, tee};
 
-/// A descriptor whose bytes can be looked at without taking them.
-pub struct Source {
+/// A descriptor that can be read without consuming its bytes.
+pub struct Peekable {
     fd: Arc<OwnedFd>,
     kind: Kind,
 }
 
 enum Kind {
-    /// With a pipe for the copy.
+    /// With a second pipe for `tee` to copy into.
     Pipe(PipeReader, PipeWriter),
     Socket,
     File,
 }
 
-impl Source {
+impl Peekable {
     /// `None` if `fd` is of another kind.
     pub fn new(fd: Arc<OwnedFd>) -> io::Result<Option<Self>> {
         let kind = match FileType::from_raw_mode(rustix::fs::fstat(&fd)?.st_mode) {
@@ -61,7 +61,7 @@ impl Source {
         }
     }
 
-    /// Never waits, although another reader may have been quicker.
+    /// Discards `count` bytes. Never blocks, even if another reader has taken them.
     pub fn consume(&self, count: usize) {
         let fd = self.fd.as_fd();
         let has_any = || poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default()));

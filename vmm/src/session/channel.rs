@@ -8,32 +8,33 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use protocol::{ToGuest, ToHost};
 
-use super::{Ending, Error};
+use super::CommandExit;
+use crate::error::Error;
 use crate::shutdown::{Cause, PowerdownRequest};
 
-pub struct Link {
+pub struct Channel {
     socket: UnixStream,
     sending: Mutex<()>,
     started: OnceLock<()>,
     pub ended: OnceLock<()>,
     pub synced: OnceLock<()>,
-    result: Mutex<Option<Result<Ending, Error>>>,
+    result: Mutex<Option<Result<CommandExit, Error>>>,
     powerdown: PowerdownRequest,
 }
 
-impl Link {
+impl Channel {
     pub fn new(socket: UnixStream, powerdown: PowerdownRequest) -> Self {
         let (sending, started, ended, synced, result) = Default::default();
         Self { socket, sending, started, ended, synced, result, powerdown }
     }
 
     pub fn send(&self, message: &ToGuest) {
-        let _whole_frames = self.sending.lock();
-        // This fails only once the machine has stopped, and the machine knows why.
+        let _guard = self.sending.lock();
+        // This fails only after the VM has stopped, which is reported elsewhere.
         _ = protocol::send(&self.socket, message);
     }
 
-    /// For one thread at a time.
+    /// Only one thread may call this at a time.
     pub fn receive(&self) -> io::Result<ToHost> {
         protocol::receive(&self.socket)
     }
@@ -57,22 +58,22 @@ impl Link {
     }
 
     /// Records how the session ended, unless that is known already.
-    pub fn conclude(&self, result: Result<Ending, Error>) {
+    pub fn set_result(&self, result: Result<CommandExit, Error>) {
         self.result.lock().get_or_insert(result);
     }
 
     /// Fails the run, but lets the command finish its files.
     pub fn fail(&self, error: Error) {
-        self.conclude(Err(error));
+        self.set_result(Err(error));
         self.powerdown.request(Cause::Failure);
     }
 
-    pub fn take_result(&self) -> Option<Result<Ending, Error>> {
+    pub fn take_result(&self) -> Option<Result<CommandExit, Error>> {
         self.result.lock().take()
     }
 
     /// Makes `receive` fail after the messages that have already arrived.
-    pub fn hang_up(&self) {
+    pub fn shutdown(&self) {
         _ = self.socket.shutdown(Shutdown::Both);
     }
 }

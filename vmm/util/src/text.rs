@@ -1,4 +1,4 @@
-//! Text from the guest or from file names, on its way to the user's terminal.
+//! Messages on stderr, and the escaping of untrusted text in them.
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
@@ -6,11 +6,11 @@ use std::io::{self, IsTerminal, Write};
 use parking_lot::Mutex;
 use tracing::Level;
 
-/// `bytes` as one line that cannot steer a terminal.
+/// `bytes` as one line, with control characters escaped so that it is safe on a terminal.
 pub fn printable(bytes: &[u8]) -> String {
     let mut line = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
-        // These break the line, or reverse what follows.
+        // Unicode's line separators and bidirectional overrides.
         let is_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if character.is_control() && character != '\t' || is_layout {
             line.extend(character.escape_default());
@@ -21,6 +21,7 @@ pub fn printable(bytes: &[u8]) -> String {
     line
 }
 
+/// Such as `SIGINT`, or `signal 40` for one without a name.
 pub fn signal_name(signal: libc::c_int) -> String {
     signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), String::from)
 }
@@ -36,7 +37,7 @@ pub fn log_as_json() {
         .init();
 }
 
-/// Writes a line of the guest's to stderr, which may be a terminal in raw mode or a closed pipe.
+/// Writes a line of guest output to stderr, which may be a terminal in raw mode or a closed pipe.
 pub fn show(line: &str) {
     if tracing::enabled!(Level::INFO) {
         return tracing::info!(source = "guest", "{line}");
@@ -56,7 +57,7 @@ pub fn report(message: &str) {
     }
 }
 
-/// For what several recordings of one guest may each find.
+/// Reports each distinct warning once, since several recordings may find the same problem.
 pub fn warn_once(message: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if SAID.lock().insert(message.into()) {

@@ -10,28 +10,27 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use suite::Message;
+use util::text;
 
-use crate::text;
-
-/// Bounds on what a guest can make us keep.
+/// Limits on the memory that a guest can make the runner use.
 const MAX_LINE: u64 = 16 << 10;
 const MAX_LOG: u64 = 16 << 20;
 
 const STOP_LIMIT: Duration = Duration::from_secs(30);
 
-/// Why there is no message.
-pub enum Silence {
-    Late,
+/// Why no message was received.
+pub enum RecvError {
+    Timeout,
     /// ptvmm has ended, with this status.
-    Ended(Option<i32>),
+    Exited(Option<i32>),
 }
 
 pub struct Guest {
     child: Child,
     messages: Receiver<Message>,
-    /// ptvmm's stderr, with the kernel's log, and how much of it has been looked at.
+    /// ptvmm's stderr, which includes the kernel's log, and how much of it has been read.
     log: File,
-    seen: u64,
+    log_offset: u64,
 }
 
 impl Guest {
@@ -44,7 +43,7 @@ impl Guest {
             .spawn()?;
         let mut output = BufReader::new(child.stdout.take().expect("it is piped"));
         let (sender, messages) = mpsc::sync_channel(64);
-        let guest = Self { child, messages, log, seen: 0 };
+        let guest = Self { child, messages, log, log_offset: 0 };
         thread::Builder::new().name("suite".into()).spawn(move || {
             let mut line = Vec::new();
             while let Ok(1..) = output.by_ref().take(MAX_LINE).read_until(b'\n', &mut line) {
@@ -58,34 +57,35 @@ impl Guest {
         Ok(guest)
     }
 
-    /// If the guest is gone, the next [`receive`](Self::receive) says so.
-    pub fn ask(&mut self, name: &str) {
+    /// Asks the guest to run a test. If it has exited, the next [`receive`](Self::receive) reports
+    /// that.
+    pub fn send(&mut self, name: &str) {
         _ = self.child.stdin.as_ref().map(|mut stdin| writeln!(stdin, "{name}"));
     }
 
-    pub fn receive(&mut self, deadline: Instant) -> Result<Message, Silence> {
-        let left = deadline.checked_duration_since(Instant::now()).ok_or(Silence::Late)?;
+    pub fn receive(&mut self, deadline: Instant) -> Result<Message, RecvError> {
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(RecvError::Timeout)?;
         self.messages.recv_timeout(left).map_err(|error| match error {
-            RecvTimeoutError::Timeout => Silence::Late,
+            RecvTimeoutError::Timeout => RecvError::Timeout,
             RecvTimeoutError::Disconnected => {
-                Silence::Ended(self.child.wait().ok().and_then(|it| it.code()))
+                RecvError::Exited(self.child.wait().ok().and_then(|it| it.code()))
             }
         })
     }
 
-    /// Lets ptvmm complete its outputs.
+    /// Stops ptvmm with SIGTERM, so that it writes its statistics.
     pub fn stop(mut self) {
         if let Ok(None) = self.child.try_wait() {
             _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
-            crate::wait::wait_until(STOP_LIMIT, || !matches!(self.child.try_wait(), Ok(None)));
+            util::wait::wait_until(STOP_LIMIT, || !matches!(self.child.try_wait(), Ok(None)));
         }
     }
 
-    /// What has been logged since the last call, up to a bound in all. That is all that came before the last message.
-    pub fn news(&mut self) -> String {
-        let news = self.log_from(self.seen);
-        self.seen += news.len() as u64;
-        String::from_utf8_lossy(&news).into()
+    /// The log since the last call, which includes all that was logged before the last message.
+    pub fn read_log(&mut self) -> String {
+        let bytes = self.log_from(self.log_offset);
+        self.log_offset += bytes.len() as u64;
+        String::from_utf8_lossy(&bytes).into()
     }
 
     pub fn whole_log(&self) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! How the command has ended, as a shell would put it.
+//! The command's exit status and message, as a shell would give them.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
@@ -7,19 +7,18 @@ use std::process::ExitStatus;
 
 use indicatif::HumanBytes;
 use protocol::Exit;
+use util::{status, text};
 
-use crate::{status, text};
-
-/// What has become of the command.
+/// How the command ended.
 #[derive(Debug)]
-pub enum Ending {
+pub enum CommandExit {
     /// It could not be executed.
     NotStarted(io::Error),
     /// It has run.
     Ran(Exit),
 }
 
-impl Ending {
+impl CommandExit {
     /// The status to exit with.
     pub fn status(&self) -> u8 {
         match self {
@@ -33,8 +32,8 @@ impl Ending {
         }
     }
 
-    /// What the user should be told about `program`, in a guest with this much memory.
-    pub fn remark(&self, program: &OsStr, memory: u64) -> Option<String> {
+    /// The message about how `program` ended, if it needs one. `memory` is the guest's, in bytes.
+    pub fn diagnostic(&self, program: &OsStr, memory: u64) -> Option<String> {
         let program = text::printable(program.as_encoded_bytes());
         let exit = match self {
             Self::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
@@ -50,7 +49,7 @@ impl Ending {
             ));
         }
         let status = ExitStatus::from_raw(exit.wait_status);
-        // Shells keep quiet about these too: the user or a reader has had enough.
+        // Shells print nothing for SIGINT and SIGPIPE either.
         let signal = status.signal().filter(|it| ![libc::SIGINT, libc::SIGPIPE].contains(it))?;
         let core = if status.core_dumped() { " (core dumped)" } else { "" };
         Some(format!("{program}: killed by {}{core}", text::signal_name(signal)))
