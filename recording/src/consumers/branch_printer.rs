@@ -1,4 +1,4 @@
-//! Prints flow as text, one line for each branch or event. `docs/recording.md` gives the format.
+//! Prints flow as text, one line for each branch or event. `docs/reference/recording.md` gives the format.
 
 use std::io::Write;
 
