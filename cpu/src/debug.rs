@@ -6,7 +6,7 @@
 use x86::debug::{Breakpoint, Condition, Dr6, breakpoints};
 use x86::{Exception, PAGE_SIZE, Vector};
 
-use crate::code_cache::TableId;
+use crate::jit::TableId;
 use crate::vcpu::{Core, Fallible};
 
 const DEBUG: Exception = Exception::new(Vector::Debug, 0);
@@ -25,7 +25,7 @@ impl Core<'_> {
     /// Must follow a change to the debug registers.
     pub fn arm_breakpoints(&mut self) {
         for breakpoint in breakpoints(self.state) {
-            self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_page(breakpoint.address));
+            self.jit.flush_tlb_page(breakpoint.address);
         }
     }
 
@@ -34,7 +34,7 @@ impl Core<'_> {
         let guests = breakpoints(self.state).filter(|it| it.condition == Condition::Execute);
         for at in guests.map(|it| it.address).chain(self.probes.iter().copied()) {
             if at / PAGE_SIZE == address / PAGE_SIZE {
-                self.cache.step_at(self.arena, table, (at % PAGE_SIZE) as u16);
+                self.jit.step_at(table, (at % PAGE_SIZE) as u16);
             }
         }
     }

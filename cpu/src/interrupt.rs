@@ -134,7 +134,7 @@ impl Core<'_> {
         if matches!(cause, Cause::Software { .. } | Cause::Breakpoint { .. }) {
             self.log(Outcomes::NONE, Kind::Conditional, 0, 1);
         }
-        self.report(Event::Interrupt { from, to: self.place() });
+        self.end_batch(Event::Interrupt { from, to: self.trace_context() });
         Ok(())
     }
 

@@ -4,22 +4,18 @@
 //! instructions behind a software TLB. System instructions, other modes and every rare case are
 //! *stepped* in Rust. A [`Bus`] stands for the rest of the machine, and takes the branch log.
 
-mod allowlist;
 mod bus;
-mod code_cache;
 mod debug;
 mod dispatch;
 mod fpu;
-mod host;
 mod interrupt;
-mod log;
+mod jit;
 mod mmu;
+mod slice;
 mod snapshot;
 mod step;
 #[cfg(test)]
 mod tests;
-mod tlb;
-mod translate;
 mod vcpu;
 mod vmx;
 
@@ -42,5 +38,5 @@ pub enum Error {
 
 /// Whether the host's CPU can run translated code.
 pub fn check_host() -> Result<(), Error> {
-    host::missing_feature().map_or(Ok(()), |feature| Err(Error::HostLacks(feature)))
+    jit::missing_feature().map_or(Ok(()), |feature| Err(Error::HostLacks(feature)))
 }

@@ -1,65 +1,62 @@
-//! From linear addresses to RAM and devices. Every host address that the guest reaches starts here.
+//! Translates linear addresses, and accesses the RAM or the devices that they lead to.
 
-#![allow(unsafe_code, reason = "guest RAM is reached through the TLB's host addresses")]
-
-use std::ptr;
-
+use memory::RamSlice;
 use x86::paging::{self, Accessor, Intent, Mapping};
-use x86::{Exception, PAGE_SIZE};
+use x86::{Exception, PAGE_SIZE, rest_of_page};
 
-use crate::code_cache::{CodeCache, TableId};
-use crate::tlb::Privilege;
+use crate::jit::{Privilege, TableId};
 use crate::vcpu::{Core, Fallible};
 
 /// The widest access that the bus takes.
 const BUS_WIDTH: usize = 8;
 
+/// The part of a checked access that lies in one page. It is valid until the instruction ends.
 #[derive(Clone, Copy)]
-enum Target {
-    Ram(u64),
-    /// RAM, but translations must hear of a write, or a watchpoint of any access.
-    Code {
-        host: u64,
+pub enum Fragment<'a> {
+    Ram(RamSlice<'a>),
+    /// RAM in a page that has a watchpoint, or code that a write may change.
+    WatchedRam {
+        bytes: RamSlice<'a>,
         physical: u64,
     },
-    Device(u64),
+    Mmio {
+        physical: u64,
+        len: usize,
+    },
 }
 
-/// Bytes within one page that the guest may access. Good until the instruction ends.
-#[derive(Clone, Copy)]
-pub struct Run {
-    target: Target,
-    len: usize,
-}
-
-impl Run {
-    /// Where the bytes lie in the host, if they are RAM.
-    pub fn host(&self) -> Option<u64> {
-        match self.target {
-            Target::Ram(host) | Target::Code { host, .. } => Some(host),
-            Target::Device(_) => None,
+impl<'a> Fragment<'a> {
+    /// The bytes, if they are RAM. A write to them must be followed by [`Core::mark_written`].
+    #[inline]
+    pub fn ram(self) -> Option<RamSlice<'a>> {
+        match self {
+            Self::Ram(bytes) | Self::WatchedRam { bytes, .. } => Some(bytes),
+            Self::Mmio { .. } => None,
         }
     }
 
-    /// The same, if nobody needs to hear of a write.
-    pub fn plain_ram(&self) -> Option<u64> {
-        if let Target::Ram(host) = self.target { Some(host) } else { None }
+    #[inline]
+    pub fn unwatched_ram(self) -> Option<RamSlice<'a>> {
+        if let Self::Ram(bytes) = self { Some(bytes) } else { None }
+    }
+
+    #[inline]
+    fn len(self) -> usize {
+        match self {
+            Self::Ram(bytes) | Self::WatchedRam { bytes, .. } => bytes.len(),
+            Self::Mmio { len, .. } => len,
+        }
     }
 }
 
-/// The bytes of one access, in at most two pages.
+/// The bytes of one checked access, in at most two pages.
 #[derive(Clone, Copy)]
-pub struct Span {
-    pub first: Run,
-    pub second: Option<Run>,
+pub struct Span<'a> {
+    pub first: Fragment<'a>,
+    pub second: Option<Fragment<'a>>,
 }
 
-/// The number of bytes from `address` to the end of its page.
-pub fn rest_of_page(address: u64) -> usize {
-    (PAGE_SIZE - address % PAGE_SIZE) as usize
-}
-
-impl Core<'_> {
+impl<'a> Core<'a> {
     /// Who makes the running instruction's own accesses.
     #[inline]
     pub fn accessor(&self) -> Accessor {
@@ -70,11 +67,6 @@ impl Core<'_> {
         }
     }
 
-    #[inline]
-    pub fn privilege(&self) -> Privilege {
-        if self.state.cpl() == 3 { Privilege::User } else { Privilege::Kernel }
-    }
-
     /// Checks an access of `len` bytes, at most a page, and finds them.
     #[inline]
     pub fn span(
@@ -83,66 +75,84 @@ impl Core<'_> {
         len: usize,
         write: bool,
         accessor: Accessor,
-    ) -> Fallible<Span> {
+    ) -> Fallible<Span<'a>> {
+        match self.lookup(address, len, write, accessor) {
+            Some(bytes) if bytes.len() == len => {
+                Ok(Span { first: Fragment::Ram(bytes), second: None })
+            }
+            _ => self.span_slow(address, len, write, accessor),
+        }
+    }
+
+    /// For an access that misses the TLB or crosses a page boundary.
+    #[inline(never)]
+    fn span_slow(
+        &mut self,
+        address: u64,
+        len: usize,
+        write: bool,
+        accessor: Accessor,
+    ) -> Fallible<Span<'a>> {
         assert!(len <= PAGE_SIZE as usize);
         let head = len.min(rest_of_page(address));
-        let first = Run { target: self.locate(address, head, write, accessor)?, len: head };
+        let first = self.fragment(address, head, write, accessor)?;
         let mut second = None;
         if head < len {
             let mut next = address.wrapping_add(head as u64);
             if !self.state.efer.long_mode_active() {
                 next &= 0xFFFF_FFFF;
             }
-            let len = len - head;
-            second = Some(Run { target: self.locate(next, len, write, accessor)?, len });
+            second = Some(self.fragment(next, len - head, write, accessor)?);
         }
         Ok(Span { first, second })
     }
 
-    /// The host address that the TLBs give for an access.
+    /// The bytes of an access within one page, if a TLB allows it.
     #[inline]
-    pub fn cached(&self, address: u64, write: bool, accessor: Accessor) -> Option<u64> {
-        let [kernel, user] = &self.arena.tlbs;
+    pub fn lookup(
+        &self,
+        address: u64,
+        len: usize,
+        write: bool,
+        accessor: Accessor,
+    ) -> Option<RamSlice<'a>> {
+        let lookup = |privilege| self.jit.lookup_data(privilege, address, len, write);
         match accessor {
-            Accessor::User => user.data(address, write),
-            Accessor::Supervisor => kernel.data(address, write),
-            Accessor::SupervisorWithAc => kernel.data(address, write).or(user.data(address, write)),
+            Accessor::User => lookup(Privilege::User),
+            Accessor::Supervisor => lookup(Privilege::Kernel),
+            Accessor::SupervisorWithAc => lookup(Privilege::Kernel).or(lookup(Privilege::User)),
         }
     }
 
-    #[inline]
-    fn locate(
+    #[inline(always)]
+    fn fragment(
         &mut self,
         address: u64,
         len: usize,
         write: bool,
         accessor: Accessor,
-    ) -> Fallible<Target> {
-        match self.cached(address, write, accessor) {
-            Some(host) => Ok(Target::Ram(host)),
-            None => self.fill(address, len, write, accessor),
+    ) -> Fallible<Fragment<'a>> {
+        match self.lookup(address, len, write, accessor) {
+            Some(bytes) => Ok(Fragment::Ram(bytes)),
+            None => self.tlb_fill(address, len, write, accessor),
         }
     }
 
-    fn fill(
+    #[inline(always)]
+    fn tlb_fill(
         &mut self,
         address: u64,
         len: usize,
         write: bool,
         accessor: Accessor,
-    ) -> Fallible<Target> {
+    ) -> Fallible<Fragment<'a>> {
         let mapping =
             self.walk(address, if write { Intent::Write } else { Intent::Read }, accessor)?;
-        let offset = address % PAGE_SIZE;
-        let physical = mapping.frame + offset;
-        let is_watched = self.has_breakpoints() && self.watch_access(address, len, write);
-        let Some(host_page) = self.ram.host_address(mapping.frame).map(|host| host as u64) else {
-            return Ok(Target::Device(physical));
-        };
-        self.bus.on_tlb_fill(mapping.frame);
-        let host = host_page + offset;
-        if is_watched {
-            return Ok(Target::Code { host, physical });
+        let physical = mapping.frame + address % PAGE_SIZE;
+        let mmio = Fragment::Mmio { physical, len };
+        if self.has_breakpoints() && self.watch_access(address, len, write) {
+            let bytes = self.ram.slice(physical, len);
+            return Ok(bytes.map_or(mmio, |bytes| Fragment::WatchedRam { bytes, physical }));
         }
         // The kernel's TLB holds nothing that SMAP guards, so RFLAGS.AC can change freely.
         let (privilege, owner) = if accessor != Accessor::User
@@ -152,15 +162,18 @@ impl Core<'_> {
         } else {
             (Privilege::User, Accessor::User)
         };
-        let holds_code = self.ram.code_watch().has_code(physical);
+        let has_code = self.ram.code_watch().has_code(physical);
         let writable =
-            mapping.dirty && !holds_code && mapping.permits(self.state, Intent::Write, owner);
-        let tlb = &mut self.arena.tlbs[privilege as usize];
-        if writable {
-            self.writers[(physical / PAGE_SIZE) as usize].add(tlb, privilege, address, host_page);
-        }
-        tlb.insert_data(address, &mapping, host_page, writable);
-        Ok(if write && holds_code { Target::Code { host, physical } } else { Target::Ram(host) })
+            mapping.dirty && !has_code && mapping.permits(self.state, Intent::Write, owner);
+        let Some(bytes) = self.jit.insert_data(privilege, address, len, &mapping, writable) else {
+            return Ok(mmio);
+        };
+        self.bus.on_tlb_fill(mapping.frame);
+        Ok(if write && has_code {
+            Fragment::WatchedRam { bytes, physical }
+        } else {
+            Fragment::Ram(bytes)
+        })
     }
 
     #[inline]
@@ -177,55 +190,43 @@ impl Core<'_> {
     /// Checks an instruction fetch, and finds the page's table, if it is RAM.
     #[inline]
     pub fn code_page(&mut self, address: u64) -> Fallible<Option<TableId>> {
-        let privilege = self.privilege();
-        if let Some(table) = self.arena.tlbs[privilege as usize].code(address) {
-            return Ok(Some(CodeCache::table_at(self.arena, table)));
+        let privilege = Privilege::of(self.state);
+        if let Some(table) = self.jit.lookup_code(privilege, address) {
+            return Ok(Some(table));
         }
         let mapping = self.walk(address, Intent::Execute, self.accessor())?;
-        if self.ram.host_address(mapping.frame).is_none() {
+        if self.ram.slice(mapping.frame, 1).is_none() {
             return Ok(None);
         }
-        let table = self.cache.table(self.arena, mapping.frame, privilege);
+        let table = self.jit.insert_code(privilege, address, &mapping);
         if self.has_breakpoints() || !self.probes.is_empty() {
             self.mark_breakpoints(address, table);
         }
-        self.cache.note_code(address);
-        let host = ptr::from_ref(&self.arena.tables[table.0]) as u64;
-        self.arena.tlbs[privilege as usize].insert_code(address, &mapping, host);
+        self.trace.note_code_page(address);
         Ok(Some(table))
     }
 
-    pub fn revoke_writes(&mut self, page: u64) {
-        if let Some(host) = self.ram.host_address(page) {
-            self.writers[(page / PAGE_SIZE) as usize].revoke(&mut self.arena.tlbs, host as u64);
-        }
-    }
-
-    pub fn flush_tlbs(&mut self) {
-        self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
-    }
-
     #[inline]
-    pub fn read_span(&mut self, span: Span, bytes: &mut [u8]) {
+    pub fn read_span(&mut self, span: Span<'_>, bytes: &mut [u8]) {
         match span.second {
-            None => self.read_run(span.first, bytes),
+            None => self.read_fragment(span.first, bytes),
             Some(second) => {
-                let (head, tail) = bytes.split_at_mut(span.first.len);
-                self.read_run(span.first, head);
-                self.read_run(second, tail);
+                let (head, tail) = bytes.split_at_mut(span.first.len());
+                self.read_fragment(span.first, head);
+                self.read_fragment(second, tail);
             }
         }
     }
 
     /// The span must have been checked for writing.
     #[inline]
-    pub fn write_span(&mut self, span: Span, bytes: &[u8]) {
+    pub fn write_span(&mut self, span: Span<'_>, bytes: &[u8]) {
         match span.second {
-            None => self.write_run(span.first, bytes),
+            None => self.write_fragment(span.first, bytes),
             Some(second) => {
-                let (head, tail) = bytes.split_at(span.first.len);
-                self.write_run(span.first, head);
-                self.write_run(second, tail);
+                let (head, tail) = bytes.split_at(span.first.len());
+                self.write_fragment(span.first, head);
+                self.write_fragment(second, tail);
             }
         }
     }
@@ -245,16 +246,12 @@ impl Core<'_> {
     }
 
     #[inline]
-    fn read_run(&mut self, run: Run, bytes: &mut [u8]) {
-        assert_eq!(bytes.len(), run.len);
-        match run.target {
-            // SAFETY: a run lies within one page of RAM.
-            Target::Ram(host) | Target::Code { host, .. } => unsafe {
-                ptr::copy(host as *const u8, bytes.as_mut_ptr(), bytes.len());
-            },
-            Target::Device(address) => {
+    fn read_fragment(&mut self, fragment: Fragment<'_>, data: &mut [u8]) {
+        match fragment {
+            Fragment::Ram(bytes) | Fragment::WatchedRam { bytes, .. } => bytes.read(data),
+            Fragment::Mmio { physical, .. } => {
                 self.slice.poll_due = true;
-                for (part, at) in bytes.chunks_mut(BUS_WIDTH).zip((address..).step_by(BUS_WIDTH)) {
+                for (part, at) in data.chunks_mut(BUS_WIDTH).zip((physical..).step_by(BUS_WIDTH)) {
                     self.bus.read_mmio(at, part);
                 }
             }
@@ -262,63 +259,23 @@ impl Core<'_> {
     }
 
     #[inline]
-    fn write_run(&mut self, run: Run, bytes: &[u8]) {
-        assert_eq!(bytes.len(), run.len);
-        match run.target {
-            // SAFETY: a run lies within one page of RAM.
-            Target::Ram(host) | Target::Code { host, .. } => unsafe {
-                ptr::copy(bytes.as_ptr(), host as *mut u8, bytes.len());
-            },
-            Target::Device(address) => {
+    fn write_fragment(&mut self, fragment: Fragment<'_>, data: &[u8]) {
+        match fragment {
+            Fragment::Ram(bytes) | Fragment::WatchedRam { bytes, .. } => bytes.write(data),
+            Fragment::Mmio { physical, .. } => {
                 self.slice.poll_due = true;
-                for (part, at) in bytes.chunks(BUS_WIDTH).zip((address..).step_by(BUS_WIDTH)) {
+                for (part, at) in data.chunks(BUS_WIDTH).zip((physical..).step_by(BUS_WIDTH)) {
                     self.bus.write_mmio(at, part);
                 }
             }
         }
-        self.wrote(run);
+        self.mark_written(fragment);
     }
 
-    /// Must follow a write through [`Run::host`].
     #[inline]
-    pub fn wrote(&self, run: Run) {
-        if let Target::Code { physical, .. } = run.target {
-            self.ram.mark_written(physical, run.len as u64);
+    pub fn mark_written(&self, fragment: Fragment<'_>) {
+        if let Fragment::WatchedRam { bytes, physical } = fragment {
+            self.ram.mark_written(physical, bytes.len() as u64);
         }
-    }
-
-    /// Copies one run of RAM to another of its length, unless copying upwards a piece at a time
-    /// would give another result. Says whether it did.
-    pub fn copy_run(&mut self, from: Run, to: Run) -> bool {
-        let (Some(source), Some(target)) = (from.host(), to.host()) else { return false };
-        if from.len != to.len || target.wrapping_sub(source) < to.len as u64 {
-            return false;
-        }
-        // SAFETY: each run lies within one page of RAM, and `copy` allows them to overlap.
-        unsafe { ptr::copy(source as *const u8, target as *mut u8, to.len) };
-        self.wrote(to);
-        true
-    }
-
-    /// Fills a run with copies of `pattern` if it is RAM, and says whether it is.
-    pub fn fill_run(&mut self, run: Run, pattern: &[u8]) -> bool {
-        let Some(host) = run.host().map(|host| host as *mut u8) else { return false };
-        if pattern.iter().all(|&byte| byte == pattern[0]) {
-            // SAFETY: a run lies within one page of RAM.
-            unsafe { host.write_bytes(pattern[0], run.len) };
-        } else {
-            for (offset, &byte) in (0..run.len).zip(pattern.iter().cycle()) {
-                // SAFETY: as above.
-                unsafe { host.add(offset).write(byte) };
-            }
-        }
-        self.wrote(run);
-        true
-    }
-
-    /// The place in the frame's bounce buffer that is aligned as `address` is.
-    pub fn bounce_offset(&self, address: u64) -> usize {
-        const WIDEST_OPERAND: u64 = 32;
-        (address.wrapping_sub(self.arena.bounce.as_ptr() as u64) % WIDEST_OPERAND) as usize
     }
 }

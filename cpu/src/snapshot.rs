@@ -39,7 +39,7 @@ impl Cpu {
         let shadow = shadow && !halted;
         self.latches = Latches { halted, shadow, nmi_blocked, undelivered, debug_hits: 0 };
         load_fpu(&mut self.fpu, &xsave);
-        self.cache.drop_everything(&mut self.arena);
+        self.jit().drop_everything();
     }
 }
 

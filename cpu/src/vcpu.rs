@@ -5,12 +5,10 @@ use std::sync::Arc;
 use memory::{Invalidation, InvalidationQueue, Ram};
 use x86::{Exception, VcpuState};
 
-use crate::code_cache::CodeCache;
 use crate::fpu::Fpu;
-use crate::host::{Arena, TrapScope};
 use crate::interrupt::Cause;
-use crate::log::Slice;
-use crate::tlb::{Tlb, Writers};
+use crate::jit::{Jit, JitState};
+use crate::slice::{Slice, TraceState};
 use crate::vmx::{Vmx, VmxConfig};
 use crate::{Accepts, Bus, Error, Signal};
 
@@ -50,32 +48,25 @@ pub struct Cpu {
     pub(crate) state: VcpuState,
     pub(crate) fpu: Box<Fpu>,
     pub(crate) latches: Latches,
-    pub(crate) arena: Arena,
-    pub(crate) cache: CodeCache,
+    jit: JitState,
+    trace: TraceState,
     pub(crate) vmx: Vmx,
     probes: Vec<u64>,
-    writers: Vec<Writers>,
     invalidations: Arc<InvalidationQueue>,
-    ram: Ram,
 }
 
 impl Cpu {
     /// A vCPU that starts in `state`.
     pub fn new(ram: &Ram, state: VcpuState) -> Result<Self, Error> {
-        crate::check_host()?;
-        let pages = ram.code_watch().page_count();
-        let mut arena = Arena::new()?;
         Ok(Self {
             state,
             fpu: Box::new(Fpu::new()),
             latches: Latches::default(),
-            cache: CodeCache::new(&mut arena, pages),
-            arena,
+            jit: JitState::new(ram)?,
+            trace: TraceState::default(),
             vmx: Vmx::default(),
             probes: Vec::new(),
-            writers: vec![Writers::default(); pages],
             invalidations: ram.code_watch().subscribe(),
-            ram: ram.clone(),
         })
     }
 
@@ -96,7 +87,7 @@ impl Cpu {
         self.state = state;
         self.latches = Latches::default();
         self.vmx.reset();
-        self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
+        self.jit().flush_tlb_all();
     }
 
     /// Has [`Probes::on_probe`](crate::Probes::on_probe) called before each instruction at one of these linear addresses. The guest
@@ -104,39 +95,28 @@ impl Cpu {
     pub fn set_probes(&mut self, addresses: Vec<u64>) {
         if self.probes != addresses {
             self.probes = addresses;
-            self.cache.drop_everything(&mut self.arena);
+            self.jit().drop_everything();
         }
     }
 
     /// Has [`Probes::on_code_page`](crate::Probes::on_code_page) called or not. Either way, every page is newly mapped afterwards,
     /// or with `only_local` those that a change of CR3 would drop.
-    pub fn report_code_pages(&mut self, announces: bool, only_local: bool) {
-        self.cache.announces = announces;
-        let flush = if only_local { Tlb::flush_local } else { Tlb::flush_all };
-        self.arena.tlbs.iter_mut().for_each(flush);
+    pub fn report_code_pages(&mut self, enabled: bool, only_local: bool) {
+        self.trace.reports_code_pages = enabled;
+        if only_local { self.jit().flush_tlb_local() } else { self.jit().flush_tlb_all() }
+    }
+
+    pub(crate) fn jit(&mut self) -> Jit<'_> {
+        self.jit.jit()
     }
 
     /// Runs the guest on this thread. All flow has been delivered when it returns.
     pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
-        let Self { state, fpu, latches, arena, cache, vmx, probes, writers, invalidations, ram } =
-            self;
-        let traps = TrapScope::new(arena);
-        let slice = Slice::default();
-        let mut core = Core {
-            state,
-            fpu,
-            latches,
-            arena,
-            cache,
-            vmx,
-            probes,
-            writers,
-            invalidations,
-            ram,
-            bus,
-            traps,
-            slice,
-        };
+        let Self { state, fpu, latches, jit, trace, vmx, probes, invalidations } = self;
+        let (jit, slice) = (jit.jit(), Slice::default());
+        let ram = jit.ram();
+        let mut core =
+            Core { state, fpu, latches, jit, trace, vmx, probes, invalidations, ram, bus, slice };
         core.invalidations.set_running(true);
         core.give_way();
         core.start_slice();
@@ -152,16 +132,13 @@ pub struct Core<'a> {
     pub state: &'a mut VcpuState,
     pub fpu: &'a mut Fpu,
     pub latches: &'a mut Latches,
-    pub arena: &'a mut Arena,
-    pub cache: &'a mut CodeCache,
+    pub jit: Jit<'a>,
+    pub trace: &'a mut TraceState,
     pub vmx: &'a mut Vmx,
     pub probes: &'a [u64],
-    /// One for each physical page.
-    pub writers: &'a mut [Writers],
     pub invalidations: &'a InvalidationQueue,
     pub ram: &'a Ram,
     pub bus: &'a mut dyn Bus,
-    pub traps: TrapScope,
     pub slice: Slice,
 }
 
@@ -173,7 +150,7 @@ impl Core<'_> {
             return exit;
         }
         loop {
-            if self.log_is_full() {
+            if self.jit.log_is_full() {
                 self.end_slice();
             }
             let window_opened = self.slice.awaits_window && self.state.rflags.interrupt();
@@ -233,14 +210,18 @@ impl Core<'_> {
     /// Acts on what has happened to pages with code. Translations may be gone afterwards.
     #[inline]
     pub fn apply_invalidations(&mut self) {
-        if !self.invalidations.has_pending() {
-            return;
+        if self.invalidations.has_pending() {
+            self.drain_invalidations();
         }
+    }
+
+    #[cold]
+    fn drain_invalidations(&mut self) {
         for invalidation in self.invalidations.drain() {
             match invalidation {
-                Invalidation::RevokeWrites(page) => self.revoke_writes(page),
-                Invalidation::DropCode(page) => self.cache.drop_page(self.arena, page),
-                Invalidation::DropEverything => self.cache.drop_everything(self.arena),
+                Invalidation::RevokeWrites(page) => self.jit.revoke_writes(page),
+                Invalidation::DropCode(page) => self.jit.drop_page(page),
+                Invalidation::DropEverything => self.jit.drop_everything(),
             }
         }
     }

@@ -7,12 +7,16 @@ mod bus_lock;
 mod code_watch;
 mod ram;
 mod reservation;
+mod slice;
+#[cfg(test)]
+mod tests;
 mod write_tracker;
 
 pub use bus_lock::BusGuard;
 pub use code_watch::{CodeWatch, Invalidation, InvalidationQueue, line_mask};
 pub use ram::{GuestRam, Ram};
 pub use reservation::{HUGE_PAGE, Reservation};
+pub use slice::RamSlice;
 pub use write_tracker::WriteTracker;
 
 /// The host refused memory.

@@ -2,18 +2,20 @@
 
 #![allow(unsafe_code, reason = "maps guest RAM, and accesses it by its host address")]
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::{io, ptr};
 
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
-use x86::PAGE_SIZE;
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
+};
 use x86::paging::PageTables;
+use x86::{PAGE_SIZE, rest_of_page};
 
 use crate::write_tracker::WriteListeners;
-use crate::{CodeWatch, HUGE_PAGE, MapError, Reservation, WriteTracker};
+use crate::{CodeWatch, MapError, RamSlice, Reservation, WriteTracker};
 
 /// Guest RAM as devices use it. A write through a raw pointer must be followed by `mark_dirty`.
 pub type GuestRam = GuestMemoryMmap<WriteTracker>;
@@ -65,20 +67,37 @@ impl Ram {
         self.listeners.written(address, len);
     }
 
-    /// Where the physical `address` lies in the host, if it is RAM.
+    /// The `len` bytes at the physical `address`, if they are RAM. They must lie in one page.
     #[inline]
-    pub fn host_address(&self, address: u64) -> Option<*mut u8> {
-        self.memory.get_host_address(GuestAddress(address)).ok()
+    pub fn slice(&self, address: u64, len: usize) -> Option<RamSlice<'_>> {
+        assert!(len <= rest_of_page(address), "the slice crosses a page boundary");
+        // SAFETY: RAM is mapped in whole pages, for as long as `self` lives.
+        self.host_address(address).map(|host| unsafe { RamSlice::from_raw(host as u64, len) })
     }
 
     /// Reads bytes of one page. Where there is no RAM, all bits are set.
     pub fn read_page(&self, address: u64, bytes: &mut [u8]) {
-        assert!(bytes.len() as u64 <= PAGE_SIZE - address % PAGE_SIZE);
-        match self.host_address(address) {
-            // SAFETY: RAM is mapped in whole pages.
-            Some(host) => unsafe { ptr::copy(host, bytes.as_mut_ptr(), bytes.len()) },
+        match self.slice(address, bytes.len()) {
+            Some(slice) => slice.read(bytes),
             None => bytes.fill(0xFF),
         }
+    }
+
+    /// Writes bytes of one page, and says whether they are RAM.
+    pub fn write_page(&self, address: u64, bytes: &[u8]) -> bool {
+        let Some(slice) = self.slice(address, bytes.len()) else { return false };
+        slice.write(bytes);
+        self.mark_written(address, bytes.len() as u64);
+        true
+    }
+
+    #[inline]
+    fn host_address(&self, address: u64) -> Option<*mut u8> {
+        // Each step of a page walk comes here, and vm-memory's own search is slower.
+        self.memory.iter().find_map(|region| {
+            let offset = address.wrapping_sub(region.start_addr().0);
+            (offset < region.len()).then(|| region.as_ptr().wrapping_add(offset as usize))
+        })
     }
 
     #[inline]
@@ -108,8 +127,8 @@ fn map_region(
     size: usize,
     listeners: &Arc<WriteListeners>,
 ) -> io::Result<GuestRegionMmap<WriteTracker>> {
-    let mut reservation = Reservation::new(size + 2 * HUGE_PAGE)?;
-    let host = reservation.map(HUGE_PAGE - reservation.start().addr() % HUGE_PAGE, size)?;
+    let mut reservation = Reservation::new(size)?;
+    let host = reservation.map(0, size)?;
     let tracker =
         WriteTracker { listeners: listeners.clone(), base: start.0, _reservation: reservation };
     let builder = MmapRegionBuilder::new_with_bitmap(size, tracker)

@@ -31,6 +31,12 @@ pub const MAX_INSTRUCTION_LENGTH: usize = 15;
 /// The width of a guest physical address.
 pub const PHYSICAL_ADDRESS_BITS: u32 = 40;
 
+/// The number of bytes from `address` to the end of its page.
+#[inline]
+pub const fn rest_of_page(address: u64) -> usize {
+    (PAGE_SIZE - address % PAGE_SIZE) as usize
+}
+
 /// Copies bit 47 of a linear address into the bits above it.
 #[inline]
 pub const fn canonical(address: u64) -> u64 {

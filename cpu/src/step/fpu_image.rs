@@ -65,7 +65,7 @@ impl Selection {
             }
             image.ymm_high[number] = high;
         }
-        // A processor need not invalidation that a component is in its initial state.
+        // A processor need not notice that a component is in its initial state.
         image.present |= self.components;
     }
 
@@ -105,15 +105,15 @@ pub fn load_fpu(fpu: &mut Fpu, bytes: &[u8; XSAVE_SIZE]) {
 }
 
 /// An instruction's operand, and what it holds now.
-struct Transfer {
-    span: Span,
+struct Transfer<'a> {
+    span: Span<'a>,
     size: usize,
     image: Image,
     selection: Selection,
 }
 
-impl Core<'_> {
-    fn open_image(&mut self, instruction: &Instruction, write: bool) -> Fallible<Transfer> {
+impl<'a> Core<'a> {
+    fn open_image(&mut self, instruction: &Instruction, write: bool) -> Fallible<Transfer<'a>> {
         use Mnemonic::*;
         let mnemonic = instruction.mnemonic();
         let extended = matches!(mnemonic, Xsave | Xsave64 | Xrstor | Xrstor64);
@@ -172,7 +172,6 @@ impl Core<'_> {
         self.set_mxcsr(value as u32)
     }
 
-    /// The switch into translated code relies on this check: its own LDMXCSR must not fault.
     fn set_mxcsr(&mut self, value: u32) -> Fallible {
         if value & !Fpu::MXCSR_MASK != 0 {
             return Err(Exception::GP);

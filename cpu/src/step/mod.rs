@@ -22,16 +22,15 @@ use flow::{Event, Kind, Outcomes};
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, Register};
 use memory::line_mask;
 use x86::debug::Dr6;
-use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector};
+use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector, rest_of_page};
 
 pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
 pub use self::segment::{is_null, selector_fault};
 pub use self::stack::Stack;
 pub use self::system::CR4_SUPPORTED;
-use crate::allowlist::{is_no_op, native_units};
-use crate::code_cache::TableId;
 use crate::interrupt::Cause;
-use crate::mmu::rest_of_page;
+use crate::jit::TableId;
+use crate::jit::allowlist::{is_no_op, native_units};
 use crate::vcpu::{Core, Fallible};
 
 /// How an instruction ended. Targets are offsets in the code segment.
@@ -93,7 +92,7 @@ impl Core<'_> {
             && !self.vmx.is_nested()
             && self.probes.contains(&self.linear_ip())
         {
-            self.report(Event::At(self.linear_ip()));
+            self.flush_flow();
             if !self.latches.nmi_blocked
                 && !self.latches.shadow
                 && self.bus.nmi_at_probe(self.state)
@@ -187,12 +186,14 @@ impl Core<'_> {
             Outcome::Call { .. } if kind == Call => {
                 self.log(none, Conditional, self.linear_ip(), 0)
             }
-            Outcome::FarJump => self.report(Event::FarJump(self.place())),
-            Outcome::FarCallOrReturn => self.report(Event::FarCallOrReturn(self.place())),
-            Outcome::NewCr3 => self.report(Event::Cr3(self.place())),
+            Outcome::FarJump => self.end_batch(Event::FarJump(self.trace_context())),
+            Outcome::FarCallOrReturn => {
+                self.end_batch(Event::FarCallOrReturn(self.trace_context()))
+            }
+            Outcome::NewCr3 => self.end_batch(Event::Cr3(self.trace_context())),
             Outcome::PtWrite { value, wide } => {
                 let len = self.linear_ip().wrapping_sub(ip) as u8;
-                self.report(Event::PtWrite { ip, len, value, wide });
+                self.end_batch(Event::PtWrite { ip, len, value, wide });
             }
             _ => {}
         }
@@ -200,9 +201,9 @@ impl Core<'_> {
 
     /// Stepping needs no translation, so without this nothing would tell the bus that the code has changed.
     fn watch_stepped(&mut self, table: TableId, address: u64, bytes: Range<u64>) {
-        if self.cache.add_stepped_lines(table, line_mask(&bytes)) {
+        if self.jit.add_stepped_lines(table, line_mask(&bytes)) {
             self.ram.code_watch().watch(bytes, self.invalidations);
-            self.cache.note_code(address);
+            self.trace.note_code_page(address);
             self.apply_invalidations();
         }
     }
@@ -221,8 +222,8 @@ impl Core<'_> {
             let address = self.state.code_address(rip.wrapping_add(len as u64));
             let end = limit.min(len + rest_of_page(address));
             if let Some(table) = self.code_page(address)? {
-                let physical = self.cache.physical(table) + address % PAGE_SIZE;
-                if self.cache.announces {
+                let physical = self.jit.physical(table) + address % PAGE_SIZE;
+                if self.trace.reports_code_pages {
                     self.watch_stepped(table, address, physical..physical + (end - len) as u64);
                 }
                 self.ram.read_page(physical, &mut bytes[len..end]);

@@ -1,6 +1,6 @@
 //! The MSRs of the core, and the instructions that reach the FS and GS bases. The bus has the rest.
 
-use flow::{Event, TraceContext};
+use flow::TraceContext;
 use iced_x86::{Instruction, Mnemonic, Register};
 use x86::msr::*;
 use x86::{Efer, Exception, VcpuState};
@@ -55,7 +55,7 @@ impl Core<'_> {
             Some(value) => Ok(value),
             None if index == EFER => Ok(self.state.efer.into_bits()),
             None => {
-                self.report(Event::At(self.linear_ip()));
+                self.flush_flow();
                 let answer = self.bus.read_msr(index);
                 self.bus.after_msr(self.state);
                 Ok(answer?.wrapping_add(if index == TSC { self.vmx.tsc_offset() } else { 0 }))
@@ -70,8 +70,8 @@ impl Core<'_> {
             Some(_) => return Err(Exception::GP),
             None if index == EFER => self.set_efer(Efer::from_bits(value))?,
             None => {
-                self.report(Event::At(self.linear_ip()));
-                let next = TraceContext { ip: next, ..self.place() };
+                self.flush_flow();
+                let next = TraceContext { ip: next, ..self.trace_context() };
                 let answer = self.bus.write_msr_at(index, value, next);
                 self.bus.after_msr(self.state);
                 answer?;
@@ -93,7 +93,7 @@ impl Core<'_> {
             return Err(Exception::GP);
         }
         self.state.efer = new;
-        self.flush_tlbs();
+        self.jit.flush_tlb_all();
         Ok(())
     }
 

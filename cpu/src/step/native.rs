@@ -1,17 +1,24 @@
 //! Steps an allowed instruction: every check in Rust, then the computation in a stub.
 
 use iced_x86::{CpuidFeature, EncodingKind, Instruction, Mnemonic, OpAccess};
-use x86::{Exception, Vector};
+use x86::{Exception, Vector, rest_of_page};
 
 use super::operand::{address_size, mask, sign_extend};
-use crate::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
-use crate::dispatch::Operand;
 use crate::fpu::{Units, avx_enabled};
-use crate::mmu::rest_of_page;
-use crate::translate::writes;
+use crate::jit::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
+use crate::jit::{MAX_OPERAND, StubOperand, writes};
+use crate::mmu::Span;
 use crate::vcpu::{Core, Fallible};
 
 pub const NOT_AVAILABLE: Exception = Exception::new(Vector::DeviceNotAvailable, 0);
+
+/// A checked memory operand.
+struct Operand<'a> {
+    address: u64,
+    span: Span<'a>,
+    reads: bool,
+    writes: bool,
+}
 
 impl Core<'_> {
     /// Raises the #UD or #NM with which the control registers withhold `units`.
@@ -60,7 +67,7 @@ impl Core<'_> {
                 offset = offset.wrapping_add_signed(words * size as i64)
                     & mask(address_size(instruction));
             }
-            let access = self.cache.translator.access(instruction, index);
+            let access = self.jit.operand_access(instruction, index);
             let (segment, writes) = (instruction.memory_segment(), writes(access));
             let address = offset.wrapping_add(self.segment_base(segment));
             if needs_alignment(instruction) && !address.is_multiple_of(size as u64) {
@@ -79,12 +86,40 @@ impl Core<'_> {
         }
         // The stub runs in 64-bit mode, where VZEROUPPER and VZEROALL reach eight more registers.
         let unreachable = (units == Units::AVX && !self.in_64_bit_mode()).then_some(self.fpu.ymm);
-        self.run_stub(instruction, units, operand)?;
+        self.run_stub(instruction, operand).map_err(|vector| self.exception_for_trap(vector))?;
         if let Some(before) = unreachable {
             self.fpu.ymm[8..].copy_from_slice(&before[8..]);
         }
         if sets_x87_pointers(instruction) {
             (self.fpu.legacy.instruction, self.fpu.legacy.operand) = (self.state.rip, offset);
+        }
+        Ok(())
+    }
+
+    /// Runs the instruction on its operand in RAM, or on a copy if that is not contiguous RAM.
+    fn run_stub(
+        &mut self,
+        instruction: &Instruction,
+        operand: Option<Operand<'_>>,
+    ) -> Result<(), u8> {
+        let Some(Operand { address, span, reads, writes }) = operand else {
+            return self.jit.run_stub(instruction, StubOperand::None, self.state, self.fpu);
+        };
+        if let (Some(bytes), None) = (span.first.ram(), span.second) {
+            self.jit.run_stub(instruction, StubOperand::Ram(bytes), self.state, self.fpu)?;
+            if writes {
+                self.mark_written(span.first);
+            }
+            return Ok(());
+        }
+        let (mut bytes, size) = ([0; MAX_OPERAND], instruction.memory_size().size());
+        if reads {
+            self.read_span(span, &mut bytes[..size]);
+        }
+        let copy = StubOperand::Copy { address, bytes: &mut bytes };
+        self.jit.run_stub(instruction, copy, self.state, self.fpu)?;
+        if writes {
+            self.write_span(span, &bytes[..size]);
         }
         Ok(())
     }

@@ -4,9 +4,9 @@ use iced_x86::{Instruction, OpKind, Register};
 use x86::paging::Accessor;
 use x86::{CodeSize, Exception, Segment, Vector};
 
-use crate::allowlist::is_immediate;
+use crate::jit::allowlist::is_immediate;
+use crate::jit::is_high_byte;
 use crate::mmu::Span;
-use crate::translate::is_high_byte;
 use crate::vcpu::{Core, Fallible};
 
 /// The bits of a value of `size` bytes.
@@ -44,7 +44,7 @@ pub fn canonical_range(address: u64, size: usize) -> Option<u64> {
     (x86::is_canonical(address) && x86::is_canonical(last)).then_some(address)
 }
 
-impl Core<'_> {
+impl<'a> Core<'a> {
     pub fn in_64_bit_mode(&self) -> bool {
         self.state.code_size() == CodeSize::Bits64
     }
@@ -133,7 +133,7 @@ impl Core<'_> {
         offset: u64,
         size: usize,
         write: bool,
-    ) -> Fallible<Span> {
+    ) -> Fallible<Span<'a>> {
         let address = self.linear(segment, offset, size, write)?;
         self.check_alignment(address, size)?;
         self.span(address, size, write, self.accessor())
@@ -146,13 +146,13 @@ impl Core<'_> {
         operand: u32,
         size: usize,
         write: bool,
-    ) -> Fallible<Span> {
+    ) -> Fallible<Span<'a>> {
         self.checked(instruction.memory_segment(), self.offset(instruction, operand), size, write)
     }
 
     /// Reads the little-endian value of a span of `size` bytes.
     #[inline]
-    pub(super) fn load(&mut self, span: Span, size: usize) -> u64 {
+    pub(super) fn load(&mut self, span: Span<'_>, size: usize) -> u64 {
         let mut bytes = [0; 8];
         // The constant length makes the usual case a single move.
         if size == 8 {
@@ -164,7 +164,7 @@ impl Core<'_> {
     }
 
     #[inline]
-    pub(super) fn store(&mut self, span: Span, size: usize, value: u64) {
+    pub(super) fn store(&mut self, span: Span<'_>, size: usize, value: u64) {
         let bytes = value.to_le_bytes();
         if size == 8 {
             self.write_span(span, &bytes)

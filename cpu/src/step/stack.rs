@@ -39,7 +39,7 @@ pub fn item_size(instruction: &Instruction, count: usize) -> usize {
     instruction.stack_pointer_increment().unsigned_abs() as usize / count
 }
 
-impl Core<'_> {
+impl<'a> Core<'a> {
     pub fn stack(&self) -> Stack {
         Stack::new(self.state.ss, self.state[Gpr::Rsp], self.in_64_bit_mode())
     }
@@ -49,7 +49,7 @@ impl Core<'_> {
     }
 
     #[inline]
-    fn top(&mut self, stack: &Stack, size: usize, write: bool) -> Fallible<Span> {
+    fn top(&mut self, stack: &Stack, size: usize, write: bool) -> Fallible<Span<'a>> {
         let address = match stack.width {
             8 => canonical_range(stack.pointer, size),
             width => within(&stack.segment, stack.pointer & mask(width), size),

@@ -1,11 +1,11 @@
 //! String instructions. A repeated one runs for a bounded time, and is then stepped again.
 
 use iced_x86::{Instruction, OpKind, Register};
-use x86::{Gpr, Rflags};
+use x86::{Gpr, Rflags, rest_of_page};
 
 use super::Outcome;
 use super::operand::mask;
-use crate::mmu::rest_of_page;
+use crate::mmu::Fragment;
 use crate::vcpu::{Core, Fallible};
 
 /// The most elements, or whole runs of RAM, that one step handles.
@@ -132,21 +132,20 @@ impl Core<'_> {
         let elements =
             count.min((rest_of_page(target).min(rest_of_page(source)) >> size.ilog2()) as u64);
         let (len, accessor) = (elements as usize * size, self.accessor());
-        let done = match second {
-            End::Memory { .. } if len > 0 => {
-                let from = self.span(source, len, false, accessor)?.first;
-                let to = self.span(target, len, true, accessor)?.first;
-                self.copy_run(from, to)
-            }
-            End::Accumulator(_) if len > 0 => {
-                let run = self.span(target, len, true, accessor)?.first;
-                self.fill_run(run, &self.state[Gpr::Rax].to_le_bytes()[..size])
-            }
-            _ => false,
-        };
-        if !done {
+        if len == 0 || second == End::Port {
             return Ok(0);
         }
+        let from = match second {
+            End::Memory { .. } => Some(self.span(source, len, false, accessor)?.first),
+            _ => None,
+        };
+        let to = self.span(target, len, true, accessor)?.first;
+        match (to.ram(), from.map(Fragment::ram)) {
+            (Some(to), Some(Some(from))) => to.rep_movs(from, size),
+            (Some(to), None) => to.rep_stos(self.state[Gpr::Rax], size),
+            _ => return Ok(0),
+        }
+        self.mark_written(to);
         self.move_pointers(operation, len as i64);
         Ok(elements)
     }

@@ -1,6 +1,5 @@
 //! Control and debug registers, ports, and the instructions that ask about the machine.
 
-use flow::Event;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use x86::debug::{Dr6, Dr7};
 use x86::{Cr0, Cr4, Exception, PHYSICAL_ADDRESS_BITS};
@@ -111,7 +110,7 @@ impl Core<'_> {
             Register::CR3 => {
                 refuse_if(value >> PHYSICAL_ADDRESS_BITS != 0)?;
                 self.state.cr3 = value;
-                self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_local());
+                self.jit.flush_tlb_local();
             }
             Register::CR4 => self.set_cr4(Cr4::from_bits(value))?,
             Register::CR8 => {
@@ -143,7 +142,7 @@ impl Core<'_> {
         }
         self.state.cr0 = new;
         if (new.paging(), new.write_protect()) != (old.paging(), old.write_protect()) {
-            self.flush_tlbs();
+            self.jit.flush_tlb_all();
         }
         Ok(())
     }
@@ -156,7 +155,7 @@ impl Core<'_> {
         refuse_if(self.state.efer.long_mode_active() && !new.pae())?;
         let paging = |cr4: Cr4| (cr4.pse(), cr4.pae(), cr4.global_pages(), cr4.smep(), cr4.smap());
         if paging(std::mem::replace(&mut self.state.cr4, new)) != paging(new) {
-            self.flush_tlbs();
+            self.jit.flush_tlb_all();
         }
         Ok(())
     }
@@ -189,7 +188,7 @@ impl Core<'_> {
             Invlpg => {
                 let offset = self.offset(instruction, 0);
                 if let Ok(address) = self.linear(instruction.memory_segment(), offset, 1, false) {
-                    self.arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_page(address));
+                    self.jit.flush_tlb_page(address);
                 }
             }
             Xsetbv => {
@@ -225,7 +224,7 @@ impl Core<'_> {
             Mnemonic::Xgetbv => refuse_if(selector != 0).map(|()| self.state.xcr0)?,
             Mnemonic::Rdpmc => {
                 refuse_if(user && !self.state.cr4.user_counters())?;
-                self.report(Event::At(self.linear_ip()));
+                self.flush_flow();
                 self.bus.read_pmc(selector)?
             }
             mnemonic => {
@@ -234,7 +233,7 @@ impl Core<'_> {
                     self.set_register(Register::ECX, self.state.msrs.tsc_aux);
                 }
                 // This keeps the trace in order with whatever the guest stamps with the time.
-                self.report(Event::At(self.linear_ip()));
+                self.flush_flow();
                 self.bus.tsc().wrapping_add(self.vmx.tsc_offset())
             }
         };

@@ -5,7 +5,7 @@ use iced_x86::{Code, Decoder, DecoderOptions, InstructionInfoFactory, Register};
 use x86::{Gpr, PAGE_SIZE, Segment};
 
 use super::machine::*;
-use crate::allowlist::{memory_operand, native_units};
+use crate::jit::allowlist::{memory_operand, native_units};
 
 #[test]
 fn random_bytes_run_in_every_mode_without_harm() {

@@ -6,7 +6,7 @@ mod hostile;
 mod interrupts;
 mod judged;
 mod locked;
-mod machine;
+pub mod machine;
 mod modes;
 mod modified_code;
 mod paging;

@@ -5,8 +5,7 @@ use x86::{Gpr, PAGE_SIZE};
 
 use super::machine::*;
 use super::{repeat, run_two};
-use crate::host::CODE_CAPACITY;
-use crate::host::frame::BLOCK_TABLES;
+use crate::jit::{BLOCK_TABLES, CODE_CAPACITY};
 
 const FUNCTION: u64 = KERNEL_CODE + 0x1000;
 
@@ -173,7 +172,7 @@ fn code_that_is_rewritten_again_and_again_does_not_fill_the_cache() {
     });
     machine.run_to_halt();
     assert_eq!(machine.register(Gpr::Rbx), 60 * u64::from(ROUNDS));
-    assert!(machine.cpu.cache.bytes_in_use() <= CODE_CAPACITY / 16);
+    assert!(machine.cpu.jit().code_bytes_in_use() <= CODE_CAPACITY / 16);
 }
 
 #[test]

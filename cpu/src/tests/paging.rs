@@ -222,7 +222,7 @@ fn repeated_moves_and_stores_keep_to_their_pages() {
     const PAGES: u64 = 4;
     let mut rng = super::seeded();
     let mut machines = [0, 0, 1].map(|cpl| (cpl, Machine::new()));
-    machines[1].1.cpu.cache.translator.switch_guards();
+    machines[1].1.cpu.jit().switch_guards();
     for (_, machine) in &mut machines {
         (0..PAGES).for_each(|page| {
             _ = machine.map(

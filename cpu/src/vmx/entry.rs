@@ -205,7 +205,7 @@ impl Core<'_> {
         vmcs.is_launched = true;
         (self.vmx.nested, self.vmx.injection) = (Some(controls), injection);
         self.slice.poll_due = true;
-        self.flush_tlbs();
+        self.jit.flush_tlb_all();
         self.announce_nesting();
         Ok(())
     }

@@ -96,7 +96,7 @@ impl Core<'_> {
         self.load_host_state();
         self.latches.nmi_blocked = exit.event.0.kind() == EventInfo::NMI;
         self.announce_nesting();
-        self.report(Event::Interrupt { from, to: self.place() });
+        self.end_batch(Event::Interrupt { from, to: self.trace_context() });
         // A VMX abort.
         self.store_msrs().and_then(|()| self.load_msrs(EXIT_LOAD)).map_err(|_| Exit::Shutdown)
     }
@@ -195,6 +195,6 @@ impl Core<'_> {
         (self.latches.halted, self.latches.shadow, self.latches.debug_hits) = Default::default();
         (self.vmx.nested, self.vmx.is_injecting) = (None, false);
         self.slice.poll_due = true;
-        self.flush_tlbs();
+        self.jit.flush_tlb_all();
     }
 }

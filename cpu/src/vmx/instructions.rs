@@ -1,6 +1,5 @@
 //! The VMX instructions outside a nested guest (SDM vol. 3, "VMX Instruction Reference").
 
-use flow::Event;
 use iced_x86::{Instruction, Mnemonic};
 use x86::paging::PageTables;
 use x86::{Exception, PAGE_SIZE, PHYSICAL_ADDRESS_BITS, Rflags};
@@ -126,9 +125,9 @@ impl Core<'_> {
         }
         (vmx.region, vmx.current) = (region, current);
         // The bus may end a trace for this.
-        self.report(Event::At(self.linear_ip()));
+        self.flush_flow();
         self.announce_nesting();
-        self.report(Event::At(self.linear_ip()));
+        self.flush_flow();
     }
 
     /// No mapping of a nested guest's outlives an exit, so there is only the operand to check.

@@ -1,6 +1,5 @@
 //! The MSRs that entries and exits store and load.
 
-use vm_memory::{Bytes, GuestAddress};
 use x86::PHYSICAL_ADDRESS_BITS;
 use x86::paging::PageTables;
 
@@ -57,7 +56,7 @@ impl Core<'_> {
     pub(super) fn store_msrs(&mut self) -> Result<(), u64> {
         self.each_msr(EXIT_STORE, |core, index, place| {
             let value = core.msr(index).ok()?;
-            core.ram.memory().write_obj(value, GuestAddress(place)).ok()
+            core.ram.write_page(place, &value.to_le_bytes()).then_some(())
         })
     }
 }

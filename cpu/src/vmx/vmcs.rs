@@ -4,7 +4,6 @@ use std::ops::{Index, IndexMut, RangeInclusive};
 
 use bitfield_struct::bitfield;
 use memory::Ram;
-use vm_memory::{Bytes, GuestAddress};
 use x86::{Segment, VcpuState};
 
 #[bitfield(u16)]
@@ -192,7 +191,7 @@ impl Vmcs {
     /// The guest may have written anything there.
     pub fn load(&mut self, ram: &Ram, region: u64) {
         let mut words = [[0; 8]; 1 + SLOTS];
-        _ = ram.memory().read_slice(words.as_flattened_mut(), GuestAddress(region + CONTENTS));
+        ram.read_page(region + CONTENTS, words.as_flattened_mut());
         self.is_launched = words[0] != [0; 8];
         for (index, (slot, word)) in self.slots.iter_mut().zip(&words[1..]).enumerate() {
             *slot = u64::from_le_bytes(*word) & Field::new().with_width(index / INDICES / 4).mask();
@@ -202,12 +201,12 @@ impl Vmcs {
     pub fn store(&self, ram: &Ram, region: u64) {
         let words = [self.is_launched.into()].into_iter().chain(self.slots);
         let bytes: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
-        _ = ram.memory().write_slice(&bytes, GuestAddress(region + CONTENTS));
+        ram.write_page(region + CONTENTS, &bytes);
     }
 
     /// Marks one that is not current as not launched.
     pub fn clear(ram: &Ram, region: u64) {
-        _ = ram.memory().write_obj(0u64, GuestAddress(region + CONTENTS));
+        ram.write_page(region + CONTENTS, &[0; 8]);
     }
 
     pub fn segment(&self, n: usize) -> Segment {

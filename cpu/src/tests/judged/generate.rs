@@ -9,10 +9,10 @@ use iced_x86::{
 use x86::{Gpr, PAGE_SIZE, Rflags};
 
 use super::case::*;
-use crate::allowlist::{bit_offset, memory_operand};
 use crate::fpu::Fpu;
+use crate::jit::allowlist::{bit_offset, memory_operand};
+use crate::jit::writes;
 use crate::tests::machine::assemble;
-use crate::translate::writes;
 
 /// Mostly well inside the writable pages, but often at the edge of a page.
 fn pointer(rng: &mut Rng) -> u64 {

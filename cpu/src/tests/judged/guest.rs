@@ -42,7 +42,7 @@ impl Guest {
         let mut state = case.start.clone();
         if path == Path::Cold {
             machine.cpu.set_state(kernel_state());
-            machine.cpu.cache.translator.switch_guards();
+            machine.cpu.jit().switch_guards();
             for (page, frame) in case.code_pages().chunks(PAGE_SIZE as usize).zip(CODE_FRAMES) {
                 machine.write(frame, page);
             }

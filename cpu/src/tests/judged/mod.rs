@@ -19,7 +19,7 @@ use self::guest::{Guest, Path};
 use self::host::Host;
 use self::pool::Pool;
 use super::seeded;
-use crate::allowlist::{bit_offset, native_units};
+use crate::jit::allowlist::{bit_offset, native_units};
 
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| pool::sample(&mut seeded(), 64, 24));
 

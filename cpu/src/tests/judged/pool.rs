@@ -7,7 +7,7 @@ use iced_x86::{
     Code, CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
 };
 
-use crate::allowlist::native_units;
+use crate::jit::allowlist::native_units;
 
 /// The encodings of each instruction form.
 pub type Pool = BTreeMap<Code, Vec<Vec<u8>>>;

@@ -5,14 +5,14 @@ use std::mem::offset_of;
 use super::frame::{Frame, RSP_BIAS};
 use crate::fpu::{Fpu, Units};
 
-/// Loads the guest's registers into their [homes](super::frame::HOMES), jumps to `code`, stores
-/// them again when that jumps to the frame's `exit`, and returns its ECX.
+/// Loads the `initial` registers into their [homes](super::frame::HOMES), jumps to `code`, stores
+/// them in `gpr` when that jumps to the frame's `exit`, and returns its ECX.
 ///
 /// The vector and x87 registers move only if `units` names them.
 ///
 /// # Safety
 ///
-/// The three pointers are valid and not otherwise in use, and `code` is one that
+/// The pointers are valid and not otherwise in use, and `code` is one that
 /// [`Arena::enter`](super::Arena::enter) may run.
 #[unsafe(naked)]
 pub unsafe extern "sysv64" fn switch(
@@ -21,6 +21,7 @@ pub unsafe extern "sysv64" fn switch(
     fpu: *mut Fpu,
     code: u64,
     units: u64,
+    initial: *const [u64; 16],
 ) -> u32 {
     std::arch::naked_asm!(
         ".irp r, rbx, rbp, r12, r13, r14, r15",
@@ -30,6 +31,7 @@ pub unsafe extern "sysv64" fn switch(
         "mov [rdi + {host_rsp}], rsp",
         "mov rsp, rdi",
         "mov [rsp + {host_gpr}], rsi",
+        "mov rsi, r9",
         "mov [rsp + {host_fpu}], rdx",
         "mov [rsp + {units}], r8",
         "lea rax, [rip + 4f]",

@@ -10,11 +10,13 @@ use std::collections::HashMap;
 use iced_x86::Instruction;
 use x86::PAGE_SIZE;
 
-use crate::host::frame::{BLOCK_TABLES, BlockTable};
-use crate::host::{Arena, CODE_CAPACITY};
-use crate::tlb::Privilege;
-use crate::translate::site::{Site, Sites};
-use crate::translate::{Setting, Translator, Variant, stub_key};
+use super::allowlist::{memory_operand, native_units};
+use super::arena::{Arena, CODE_CAPACITY};
+use super::frame::BLOCK_TABLES;
+use super::tlb::Privilege;
+use super::translate::site::{Site, Sites};
+use super::translate::{BlockOptions, Translator, Variant, jump, stub_key};
+use crate::fpu::Units;
 
 /// More than the code of any block.
 const BLOCK_RESERVE: u32 = 32 << 10;
@@ -33,7 +35,39 @@ const CODE_ALIGNMENT: u32 = 16;
 
 /// The index of a [`BlockTable`] in the frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TableId(pub usize);
+pub struct TableId(u16);
+
+impl TableId {
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// The blocks that start in one physical page, for one privilege.
+#[repr(C)]
+pub struct BlockTable {
+    /// The code offset of the block at each byte. The code at offset 0 asks for a translation.
+    blocks: [u32; PAGE_SIZE as usize],
+    /// Changes whenever the blocks are dropped.
+    pub generation: u32,
+}
+
+impl BlockTable {
+    /// The code offset of the block at `offset` in the page, if there is one.
+    #[inline]
+    pub fn entry(&self, offset: u16) -> Option<u32> {
+        Some(self.blocks[usize::from(offset)]).filter(|&entry| entry != 0)
+    }
+}
+
+/// Code that runs one instruction, on the memory operand that R15 points to.
+#[derive(Clone, Copy)]
+pub struct Stub {
+    pub entry: u32,
+    pub units: Units,
+    pub operand_size: u16,
+}
 
 struct Page {
     physical: u64,
@@ -44,8 +78,8 @@ struct Page {
     entries: Vec<u16>,
     /// The offsets of the instructions that must be stepped.
     stepped: Vec<u16>,
-    /// A bit for each line from which an instruction has been announced and stepped.
-    announced_lines: u64,
+    /// A bit for each line from which an instruction has been stepped.
+    stepped_lines: u64,
 }
 
 pub struct CodeCache {
@@ -54,18 +88,18 @@ pub struct CodeCache {
     segments: Vec<Sites>,
     /// User code is entered with the vector registers loaded, and so never asks for them.
     pub preloads_user_vectors: bool,
-    /// While this is above 0, blocks log the target of every taken branch.
-    pub targets_patience: u32,
-    /// Whether the bus wants to hear of code, and the linear pages that it has yet to hear of.
-    pub announces: bool,
-    pub unannounced: Vec<u64>,
+    /// Blocks log the target of every taken branch.
+    pub logs_targets: bool,
+    /// The options of the block that the translator has decoded, and not generated yet.
+    decoded: Option<BlockOptions>,
+    evictions: u64,
     /// One for each table in use.
     pages: Vec<Page>,
     /// The evicted ones among them.
     free_tables: Vec<usize>,
     /// By physical page and privilege: one more than the index of the table, or 0.
     tables: Vec<[u16; 2]>,
-    stubs: HashMap<Instruction, u32>,
+    stubs: HashMap<Instruction, Stub>,
     code_end: u32,
     generation: u32,
     victims: fastrand::Rng,
@@ -77,9 +111,9 @@ impl CodeCache {
             translator: Translator::new(),
             segments: Vec::new(),
             preloads_user_vectors: true,
-            targets_patience: 0,
-            announces: false,
-            unannounced: Vec::new(),
+            logs_targets: false,
+            decoded: None,
+            evictions: 0,
             pages: Vec::new(),
             free_tables: Vec::new(),
             tables: vec![[0; 2]; physical_pages],
@@ -96,28 +130,28 @@ impl CodeCache {
     pub fn table(&mut self, arena: &mut Arena, physical: u64, privilege: Privilege) -> TableId {
         let number = (physical / PAGE_SIZE) as usize;
         if let Some(index) = self.tables[number][privilege as usize].checked_sub(1) {
-            return TableId(index.into());
+            return TableId(index);
         }
         if self.pages.len() == BLOCK_TABLES && self.free_tables.is_empty() {
             self.evict_tables(arena);
         }
-        let (segments, entries, stepped, announced_lines) = Default::default();
-        let page = Page { physical, privilege, segments, entries, stepped, announced_lines };
+        let (segments, entries, stepped, stepped_lines) = Default::default();
+        let page = Page { physical, privilege, segments, entries, stepped, stepped_lines };
         let index = self.free_tables.pop().unwrap_or(self.pages.len());
         match self.pages.get_mut(index) {
             Some(evicted) => *evicted = page,
             None => self.pages.push(page),
         }
         self.tables[number][privilege as usize] = index as u16 + 1;
-        self.drop_table(arena, TableId(index));
-        TableId(index)
+        self.drop_table(arena, TableId(index as u16));
+        TableId(index as u16)
     }
 
     #[cold]
     fn evict_tables(&mut self, arena: &mut Arena) {
         let first = self.victims.usize(..PARTS) * (BLOCK_TABLES / PARTS);
         for index in first..first + BLOCK_TABLES / PARTS {
-            self.drop_table(arena, TableId(index));
+            self.drop_table(arena, TableId(index as u16));
             let Page { physical, privilege, .. } = self.pages[index];
             self.tables[(physical / PAGE_SIZE) as usize][privilege as usize] = 0;
             self.free_tables.push(index);
@@ -139,45 +173,46 @@ impl CodeCache {
     /// The table that a TLB found at a host address.
     #[inline]
     pub fn table_at(arena: &Arena, address: u64) -> TableId {
-        TableId((address - arena.tables.as_ptr() as u64) as usize / size_of::<BlockTable>())
+        TableId(((address - arena.tables.as_ptr() as u64) / size_of::<BlockTable>() as u64) as u16)
     }
 
     pub fn physical(&self, table: TableId) -> u64 {
-        self.pages[table.0].physical
+        self.pages[table.index()].physical
     }
 
-    pub fn note_code(&mut self, address: u64) {
-        let page = address & !(PAGE_SIZE - 1);
-        if self.announces && !self.unannounced.contains(&page) {
-            self.unannounced.push(page);
-        }
+    pub fn privilege(&self, table: TableId) -> Privilege {
+        self.pages[table.index()].privilege
     }
 
-    /// Says whether the bus has yet to hear that code in any of these `lines` of a page is stepped.
+    /// Changes whenever code that has been generated may be overwritten.
+    #[inline]
+    pub fn evictions(&self) -> u64 {
+        self.evictions
+    }
+
     pub fn add_stepped_lines(&mut self, table: TableId, lines: u64) -> bool {
-        let known = &mut self.pages[table.0].announced_lines;
+        let known = &mut self.pages[table.index()].stepped_lines;
         std::mem::replace(known, *known | lines) & lines != lines
     }
 
-    pub fn logs_targets(&self) -> bool {
-        self.targets_patience != 0
-    }
-
-    /// Has the instruction at `offset` in a page stepped, for as long as the page has its table.
     pub fn step_at(&mut self, arena: &mut Arena, table: TableId, offset: u16) {
-        let stepped = &mut self.pages[table.0].stepped;
+        let stepped = &mut self.pages[table.index()].stepped;
         if let Err(index) = stepped.binary_search(&offset) {
             stepped.insert(index, offset);
             self.drop_table(arena, table);
         }
     }
 
-    /// Decodes a block of the page from the start of `bytes`, as [`Translator::decode`] does.
-    pub fn decode(&mut self, table: TableId, bytes: &[u8], setting: &Setting) -> usize {
-        self.translator.decode(bytes, setting, &self.pages[table.0].stepped)
+    /// Decodes a block from the start of `bytes`, as [`Translator::decode`] does.
+    pub fn decode(&mut self, bytes: &[u8], options: BlockOptions) -> usize {
+        self.decoded = None;
+        let used =
+            self.translator.decode(bytes, &options, &self.pages[options.table.index()].stepped);
+        self.decoded = (used > 0).then_some(options);
+        used
     }
 
-    /// Makes space for another block, and says whether all others still stand.
+    /// Makes space for another block, and says whether that evicted nothing.
     pub fn reserve(&mut self, arena: &mut Arena) -> bool {
         if self.code_end % SEGMENT_SIZE + BLOCK_RESERVE <= SEGMENT_SIZE {
             return true;
@@ -188,10 +223,11 @@ impl CodeCache {
         if let Some(segment) = victim {
             for index in 0..self.pages.len() {
                 if self.pages[index].segments >> segment & 1 != 0 {
-                    self.drop_table(arena, TableId(index));
+                    self.drop_table(arena, TableId(index as u16));
                 }
             }
             self.stubs.clear();
+            self.evictions += 1;
         }
         self.open_segment(arena, victim.unwrap_or(self.segments.len()));
         victim.is_none()
@@ -223,51 +259,66 @@ impl CodeCache {
         }
     }
 
-    /// Generates the block that the translator decoded last, and returns its entry.
-    pub fn install(&mut self, arena: &mut Arena, table: TableId, setting: &Setting) -> u32 {
-        let (blocks, segment) = (&arena.tables[table.0], self.code_end / SEGMENT_SIZE);
+    /// Generates the block that was decoded last, and returns its options and its entry.
+    pub fn install(&mut self, arena: &mut Arena) -> (BlockOptions, u32) {
+        let options = self.decoded.take().expect("a block has been decoded");
+        let (table, offset) = (options.table, options.start.offset);
+        let (blocks, segment) = (&arena.tables[table.index()], self.code_end / SEGMENT_SIZE);
         let sites = &mut self.segments[segment as usize];
-        let entry = self.translator.block(self.code_end, setting, blocks, sites);
-        self.pages[table.0].segments |= 1 << segment;
+        let entry = self.translator.block(self.code_end, &options, blocks, sites);
+        self.pages[table.index()].segments |= 1 << segment;
         self.commit(arena);
-        if setting.variant != Variant::Careful {
-            arena.tables[table.0].blocks[usize::from(setting.start.offset)] = entry;
-            self.pages[table.0].entries.push(setting.start.offset);
+        if options.variant != Variant::Unshared {
+            self.pages[table.index()].entries.push(offset);
+            arena.tables[table.index()].blocks[usize::from(offset)] = entry;
         }
-        entry
+        (options, entry)
     }
 
-    /// The entry of the stub that runs `instruction`. Making one may drop any blocks.
-    pub fn stub(&mut self, arena: &mut Arena, instruction: &Instruction) -> u32 {
+    /// Replaces the exit at `site` with a jump to the code offset `target`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing must have been evicted since the site's block ran. `target` must be in a block of the
+    /// same table, so that both are dropped together, and expect only what holds at the exit.
+    pub unsafe fn redirect(&mut self, arena: &mut Arena, site: &Site, target: u32) {
+        // SAFETY: the caller's promise. An exit is longer than a jump.
+        unsafe { arena.write_code(site.exit, &jump(site.exit, target)) };
+    }
+
+    /// The stub that runs `instruction`, which must be on the allowlist. Making one may drop any blocks.
+    pub fn stub(&mut self, arena: &mut Arena, instruction: &Instruction) -> Stub {
         let key = stub_key(instruction);
-        if let Some(&entry) = self.stubs.get(&key) {
-            return entry;
+        if let Some(&stub) = self.stubs.get(&key) {
+            return stub;
         }
+        let units = native_units(&key).expect("the instruction is not on the allowlist");
+        let operand_size = memory_operand(&key).map_or(0, |_| key.memory_size().size() as u16);
         if self.stubs.len() == MAX_STUBS {
             self.drop_everything(arena);
         }
         self.reserve(arena);
-        let entry = self.code_end;
-        self.translator.stub(entry, &key);
+        let stub = Stub { entry: self.code_end, units, operand_size };
+        self.translator.stub(stub.entry, &key);
         self.commit(arena);
-        self.stubs.insert(key, entry);
-        entry
+        self.stubs.insert(key, stub);
+        stub
     }
 
     pub fn drop_page(&mut self, arena: &mut Arena, physical: u64) {
         for table in self.tables[(physical / PAGE_SIZE) as usize] {
             if let Some(index) = table.checked_sub(1) {
-                self.drop_table(arena, TableId(index.into()));
+                self.drop_table(arena, TableId(index));
             }
         }
     }
 
     pub fn drop_table(&mut self, arena: &mut Arena, id: TableId) {
-        let table = &mut arena.tables[id.0];
-        for entry in self.pages[id.0].entries.drain(..) {
+        let table = &mut arena.tables[id.index()];
+        for entry in self.pages[id.index()].entries.drain(..) {
             table.blocks[usize::from(entry)] = 0;
         }
-        (self.pages[id.0].segments, self.pages[id.0].announced_lines) = (0, 0);
+        (self.pages[id.index()].segments, self.pages[id.index()].stepped_lines) = (0, 0);
         self.generation = self.generation.wrapping_add(1);
         table.generation = self.generation;
     }
@@ -275,7 +326,7 @@ impl CodeCache {
     /// Flushes the TLBs too, which point at the tables.
     pub fn drop_everything(&mut self, arena: &mut Arena) {
         for index in 0..self.pages.len() {
-            self.drop_table(arena, TableId(index));
+            self.drop_table(arena, TableId(index as u16));
             self.tables[(self.pages[index].physical / PAGE_SIZE) as usize] = [0; 2];
         }
         arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
@@ -283,12 +334,18 @@ impl CodeCache {
         self.stubs.clear();
         self.free_tables.clear();
         self.segments.clear();
+        self.decoded = None;
+        self.evictions += 1;
         self.open_segment(arena, 0);
     }
 
+    /// Appends the code that the translator has just generated for `code_end`.
     fn commit(&mut self, arena: &mut Arena) {
         let code = self.translator.code();
-        arena.write_code(self.code_end, code);
-        self.code_end = (self.code_end + code.len() as u32).next_multiple_of(CODE_ALIGNMENT);
+        let end = (self.code_end + code.len() as u32).next_multiple_of(CODE_ALIGNMENT);
+        assert_eq!(end / SEGMENT_SIZE, self.code_end / SEGMENT_SIZE, "no space was reserved");
+        // SAFETY: this is the translator's code, and nothing leads into the rest of the open segment.
+        unsafe { arena.write_code(self.code_end, code) };
+        self.code_end = end;
     }
 }

@@ -27,10 +27,10 @@ pub use self::native::is_high_byte;
 use self::native::{emit_native, set_memory_operand};
 use self::sharing::Planner;
 use self::site::{Position, STUB_SITE, Sites, UNTRANSLATED_SITE};
-use crate::allowlist::memory_operand;
 use crate::fpu::Units;
-use crate::host::frame::BlockTable;
-use crate::tlb::Privilege;
+use crate::jit::allowlist::memory_operand;
+use crate::jit::code_cache::{BlockTable, TableId};
+use crate::jit::tlb::Privilege;
 
 /// How a block is entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,12 +40,13 @@ pub enum Variant {
     /// Through its page's table, and its one instruction ends in the page with this generation.
     Straddling { next_generation: u32 },
     /// From the middle of a block whose shared check failed. It checks each access by itself.
-    Careful,
+    Unshared,
 }
 
-/// What a block may take for granted.
+/// Where a block starts, and what it may assume.
 #[derive(Clone, Copy)]
-pub struct Setting {
+pub struct BlockOptions {
+    pub table: TableId,
     pub start: Position,
     pub variant: Variant,
     pub privilege: Privilege,
@@ -72,7 +73,6 @@ impl Translator {
         }
     }
 
-    /// Goes over to the other kind of guard, so that one host can test both.
     #[cfg(test)]
     pub fn switch_guards(&mut self) {
         self.asm.guards_with_loop ^= true;
@@ -84,16 +84,16 @@ impl Translator {
 
     /// Decodes a block from the start of `bytes`, and returns how many of them it depends on:
     /// none, if they do not hold a whole instruction. Those at the `stepped` offsets are left to Rust.
-    pub fn decode(&mut self, bytes: &[u8], setting: &Setting, stepped: &[u16]) -> usize {
-        self.block.decode(&mut self.factory, bytes, setting, stepped);
-        self.block.end - usize::from(setting.start.offset)
+    pub fn decode(&mut self, bytes: &[u8], options: &BlockOptions, stepped: &[u16]) -> usize {
+        self.block.decode(&mut self.factory, bytes, options, stepped);
+        self.block.end - usize::from(options.start.offset)
     }
 
     /// Generates the block that was decoded last, and returns the code offset of its entry.
     pub fn block(
         &mut self,
         origin: u32,
-        setting: &Setting,
+        options: &BlockOptions,
         table: &BlockTable,
         sites: &mut Sites,
     ) -> u32 {
@@ -103,22 +103,23 @@ impl Translator {
             asm: &mut self.asm,
             sites,
             table,
-            privilege: setting.privilege,
-            logs_targets: setting.logs_targets,
+            table_id: options.table,
+            privilege: options.privilege,
+            logs_targets: options.logs_targets,
             own_entry: None,
-            position: setting.start,
-            units: setting.loaded_units,
+            position: options.start,
+            units: options.loaded_units,
             addend_in_r15: None,
             side_exits: Vec::new(),
         };
-        let entry = if setting.variant == Variant::Careful {
+        let entry = if options.variant == Variant::Unshared {
             self.planner.share_nothing(instructions);
             origin
         } else {
             self.planner.share(instructions);
             emitter.entry()
         };
-        if let Variant::Straddling { next_generation } = setting.variant {
+        if let Variant::Straddling { next_generation } = options.variant {
             emitter.check_next_page(next_generation);
         }
         let mut next = None;

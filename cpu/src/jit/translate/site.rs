@@ -1,9 +1,10 @@
-//! The places where translated code leaves, and what it wants there.
+//! The places where translated code leaves, and why.
 
 use flow::Outcomes;
 use iced_x86::Instruction;
 
 use crate::fpu::Units;
+use crate::jit::TableId;
 
 /// The site of the code at offset 0, which every empty entry of a block table leads to. R14 holds
 /// the address to go on from.
@@ -28,14 +29,23 @@ impl Position {
     }
 }
 
+/// One exit of a block.
 #[derive(Clone, Copy, Debug)]
 pub struct Site {
+    pub table: TableId,
     pub position: Position,
     /// The code offset of the exit, which a jump may replace.
     pub exit: u32,
     /// For a guard's exit, the code offset after the guard.
     pub resume: u32,
-    pub request: Request,
+    pub reason: ExitReason,
+}
+
+impl Site {
+    pub fn is_shared_check(&self, table: TableId) -> bool {
+        self.table == table
+            && matches!(self.reason, ExitReason::TlbMiss { check, .. } if check.shared)
+    }
 }
 
 /// The TLB check of one access, or of the bytes that a group of them covers.
@@ -49,16 +59,16 @@ pub struct Check {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Request {
+pub enum ExitReason {
     /// The log is full.
-    EndSlice,
+    LogFull,
     /// Go on at the position, and replace this exit with a jump there.
     Link,
-    /// The TLB has no entry for the address in the guest register `holder`, or else in R14. Resume
+    /// The TLB has no entry for the address in the guest register `gpr`, or else in R14. Resume
     /// with its addend in R15.
-    Data { check: Check, holder: Option<u8> },
+    TlbMiss { check: Check, gpr: Option<u8> },
     /// Resume with these units loaded.
-    Load(Units),
+    LoadFpu(Units),
     /// The instruction runs on into a page that is not the one it was translated from.
     NextPage { generation: u32 },
     /// Step the instruction, which has this index if it need not be decoded again.
@@ -77,6 +87,12 @@ pub struct Sites {
 }
 
 impl Sites {
+    /// The position of the guest instruction that runs natively at this code offset.
+    pub fn position_of(&self, offset: u32) -> Position {
+        let index = self.natives.binary_search_by_key(&offset, |native| native.0);
+        self.natives[index.expect("only the guest's own instructions trap")].1
+    }
+
     pub fn next_exit(&self) -> u32 {
         self.base + self.exits.len() as u32
     }

@@ -7,7 +7,7 @@ use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOpera
 use x86::MAX_INSTRUCTION_LENGTH;
 
 use super::glue;
-use crate::host::frame::{Frame, Home, RSP_BIAS};
+use crate::jit::frame::{Frame, Home, RSP_BIAS};
 
 const JMP_REL8: u8 = 0xEB;
 const JMP_REL32: u8 = 0xE9;

@@ -7,8 +7,8 @@ use x86::Gpr;
 use super::address::home_of;
 use super::assembler::{Assembler, at, field, resized};
 use super::decode::writes;
-use crate::allowlist::bit_offset;
-use crate::host::frame::{HOMES, Home};
+use crate::jit::allowlist::bit_offset;
+use crate::jit::frame::{HOMES, Home};
 
 /// A guest register, or its second byte, that spends the instruction in a scratch register.
 #[derive(Clone, Copy)]

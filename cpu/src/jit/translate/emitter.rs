@@ -12,11 +12,12 @@ use super::branches::SideExit;
 use super::decode::{Class, Decoded};
 use super::native::emit_native;
 use super::sharing::Sharing;
-use super::site::{Check, Position, Request, Site, Sites};
-use crate::allowlist::{bit_offset, sets_x87_pointers};
+use super::site::{Check, ExitReason, Position, Site, Sites};
 use crate::fpu::Units;
-use crate::host::frame::{BlockTable, Frame, HOMES, Home};
-use crate::tlb::{Privilege, Tlb};
+use crate::jit::allowlist::{bit_offset, sets_x87_pointers};
+use crate::jit::code_cache::{BlockTable, TableId};
+use crate::jit::frame::{Frame, HOMES, Home};
+use crate::jit::tlb::{Privilege, Tlb};
 
 /// The home of the guest's RSP.
 pub const STACK: Register = pinned(Gpr::Rsp);
@@ -35,6 +36,7 @@ pub struct Emitter<'a> {
     pub asm: &'a mut Assembler,
     pub sites: &'a mut Sites,
     pub table: &'a BlockTable,
+    pub table_id: TableId,
     pub privilege: Privilege,
     pub logs_targets: bool,
     /// This block's offset in its page, and its code offset, until the table has them.
@@ -73,7 +75,7 @@ impl Emitter<'_> {
             Class::SetFlag { field: part, value } => {
                 if instruction.code() == Code::Sti {
                     self.asm.load(ECX, field(offset_of!(Frame, interrupt_window)));
-                    self.exit_unless(0, Request::Step(None));
+                    self.exit_unless(0, ExitReason::Step(None));
                 }
                 self.asm.emit(Instruction::with2(Code::Mov_rm32_imm32, field(part), value));
             }
@@ -87,30 +89,42 @@ impl Emitter<'_> {
         Some(next)
     }
 
-    pub fn exit(&mut self, request: Request) {
+    pub fn exit(&mut self, reason: ExitReason) {
         let exit = self.asm.exit(self.sites.next_exit());
-        self.sites.exits.push(Site { position: self.position, exit, resume: 0, request });
+        self.sites.exits.push(Site {
+            table: self.table_id,
+            position: self.position,
+            exit,
+            resume: 0,
+            reason,
+        });
     }
 
     /// The site learns where its exit lies when the block is finished.
-    pub fn guard(&mut self, request: Request) {
+    pub fn guard(&mut self, reason: ExitReason) {
         self.asm.guard(self.sites.next_exit());
         let resume = self.asm.here();
-        self.sites.exits.push(Site { position: self.position, exit: 0, resume, request });
+        self.sites.exits.push(Site {
+            table: self.table_id,
+            position: self.position,
+            exit: 0,
+            resume,
+            reason,
+        });
     }
 
-    /// Leaves with `request` unless ECX is `expected`.
-    pub fn exit_unless(&mut self, expected: u32, request: Request) {
+    /// Leaves with `reason` unless ECX is `expected`.
+    pub fn exit_unless(&mut self, expected: u32, reason: ExitReason) {
         let offset = (self.asm.pass() as u32).wrapping_sub(expected) as i32;
         self.asm.lea(ECX, at(RCX, offset.into()));
-        self.guard(request);
+        self.guard(reason);
     }
 
-    /// Leaves with `request` unless `size` bytes at `address` hit the TLB, and else loads R15 with
+    /// Leaves with `reason` unless `size` bytes at `address` hit the TLB, and else loads R15 with
     /// their addend. `columns` are the offsets of the tags and the addends in a [`Tlb`].
-    pub fn probe(&mut self, address: Register, size: u16, columns: [usize; 2], request: Request) {
+    pub fn probe(&mut self, address: Register, size: u16, columns: [usize; 2], reason: ExitReason) {
         self.look_up(address, columns);
-        self.compare(address, size, request);
+        self.compare(address, size, reason);
     }
 
     /// A probe's first half: it loads RCX with the tag for `address`, and R15 with the addend.
@@ -123,21 +137,19 @@ impl Emitter<'_> {
     }
 
     /// Its second half. Whatever has been added to RCX meanwhile counts towards `size`.
-    pub fn compare(&mut self, address: Register, size: u16, request: Request) {
+    pub fn compare(&mut self, address: Register, size: u16, reason: ExitReason) {
         let last_byte = i64::from(size) - 1 + self.asm.pass() * PAGE_SIZE as i64;
         self.asm.lea(RCX, indexed(RCX, address, 1, last_byte));
         self.asm.page_number(RCX);
-        self.guard(request);
+        self.guard(reason);
         self.addend_in_r15 = None;
     }
 
     /// Leaves the addend for the bytes at `address` in R15.
     fn check(&mut self, address: Register, check: Check) {
-        let tags =
-            if check.write { offset_of!(Tlb, write_tags) } else { offset_of!(Tlb, read_tags) };
-        let holder = HOMES.iter().position(|&home| home == Home::Host(address));
-        let request = Request::Data { check, holder: holder.map(|number| number as u8) };
-        self.probe(address, check.size, [tags, offset_of!(Tlb, data_addends)], request);
+        let gpr = HOMES.iter().position(|&home| home == Home::Host(address));
+        let reason = ExitReason::TlbMiss { check, gpr: gpr.map(|number| number as u8) };
+        self.probe(address, check.size, if check.write { Tlb::WRITE } else { Tlb::READ }, reason);
     }
 
     fn check_alone(&mut self, address: Register, access: &Access) -> MemoryOperand {
@@ -180,7 +192,7 @@ impl Emitter<'_> {
         if !self.units.contains(units) {
             let missing = field(offset_of!(Frame, missing_units) + usize::from(units.bits()));
             self.asm.emit(Instruction::with2(Code::Movzx_r32_rm8, ECX, missing));
-            self.exit_unless(0, Request::Load(units));
+            self.exit_unless(0, ExitReason::LoadFpu(units));
             self.units = self.units | units;
         }
         let memory = match (decoded.access, decoded.address) {
@@ -297,6 +309,6 @@ impl Emitter<'_> {
             self.sites.stepped.push(*instruction);
             self.sites.stepped.len() as u32 - 1
         });
-        self.exit(Request::Step(index));
+        self.exit(ExitReason::Step(index));
     }
 }

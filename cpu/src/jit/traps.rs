@@ -2,15 +2,14 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::marker::PhantomData;
 use std::mem::{offset_of, zeroed};
 use std::sync::OnceLock;
 
 use libc::{REG_R14, REG_R15, REG_RCX, REG_RIP, REG_RSP, REG_TRAPNO};
 use x86::Vector;
 
+use super::arena::CODE_CAPACITY;
 use super::frame::{Frame, RSP_BIAS};
-use super::{Arena, CODE_CAPACITY};
 
 /// The site of the exit that follows a trap. R14 then holds the code offset, and R15 the vector.
 pub const TRAP_SITE: u32 = u32::MAX;
@@ -21,30 +20,25 @@ const SIGNALS: [c_int; 4] = [libc::SIGFPE, libc::SIGILL, libc::SIGSEGV, libc::SI
 static PREVIOUS: OnceLock<[libc::sigaction; SIGNALS.len()]> = OnceLock::new();
 
 thread_local! {
-    /// The start of the code that this thread may be running.
-    static CODE: Cell<Option<u64>> = const { Cell::new(None) };
+    /// The start of the code that this thread is running, or 0.
+    static CODE: Cell<u64> = const { Cell::new(0) };
 }
 
-/// While this lives, traps in one arena's code on this thread become exits.
-pub struct TrapScope {
-    outer: Option<u64>,
-    _this_thread: PhantomData<*const ()>,
+/// Calls `enter`, during which traps in the code cache that starts at `code` become exits.
+///
+/// # Safety
+///
+/// While that code runs, RSP must point at its frame.
+#[inline(always)]
+pub unsafe fn catch_traps(code: u64, enter: impl FnOnce() -> u32) -> u32 {
+    PREVIOUS.get_or_init(|| SIGNALS.map(install));
+    CODE.set(code);
+    let site = enter();
+    CODE.set(0);
+    site
 }
 
-impl TrapScope {
-    pub fn new(arena: &Arena) -> Self {
-        PREVIOUS.get_or_init(|| SIGNALS.map(install));
-        Self { outer: CODE.replace(Some(arena.code_address())), _this_thread: PhantomData }
-    }
-}
-
-impl Drop for TrapScope {
-    fn drop(&mut self) {
-        CODE.set(self.outer);
-    }
-}
-
-type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 fn install(signal: c_int) -> libc::sigaction {
     // SAFETY: zeroes are a valid `sigaction`, and the handler is async-signal-safe.
@@ -57,15 +51,19 @@ fn install(signal: c_int) -> libc::sigaction {
     }
 }
 
-extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+/// # Safety
+///
+/// Only the kernel may call it, or a handler that passes on the kernel's arguments.
+unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t` and `ucontext_t` to an SA_SIGINFO handler.
     let (from_cpu, registers) = unsafe {
         ((*info).si_code > 0, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs)
     };
     let vector = registers[REG_TRAPNO as usize];
-    let offset = CODE.get().map(|code| (registers[REG_RIP as usize] as u64).wrapping_sub(code));
+    let (code, rip) = (CODE.get(), registers[REG_RIP as usize] as u64);
+    let offset = (code != 0).then(|| rip.wrapping_sub(code));
     match offset {
-        // Every address was checked first, so a page fault is the host's trouble, not the guest's.
+        // Every address was checked first, so a page fault is the host's, not the guest's.
         Some(offset)
             if from_cpu && offset < CODE_CAPACITY as u64 && vector != Vector::PageFault as i64 =>
         {
@@ -76,11 +74,15 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
             registers[REG_R14 as usize] = offset as i64;
             registers[REG_R15 as usize] = vector;
         }
-        _ => pass_on(signal, info, context),
+        // SAFETY: these are the kernel's arguments.
+        _ => unsafe { pass_on(signal, info, context) },
     }
 }
 
-fn pass_on(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+/// # Safety
+///
+/// As for [`on_signal`].
+unsafe fn pass_on(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let index = SIGNALS.iter().position(|&ours| ours == signal);
     let previous = PREVIOUS.get().zip(index).map(|(actions, index)| actions[index]);
     // SAFETY: a handler is called as it asked to be, and the rest is async-signal-safe.

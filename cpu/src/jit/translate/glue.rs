@@ -103,7 +103,7 @@ mod tests {
     use iced_x86::{Code, Encoder, IcedError, Instruction};
 
     use super::*;
-    use crate::translate::assembler::{at, indexed, resized};
+    use crate::jit::translate::assembler::{at, indexed, resized};
 
     #[track_caller]
     fn assert_encodes<const N: usize>(

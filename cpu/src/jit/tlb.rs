@@ -4,8 +4,13 @@
 //! with the address of an access's last byte catches page crossings too. An addend turns a linear
 //! address into a host address. All zeroes are a valid value, which [`Tlb::initialise`] empties.
 
-use x86::PAGE_SIZE;
+use std::mem::offset_of;
+
+use memory::RamSlice;
 use x86::paging::Mapping;
+use x86::{PAGE_SIZE, VcpuState};
+
+use super::code_cache::BlockTable;
 
 const SLOTS: usize = 1 << u16::BITS;
 
@@ -25,15 +30,22 @@ pub enum Privilege {
     User,
 }
 
+impl Privilege {
+    #[inline]
+    pub fn of(state: &VcpuState) -> Self {
+        if state.cpl() == 3 { Self::User } else { Self::Kernel }
+    }
+}
+
 /// The cached mappings of one privilege.
 #[repr(C)]
 pub struct Tlb {
-    pub read_tags: Column,
-    pub write_tags: Column,
-    pub data_addends: Column,
-    pub code_tags: Column,
+    read_tags: Column,
+    write_tags: Column,
+    data_addends: Column,
+    code_tags: Column,
     /// These lead from four times a linear address to its entry in a block table.
-    pub code_addends: Column,
+    code_addends: Column,
     local: SlotSet,
     global: SlotSet,
     /// Indexed by a hash of the address, which only ever makes INVLPG drop too much.
@@ -64,7 +76,7 @@ impl SlotSet {
     }
 }
 
-pub fn slot_of(address: u64) -> usize {
+fn slot_of(address: u64) -> usize {
     (address / PAGE_SIZE) as usize % SLOTS
 }
 
@@ -82,6 +94,11 @@ fn empty_tag(slot: usize) -> u64 {
 }
 
 impl Tlb {
+    /// The offsets of the tags and of the addends for each kind of access.
+    pub const READ: [usize; 2] = [offset_of!(Tlb, read_tags), offset_of!(Tlb, data_addends)];
+    pub const WRITE: [usize; 2] = [offset_of!(Tlb, write_tags), offset_of!(Tlb, data_addends)];
+    pub const CODE: [usize; 2] = [offset_of!(Tlb, code_tags), offset_of!(Tlb, code_addends)];
+
     /// Zero is the tag of page 0, which only accesses from these two slots can reach.
     pub fn initialise(&mut self) {
         self.clear(0);
@@ -104,33 +121,46 @@ impl Tlb {
             .then(|| self.code_addends[slot].wrapping_sub(tag.wrapping_mul(4)))
     }
 
-    pub fn insert_data(&mut self, address: u64, mapping: &Mapping, host_page: u64, write: bool) {
+    /// # Safety
+    ///
+    /// `page` must be a whole page, and stay mapped for as long as the TLB is used.
+    pub unsafe fn insert_data(
+        &mut self,
+        address: u64,
+        mapping: &Mapping,
+        page: RamSlice<'_>,
+        write: bool,
+    ) {
         let (slot, tag) = (self.claim(address, mapping), tag_of(address));
         self.read_tags[slot] = tag;
         self.write_tags[slot] = if write { tag } else { empty_tag(slot) };
-        self.data_addends[slot] = host_page.wrapping_add(tag);
+        self.data_addends[slot] = page.host_address().wrapping_add(tag);
     }
 
-    pub fn insert_code(&mut self, address: u64, mapping: &Mapping, block_table: u64) {
+    /// # Safety
+    ///
+    /// `table` must be in the same frame as the TLB.
+    pub unsafe fn insert_code(&mut self, address: u64, mapping: &Mapping, table: &BlockTable) {
         let (slot, tag) = (self.claim(address, mapping), tag_of(address));
         self.code_tags[slot] = tag;
-        self.code_addends[slot] = block_table.wrapping_add(tag.wrapping_mul(4));
+        self.code_addends[slot] =
+            (std::ptr::from_ref(table) as u64).wrapping_add(tag.wrapping_mul(4));
     }
 
     /// Whether `slot` lets writes through to `host_page`.
-    pub fn writes_to(&self, slot: usize, host_page: u64) -> bool {
+    fn writes_to(&self, slot: usize, host_page: u64) -> bool {
         let tag = self.write_tags[slot];
         tag != empty_tag(slot) && self.data_addends[slot].wrapping_sub(tag) == host_page
     }
 
-    pub fn revoke_write(&mut self, slot: usize, host_page: u64) {
+    fn revoke_write(&mut self, slot: usize, host_page: u64) {
         if self.writes_to(slot, host_page) {
             self.write_tags[slot] = empty_tag(slot);
         }
     }
 
     /// Searches every slot in use.
-    pub fn revoke_writes(&mut self, host_page: u64) {
+    fn revoke_writes(&mut self, host_page: u64) {
         for index in 0..self.local.len {
             self.revoke_write(self.local.members[index].into(), host_page);
         }
@@ -179,14 +209,14 @@ impl Tlb {
 
 /// Remembers which slots can write to one physical page, which spares most revocations a search.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Writers {
+pub struct WriteSlots {
     /// The last slot in the TLB of each privilege.
     slots: [u16; 2],
     /// Some other slot may write to the page too.
     untracked: bool,
 }
 
-impl Writers {
+impl WriteSlots {
     /// Call before the slot for `address` is filled.
     pub fn add(&mut self, tlb: &Tlb, privilege: Privilege, address: u64, host_page: u64) {
         let slot = slot_of(address) as u16;

@@ -10,11 +10,13 @@ use iced_x86::{
 use x86::{Gpr, PAGE_SIZE};
 
 use super::address::{Access, Address};
-use super::{Setting, strings};
-use crate::allowlist::{bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers};
+use super::{BlockOptions, strings};
 use crate::fpu::Units;
-use crate::host::frame::{Frame, SplitFlags};
-use crate::tlb::Privilege;
+use crate::jit::allowlist::{
+    bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers,
+};
+use crate::jit::frame::{Frame, SplitFlags};
+use crate::jit::tlb::Privilege;
 
 /// How an instruction is translated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +92,7 @@ impl Block {
         &mut self,
         factory: &mut InstructionInfoFactory,
         bytes: &[u8],
-        &Setting { start, privilege, logs_targets, .. }: &Setting,
+        &BlockOptions { start, privilege, logs_targets, .. }: &BlockOptions,
         stepped: &[u16],
     ) {
         let base = usize::from(start.offset);

@@ -12,10 +12,11 @@ use super::assembler::{Pending, at, element, field, indexed};
 use super::decode::{Class, Decoded};
 use super::emitter::Emitter;
 use super::sharing::Sharing;
-use super::site::{Position, Request};
-use crate::host::CODE_OFFSET;
-use crate::host::frame::{BlockTable, Frame, Home, LOG_POSITION, LOG_RECORDS};
-use crate::tlb::Tlb;
+use super::site::{ExitReason, Position};
+use crate::jit::arena::CODE_OFFSET;
+use crate::jit::code_cache::BlockTable;
+use crate::jit::frame::{Frame, Home, LOG_POSITION, LOG_RECORDS};
+use crate::jit::tlb::Tlb;
 
 /// A block's entry sets the page from R14. Jumps from the same page skip these bytes.
 pub const PAGE_SETUP_SIZE: u32 = 12;
@@ -45,26 +46,26 @@ impl Emitter<'_> {
     /// Emits the start of a block, and returns the code offset of its entry.
     pub fn entry(&mut self) -> u32 {
         self.asm.island(true);
-        let end_slice = self.asm.here();
-        self.exit(Request::EndSlice);
+        let log_full = self.asm.here();
+        self.exit(ExitReason::LogFull);
         let entry = self.asm.here();
         let page = MemoryOperand::with_base_displ_size(R14, -i64::from(self.position.offset), 8);
         self.asm.lea(RCX, page);
         self.asm.put(PAGE, RCX);
         debug_assert_eq!(self.asm.here(), entry + PAGE_SETUP_SIZE);
         self.asm.page_number(LOG_POSITION);
-        self.asm.loop_if_rcx_zero(end_slice);
+        self.asm.loop_if_rcx_zero(log_full);
         self.own_entry = Some((self.position.offset, entry));
         entry
     }
 
     /// Makes sure that the next page is still the one whose table had `generation`.
     pub fn check_next_page(&mut self, generation: u32) {
-        let request = Request::NextPage { generation };
+        let reason = ExitReason::NextPage { generation };
         self.linear_address(R14, PAGE_SIZE as i64);
-        self.probe_code(request);
+        self.probe_code(reason);
         self.asm.load(ECX, indexed(R15, R14, 4, offset_of!(BlockTable, generation) as i64));
-        self.exit_unless(generation, request);
+        self.exit_unless(generation, reason);
     }
 
     /// Emits a branch, and returns the page offset of the next instruction if the block runs on.
@@ -180,14 +181,14 @@ impl Emitter<'_> {
         }
         self.commit(records, stack_change);
         let entry = match self.own_entry {
-            Some((offset, entry)) if i64::from(offset) == target => entry,
-            _ => self.table.blocks[target as usize],
+            Some((offset, entry)) if i64::from(offset) == target => Some(entry),
+            _ => self.table.entry(target as u16),
         };
-        if entry == 0 {
-            self.position = Position::start(target as u16);
-            self.exit(Request::Link);
-        } else {
+        if let Some(entry) = entry {
             self.asm.jump(entry + PAGE_SETUP_SIZE);
+        } else {
+            self.position = Position::start(target as u16);
+            self.exit(ExitReason::Link);
         }
     }
 
@@ -223,13 +224,13 @@ impl Emitter<'_> {
 
     /// Sets RCX to the code for the address in R14. A branch that misses the TLB is stepped.
     fn find_block(&mut self) {
-        self.probe_code(Request::Step(None));
+        self.probe_code(ExitReason::Step(None));
         self.asm.load(ECX, indexed(R15, R14, 4, 0));
         self.asm.lea(RCX, element(CODE_OFFSET, RCX, 1));
     }
 
-    fn probe_code(&mut self, request: Request) {
-        self.probe(R14, 1, [offset_of!(Tlb, code_tags), offset_of!(Tlb, code_addends)], request);
+    fn probe_code(&mut self, reason: ExitReason) {
+        self.probe(R14, 1, Tlb::CODE, reason);
     }
 
     fn tag(&self, last: Last) -> u16 {

@@ -7,14 +7,14 @@ use iced_x86::{Code, Instruction, OpKind, Register};
 
 use super::assembler::{at, field, indexed};
 use super::emitter::{Emitter, TEMPORARY, pinned};
-use super::site::Request;
-use crate::host::frame::Frame;
-use crate::tlb::Tlb;
+use super::site::ExitReason;
+use crate::jit::frame::Frame;
+use crate::jit::tlb::Tlb;
 
 const COUNT: Register = pinned(x86::Gpr::Rcx);
 
 /// All other cases leave for this, before anything has changed.
-const STEP: Request = Request::Step(None);
+const STEP: ExitReason = ExitReason::Step(None);
 
 pub fn is_translated(instruction: &Instruction) -> bool {
     use Code::*;
@@ -43,10 +43,10 @@ impl Emitter<'_> {
             self.guard(STEP);
         }
         if moves {
-            self.probe_string(RSI, size, offset_of!(Tlb, read_tags));
+            self.probe_string(RSI, size, Tlb::READ);
             self.asm.put(TEMPORARY, R15);
         }
-        self.probe_string(RDI, size, offset_of!(Tlb, write_tags));
+        self.probe_string(RDI, size, Tlb::WRITE);
 
         self.asm.lea(R14, end_of(RDI));
         self.asm.lea(RDI, indexed(RDI, R15, 1, 0));
@@ -64,8 +64,8 @@ impl Emitter<'_> {
         }
     }
 
-    fn probe_string(&mut self, pointer: Register, size: u32, tags: usize) {
-        self.look_up(pointer, [tags, offset_of!(Tlb, data_addends)]);
+    fn probe_string(&mut self, pointer: Register, size: u32, columns: [usize; 2]) {
+        self.look_up(pointer, columns);
         self.asm.lea(RCX, indexed(RCX, COUNT, size, 0));
         self.compare(pointer, 0, STEP);
     }

@@ -1,7 +1,8 @@
 //! One vCPU's host memory: a stack for signal handlers, the frame, and the code.
 //!
-//! They share one reservation, so that RSP reaches them all. The code is mapped a second time for
-//! writing: no address is both writable and executable.
+//! They share one reservation, so that RSP reaches them all. No address is both writable and
+//! executable: the code is mapped a second time for writing, at a random address that neither the
+//! frame nor the code holds.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -10,15 +11,15 @@ use memory::{HUGE_PAGE, MapError, Reservation};
 
 use super::frame::Frame;
 use super::switch::switch;
-use super::traps::TrapScope;
+use super::tlb::SLOT_BITS;
+use super::traps::catch_traps;
 use crate::fpu::{Fpu, Units};
-use crate::tlb::SLOT_BITS;
 
 /// The size of the code cache.
 pub const CODE_CAPACITY: usize = 256 << 20;
 
-/// Leaves room for a guard, and for the stack of any handler that interrupts translated code.
-const FRAME_START: usize = HUGE_PAGE + (256 << 10) + 16;
+/// Leaves room for the stack of any handler that interrupts translated code.
+const FRAME_START: usize = (256 << 10) + 16;
 const CODE_START: usize = (FRAME_START + size_of::<Frame>()).next_multiple_of(HUGE_PAGE);
 
 /// How far above the frame the code starts.
@@ -30,7 +31,7 @@ pub struct Arena {
     writable_code: *mut u8,
     /// The code below this offset has been offered huge pages.
     collapsed: usize,
-    _reservation: Reservation,
+    _reservations: [Reservation; 2],
 }
 
 // SAFETY: the arena owns all that it points to, and is tied to no thread.
@@ -38,21 +39,18 @@ unsafe impl Send for Arena {}
 
 impl Arena {
     pub fn new() -> Result<Self, MapError> {
-        let bytes = HUGE_PAGE + CODE_START + 2 * CODE_CAPACITY;
-        Self::map(bytes).map_err(|source| MapError { purpose: "translated code", bytes, source })
+        let bytes = CODE_START + 2 * CODE_CAPACITY;
+        Self::map().map_err(|source| MapError { purpose: "translated code", bytes, source })
     }
 
-    fn map(bytes: usize) -> io::Result<Self> {
-        let mut reservation = Reservation::new(bytes)?;
-        let base = reservation.start().align_offset(HUGE_PAGE);
-        let writable_code = base + CODE_START + CODE_CAPACITY;
-        reservation.map(base + HUGE_PAGE, CODE_START - HUGE_PAGE)?;
-        reservation.map_code(base + CODE_START, writable_code, CODE_CAPACITY)?;
+    fn map() -> io::Result<Self> {
+        let mut main = Reservation::new(CODE_START + CODE_CAPACITY)?;
+        let mut alias = Reservation::at_random_address(CODE_CAPACITY)?;
         let mut arena = Self {
-            frame: reservation.start().wrapping_add(base + FRAME_START).cast(),
-            writable_code: reservation.start().wrapping_add(writable_code),
+            frame: main.map(0, CODE_START)?.wrapping_add(FRAME_START).cast(),
+            writable_code: main.map_code(CODE_START, &mut alias)?,
             collapsed: 0,
-            _reservation: reservation,
+            _reservations: [main, alias],
         };
         arena.tlbs.iter_mut().for_each(|tlb| tlb.initialise());
         arena.masks = [SLOT_BITS, 1 << 63];
@@ -64,7 +62,11 @@ impl Arena {
         self.frame as u64 + CODE_OFFSET as u64
     }
 
-    pub fn write_code(&mut self, offset: u32, code: &[u8]) {
+    /// # Safety
+    ///
+    /// `code` must be the translator's for this `offset`, and replace nothing that can still run. Or
+    /// it must be a jump that replaces an exit, and leads to code that can run in its place.
+    pub unsafe fn write_code(&mut self, offset: u32, code: &[u8]) {
         assert!(offset as usize + code.len() <= CODE_CAPACITY);
         // SAFETY: the range was just checked, and none of the code runs while we hold `&mut self`.
         unsafe { self.writable_code.add(offset as usize).copy_from(code.as_ptr(), code.len()) };
@@ -90,23 +92,33 @@ impl Arena {
     }
 
     /// Runs the code at `offset` until it exits, with `units` loaded, and returns the exit's site.
+    /// The general registers start as `initial`, or else as `gpr`, and end in `gpr`.
     ///
     /// # Safety
     ///
-    /// `offset` must be an entry or a resume point of a live translation. The frame's scratch
-    /// registers must hold what the code there expects, and every TLB entry must lead to live RAM.
+    /// `offset` must be an entry or a resume point of a live translation. The registers and the frame
+    /// must hold what the code there expects.
     #[inline]
     pub unsafe fn enter(
         &mut self,
         offset: u32,
+        initial: Option<&[u64; 16]>,
         gpr: &mut [u64; 16],
         fpu: &mut Fpu,
         units: Units,
-        _traps: &TrapScope,
     ) -> u32 {
         let code = self.code_address() + u64::from(offset);
-        // SAFETY: the caller vouches for the code, and the pointers are valid and exclusive.
-        unsafe { switch(self.frame, gpr, fpu, code, units.bits().into()) }
+        let gpr = std::ptr::from_mut(gpr);
+        let initial = initial.map_or(gpr.cast_const(), std::ptr::from_ref);
+        // With a reserved bit, the switch's own LDMXCSR would fault.
+        fpu.legacy.mxcsr &= Fpu::MXCSR_MASK;
+        // SAFETY: the caller vouches for the code, and the pointers are valid and exclusive. The
+        // switch points RSP at the frame, and translated code keeps it there.
+        unsafe {
+            catch_traps(self.code_address(), || {
+                switch(self.frame, gpr, fpu, code, units.bits().into(), initial)
+            })
+        }
     }
 }
 
@@ -125,5 +137,19 @@ impl DerefMut for Arena {
     fn deref_mut(&mut self) -> &mut Frame {
         // SAFETY: as for `deref`, and `&mut self` makes this the only reference.
         unsafe { &mut *self.frame }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_writable_alias_lies_at_no_fixed_distance_from_the_code() {
+        let distances = [(); 4].map(|()| {
+            let arena = Arena::new().unwrap();
+            (arena.writable_code as u64).wrapping_sub(arena.code_address())
+        });
+        assert!(distances.iter().any(|&distance| distance != distances[0]), "{distances:x?}");
     }
 }

@@ -2,9 +2,10 @@
 
 use flow::Branch;
 use iced_x86::Register;
-use x86::{PAGE_SIZE, Rflags};
+use x86::Rflags;
 
-use crate::tlb::Tlb;
+use super::code_cache::BlockTable;
+use super::tlb::Tlb;
 
 /// The frame starts this far above RSP, and 16 bytes into a cache line. That makes the low six
 /// bits of RSP 12, so `shrx r, r, rsp` divides by the page size and leaves the flags alone.
@@ -47,15 +48,6 @@ pub const HOMES: [Home; 16] = {
     homes
 };
 
-/// The blocks that start in one physical page, for one privilege.
-#[repr(C)]
-pub struct BlockTable {
-    /// The code offset of the block at each byte. The code at offset 0 asks for a translation.
-    pub blocks: [u32; PAGE_SIZE as usize],
-    /// Names the table's present contents: it changes whenever they are dropped.
-    pub generation: u32,
-}
-
 /// All the data that translated code touches, guest RAM aside. All zeroes are a valid value.
 ///
 /// The busiest fields come first, where a one-byte displacement reaches them.
@@ -86,8 +78,10 @@ pub struct Frame {
     pub r14: u64,
     pub r15: u64,
     pub log_position: i64,
+    /// The index of the slice's first record.
+    pub log_start: usize,
     pub host: HostState,
-    /// Stands in for an operand that is not one run of RAM.
+    /// Holds a copy of an operand that is not contiguous RAM.
     pub bounce: [u8; 128],
     pub log: [Branch; LOG_RECORDS + LOG_SLACK],
     pub tlbs: [Tlb; 2],

@@ -6,7 +6,7 @@ use iced_x86::{Instruction, MemoryOperand, Mnemonic, Register};
 use x86::Gpr;
 
 use super::assembler::{Assembler, at, indexed};
-use crate::host::frame::{Frame, HOMES, Home};
+use crate::jit::frame::{Frame, HOMES, Home};
 
 /// The home of the running block's page, which is the base of RIP-relative addresses.
 pub const PAGE: Home = Home::Frame(offset_of!(Frame, page));

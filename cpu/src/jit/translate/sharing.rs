@@ -10,7 +10,7 @@ use x86::{Gpr, PAGE_SIZE};
 
 use super::address::{PAGE, home_of};
 use super::decode::{Class, Decoded};
-use crate::host::frame::{HOMES, Home, SHARED_CHECKS};
+use crate::jit::frame::{HOMES, Home, SHARED_CHECKS};
 
 /// A group that straddles two pages loses its shared check, so a wider one would too often.
 const MAX_SPAN: i64 = 256;

@@ -1,0 +1,117 @@
+//! Time slices, and the delivery of flow. A full branch log ends the slice.
+
+use flow::{Batch, Branch, Detail, Event, Kind, Outcomes, TraceContext};
+use x86::PAGE_SIZE;
+
+use crate::jit::LOG_RECORDS;
+use crate::vcpu::Core;
+
+/// Slices do not shrink below this, however little room a sink has.
+const MIN_RECORDS: u64 = 8;
+
+/// Blocks go on logging targets for this many slices after the last demand for them. That spans the
+/// gaps of a per-thread event, at each of which everything would otherwise be translated again.
+const TARGETS_TIMEOUT: u32 = 1 << 18;
+
+/// The stretch of execution between two polls for signals.
+#[derive(Default)]
+pub struct Slice {
+    traced: bool,
+    /// Every instruction is stepped, since a block might hold more than the sinks allow.
+    pub steps: bool,
+    /// The bus may have a new signal.
+    pub poll_due: bool,
+    /// An interrupt may be waiting for RFLAGS.IF.
+    pub awaits_window: bool,
+    /// The PAUSE instructions since the thread last yielded.
+    pub pauses: u32,
+}
+
+/// The state of tracing that lasts from one run to the next.
+#[derive(Default)]
+pub struct TraceState {
+    /// For this many more slices, blocks log the target of every taken branch.
+    targets_timeout: u32,
+    /// Whether the bus wants to be told of pages with code.
+    pub reports_code_pages: bool,
+    /// The linear pages that it has not been told of yet.
+    new_code_pages: Vec<u64>,
+}
+
+impl TraceState {
+    pub fn note_code_page(&mut self, address: u64) {
+        let page = address & !(PAGE_SIZE - 1);
+        if self.reports_code_pages && !self.new_code_pages.contains(&page) {
+            self.new_code_pages.push(page);
+        }
+    }
+}
+
+impl Core<'_> {
+    /// Empties the log, and sizes the next slice by what the sinks want now.
+    pub fn start_slice(&mut self) {
+        let demand = self.bus.demand();
+        // A record seldom makes more trace than its own size.
+        let fitting =
+            (demand.room / size_of::<Branch>() as u64).clamp(MIN_RECORDS, LOG_RECORDS as u64);
+        let allowed = demand.instructions / u64::from(Branch::MAX_INSTRUCTIONS);
+        self.trace.targets_timeout = match demand.detail {
+            Detail::Targets => TARGETS_TIMEOUT,
+            _ => self.trace.targets_timeout.saturating_sub(1),
+        };
+        self.jit.set_logs_targets(self.trace.targets_timeout != 0);
+        self.jit.reset_log(fitting.min(allowed).max(1) as usize);
+        self.slice.traced = !demand.is_off();
+        self.slice.steps = allowed == 0;
+        self.slice.poll_due = true;
+    }
+
+    pub fn end_slice(&mut self) {
+        if self.slice.traced { self.flush_flow() } else { self.start_slice() }
+    }
+
+    /// Delivers the log and then `end`, if anyone traces.
+    #[inline]
+    pub fn end_batch(&mut self, end: Event) {
+        if self.slice.traced {
+            if !self.bus.demand().is_off() {
+                self.bus.flow(Batch { branches: self.jit.logged(), end, tsc: self.bus.tsc() });
+            }
+            self.start_slice();
+        }
+    }
+
+    /// Delivers all flow up to the instruction at RIP.
+    #[inline]
+    pub fn flush_flow(&mut self) {
+        self.end_batch(Event::At(self.linear_ip()));
+    }
+
+    /// Tells the bus of the pages with code that are new to it, and says whether there were any.
+    #[inline]
+    pub fn report_code_pages(&mut self) -> bool {
+        let has_new = !self.trace.new_code_pages.is_empty();
+        if has_new {
+            self.flush_flow();
+            for page in self.trace.new_code_pages.drain(..) {
+                self.bus.on_code_page(self.state, page);
+            }
+        }
+        has_new
+    }
+
+    #[inline]
+    pub fn log(&mut self, outcomes: Outcomes, kind: Kind, address: u64, instructions: u8) {
+        self.jit.log(Branch::new(outcomes, kind, address).with_instructions(instructions));
+    }
+
+    #[inline]
+    pub fn linear_ip(&self) -> u64 {
+        self.state.code_address(self.state.rip)
+    }
+
+    #[inline]
+    pub fn trace_context(&self) -> TraceContext {
+        TraceContext::of(self.state)
+    }
+}
