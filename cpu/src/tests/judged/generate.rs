@@ -162,6 +162,10 @@ pub fn alone(rng: &mut Rng, bitness: u32, encoding: &[u8]) -> Case {
             _ => code[constants.immediate_offset()] &= 0x7F,
         }
     }
+    if instruction.mnemonic() == Mnemonic::Enter && rng.u8(..4) != 0 {
+        // Most sizes of a frame are larger than the data pages.
+        code[constants.immediate_offset() + 1] = 0;
+    }
     let operand = start.data.get_mut(target.wrapping_sub(DATA) as usize..).unwrap_or_default();
     let mut plant = |offset: usize, bytes: &[u8]| {
         operand.iter_mut().skip(offset).zip(bytes).for_each(|(to, from)| *to = *from)

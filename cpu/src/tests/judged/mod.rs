@@ -149,12 +149,18 @@ const ALL_PATHS: [Path; 3] = [Path::Cold, Path::Warm, Path::Stepped];
 
 #[test]
 fn every_64_bit_instruction_agrees_with_the_host() {
+    // Any case may fault by chance, so a form gets more of them until one has run to its end.
+    const MIN_CASES: usize = 32;
+    const MAX_CASES: usize = 1000;
     assert_eq!(pool::missed(&POOL), []);
     let (mut rng, mut court) = (seeded(), Court::new());
     let mut endings = BTreeSet::new();
     for (code, samples) in POOL.iter() {
         let mut completed = 0;
-        for sample in samples.iter().cycle().take(32) {
+        for (cases, sample) in samples.iter().cycle().take(MAX_CASES).enumerate() {
+            if cases >= MIN_CASES && completed > 0 {
+                break;
+            }
             let ending = court.hear(&generate::alone(&mut rng, 64, sample), &ALL_PATHS);
             completed += usize::from(matches!(ending, Ending::Breakpoint | Ending::InvalidOpcode));
             endings.insert(format!("{ending:?}").split(' ').next().unwrap().to_owned());

@@ -102,10 +102,21 @@ fn candidate(rng: &mut Rng, bitness: u32) -> [u8; 24] {
     bytes
 }
 
+/// Up to `each` encodings of every form.
 pub fn sample(rng: &mut Rng, bitness: u32, each: usize) -> Pool {
+    const MIN_CANDIDATES: u32 = 12_000_000;
+    const MAX_CANDIDATES: u32 = 100_000_000;
     let mut samples = vec![Vec::new(); Code::values().len()];
     let mut judged = vec![None; samples.len()];
-    for _ in 0..12_000_000 {
+    for round in 0..MAX_CANDIDATES {
+        // The rarest forms turn up about once in a million, so chance may need more than the minimum.
+        if round >= MIN_CANDIDATES
+            && round % 1_000_000 == 0
+            && (bitness != 64
+                || !Code::values().any(|code| is_wanted(code) && samples[code as usize].is_empty()))
+        {
+            break;
+        }
         let bytes = candidate(rng, bitness);
         let instruction = Decoder::new(bitness, &bytes, DecoderOptions::NONE).decode();
         let (code, encoding) = (instruction.code(), &bytes[..instruction.len()]);
@@ -121,13 +132,15 @@ pub fn sample(rng: &mut Rng, bitness: u32, each: usize) -> Pool {
     Code::values().zip(samples).filter(|(_, samples)| !samples.is_empty()).collect()
 }
 
-/// The forms that 64-bit code can use, that the host can judge, and that `pool` lacks.
+/// Whether 64-bit code can use the form, and the host can judge it.
+fn is_wanted(code: Code) -> bool {
+    let (form, name) = (code.op_code(), format!("{code:?}"));
+    let names_segment = ["Sreg", "_FS", "_GS"].iter().any(|part| name.contains(part));
+    let narrow_branch = code.flow_control() != FlowControl::Next && form.operand_size() == 16;
+    is_judged(code) && form.intel_decoder64() && !(names_segment || narrow_branch)
+}
+
+/// The wanted forms that a `pool` of 64-bit code lacks.
 pub fn missed(pool: &Pool) -> Vec<Code> {
-    let wanted = |code: &Code| {
-        let (form, name) = (code.op_code(), format!("{code:?}"));
-        let names_segment = ["Sreg", "_FS", "_GS"].iter().any(|part| name.contains(part));
-        let narrow_branch = code.flow_control() != FlowControl::Next && form.operand_size() == 16;
-        is_judged(*code) && form.intel_decoder64() && !(names_segment || narrow_branch)
-    };
-    Code::values().filter(wanted).filter(|code| !pool.contains_key(code)).collect()
+    Code::values().filter(|code| is_wanted(*code) && !pool.contains_key(code)).collect()
 }
