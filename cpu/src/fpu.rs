@@ -2,8 +2,8 @@
 
 use std::ops::BitOr;
 
-use bytemuck::{Pod, Zeroable};
 use x86::VcpuState;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// A set of the register files that an instruction can need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,7 +63,7 @@ pub fn avx_enabled(state: &VcpuState) -> bool {
 }
 
 /// The image that FXSAVE64 writes (SDM vol. 1, "FXSAVE Area").
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Legacy {
     pub control: u16,
@@ -99,7 +99,7 @@ impl Fpu {
     const INITIAL_MXCSR: u32 = 0x1F80;
 
     pub fn new() -> Self {
-        let mut fpu = Self { legacy: Legacy::zeroed(), ymm: Default::default() };
+        let mut fpu = Self { legacy: Legacy::new_zeroed(), ymm: Default::default() };
         fpu.initialise_x87();
         fpu.legacy.mxcsr = Self::INITIAL_MXCSR;
         fpu
@@ -108,8 +108,13 @@ impl Fpu {
     /// FNINIT, which leaves the registers' bits as they are.
     pub fn initialise_x87(&mut self) {
         let Legacy { mxcsr, registers, status, .. } = self.legacy;
-        self.legacy =
-            Legacy { control: Self::INITIAL_CONTROL, mxcsr, registers, status, ..Legacy::zeroed() };
+        self.legacy = Legacy {
+            control: Self::INITIAL_CONTROL,
+            mxcsr,
+            registers,
+            status,
+            ..Legacy::new_zeroed()
+        };
         self.set_status(0);
     }
 

@@ -4,8 +4,8 @@
 
 pub mod ledger;
 
-use bytemuck::{Pod, Zeroable};
 use x86::{CodeSize, VcpuState};
+use zerocopy::{Immutable, IntoBytes};
 
 use crate::ledger::Cause;
 
@@ -147,7 +147,7 @@ pub enum Kind {
 /// Translated code appends these with two plain stores, so the layout is fixed: the address in bits
 /// 47:0, the [`Outcomes`] in bits 55:48, the [`Kind`] in bits 57:56 and a count of instructions in
 /// bits 63:58. A record may hold nothing but that count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(transparent)]
 pub struct Branch(u64);
 

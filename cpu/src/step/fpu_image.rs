@@ -1,9 +1,9 @@
 //! Saves and restores the x87 and vector registers (SDM vol. 1, "Managing State Using the XSAVE
 //! Feature Set"). The x87 segment selectors are always stored as zero, as CPUID says.
 
-use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use iced_x86::{EncodingKind, Instruction, Mnemonic};
 use x86::Exception;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::native::NOT_AVAILABLE;
 use super::operand::mask;
@@ -15,7 +15,7 @@ use crate::vcpu::{Core, Fallible};
 const X87_REGISTER: usize = 10;
 
 /// The standard form of the XSAVE area. FXSAVE uses its first part.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Image {
     legacy: Legacy,
@@ -73,7 +73,7 @@ impl Selection {
     fn load(self, fpu: &mut Fpu, image: &Image) {
         let present = |units: Units| image.present & u64::from(units.bits()) != 0;
         if self.has(Units::X87) {
-            let initial = Legacy { control: Fpu::INITIAL_CONTROL, ..Legacy::zeroed() };
+            let initial = Legacy { control: Fpu::INITIAL_CONTROL, ..Legacy::new_zeroed() };
             let source = if present(Units::X87) { &image.legacy } else { &initial };
             copy_x87(&mut fpu.legacy, source, self.pointer_mask);
             fpu.summarise_exceptions();
@@ -93,13 +93,13 @@ impl Selection {
 }
 
 pub fn store_fpu(fpu: &Fpu) -> [u8; XSAVE_SIZE] {
-    let mut image = Image::zeroed();
+    let mut image = Image::new_zeroed();
     Selection::EVERYTHING.store(fpu, &mut image);
-    bytemuck::cast(image)
+    transmute!(image)
 }
 
 pub fn load_fpu(fpu: &mut Fpu, bytes: &[u8; XSAVE_SIZE]) {
-    let image: Image = bytemuck::cast(*bytes);
+    let image: Image = transmute!(*bytes);
     Selection::EVERYTHING.load(fpu, &image);
     fpu.legacy.mxcsr = image.legacy.mxcsr & Fpu::MXCSR_MASK;
 }
@@ -133,8 +133,8 @@ impl<'a> Core<'a> {
             return Err(Exception::GP);
         }
         let span = self.span(address, size, write, self.accessor())?;
-        let mut image = Image::zeroed();
-        self.read_span(span, &mut bytes_of_mut(&mut image)[..size]);
+        let mut image = Image::new_zeroed();
+        self.read_span(span, &mut image.as_mut_bytes()[..size]);
         let wide = matches!(mnemonic, Xsave64 | Xrstor64 | Fxsave64 | Fxrstor64);
         let pointer_mask = mask(if wide { 8 } else { 4 });
         let vector_registers = if self.in_64_bit_mode() { 16 } else { 8 };
@@ -148,7 +148,7 @@ impl<'a> Core<'a> {
     pub(super) fn save_image(&mut self, instruction: &Instruction) -> Fallible {
         let Transfer { span, size, mut image, selection } = self.open_image(instruction, true)?;
         selection.store(self.fpu, &mut image);
-        self.write_span(span, &bytes_of(&image)[..size]);
+        self.write_span(span, &image.as_bytes()[..size]);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Vector instructions whose mask decides which lanes touch memory, and so which may fault.
 
-use bytemuck::{bytes_of, bytes_of_mut};
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use zerocopy::IntoBytes;
 
 use super::operand::{address_size, mask, sign_extend};
 use crate::fpu::Units;
@@ -21,13 +21,13 @@ impl Core<'_> {
             let in_stack = (8 + register.number() - self.fpu.top()) % 8;
             bytes[..16].copy_from_slice(&self.fpu.legacy.registers[in_stack]);
         } else {
-            bytes.copy_from_slice(bytes_of(&self.fpu.ymm[register.number()]));
+            bytes.copy_from_slice(self.fpu.ymm[register.number()].as_bytes());
         }
         bytes
     }
 
     fn vector_mut(&mut self, register: Register) -> &mut [u8] {
-        bytes_of_mut(&mut self.fpu.ymm[register.number()])
+        self.fpu.ymm[register.number()].as_mut_bytes()
     }
 
     /// VMASKMOV and VPMASKMOV.

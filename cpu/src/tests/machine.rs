@@ -11,6 +11,7 @@ use x86::cpuid::Leaf;
 use x86::{
     DescriptorTable, DeviceBus, GeneralProtection, Gpr, PAGE_SIZE, Rflags, Segment, VcpuState,
 };
+use zerocopy::IntoBytes;
 
 use crate::{Accepts, Bus, Cpu, Exit, FlowSink, Probes, Signal, System};
 
@@ -210,7 +211,7 @@ impl Machine {
             0x00CF_F300_0000_FFFF,
             0x00AF_FB00_0000_FFFF,
         ];
-        machine.write(GDT, bytemuck::bytes_of(&descriptors));
+        machine.write(GDT, descriptors.as_bytes());
         machine.write(TSS + 4, &KERNEL_STACK.to_le_bytes());
         machine.write(TSS + 0x24, &INTERRUPT_STACK.to_le_bytes());
         machine.write(TSS + 0x66, &[0xFF, 0xFF]);

@@ -3,6 +3,7 @@
 use iced_x86::code_asm::*;
 use iced_x86::{Code, Instruction};
 use x86::{CodeSize, Gpr, Segment, VcpuState};
+use zerocopy::IntoBytes;
 
 use super::machine::*;
 
@@ -104,7 +105,7 @@ fn protected_mode_pages_and_returns_to_the_kernels_stack() {
     machine.run_to_halt();
     assert_eq!((machine.cpu.state.cr2, machine.register(Gpr::Rsp)), (ALIAS + 0x10, 0x8000 - 24));
     let mut frame = [0u32; 6];
-    machine.read(0x8000 - 24, bytemuck::bytes_of_mut(&mut frame));
+    machine.read(0x8000 - 24, frame.as_mut_bytes());
     assert_eq!(frame, [7, ALIAS as u32, USER_CS_32.into(), 0x1_0002, 0x1234, USER_SS.into()]);
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 
 use images::{Cache, KernelChoice};
+use zerocopy::IntoBytes;
 
 use crate::{put, scratch};
 
@@ -26,10 +27,10 @@ fn elf() -> Vec<u8> {
     const START: u64 = 2 << 20;
     let mut file = vec![0; 0x100];
     put(&mut file, 0, b"\x7FELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3E\0\x01");
-    put(&mut file, 0x18, bytemuck::bytes_of(&[START, 0x40]));
-    put(&mut file, 0x34, bytemuck::bytes_of(&[0x40_u16, 0x38, 2]));
-    put(&mut file, 0x40, bytemuck::bytes_of(&[1, 0, START, START, 0x100, 0x1000, 0]));
-    put(&mut file, 0x78, bytemuck::bytes_of(&[4_u64, 0xC0, 0, 0, 20, 20, 4]));
+    put(&mut file, 0x18, [START, 0x40].as_bytes());
+    put(&mut file, 0x34, [0x40_u16, 0x38, 2].as_bytes());
+    put(&mut file, 0x40, [1, 0, START, START, 0x100, 0x1000, 0].as_bytes());
+    put(&mut file, 0x78, [4_u64, 0xC0, 0, 0, 20, 20, 4].as_bytes());
     put(&mut file, 0xC0, b"\x06\0\0\0\0\0\0\0\0\x01\0\0Linux\0\0\0Linux version 6.12.1 ");
     file
 }

@@ -10,6 +10,7 @@ use recording::{
 };
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use x86::{Gpr, Segment, VcpuState};
+use zerocopy::IntoBytes;
 
 use crate::instructions::machine::{KERNEL, kernel_state};
 use crate::{CLOCK, put, scratch};
@@ -27,7 +28,7 @@ fn machine(image: &[u8]) -> (Arc<GuestMemoryMmap>, VcpuState) {
     ram.write_slice(&image[..image.len().min(state.cr3 as usize)], GuestAddress(0)).unwrap();
     for (level, entry) in [state.cr3 + 0x1007, state.cr3 + 0x2007, 0x87].into_iter().enumerate() {
         let table = GuestAddress(state.cr3 + 0x1000 * level as u64);
-        ram.write_slice(bytemuck::bytes_of(&[entry; 512]), table).unwrap();
+        ram.write_slice([entry; 512].as_bytes(), table).unwrap();
     }
     // The kernel's map has nothing after the image.
     ram.write_slice(&[0; 4088], GuestAddress(state.cr3 + 0x2008)).unwrap();
@@ -140,7 +141,7 @@ fn btf() -> Vec<u8> {
     }
     let size = 4 * types.len() as u32;
     let header = [0x1_EB9F, 24, 0, size, size, strings.len() as u32];
-    [bytemuck::bytes_of(&header), bytemuck::cast_slice(&types), &strings].concat()
+    [header.as_bytes(), types.as_bytes(), &strings].concat()
 }
 
 /// The count, the names, their markers, the tokens, their index, and the addresses. Each token is one character.

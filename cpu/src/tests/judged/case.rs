@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use bytemuck::bytes_of;
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use x86::{PAGE_SIZE, Rflags};
+use zerocopy::IntoBytes;
 
 use crate::fpu::Fpu;
 
@@ -104,8 +104,8 @@ impl Outcome {
             compare!(format!("gpr {number}"), own.gpr[number], host.gpr[number]);
             compare!(
                 format!("ymm {number}"),
-                bytes_of(&own.fpu.ymm[number]),
-                bytes_of(&host.fpu.ymm[number])
+                own.fpu.ymm[number].as_bytes(),
+                host.fpu.ymm[number].as_bytes()
             );
         }
         compare!("rip", own.rip, host.rip);

@@ -7,6 +7,7 @@ use iced_x86::{
     Register,
 };
 use x86::{Gpr, PAGE_SIZE, Rflags};
+use zerocopy::{IntoBytes, transmute};
 
 use super::case::*;
 use crate::fpu::Fpu;
@@ -46,7 +47,7 @@ fn fill(rng: &mut Rng, bytes: &mut [u8]) {
 
 fn random_fpu(rng: &mut Rng, unmasked: bool) -> Fpu {
     let mut fpu = Fpu::new();
-    fill(rng, bytemuck::bytes_of_mut(&mut fpu.ymm));
+    fill(rng, fpu.ymm.as_mut_bytes());
     let legacy = &mut fpu.legacy;
     for register in &mut legacy.registers {
         let exponent = if rng.u8(..8) == 0 { rng.u16(..) } else { 0x3FF0 + rng.u16(..32) };
@@ -119,7 +120,7 @@ pub fn alone(rng: &mut Rng, bitness: u32, encoding: &[u8]) -> Case {
     let mut target = pointer(rng);
     if instruction.is_vsib() {
         let indices: [i64; 4] = std::array::from_fn(|_| rng.i64(-4..20));
-        start.fpu.ymm[index.number()] = bytemuck::cast(indices);
+        start.fpu.ymm[index.number()] = transmute!(indices);
     } else if index.is_gpr64() || index.is_gpr32() {
         gpr[index.number()] = rng.i64(-4..60) as u64;
     }

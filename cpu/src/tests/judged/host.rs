@@ -9,9 +9,9 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::{from_mut, null_mut};
 
-use bytemuck::{bytes_of, bytes_of_mut};
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE, user_regs_struct};
 use x86::Rflags;
+use zerocopy::IntoBytes;
 
 use super::case::*;
 use crate::tests::machine::{USER_CS, USER_CS_32, USER_SS};
@@ -112,10 +112,10 @@ impl Host {
             (state.fs_base, state.gs_base, !0);
         self.ptrace(libc::PTRACE_SETREGS, 0, &mut registers);
         state.fpu.legacy.xmm = state.fpu.ymm.map(|[low, _]| low);
-        self.xsave_area[..LEGACY_END].copy_from_slice(&bytes_of(&state.fpu.legacy)[..LEGACY_END]);
+        self.xsave_area[..LEGACY_END].copy_from_slice(&state.fpu.legacy.as_bytes()[..LEGACY_END]);
         self.xsave_area[XSTATE_BV] |= 7;
         self.xsave_area[YMM_HIGH..][..256]
-            .copy_from_slice(bytes_of(&state.fpu.ymm.map(|[_, high]| high)));
+            .copy_from_slice(state.fpu.ymm.map(|[_, high]| high).as_bytes());
         self.transfer_xsave_area(libc::PTRACE_SETREGSET);
 
         self.ptrace(libc::PTRACE_CONT, 0, null_mut::<()>());
@@ -127,7 +127,7 @@ impl Host {
         state.gpr = general_registers(&mut registers).map(|register| *register);
         (state.rip, state.rflags) = (registers.rip, Rflags::from_bits(registers.eflags));
         (state.fs_base, state.gs_base) = (registers.fs_base, registers.gs_base);
-        bytes_of_mut(&mut state.fpu.legacy)[..LEGACY_END]
+        state.fpu.legacy.as_mut_bytes()[..LEGACY_END]
             .copy_from_slice(&self.xsave_area[..LEGACY_END]);
         let high_halves = self.xsave_area[YMM_HIGH..].as_chunks().0;
         state.fpu.ymm =

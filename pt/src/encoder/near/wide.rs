@@ -8,8 +8,8 @@
 use std::arch::x86_64::*;
 use std::hint::{black_box, cold_path, select_unpredictable};
 
-use bytemuck::cast;
 use flow::{Branch, Kind};
+use zerocopy::transmute;
 
 use super::{BARRIER, MAX_RECORDS, NearBranches, RETURN_DEPTH, WINDOW, stack_entry};
 use crate::packet::{Tnt, Writer};
@@ -151,7 +151,7 @@ impl Columns {
 
             let with_return = |bytes| -> [u64; 4] {
                 let shifted = _mm256_add_epi8(bytes, _mm256_and_si256(bytes, returns));
-                cast(_mm256_sub_epi8(shifted, returns))
+                transmute!(_mm256_sub_epi8(shifted, returns))
             };
             columns.results.as_chunks_mut().0[half] = with_return(outcomes);
             columns.masks.as_chunks_mut().0[half] = with_return(below_highest_bit(outcomes));
@@ -164,7 +164,7 @@ impl Columns {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn tag_bytes(records: &[Branch; 32]) -> [__m256i; 2] {
-    let vectors: [__m256; 8] = cast(*records);
+    let vectors: [__m256; 8] = transmute!(*records);
     let eight = |first: usize| {
         let upper_halves = _mm256_shuffle_ps::<0b11_01_11_01>(vectors[first], vectors[first + 1]);
         _mm256_srli_epi32::<16>(_mm256_castps_si256(upper_halves))
@@ -175,7 +175,7 @@ fn tag_bytes(records: &[Branch; 32]) -> [__m256i; 2] {
     let pack = |early, late| {
         let pairs: [u8; 16] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
         let packed = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi16(early, late));
-        _mm256_shuffle_epi8(packed, cast([pairs; 2]))
+        _mm256_shuffle_epi8(packed, transmute!([pairs; 2]))
     };
     let lower = |tags| _mm256_and_si256(tags, _mm256_set1_epi16(0xFF));
     let upper = |tags| _mm256_srli_epi16::<8>(tags);
@@ -190,7 +190,7 @@ fn below_highest_bit(bytes: __m256i) -> __m256i {
     const BY_UPPER_HALF: [u8; 16] =
         [0, 15, 31, 31, 63, 63, 63, 63, 127, 127, 127, 127, 127, 127, 127, 127];
     let look_up = |table: [u8; 16], halves| {
-        _mm256_shuffle_epi8(cast([table; 2]), _mm256_and_si256(halves, _mm256_set1_epi8(0xF)))
+        _mm256_shuffle_epi8(transmute!([table; 2]), _mm256_and_si256(halves, _mm256_set1_epi8(0xF)))
     };
     let upper_halves = _mm256_srli_epi16::<4>(bytes);
     _mm256_or_si256(look_up(BY_LOWER_HALF, bytes), look_up(BY_UPPER_HALF, upper_halves))
