@@ -1,6 +1,6 @@
 //! Breakpoints: the guest's in DR0 to DR7 (SDM vol. 3, "Debug Registers"), and the host's probes.
 //!
-//! Translated code knows nothing of either. An instruction with a breakpoint is marked to be stepped
+//! Translated code checks neither. An instruction with a breakpoint is marked to be stepped
 //! when its page enters the TLB, and a page with a watchpoint never enters it.
 
 use x86::debug::{Breakpoint, Condition, Dr6, breakpoints};
@@ -22,8 +22,8 @@ impl Core<'_> {
         breakpoints(self.state).filter(matches).fold(0, |hits, it| hits | 1 << it.number)
     }
 
-    /// Must follow a change to the debug registers.
-    pub fn arm_breakpoints(&mut self) {
+    /// Must follow a change to the debug registers, so that their pages enter the TLB anew.
+    pub fn flush_breakpoint_pages(&mut self) {
         for breakpoint in breakpoints(self.state) {
             self.jit.flush_tlb_page(breakpoint.address);
         }
@@ -52,7 +52,7 @@ impl Core<'_> {
     pub fn watch_access(&mut self, address: u64, len: usize, write: bool) -> bool {
         let watches =
             |it: &Breakpoint| matches!(it.condition, Condition::Write | Condition::Access);
-        self.latches.debug_hits |= self.hits(|it| {
+        self.events.debug_hits |= self.hits(|it| {
             watches(it) && (write || it.condition == Condition::Access) && it.overlaps(address, len)
         });
         self.hits(|it| watches(it) && it.address / PAGE_SIZE == address / PAGE_SIZE) != 0
@@ -60,7 +60,7 @@ impl Core<'_> {
 
     pub fn watch_port(&mut self, port: u16, size: usize) {
         if self.has_breakpoints() && self.state.cr4.debug_extensions() {
-            self.latches.debug_hits |=
+            self.events.debug_hits |=
                 self.hits(|it| it.condition == Condition::Port && it.overlaps(port.into(), size));
         }
     }
@@ -72,7 +72,7 @@ impl Core<'_> {
             return Exception { address: causes.into(), ..DEBUG };
         }
         self.state.dr6 = Dr6::from(self.state.dr6).with_hits(0).into_bits() | causes.into_bits();
-        self.latches.halted = false;
+        self.events.halted = false;
         DEBUG
     }
 }

@@ -3,7 +3,7 @@
 use flow::Kind;
 use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector, rest_of_page};
 
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::jit::{
     BlockExit, Check, ExitReason, MAX_OPERAND, Position, Privilege, Resume, Site, TableId, Variant,
 };
@@ -18,8 +18,8 @@ impl<'a> Core<'a> {
         if !self.can_translate() {
             return self.step();
         }
-        let preloaded = self.jit.preloaded_units(Privilege::of(self.state));
-        if preloaded != Units::NONE && !Units::enabled(self.state).contains(preloaded) {
+        let preloaded = self.jit.preloaded_xfeatures(Privilege::of(self.state));
+        if preloaded != Xfeatures::NONE && !Xfeatures::enabled(self.state).contains(preloaded) {
             self.jit.stop_preloading();
         }
         match self.find_block()? {
@@ -39,7 +39,7 @@ impl<'a> Core<'a> {
         };
         // A block would clear RF before it came to step an instruction with a breakpoint.
         let resumes = flags.resume() && self.has_breakpoints();
-        let steps = flags.trap() || resumes || self.latches.shadow || self.slice.steps;
+        let steps = flags.trap() || resumes || self.events.shadow || self.slice.steps;
         plain && state.code_size() == CodeSize::Bits64 && !steps
     }
 
@@ -126,8 +126,8 @@ impl<'a> Core<'a> {
                 })
             }
             ExitReason::LoadFpu(needed) => {
-                let enabled = Units::enabled(self.state);
-                enabled.contains(needed).then_some(Resume::Fpu(enabled.within(Units::VECTORS)))
+                let enabled = Xfeatures::enabled(self.state);
+                enabled.contains(needed).then_some(Resume::Fpu(enabled.within(Xfeatures::VECTORS)))
             }
             _ => None,
         }

@@ -5,11 +5,14 @@ use std::ops::BitOr;
 use x86::VcpuState;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// A set of the register files that an instruction can need.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Units(u8);
+/// The size of an x87 register.
+pub const X87_REGISTER: usize = 10;
 
-impl Units {
+/// A set of XSAVE state components: the register files that an instruction can need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Xfeatures(u8);
+
+impl Xfeatures {
     pub const NONE: Self = Self(0);
     /// MMX too, which shares its registers.
     pub const X87: Self = Self(1);
@@ -17,7 +20,7 @@ impl Units {
     pub const AVX: Self = Self(4);
     pub const VECTORS: Self = Self(Self::SSE.0 | Self::AVX.0);
 
-    /// The units whose instructions cannot raise #UD or #NM in `state`.
+    /// The components whose instructions cannot raise #UD or #NM in `state`.
     #[inline]
     pub fn enabled(state: &VcpuState) -> Self {
         if state.cr0.emulation() || state.cr0.task_switched() {
@@ -43,14 +46,14 @@ impl Units {
         Self(self.0 & other.0)
     }
 
-    /// For each set of units, those that this set lacks.
+    /// For each set of components, those that this set lacks.
     #[inline]
     pub fn missing(self) -> [u8; 8] {
         (0x0706_0504_0302_0100 & !u64::from_ne_bytes([self.0; 8])).to_le_bytes()
     }
 }
 
-impl BitOr for Units {
+impl BitOr for Xfeatures {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
@@ -59,13 +62,13 @@ impl BitOr for Units {
 }
 
 pub fn avx_enabled(state: &VcpuState) -> bool {
-    state.cr4.osxsave() && Units(state.xcr0 as u8).contains(Units::VECTORS)
+    state.cr4.osxsave() && Xfeatures(state.xcr0 as u8).contains(Xfeatures::VECTORS)
 }
 
-/// The image that FXSAVE64 writes (SDM vol. 1, "FXSAVE Area").
+/// The area that FXSAVE64 writes (SDM vol. 1, "FXSAVE Area").
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
-pub struct Legacy {
+pub struct FxsaveArea {
     pub control: u16,
     pub status: u16,
     /// A bit for each physical register that is not empty.
@@ -85,8 +88,8 @@ pub struct Legacy {
 #[derive(Clone)]
 #[repr(C, align(64))]
 pub struct Fpu {
-    /// The XMM registers in here mean nothing.
-    pub legacy: Legacy,
+    /// Its XMM registers are unused: `ymm` holds them.
+    pub fxsave: FxsaveArea,
     /// Each register's low half, then its high half.
     pub ymm: [[[u8; 16]; 2]; 16],
 }
@@ -99,21 +102,21 @@ impl Fpu {
     const INITIAL_MXCSR: u32 = 0x1F80;
 
     pub fn new() -> Self {
-        let mut fpu = Self { legacy: Legacy::new_zeroed(), ymm: Default::default() };
+        let mut fpu = Self { fxsave: FxsaveArea::new_zeroed(), ymm: Default::default() };
         fpu.initialise_x87();
-        fpu.legacy.mxcsr = Self::INITIAL_MXCSR;
+        fpu.fxsave.mxcsr = Self::INITIAL_MXCSR;
         fpu
     }
 
     /// FNINIT, which leaves the registers' bits as they are.
     pub fn initialise_x87(&mut self) {
-        let Legacy { mxcsr, registers, status, .. } = self.legacy;
-        self.legacy = Legacy {
+        let FxsaveArea { mxcsr, registers, status, .. } = self.fxsave;
+        self.fxsave = FxsaveArea {
             control: Self::INITIAL_CONTROL,
             mxcsr,
             registers,
             status,
-            ..Legacy::new_zeroed()
+            ..FxsaveArea::new_zeroed()
         };
         self.set_status(0);
     }
@@ -124,39 +127,39 @@ impl Fpu {
     }
 
     pub fn mask_x87_exceptions(&mut self) {
-        self.legacy.control |= Self::X87_EXCEPTIONS;
-        self.summarise_exceptions();
+        self.fxsave.control |= Self::X87_EXCEPTIONS;
+        self.update_error_summary();
     }
 
     /// The physical register that is ST(0).
     pub fn top(&self) -> usize {
-        usize::from(self.legacy.status >> 11 & 7)
+        usize::from(self.fxsave.status >> 11 & 7)
     }
 
     /// Replaces the status word, whose top of stack renames the registers.
     pub fn set_status(&mut self, status: u16) {
         let old_top = self.top();
-        self.legacy.status = status;
+        self.fxsave.status = status;
         let rotation = (8 + self.top() - old_top) % 8;
-        self.legacy.registers.rotate_left(rotation);
-        self.summarise_exceptions();
+        self.fxsave.registers.rotate_left(rotation);
+        self.update_error_summary();
     }
 
     /// What every MMX instruction does: the top of stack becomes 0, and every register valid.
     pub fn enter_mmx(&mut self) {
-        self.set_status(self.legacy.status & !(7 << 11));
-        self.legacy.tags = 0xFF;
+        self.set_status(self.fxsave.status & !(7 << 11));
+        self.fxsave.tags = 0xFF;
     }
 
     /// Derives the status word's ES and B bits, as loading either word does.
-    pub fn summarise_exceptions(&mut self) {
+    pub fn update_error_summary(&mut self) {
         const SUMMARY: u16 = 0x8080;
         let summary = if self.has_pending_exception() { SUMMARY } else { 0 };
-        self.legacy.status = self.legacy.status & !SUMMARY | summary;
+        self.fxsave.status = self.fxsave.status & !SUMMARY | summary;
     }
 
     /// Whether the next waiting x87 instruction raises #MF.
     pub fn has_pending_exception(&self) -> bool {
-        self.legacy.status & !self.legacy.control & Self::X87_EXCEPTIONS != 0
+        self.fxsave.status & !self.fxsave.control & Self::X87_EXCEPTIONS != 0
     }
 }

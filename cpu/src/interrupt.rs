@@ -17,7 +17,7 @@ const TSS_INTERRUPT_STACKS: u64 = 0x24;
 
 /// A delivery can become a #GP, that a page fault, and that a double fault. Only an #AC that raises
 /// itself goes on for longer, and a real processor hangs on that.
-const MAX_NESTING: usize = 8;
+const MAX_NESTED_FAULTS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Cause {
@@ -32,7 +32,7 @@ pub enum Cause {
         vector: u8,
         next: u64,
     },
-    /// INT1, which no gate's privilege keeps out.
+    /// INT1, which ignores the gate's DPL.
     Breakpoint {
         next: u64,
     },
@@ -74,10 +74,10 @@ impl Core<'_> {
     pub fn raise(&mut self, mut cause: Cause) -> Result<(), Exit> {
         // A guest that does nothing but fault must still be stoppable.
         self.slice.poll_due = true;
-        for _ in 0..MAX_NESTING {
+        for _ in 0..MAX_NESTED_FAULTS {
             if self.vmx.is_nested()
                 && let Cause::Exception(exception) = cause
-                && let Some(exited) = self.exit_for(exception, None)
+                && let Some(exited) = self.exit_for_exception(exception, None)
             {
                 return exited;
             }
@@ -86,7 +86,7 @@ impl Core<'_> {
             }
             let Err(mut second) = self.deliver(cause) else { return Ok(()) };
             if self.vmx.is_nested()
-                && let Some(exited) = self.exit_for(second, Some(cause))
+                && let Some(exited) = self.exit_for_exception(second, Some(cause))
             {
                 return exited;
             }
@@ -98,7 +98,7 @@ impl Core<'_> {
             }
             cause = Cause::Exception(match cause {
                 Cause::Exception(first) if first.vector == Vector::DoubleFault => break,
-                Cause::Exception(first) if first.doubles_with(&second) => {
+                Cause::Exception(first) if first.causes_double_fault(&second) => {
                     Exception::new(Vector::DoubleFault, 0)
                 }
                 _ => second,
@@ -130,7 +130,7 @@ impl Core<'_> {
         }
         let flags = self.state.rflags.with_trap(false).with_nested_task(false);
         self.state.rflags = flags.with_resume(false);
-        self.latches.shadow = false;
+        self.events.shadow = false;
         if matches!(cause, Cause::Software { .. } | Cause::Breakpoint { .. }) {
             self.log(Outcomes::NONE, Kind::Conditional, 0, 1);
         }

@@ -4,7 +4,7 @@ use x86::VcpuState;
 
 use crate::interrupt::Cause;
 use crate::step::{XSAVE_SIZE, load_fpu, store_fpu};
-use crate::vcpu::{Cpu, Latches};
+use crate::vcpu::{Cpu, Events};
 
 /// A vCPU between two instructions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,25 +26,25 @@ pub struct Snapshot {
 impl Cpu {
     /// The vCPU as it is now.
     pub fn save(&self) -> Snapshot {
-        let Latches { halted, shadow, nmi_blocked, undelivered, .. } = self.latches;
+        let Events { halted, shadow, nmi_blocked, undelivered, .. } = self.events;
         let (state, xsave) = (self.state.clone(), store_fpu(&self.fpu));
         Snapshot { state, xsave, halted, shadow, nmi_blocked, undelivered }
     }
 
-    /// Goes on from `snapshot`. Since RAM may have changed unseen, all translations are dropped.
+    /// Loads `snapshot`. Since another accelerator may have written RAM, all translations are dropped.
     pub fn restore(&mut self, snapshot: Snapshot) {
         let Snapshot { state, xsave, halted, shadow, nmi_blocked, undelivered } = snapshot;
         self.state = state;
         self.vmx.reset();
         let shadow = shadow && !halted;
-        self.latches = Latches { halted, shadow, nmi_blocked, undelivered, debug_hits: 0 };
+        self.events = Events { halted, shadow, nmi_blocked, undelivered, debug_hits: 0 };
         load_fpu(&mut self.fpu, &xsave);
         self.jit().drop_everything();
     }
 }
 
-impl Latches {
-    pub fn take_undelivered(&mut self) -> Option<Cause> {
+impl Events {
+    pub fn take_pending_event(&mut self) -> Option<Cause> {
         let (vector, error_code) = self.undelivered.take()?;
         self.halted = false;
         Some(Cause::External { vector, error_code })

@@ -12,7 +12,7 @@ use crate::slice::{Slice, TraceState};
 use crate::vmx::{Vmx, VmxConfig};
 use crate::{Accepts, Bus, Error, Signal};
 
-/// The result of something that the guest may be refused.
+/// The result of something that may raise an exception in the guest.
 pub type Fallible<T = ()> = Result<T, Exception>;
 
 /// Why [`Cpu::run`] returned.
@@ -26,9 +26,9 @@ pub enum Exit {
     Shutdown,
 }
 
-/// The state that lies between instructions.
+/// The halt, interrupt and debug state between two instructions.
 #[derive(Default)]
-pub struct Latches {
+pub struct Events {
     pub halted: bool,
     /// The last instruction holds off interrupts until the next has run.
     pub shadow: bool,
@@ -36,7 +36,7 @@ pub struct Latches {
     pub nmi_blocked: bool,
     /// A bit for each watchpoint that the instruction has hit.
     pub debug_hits: u8,
-    /// Left by another accelerator.
+    /// The vector and error code of an event that another accelerator accepted but did not deliver.
     pub undelivered: Option<(u8, Option<u32>)>,
 }
 
@@ -47,7 +47,7 @@ pub struct Latches {
 pub struct Cpu {
     pub(crate) state: VcpuState,
     pub(crate) fpu: Box<Fpu>,
-    pub(crate) latches: Latches,
+    pub(crate) events: Events,
     jit: JitState,
     trace: TraceState,
     pub(crate) vmx: Vmx,
@@ -61,7 +61,7 @@ impl Cpu {
         Ok(Self {
             state,
             fpu: Box::new(Fpu::new()),
-            latches: Latches::default(),
+            events: Events::default(),
             jit: JitState::new(ram)?,
             trace: TraceState::default(),
             vmx: Vmx::default(),
@@ -70,10 +70,10 @@ impl Cpu {
         })
     }
 
-    /// Lets the guest use VMX. The bus must say so in CPUID and in IA32_FEATURE_CONTROL. A [`Snapshot`](crate::Snapshot) holds
+    /// Lets the guest use VMX. The bus must advertise it in CPUID and in IA32_FEATURE_CONTROL. A [`Snapshot`](crate::Snapshot) holds
     /// nothing of it: restoring one ends VMX operation, as does [`set_state`](Self::set_state).
-    pub fn enable_vmx(&mut self, offer: VmxConfig) {
-        self.vmx.offer = Some(offer);
+    pub fn enable_vmx(&mut self, config: VmxConfig) {
+        self.vmx.config = Some(config);
     }
 
     /// The registers.
@@ -85,7 +85,7 @@ impl Cpu {
     /// stay as they are.
     pub fn set_state(&mut self, state: VcpuState) {
         self.state = state;
-        self.latches = Latches::default();
+        self.events = Events::default();
         self.vmx.reset();
         self.jit().flush_tlb_all();
     }
@@ -112,13 +112,13 @@ impl Cpu {
 
     /// Runs the guest on this thread. All flow has been delivered when it returns.
     pub fn run(&mut self, bus: &mut dyn Bus) -> Exit {
-        let Self { state, fpu, latches, jit, trace, vmx, probes, invalidations } = self;
+        let Self { state, fpu, events, jit, trace, vmx, probes, invalidations } = self;
         let (jit, slice) = (jit.jit(), Slice::default());
         let ram = jit.ram();
         let mut core =
-            Core { state, fpu, latches, jit, trace, vmx, probes, invalidations, ram, bus, slice };
+            Core { state, fpu, events, jit, trace, vmx, probes, invalidations, ram, bus, slice };
         core.invalidations.set_running(true);
-        core.give_way();
+        core.sync_with_other_vcpus();
         core.start_slice();
         let exit = core.run();
         core.end_slice();
@@ -131,7 +131,7 @@ impl Cpu {
 pub struct Core<'a> {
     pub state: &'a mut VcpuState,
     pub fpu: &'a mut Fpu,
-    pub latches: &'a mut Latches,
+    pub events: &'a mut Events,
     pub jit: Jit<'a>,
     pub trace: &'a mut TraceState,
     pub vmx: &'a mut Vmx,
@@ -144,7 +144,7 @@ pub struct Core<'a> {
 
 impl Core<'_> {
     fn run(&mut self) -> Exit {
-        if let Some(cause) = self.latches.take_undelivered()
+        if let Some(cause) = self.events.take_pending_event()
             && let Err(exit) = self.raise(cause)
         {
             return exit;
@@ -155,12 +155,12 @@ impl Core<'_> {
             }
             let window_opened = self.slice.awaits_window && self.state.rflags.interrupt();
             if (self.slice.poll_due || window_opened)
-                && !self.latches.shadow
+                && !self.events.shadow
                 && let Err(exit) = self.poll()
             {
                 return exit;
             }
-            self.give_way();
+            self.sync_with_other_vcpus();
             if let Err(exception) = self.advance()
                 && let Err(exit) = self.raise(Cause::Exception(exception))
             {
@@ -175,39 +175,39 @@ impl Core<'_> {
             return self.poll_nested();
         }
         let accepts =
-            Accepts { interrupts: self.state.rflags.interrupt(), nmi: !self.latches.nmi_blocked };
+            Accepts { interrupts: self.state.rflags.interrupt(), nmi: !self.events.nmi_blocked };
         self.slice.poll_due = false;
         self.slice.awaits_window = !accepts.interrupts;
         let signal = self.bus.take_signal(accepts);
-        self.obey(signal, accepts)
+        self.handle_signal(signal, accepts)
     }
 
     #[inline]
-    pub fn obey(&mut self, signal: Option<Signal>, accepts: Accepts) -> Result<(), Exit> {
+    pub fn handle_signal(&mut self, signal: Option<Signal>, accepts: Accepts) -> Result<(), Exit> {
         let vector = match signal {
-            None if self.latches.halted => return Err(Exit::Halted(accepts)),
+            None if self.events.halted => return Err(Exit::Halted(accepts)),
             None => return Ok(()),
             Some(Signal::Stop) => return Err(Exit::Stopped),
             Some(Signal::Interrupt(vector)) => vector,
             Some(Signal::Nmi) => {
-                self.latches.nmi_blocked = true;
+                self.events.nmi_blocked = true;
                 x86::Vector::Nmi as u8
             }
         };
-        self.latches.halted = false;
+        self.events.halted = false;
         // Another signal may be waiting behind this one.
         self.slice.awaits_window = true;
         self.raise(Cause::External { vector, error_code: None })
     }
 
-    /// Serves the other vCPUs, between two instructions.
+    /// Yields to a bus lock and applies invalidations, between two instructions.
     #[inline]
-    fn give_way(&mut self) {
+    fn sync_with_other_vcpus(&mut self) {
         self.ram.code_watch().yield_to_bus_lock(self.invalidations);
         self.apply_invalidations();
     }
 
-    /// Acts on what has happened to pages with code. Translations may be gone afterwards.
+    /// Applies the invalidations of pages with code. That may drop any translations.
     #[inline]
     pub fn apply_invalidations(&mut self) {
         if self.invalidations.has_pending() {

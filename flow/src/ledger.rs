@@ -55,7 +55,7 @@ impl Cause {
 /// A stretch of execution that a sink did not get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gap {
-    /// Why.
+    /// Why it was lost.
     pub cause: Cause,
     /// How many bytes the sink had been given before it.
     pub position: u64,
@@ -107,18 +107,18 @@ pub struct Balance {
     pub stalled_ns: u64,
 }
 
-/// What an [`Account`] holds.
+/// The contents of an [`Account`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Statement {
     /// The causes that have lost anything.
     pub totals: BTreeMap<Cause, Total>,
     /// The newest [`LISTED_GAPS`], oldest first.
     pub gaps: VecDeque<Gap>,
-    /// The bytes.
+    /// The byte counts.
     pub balance: Balance,
 }
 
-/// What became of one vCPU's trace on its way to one sink. Clones share it.
+/// The gaps and the byte counts of one vCPU's trace to one sink. Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Account(Arc<Mutex<Statement>>);
 
@@ -169,7 +169,7 @@ impl Account {
         change(&mut self.0.lock().balance);
     }
 
-    /// A copy of all that it holds.
+    /// A copy of its contents.
     pub fn statement(&self) -> Statement {
         self.0.lock().clone()
     }

@@ -20,7 +20,7 @@ pub struct Batch<'a> {
     pub tsc: u64,
 }
 
-/// Where a vCPU is, and all that a trace filter can ask about it.
+/// Where a vCPU is, and all the state that a trace filter tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceContext {
     /// The linear address of the next instruction.
@@ -42,7 +42,7 @@ impl TraceContext {
         Self { ip, cpl, code_size: CodeSize::Bits64, cr3, code_base: 0 }
     }
 
-    /// The place of the next instruction of a vCPU in `state`.
+    /// The context of the next instruction of a vCPU in `state`.
     #[inline]
     pub fn of(state: &VcpuState) -> Self {
         let (code_size, cpl, cr3) = (state.code_size(), state.cpl(), state.cr3);
@@ -66,7 +66,7 @@ pub struct Nesting {
 /// What ends a [`Batch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Nothing happened but time. The instruction at this linear address has not run yet.
+    /// Only time has passed. The instruction at this linear address has not run yet.
     At(u64),
     /// A far transfer other than a far CALL or RET ran: JMP, IRET, SYSCALL, SYSRET and the like.
     FarJump(TraceContext),
@@ -79,7 +79,7 @@ pub enum Event {
         /// The handler.
         to: TraceContext,
     },
-    /// A MOV to CR3 ran. The place is that of the instruction after it.
+    /// A MOV to CR3 ran. The context is that of the instruction after it.
     Cr3(TraceContext),
     /// A MOV to CR3 loaded this value, at an address that the source cannot tell.
     Cr3Somewhere(u64),

@@ -1,4 +1,4 @@
-//! What the CPUID instruction answers.
+//! The CPUID leaves of a vCPU.
 
 mod clock;
 mod features;
@@ -30,7 +30,7 @@ struct Entry {
     value: Leaf,
 }
 
-/// Every answer that one vCPU gives, whichever accelerator runs it.
+/// All the leaves of one vCPU, whichever accelerator runs it.
 #[derive(Clone, Debug)]
 pub struct Table {
     entries: Vec<Entry>,

@@ -28,7 +28,7 @@ pub enum Vector {
     SimdError = 19,
 }
 
-/// An exception on its way to the guest's handler.
+/// An exception that has yet to be delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exception {
     /// Which exception it is.
@@ -55,8 +55,8 @@ impl Exception {
         matches!(self.vector as u8, 8 | 10..=14 | 17)
     }
 
-    /// Whether meeting `second` while delivering this exception is a double fault.
-    pub fn doubles_with(&self, second: &Self) -> bool {
+    /// Whether raising `second` while delivering this exception is a double fault.
+    pub fn causes_double_fault(&self, second: &Self) -> bool {
         let contributory = |vector: Vector| matches!(vector as u8, 0 | 10..=13);
         match self.vector {
             Vector::PageFault => second.vector == Vector::PageFault || contributory(second.vector),

@@ -13,7 +13,7 @@ pub trait PageTables {
     fn replace(&self, address: u64, old: u64, new: u64) -> bool;
 }
 
-/// What an access does with the bytes.
+/// The kind of an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names say it all")]
 pub enum Intent {
@@ -22,12 +22,12 @@ pub enum Intent {
     Execute,
 }
 
-/// On whose behalf an access is made.
+/// The SDM's access mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Accessor {
     /// Code at privilege level 3.
     User,
-    /// More privileged code, or the processor itself, which SMAP keeps from user pages.
+    /// More privileged code, or the processor itself, to which SMAP denies user pages.
     Supervisor,
     /// More privileged code that has lifted SMAP with RFLAGS.AC.
     SupervisorWithAc,
@@ -44,7 +44,7 @@ pub struct Mapping {
     pub user: bool,
     /// No level forbids instruction fetches.
     pub executable: bool,
-    /// A write would change nothing in the tables.
+    /// The dirty bit is set, so a write needs no walk.
     pub dirty: bool,
     /// The mapping survives a change of CR3.
     pub global: bool,

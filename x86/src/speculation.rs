@@ -7,7 +7,7 @@ use crate::msr;
 
 /// EDX of CPUID leaf 7, subleaf 0.
 #[bitfield(u32)]
-struct Basic {
+struct Leaf7Edx {
     #[bits(10)]
     __: u32,
     #[bits(default = true)]
@@ -28,7 +28,7 @@ struct Basic {
 
 /// EDX of CPUID leaf 7, subleaf 2.
 #[bitfield(u32)]
-struct Further {
+struct Leaf7Sub2Edx {
     #[bits(default = true)]
     psfd: bool,
     #[bits(default = true)]
@@ -47,7 +47,7 @@ struct Further {
 
 /// EBX of CPUID leaf 0x8000_0008.
 #[bitfield(u32)]
-struct Amd {
+struct AmdEbx {
     #[bits(12)]
     __: u32,
     #[bits(default = true)]
@@ -101,35 +101,35 @@ struct SpecCtrl {
 /// OVERCLOCKING_STATUS and GDS_CTRL.
 const OTHER_CONTROLS: u64 = 1 << 7 | 0xF << 9 | 1 << 18 | 1 << 21 | 1 << 23 | 1 << 25;
 
-/// The flaws that the software CPU does not have, because it gives the guest none of the host's
+/// The vulnerabilities that the software CPU does not have, because it gives the guest none of the host's
 /// page tables, buffers or TSX: RDCL, L1TF on VM entry, MDS, page-size changes, TAA, the three of
 /// stale MMIO data, GDS and RFDS.
 const NOT_VULNERABLE: u64 = 1 | 1 << 3 | 1 << 5 | 1 << 6 | 1 << 8 | 0b111 << 13 | 1 << 26 | 1 << 27;
 
-/// What a processor offers. The default of each bitfield has all that can be passed on.
+/// A processor's speculation controls. The default of each bitfield has all that a guest can be given.
 #[derive(Clone, Copy, Debug)]
 pub struct Speculation {
-    basic: Basic,
-    further: Further,
-    amd: Amd,
+    basic: Leaf7Edx,
+    further: Leaf7Sub2Edx,
+    amd: AmdEbx,
     arch_capabilities: u64,
 }
 
 impl Speculation {
     /// No control, since none would act on translated code.
     pub const SOFTWARE_CPU: Self = Self {
-        basic: Basic::from_bits(0),
-        further: Further::from_bits(0),
-        amd: Amd::from_bits(0),
+        basic: Leaf7Edx::from_bits(0),
+        further: Leaf7Sub2Edx::from_bits(0),
+        amd: AmdEbx::from_bits(0),
         arch_capabilities: NOT_VULNERABLE,
     };
 
     /// What can be passed on of a processor with this CPUID and this IA32_ARCH_CAPABILITIES.
     pub fn of(cpuid: impl Fn(u32, u32) -> Leaf, arch_capabilities: u64) -> Self {
         Self {
-            basic: (cpuid(7, 0).edx & Basic::new().0).into(),
-            further: (cpuid(7, 2).edx & Further::new().0).into(),
-            amd: (cpuid(0x8000_0008, 0).ebx & Amd::new().0).into(),
+            basic: (cpuid(7, 0).edx & Leaf7Edx::new().0).into(),
+            further: (cpuid(7, 2).edx & Leaf7Sub2Edx::new().0).into(),
+            amd: (cpuid(0x8000_0008, 0).ebx & AmdEbx::new().0).into(),
             arch_capabilities: arch_capabilities & !OTHER_CONTROLS,
         }
     }

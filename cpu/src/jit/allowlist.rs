@@ -5,14 +5,16 @@
 
 use iced_x86::{CpuidFeature as Feature, EncodingKind, Instruction, Mnemonic, OpKind, Register};
 
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 
-/// The units that `instruction` needs, if it may run on the host's CPU.
-pub fn native_units(instruction: &Instruction) -> Option<Units> {
-    let mut units = Units::NONE;
+/// The state components that `instruction` needs, if it may run on the host's CPU.
+pub fn native_xfeatures(instruction: &Instruction) -> Option<Xfeatures> {
+    let mut xfeatures = Xfeatures::NONE;
     for operand in 0..instruction.op_count() {
         match instruction.op_kind(operand) {
-            OpKind::Register => units = units | register_units(instruction.op_register(operand))?,
+            OpKind::Register => {
+                xfeatures = xfeatures | register_xfeatures(instruction.op_register(operand))?
+            }
             OpKind::Memory if !instruction.is_vsib() => {}
             kind if is_immediate(kind) => {}
             _ => return None,
@@ -22,28 +24,28 @@ pub fn native_units(instruction: &Instruction) -> Option<Units> {
         return None;
     }
     let vex = instruction.encoding() == EncodingKind::VEX;
-    let vectors = if vex { Units::AVX } else { Units::SSE };
+    let vectors = if vex { Xfeatures::AVX } else { Xfeatures::SSE };
     for feature in instruction.cpuid_features() {
         use Feature::*;
-        units = match feature {
-            INTEL8086 if instruction.mnemonic() == Mnemonic::Wait => Units::X87,
+        xfeatures = match feature {
+            INTEL8086 if instruction.mnemonic() == Mnemonic::Wait => Xfeatures::X87,
             INTEL8086 | INTEL186 | INTEL386 | INTEL486 | X64
                 if is_integer_computation(instruction.mnemonic()) =>
             {
-                units
+                xfeatures
             }
             CMOV | CX8 | CMPXCHG16B | MOVBE | POPCNT | LZCNT | BMI1 | BMI2 | ADX | RDRAND
-            | RDSEED => units,
-            FPU | FPU287 | FPU387 | MMX => units | Units::X87,
-            // Those that use no vector register, like SFENCE and CRC32, work with the unit off.
+            | RDSEED => xfeatures,
+            FPU | FPU287 | FPU387 | MMX => xfeatures | Xfeatures::X87,
+            // Those that use no vector register, like SFENCE and CRC32, work with SSE disabled.
             SSE | SSE2 | SSE3 | SSSE3 | SSE4_1 | SSE4_2 | AES | PCLMULQDQ | SHA => {
-                units | vectors.only_if(uses_mxcsr_alone(instruction.mnemonic()))
+                xfeatures | vectors.only_if(uses_mxcsr_alone(instruction.mnemonic()))
             }
-            AVX | AVX2 | FMA | F16C => Units::AVX,
+            AVX | AVX2 | FMA | F16C => Xfeatures::AVX,
             _ => return None,
         };
     }
-    Some(if vex && units != Units::NONE { Units::AVX } else { units })
+    Some(if vex && xfeatures != Xfeatures::NONE { Xfeatures::AVX } else { xfeatures })
 }
 
 /// The conversions from memory to an integer or MMX register name no XMM register.
@@ -53,13 +55,13 @@ fn uses_mxcsr_alone(mnemonic: Mnemonic) -> bool {
         || matches!(mnemonic, Cvtps2pi | Cvtpd2pi | Cvttps2pi | Cvttpd2pi)
 }
 
-fn register_units(register: Register) -> Option<Units> {
+fn register_xfeatures(register: Register) -> Option<Xfeatures> {
     if register.is_gpr() {
-        Some(Units::NONE)
+        Some(Xfeatures::NONE)
     } else if register.is_xmm() || register.is_ymm() {
-        Some(Units::SSE)
+        Some(Xfeatures::SSE)
     } else {
-        (register.is_mm() || register.is_st()).then_some(Units::X87)
+        (register.is_mm() || register.is_st()).then_some(Xfeatures::X87)
     }
 }
 
@@ -67,7 +69,7 @@ pub fn is_immediate(kind: OpKind) -> bool {
     (OpKind::Immediate8..=OpKind::Immediate32to64).contains(&kind)
 }
 
-/// The members of allowed extensions that reach beyond their operand, or would show host state.
+/// The members of allowed extensions that access more than their operand, or would expose host state.
 fn needs_helper(mnemonic: Mnemonic) -> bool {
     use Mnemonic::*;
     matches!(mnemonic, Ldmxcsr | Vldmxcsr | Fninit | Fldenv | Fnstenv | Fnsave | Frstor)
@@ -127,7 +129,7 @@ pub fn is_x87(feature: &Feature) -> bool {
 }
 
 /// Whether a native x87 instruction runs even while an exception is pending.
-pub fn never_waits(instruction: &Instruction) -> bool {
+pub fn is_no_wait(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     matches!(instruction.mnemonic(), Fnclex | Fnstcw | Fnstsw | Fneni | Fndisi | Fnsetpm)
 }
@@ -135,6 +137,6 @@ pub fn never_waits(instruction: &Instruction) -> bool {
 /// Whether a native instruction sets the x87 instruction and operand pointers.
 pub fn sets_x87_pointers(instruction: &Instruction) -> bool {
     instruction.cpuid_features().iter().any(is_x87)
-        && !never_waits(instruction)
+        && !is_no_wait(instruction)
         && instruction.mnemonic() != Mnemonic::Fldcw
 }

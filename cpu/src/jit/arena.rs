@@ -13,7 +13,7 @@ use super::frame::Frame;
 use super::switch::switch;
 use super::tlb::SLOT_BITS;
 use super::traps::catch_traps;
-use crate::fpu::{Fpu, Units};
+use crate::fpu::{Fpu, Xfeatures};
 
 /// The size of the code cache.
 pub const CODE_CAPACITY: usize = 256 << 20;
@@ -91,7 +91,7 @@ impl Arena {
         self.collapsed += HUGE_PAGE;
     }
 
-    /// Runs the code at `offset` until it exits, with `units` loaded, and returns the exit's site.
+    /// Runs the code at `offset` until it exits, with `xfeatures` loaded, and returns the exit's site.
     /// The general registers start as `initial`, or else as `gpr`, and end in `gpr`.
     ///
     /// # Safety
@@ -105,18 +105,18 @@ impl Arena {
         initial: Option<&[u64; 16]>,
         gpr: &mut [u64; 16],
         fpu: &mut Fpu,
-        units: Units,
+        xfeatures: Xfeatures,
     ) -> u32 {
         let code = self.code_address() + u64::from(offset);
         let gpr = std::ptr::from_mut(gpr);
         let initial = initial.map_or(gpr.cast_const(), std::ptr::from_ref);
         // With a reserved bit, the switch's own LDMXCSR would fault.
-        fpu.legacy.mxcsr &= Fpu::MXCSR_MASK;
+        fpu.fxsave.mxcsr &= Fpu::MXCSR_MASK;
         // SAFETY: the caller vouches for the code, and the pointers are valid and exclusive. The
         // switch points RSP at the frame, and translated code keeps it there.
         unsafe {
             catch_traps(self.code_address(), || {
-                switch(self.frame, gpr, fpu, code, units.bits().into(), initial)
+                switch(self.frame, gpr, fpu, code, xfeatures.bits().into(), initial)
             })
         }
     }

@@ -10,13 +10,13 @@ use std::collections::HashMap;
 use iced_x86::Instruction;
 use x86::PAGE_SIZE;
 
-use super::allowlist::{memory_operand, native_units};
+use super::allowlist::{memory_operand, native_xfeatures};
 use super::arena::{Arena, CODE_CAPACITY};
 use super::frame::BLOCK_TABLES;
 use super::tlb::Privilege;
 use super::translate::site::{Site, Sites};
 use super::translate::{BlockOptions, Translator, Variant, jump, stub_key};
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 
 /// More than the code of any block.
 const BLOCK_RESERVE: u32 = 32 << 10;
@@ -65,7 +65,7 @@ impl BlockTable {
 #[derive(Clone, Copy)]
 pub struct Stub {
     pub entry: u32,
-    pub units: Units,
+    pub xfeatures: Xfeatures,
     pub operand_size: u16,
 }
 
@@ -292,13 +292,13 @@ impl CodeCache {
         if let Some(&stub) = self.stubs.get(&key) {
             return stub;
         }
-        let units = native_units(&key).expect("the instruction is not on the allowlist");
+        let xfeatures = native_xfeatures(&key).expect("the instruction is not on the allowlist");
         let operand_size = memory_operand(&key).map_or(0, |_| key.memory_size().size() as u16);
         if self.stubs.len() == MAX_STUBS {
             self.drop_everything(arena);
         }
         self.reserve(arena);
-        let stub = Stub { entry: self.code_end, units, operand_size };
+        let stub = Stub { entry: self.code_end, xfeatures, operand_size };
         self.translator.stub(stub.entry, &key);
         self.commit(arena);
         self.stubs.insert(key, stub);

@@ -26,7 +26,7 @@ pub const SHARED_CHECKS: usize = 8;
 /// The most pages that can hold translations at once.
 pub const BLOCK_TABLES: usize = 16384;
 
-/// The home of a guest register while translated code runs. RCX, R14 and R15 are scratch.
+/// Where a guest register is kept while translated code runs. RCX, R14 and R15 are scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Home {
     Host(Register),
@@ -68,8 +68,8 @@ pub struct Frame {
     /// Holds an indirect call's code address across the check of its push.
     pub callee: u64,
     pub flags: SplitFlags,
-    /// Nonzero at each set of [`Units`](crate::fpu::Units) that is not all in the host's registers.
-    pub missing_units: [u8; 8],
+    /// Nonzero at the index of each set of [`Xfeatures`](crate::fpu::Xfeatures) that is not all in the host's registers.
+    pub missing_xfeatures: [u8; 8],
     /// Nonzero if STI must leave translated code, because an interrupt may be waiting.
     pub interrupt_window: u32,
     pub x87_instruction: u64,
@@ -94,7 +94,7 @@ pub struct HostState {
     pub rsp: u64,
     pub gpr: u64,
     pub fpu: u64,
-    pub loaded_units: u64,
+    pub loaded_xfeatures: u64,
     pub mxcsr: u32,
 }
 

@@ -43,7 +43,7 @@ pub use self::translate::{Variant, is_high_byte, writes};
 #[cfg(test)]
 pub use self::{arena::CODE_CAPACITY, frame::BLOCK_TABLES};
 use crate::Error;
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 
 /// The first feature that translated code needs and the host's CPU lacks, if there is one.
 pub fn missing_feature() -> Option<&'static str> {
@@ -212,9 +212,10 @@ impl Jit<'_> {
         variant: Variant,
     ) -> usize {
         let privilege = self.cache.privilege(table);
-        let (loaded_units, logs_targets) =
-            (self.preloaded_units(privilege), self.cache.logs_targets);
-        let options = BlockOptions { table, start, variant, privilege, loaded_units, logs_targets };
+        let (loaded_xfeatures, logs_targets) =
+            (self.preloaded_xfeatures(privilege), self.cache.logs_targets);
+        let options =
+            BlockOptions { table, start, variant, privilege, loaded_xfeatures, logs_targets };
         self.cache.decode(bytes, options)
     }
 
@@ -276,8 +277,8 @@ impl Jit<'_> {
 
     /// What blocks of this privilege find in the host's registers without asking.
     #[inline]
-    pub fn preloaded_units(&self, privilege: Privilege) -> Units {
-        Units::VECTORS.only_if(self.cache.preloads_user_vectors && privilege == Privilege::User)
+    pub fn preloaded_xfeatures(&self, privilege: Privilege) -> Xfeatures {
+        Xfeatures::VECTORS.only_if(self.cache.preloads_user_vectors && privilege == Privilege::User)
     }
 
     /// From now on, user code asks for the vector registers as the kernel's does.

@@ -8,7 +8,7 @@ use super::frame::SplitFlags;
 use super::translate::site::UNTRANSLATED_SITE;
 use super::traps::TRAP_SITE;
 use super::{ExitReason, Jit, Position, Privilege, Site, TableId};
-use crate::fpu::{Fpu, Units};
+use crate::fpu::{Fpu, Xfeatures};
 
 /// The widest operand of a native instruction.
 pub const MAX_OPERAND: usize = 32;
@@ -30,7 +30,7 @@ pub enum Resume<'a> {
     /// Likewise, with a copy of them.
     Copy([u8; MAX_OPERAND]),
     /// After an [`ExitReason::LoadFpu`], with these loaded as well as what it asked for.
-    Fpu(Units),
+    Fpu(Xfeatures),
     /// At the exit itself, which has been replaced by a jump.
     Redirected,
 }
@@ -52,7 +52,7 @@ pub(super) struct LastExit {
     site: u32,
     /// The code cache's count of evictions at that time.
     evictions: u64,
-    units: Units,
+    xfeatures: Xfeatures,
 }
 
 impl<'a> Jit<'a> {
@@ -71,10 +71,10 @@ impl<'a> Jit<'a> {
         };
         (frame.r14, frame.fs_base, frame.gs_base) = (state.rip, state.fs.base, state.gs.base);
         frame.interrupt_window = awaits_window.into();
-        let units = self.preloaded_units(Privilege::of(state));
+        let xfeatures = self.preloaded_xfeatures(Privilege::of(state));
         // SAFETY: a table's entry is live, and checks the log's position and all that it accesses.
-        let site = unsafe { self.enter(entry, false, state, fpu, units) };
-        self.exit_at(site, state, units)
+        let site = unsafe { self.enter(entry, false, state, fpu, xfeatures) };
+        self.exit_at(site, state, xfeatures)
     }
 
     /// Goes on with the block that left last, and with the general registers that it had then.
@@ -83,7 +83,7 @@ impl<'a> Jit<'a> {
     #[inline]
     pub fn resume(&mut self, how: Resume<'a>, state: &mut VcpuState, fpu: &mut Fpu) -> BlockExit {
         let last = self.live_exit().expect("a block that can resume");
-        let (site, mut units) = (self.site(last.site), last.units);
+        let (site, mut xfeatures) = (self.site(last.site), last.xfeatures);
         assert!(!self.log_is_full(), "the block has counted on room in the log");
         let code = match (site.reason, how) {
             (ExitReason::TlbMiss { check, .. }, Resume::Ram(bytes))
@@ -103,7 +103,7 @@ impl<'a> Jit<'a> {
             }
             (ExitReason::TlbMiss { .. }, Resume::Redirected) => site.exit,
             (ExitReason::LoadFpu(needed), Resume::Fpu(more)) => {
-                units = units | needed | more;
+                xfeatures = xfeatures | needed | more;
                 site.resume
             }
             _ => panic!("the block has asked for something else"),
@@ -111,8 +111,8 @@ impl<'a> Jit<'a> {
         // SAFETY: the block is live and has room to log. Its registers and the frame are as it left
         // them, since no other code has run, so its earlier checks hold. R15 leads to all the bytes
         // that the missed check covers, and they stay mapped for as long as this `Jit` lives.
-        let site = unsafe { self.enter(code, true, state, fpu, units) };
-        self.exit_at(site, state, units)
+        let site = unsafe { self.enter(code, true, state, fpu, xfeatures) };
+        self.exit_at(site, state, xfeatures)
     }
 
     #[inline]
@@ -166,7 +166,7 @@ impl<'a> Jit<'a> {
         assert!(len >= stub.operand_size.into(), "the operand is too short");
         self.arena.r15 = host_address;
         // SAFETY: the stub is live, and R15 points to all the bytes that it accesses.
-        if unsafe { self.enter(stub.entry, false, state, fpu, stub.units) } == TRAP_SITE {
+        if unsafe { self.enter(stub.entry, false, state, fpu, stub.xfeatures) } == TRAP_SITE {
             return Err(self.arena.r15 as u8);
         }
         if let StubOperand::Copy { address, bytes } = &mut operand {
@@ -193,7 +193,7 @@ impl<'a> Jit<'a> {
     }
 
     #[inline(always)]
-    fn exit_at(&mut self, number: u32, state: &mut VcpuState, units: Units) -> BlockExit {
+    fn exit_at(&mut self, number: u32, state: &mut VcpuState, xfeatures: Xfeatures) -> BlockExit {
         self.last_exit = None;
         match number {
             UNTRANSLATED_SITE => {
@@ -211,7 +211,7 @@ impl<'a> Jit<'a> {
                     self.exit_gpr = state.gpr;
                 }
                 self.last_exit =
-                    Some(LastExit { site: number, evictions: self.cache.evictions(), units });
+                    Some(LastExit { site: number, evictions: self.cache.evictions(), xfeatures });
                 BlockExit::Site(number)
             }
         }
@@ -229,24 +229,24 @@ impl<'a> Jit<'a> {
         resumes: bool,
         state: &mut VcpuState,
         fpu: &mut Fpu,
-        units: Units,
+        xfeatures: Xfeatures,
     ) -> u32 {
-        let x87 = units.contains(Units::X87);
+        let x87 = xfeatures.contains(Xfeatures::X87);
         let frame = &mut **self.arena;
         frame.flags = SplitFlags::split(state.rflags);
-        frame.missing_units = units.missing();
+        frame.missing_xfeatures = xfeatures.missing();
         if x87 {
-            frame.x87_instruction = fpu.legacy.instruction;
-            frame.x87_operand = fpu.legacy.operand;
+            frame.x87_instruction = fpu.fxsave.instruction;
+            frame.x87_operand = fpu.fxsave.operand;
         }
         let initial = resumes.then_some(&self.exit_gpr);
         // SAFETY: the caller's promise.
-        let site = unsafe { self.arena.enter(code, initial, &mut state.gpr, fpu, units) };
+        let site = unsafe { self.arena.enter(code, initial, &mut state.gpr, fpu, xfeatures) };
         state.rflags = self.arena.flags.join();
         if x87 {
             // The host's CPU has stored host addresses there.
-            fpu.legacy.instruction = self.arena.x87_instruction;
-            fpu.legacy.operand = self.arena.x87_operand;
+            fpu.fxsave.instruction = self.arena.x87_instruction;
+            fpu.fxsave.operand = self.arena.x87_operand;
         }
         site
     }

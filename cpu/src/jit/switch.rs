@@ -3,12 +3,12 @@
 use std::mem::offset_of;
 
 use super::frame::{Frame, RSP_BIAS};
-use crate::fpu::{Fpu, Units};
+use crate::fpu::{Fpu, Xfeatures};
 
 /// Loads the `initial` registers into their [homes](super::frame::HOMES), jumps to `code`, stores
 /// them in `gpr` when that jumps to the frame's `exit`, and returns its ECX.
 ///
-/// The vector and x87 registers move only if `units` names them.
+/// The vector and x87 registers move only if `xfeatures` names them.
 ///
 /// # Safety
 ///
@@ -20,7 +20,7 @@ pub unsafe extern "sysv64" fn switch(
     gpr: *mut [u64; 16],
     fpu: *mut Fpu,
     code: u64,
-    units: u64,
+    xfeatures: u64,
     initial: *const [u64; 16],
 ) -> u32 {
     std::arch::naked_asm!(
@@ -33,7 +33,7 @@ pub unsafe extern "sysv64" fn switch(
         "mov [rsp + {host_gpr}], rsi",
         "mov rsi, r9",
         "mov [rsp + {host_fpu}], rdx",
-        "mov [rsp + {units}], r8",
+        "mov [rsp + {xfeatures}], r8",
         "lea rax, [rip + 4f]",
         "mov [rsp + {exit}], rax",
 
@@ -42,7 +42,7 @@ pub unsafe extern "sysv64" fn switch(
         "stmxcsr [rsp + {host_mxcsr}]",
         "test r8, {x87}",
         "jz 2f",
-        "fxrstor64 [rdx + {legacy}]",
+        "fxrstor64 [rdx + {fxsave}]",
         "2:",
         "ldmxcsr [rdx + {mxcsr}]",
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
@@ -103,7 +103,7 @@ pub unsafe extern "sysv64" fn switch(
         ".set .Lspill, .Lspill + 1",
         ".endr",
 
-        "mov r8, [rsp + {units}]",
+        "mov r8, [rsp + {xfeatures}]",
         "test r8, r8",
         "jz 6f",
         "mov rdx, [rsp + {host_fpu}]",
@@ -113,7 +113,7 @@ pub unsafe extern "sysv64" fn switch(
         "stmxcsr [rdx + {mxcsr}]",
         "test r8, {x87}",
         "jz 5f",
-        "fxsave64 [rdx + {legacy}]",
+        "fxsave64 [rdx + {fxsave}]",
         "fninit",
         "5:",
         "vzeroupper",
@@ -142,10 +142,10 @@ pub unsafe extern "sysv64" fn switch(
         host_gpr = const RSP_BIAS + offset_of!(Frame, host.gpr),
         host_fpu = const RSP_BIAS + offset_of!(Frame, host.fpu),
         host_mxcsr = const RSP_BIAS + offset_of!(Frame, host.mxcsr),
-        units = const RSP_BIAS + offset_of!(Frame, host.loaded_units),
-        x87 = const Units::X87.bits(),
-        legacy = const offset_of!(Fpu, legacy),
-        mxcsr = const offset_of!(Fpu, legacy.mxcsr),
+        xfeatures = const RSP_BIAS + offset_of!(Frame, host.loaded_xfeatures),
+        x87 = const Xfeatures::X87.bits(),
+        fxsave = const offset_of!(Fpu, fxsave),
+        mxcsr = const offset_of!(Fpu, fxsave.mxcsr),
         ymm = const offset_of!(Fpu, ymm),
     )
 }

@@ -83,7 +83,7 @@ fn a_block_does_not_resume_with_too_few_bytes() {
 #[test]
 #[should_panic(expected = "asked for something else")]
 fn a_block_does_not_resume_past_a_check_without_bytes() {
-    after_tlb_miss(|jit, state, fpu| _ = jit.resume(Resume::Fpu(Units::NONE), state, fpu));
+    after_tlb_miss(|jit, state, fpu| _ = jit.resume(Resume::Fpu(Xfeatures::NONE), state, fpu));
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn a_stub_does_not_run_on_too_few_bytes() {
 #[test]
 fn reserved_bits_of_mxcsr_do_not_reach_the_host() {
     with_jit(|jit, state, fpu| {
-        fpu.legacy.mxcsr = u32::MAX;
+        fpu.fxsave.mxcsr = u32::MAX;
         let clear = instruction(|a| a.pxor(xmm0, xmm0));
         assert_eq!(jit.run_stub(&clear, StubOperand::None, state, fpu), Ok(()));
     });

@@ -16,12 +16,12 @@ pub fn is_conditional(instruction: &Instruction) -> bool {
 }
 
 /// The bytes of arguments that a RET releases.
-pub fn released(instruction: &Instruction) -> usize {
+pub fn popped_arguments(instruction: &Instruction) -> usize {
     if instruction.op_count() == 1 { instruction.immediate16().into() } else { 0 }
 }
 
 impl Core<'_> {
-    /// Refuses a branch to an `offset` that the segment `code` cannot hold.
+    /// Raises #GP for a branch to an `offset` outside the segment `code`.
     pub fn check_target(&self, code: &Segment, offset: u64) -> Fallible {
         let long = self.state.efer.long_mode_active() && code.attributes.long();
         let valid = if long { x86::is_canonical(offset) } else { offset <= code.limit.into() };
@@ -31,9 +31,10 @@ impl Core<'_> {
     pub(super) fn near_branch(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
         if instruction.mnemonic() == Mnemonic::Ret {
             let mut stack = self.stack();
-            let target = self.pop(&mut stack, item_size(instruction, 1) - released(instruction))?;
+            let target =
+                self.pop(&mut stack, item_size(instruction, 1) - popped_arguments(instruction))?;
             self.check_target(&self.state.cs, target)?;
-            stack.advance(released(instruction) as i64);
+            stack.advance(popped_arguments(instruction) as i64);
             self.switch_stack(&stack);
             return Ok(Outcome::Return(target));
         }

@@ -3,7 +3,7 @@
 use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use x86::{Exception, Gpr, Rflags, Segment, SegmentAttributes, Vector};
 
-use super::branch::released;
+use super::branch::popped_arguments;
 use super::operand::mask;
 use super::segment::{is_null, rpl, selector_fault};
 use super::{Outcome, Stack};
@@ -22,14 +22,14 @@ impl Core<'_> {
         let mut code = self.state.cs.reloaded(selector);
         if self.state.cr0.protection() {
             let long_mode = self.state.efer.long_mode_active();
-            let suits = |found: SegmentAttributes| {
+            let is_allowed = |found: SegmentAttributes| {
                 let reachable = match found.is_conforming() {
                     true => found.dpl() <= cpl,
                     false => found.dpl() == cpl && rpl(selector) <= cpl,
                 };
                 found.is_code() && reachable && !(long_mode && found.long() && found.big())
             };
-            code = self.load_descriptor(selector, suits)?;
+            code = self.load_descriptor(selector, is_allowed)?;
             code.selector = selector & !3 | u16::from(cpl);
         }
         self.check_target(&code, offset)?;
@@ -66,7 +66,7 @@ impl Core<'_> {
         let (protected, old_cpl) = (self.state.cr0.protection(), self.state.cpl());
         let long_mode = self.state.efer.long_mode_active();
         // Even an IRET that faults unblocks NMIs.
-        if from_interrupt && std::mem::take(&mut self.latches.nmi_blocked) {
+        if from_interrupt && std::mem::take(&mut self.events.nmi_blocked) {
             self.slice.poll_due = true;
         }
         if from_interrupt && protected && self.state.rflags.nested_task() {
@@ -83,7 +83,7 @@ impl Core<'_> {
             }
             flags = self.popped_flags(popped, size);
         }
-        stack.advance(released(instruction) as i64);
+        stack.advance(popped_arguments(instruction) as i64);
 
         let cpl = if protected { rpl(selector) } else { 0 };
         if cpl < old_cpl {
@@ -95,7 +95,7 @@ impl Core<'_> {
             let selector = self.pop(&mut stack, size)? as u16;
             let long = long_mode && code.attributes.long();
             stack = Stack::new(self.load_stack_segment(selector, cpl, long)?, pointer, long);
-            stack.advance(released(instruction) as i64);
+            stack.advance(popped_arguments(instruction) as i64);
         }
         self.switch_stack(&stack);
         (self.state.cs, self.state.rip, self.state.rflags) = (code, offset, flags);
@@ -139,7 +139,7 @@ impl Core<'_> {
             _ => Ok(value & mask(if long { 8 } else { 4 })),
         };
         if !matches!(mnemonic, Syscall | Sysenter) {
-            self.require_kernel()?;
+            self.require_cpl0()?;
         }
         let state = &mut *self.state;
         let (code, stack, cpl, long) = match mnemonic {

@@ -3,18 +3,20 @@
 //! Computation still runs on the host's CPU, in a stub. An instruction changes no register until
 //! nothing can fault any more, and RIP stays on it until it is done.
 
+mod bcd;
 mod branch;
-mod decimal;
 mod far;
-mod fpu_image;
-mod lanes;
+mod masked;
 mod msr;
 mod native;
 mod operand;
+mod port_io;
 mod segment;
 mod stack;
 mod string;
 mod system;
+mod x87_environment;
+mod xsave;
 
 use std::ops::Range;
 
@@ -24,13 +26,13 @@ use memory::line_mask;
 use x86::debug::Dr6;
 use x86::{CodeSize, Exception, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector, rest_of_page};
 
-pub use self::fpu_image::{XSAVE_SIZE, load_fpu, store_fpu};
 pub use self::segment::{is_null, selector_fault};
 pub use self::stack::Stack;
 pub use self::system::CR4_SUPPORTED;
+pub use self::xsave::{XSAVE_SIZE, load_fpu, store_fpu};
 use crate::interrupt::Cause;
 use crate::jit::TableId;
-use crate::jit::allowlist::{is_no_op, native_units};
+use crate::jit::allowlist::{is_no_op, native_xfeatures};
 use crate::vcpu::{Core, Fallible};
 
 /// How an instruction ended. Targets are offsets in the code segment.
@@ -82,7 +84,7 @@ impl Core<'_> {
         if self.check_breakpoints()? { Ok(()) } else { self.run_instruction(instruction) }
     }
 
-    /// Says whether an NMI has taken the vCPU elsewhere.
+    /// Handles breakpoints and probes at RIP, and says whether it has delivered an NMI.
     #[inline]
     fn check_breakpoints(&mut self) -> Fallible<bool> {
         if self.has_breakpoints() {
@@ -93,11 +95,9 @@ impl Core<'_> {
             && self.probes.contains(&self.linear_ip())
         {
             self.flush_flow();
-            if !self.latches.nmi_blocked
-                && !self.latches.shadow
-                && self.bus.nmi_at_probe(self.state)
+            if !self.events.nmi_blocked && !self.events.shadow && self.bus.nmi_at_probe(self.state)
             {
-                self.latches.nmi_blocked = true;
+                self.events.nmi_blocked = true;
                 let nmi = Cause::External { vector: Vector::Nmi as u8, error_code: None };
                 return self.deliver(nmi).map(|()| true);
             }
@@ -115,10 +115,10 @@ impl Core<'_> {
         }
         let instruction = &instruction;
         let mut traps = self.state.rflags.trap();
-        let shadowed = std::mem::take(&mut self.latches.shadow);
+        let shadowed = std::mem::take(&mut self.events.shadow);
         if !shadowed {
-            // Any are left from the checks of translated code, or from an instruction that faulted.
-            self.latches.debug_hits = 0;
+            // Hits may be left over from the checks of translated code, or from an instruction that faulted.
+            self.events.debug_hits = 0;
         }
         self.state.rflags.set_resume(false);
         let next = self.next_ip(instruction);
@@ -130,8 +130,8 @@ impl Core<'_> {
         match outcome {
             Outcome::Interrupted => return Ok(()),
             Outcome::Shadow => {
-                // A chain of shadows must not keep signals out for ever.
-                self.latches.shadow = !shadowed;
+                // A chain of shadows must not block signals for ever.
+                self.events.shadow = !shadowed;
                 if instruction.mnemonic() != Mnemonic::Sti {
                     return Ok(());
                 }
@@ -145,7 +145,7 @@ impl Core<'_> {
             }
             _ => {}
         }
-        let hits = std::mem::take(&mut self.latches.debug_hits);
+        let hits = std::mem::take(&mut self.events.debug_hits);
         if traps || hits != 0 {
             return Err(self.debug_exception(Dr6::new().with_hits(hits).with_single_step(traps)));
         }
@@ -272,21 +272,21 @@ impl Core<'_> {
             Ptwrite => return self.ptwrite(instruction),
             Push | Pop => return self.push_or_pop(instruction),
             Cli | Sti => return self.set_interrupt_flag(instruction.mnemonic() == Sti),
-            _ => return self.execute_in_line(instruction).map(|()| Outcome::Next),
+            _ => return self.execute_sequential(instruction).map(|()| Outcome::Next),
         };
         self.deliver(cause).map(|()| Outcome::Interrupted)
     }
 
-    /// Runs an instruction that can only go on to the next.
-    fn execute_in_line(&mut self, instruction: &Instruction) -> Fallible {
+    /// Runs an instruction that is no branch, and has no interrupt shadow.
+    fn execute_sequential(&mut self, instruction: &Instruction) -> Fallible {
         use Mnemonic::*;
         match instruction.mnemonic() {
-            Pusha | Pushad => self.push_all(instruction),
-            Popa | Popad => self.pop_all(instruction),
-            Pushf | Pushfd | Pushfq => self.push_flags(instruction),
-            Popf | Popfd | Popfq => self.pop_flags(instruction),
-            Enter => self.enter_frame(instruction),
-            Leave => self.leave_frame(instruction),
+            Pusha | Pushad => self.pusha(instruction),
+            Popa | Popad => self.popa(instruction),
+            Pushf | Pushfd | Pushfq => self.pushf(instruction),
+            Popf | Popfd | Popfq => self.popf(instruction),
+            Enter => self.enter(instruction),
+            Leave => self.leave(instruction),
             Lds | Les | Lfs | Lgs | Lss => self.load_far_pointer(instruction),
             Lgdt | Lidt | Sgdt | Sidt => self.move_table_register(instruction),
             Lldt | Ltr | Sldt | Str => self.move_system_segment(instruction),
@@ -294,7 +294,7 @@ impl Core<'_> {
             Rdmsr => self.read_msr(),
             Wrmsr => self.write_msr(instruction),
             Rdfsbase | Rdgsbase | Wrfsbase | Wrgsbase | Swapgs => self.move_base(instruction),
-            Rdtsc | Rdtscp | Rdpmc | Cpuid | Xgetbv => self.query(instruction),
+            Rdtsc | Rdtscp | Rdpmc | Cpuid | Xgetbv => self.read_cpu_info(instruction),
             Hlt | Clts | Lmsw | Invlpg | Invd | Wbinvd | Wbnoinvd | Xsetbv | Clac | Stac => {
                 self.privileged(instruction)
             }
@@ -308,20 +308,20 @@ impl Core<'_> {
                 self.pause();
                 Ok(())
             }
-            Clflush => self.checked_operand(instruction, 0, 1, false).map(drop),
+            Clflush => self.check_operand(instruction, 0, 1, false).map(drop),
             Lea => self.write_operand(instruction, 0, self.offset(instruction, 1)),
-            Xlatb => self.translate_byte(instruction),
-            Aaa | Aas | Aam | Aad | Daa | Das | Salc => self.decimal(instruction),
+            Xlatb => self.xlat(instruction),
+            Aaa | Aas | Aam | Aad | Daa | Das | Salc => self.bcd(instruction),
             Bound => self.bound(instruction),
-            Xsave | Xsave64 | Fxsave | Fxsave64 => self.save_image(instruction),
-            Xrstor | Xrstor64 | Fxrstor | Fxrstor64 => self.restore_image(instruction),
+            Xsave | Xsave64 | Fxsave | Fxsave64 => self.xsave(instruction),
+            Xrstor | Xrstor64 | Fxrstor | Fxrstor64 => self.xrstor(instruction),
             Fninit | Fldenv | Fnstenv | Fnsave | Frstor => self.x87_environment(instruction),
             Ldmxcsr | Vldmxcsr => self.load_mxcsr(instruction),
             Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq => self.masked_move(instruction),
             Maskmovq | Maskmovdqu | Vmaskmovdqu => self.masked_byte_store(instruction),
             _ if instruction.is_vsib() => self.gather(instruction),
             _ if is_no_op(instruction) => Ok(()),
-            _ => self.native(instruction, native_units(instruction).ok_or(Exception::UD)?),
+            _ => self.native(instruction, native_xfeatures(instruction).ok_or(Exception::UD)?),
         }
     }
 }

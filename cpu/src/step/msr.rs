@@ -1,4 +1,4 @@
-//! The MSRs of the core, and the instructions that reach the FS and GS bases. The bus has the rest.
+//! The MSRs of the core, and the instructions that access the FS and GS bases. The bus has the rest.
 
 use flow::TraceContext;
 use iced_x86::{Instruction, Mnemonic, Register};
@@ -7,15 +7,15 @@ use x86::{Efer, Exception, VcpuState};
 
 use crate::vcpu::{Core, Fallible};
 
-/// Says whether an MSR takes a value.
-type Rule = fn(u64) -> bool;
+/// Says whether a value is valid for an MSR.
+type Validator = fn(u64) -> bool;
 
 /// An MSR that only holds a value.
-fn plain_msr(state: &mut VcpuState, index: u32) -> Option<(&mut u64, Rule)> {
-    let any: Rule = |_| true;
-    let narrow: Rule = |value| value >> 32 == 0;
-    let address: Rule = x86::is_canonical;
-    let memory_types: Rule =
+fn plain_msr(state: &mut VcpuState, index: u32) -> Option<(&mut u64, Validator)> {
+    let any: Validator = |_| true;
+    let narrow: Validator = |value| value >> 32 == 0;
+    let address: Validator = x86::is_canonical;
+    let memory_types: Validator =
         |value| value.to_le_bytes().iter().all(|kind| matches!(kind, 0 | 1 | 4..=7));
     let msrs = &mut state.msrs;
     Some(match index {
@@ -37,28 +37,28 @@ fn plain_msr(state: &mut VcpuState, index: u32) -> Option<(&mut u64, Rule)> {
 
 impl Core<'_> {
     pub(super) fn read_msr(&mut self) -> Fallible {
-        self.require_kernel()?;
+        self.require_cpl0()?;
         let value = self.msr(self.register(Register::ECX) as u32)?;
-        self.set_pair(value);
+        self.set_edx_eax(value);
         Ok(())
     }
 
     pub(super) fn write_msr(&mut self, instruction: &Instruction) -> Fallible {
-        self.require_kernel()?;
+        self.require_cpl0()?;
         let next = self.state.code_address(self.next_ip(instruction));
-        self.set_msr(self.register(Register::ECX) as u32, self.pair(), next)
+        self.set_msr(self.register(Register::ECX) as u32, self.edx_eax(), next)
     }
 
     pub fn msr(&mut self, index: u32) -> Fallible<u64> {
         let own = plain_msr(self.state, index).map(|(value, _)| *value);
-        match own.or_else(|| self.vmx.offer?.read_msr(index)) {
+        match own.or_else(|| self.vmx.config?.read_msr(index)) {
             Some(value) => Ok(value),
             None if index == EFER => Ok(self.state.efer.into_bits()),
             None => {
                 self.flush_flow();
-                let answer = self.bus.read_msr(index);
+                let result = self.bus.read_msr(index);
                 self.bus.after_msr(self.state);
-                Ok(answer?.wrapping_add(if index == TSC { self.vmx.tsc_offset() } else { 0 }))
+                Ok(result?.wrapping_add(if index == TSC { self.vmx.tsc_offset() } else { 0 }))
             }
         }
     }
@@ -66,15 +66,15 @@ impl Core<'_> {
     /// `next` is the linear address of the instruction that runs next.
     pub fn set_msr(&mut self, index: u32, value: u64, next: u64) -> Fallible {
         match plain_msr(self.state, index) {
-            Some((register, takes)) if takes(value) => *register = value,
+            Some((register, is_valid)) if is_valid(value) => *register = value,
             Some(_) => return Err(Exception::GP),
             None if index == EFER => self.set_efer(Efer::from_bits(value))?,
             None => {
                 self.flush_flow();
                 let next = TraceContext { ip: next, ..self.trace_context() };
-                let answer = self.bus.write_msr_at(index, value, next);
+                let result = self.bus.write_msr_at(index, value, next);
                 self.bus.after_msr(self.state);
-                answer?;
+                result?;
                 // The write may have started or stopped a trace.
                 self.start_slice();
             }
@@ -101,7 +101,7 @@ impl Core<'_> {
         use Mnemonic::*;
         let (mnemonic, register) = (instruction.mnemonic(), instruction.op0_register());
         if mnemonic == Swapgs {
-            self.require_kernel()?;
+            self.require_cpl0()?;
             std::mem::swap(&mut self.state.gs.base, &mut self.state.msrs.kernel_gs_base);
             return Ok(());
         }

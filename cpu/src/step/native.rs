@@ -4,8 +4,8 @@ use iced_x86::{CpuidFeature, EncodingKind, Instruction, Mnemonic, OpAccess};
 use x86::{Exception, Vector, rest_of_page};
 
 use super::operand::{address_size, mask, sign_extend};
-use crate::fpu::{Units, avx_enabled};
-use crate::jit::allowlist::{bit_offset, is_x87, memory_operand, never_waits, sets_x87_pointers};
+use crate::fpu::{Xfeatures, avx_enabled};
+use crate::jit::allowlist::{bit_offset, is_no_wait, is_x87, memory_operand, sets_x87_pointers};
 use crate::jit::{MAX_OPERAND, StubOperand, writes};
 use crate::mmu::Span;
 use crate::vcpu::{Core, Fallible};
@@ -21,23 +21,27 @@ struct Operand<'a> {
 }
 
 impl Core<'_> {
-    /// Raises the #UD or #NM with which the control registers withhold `units`.
-    pub(super) fn require_units(&self, instruction: &Instruction, units: Units) -> Fallible {
+    /// Raises the #UD or #NM if the control registers disable `xfeatures`.
+    pub(super) fn require_xfeatures(
+        &self,
+        instruction: &Instruction,
+        xfeatures: Xfeatures,
+    ) -> Fallible {
         let (cr0, state) = (self.state.cr0, &*self.state);
         let is_x87 = || instruction.cpuid_features().iter().any(is_x87);
-        let (undefined, withheld) = match units {
-            Units::NONE => (false, false),
-            Units::AVX => (!avx_enabled(state) || !cr0.protection(), cr0.task_switched()),
+        let (undefined, not_available) = match xfeatures {
+            Xfeatures::NONE => (false, false),
+            Xfeatures::AVX => (!avx_enabled(state) || !cr0.protection(), cr0.task_switched()),
             _ if instruction.mnemonic() == Mnemonic::Wait => {
                 (false, cr0.task_switched() && cr0.monitor_coprocessor())
             }
-            Units::X87 if is_x87() => (false, cr0.task_switched() || cr0.emulation()),
+            Xfeatures::X87 if is_x87() => (false, cr0.task_switched() || cr0.emulation()),
             _ => (
-                cr0.emulation() || units.contains(Units::SSE) && !state.cr4.osfxsr(),
+                cr0.emulation() || xfeatures.contains(Xfeatures::SSE) && !state.cr4.osfxsr(),
                 cr0.task_switched(),
             ),
         };
-        match (undefined, withheld) {
+        match (undefined, not_available) {
             (true, _) => Err(Exception::UD),
             (_, true) => Err(NOT_AVAILABLE),
             _ => Ok(()),
@@ -52,13 +56,13 @@ impl Core<'_> {
         }
     }
 
-    pub(super) fn native(&mut self, instruction: &Instruction, units: Units) -> Fallible {
-        self.require_units(instruction, units)?;
-        if units.contains(Units::X87) && !never_waits(instruction) {
+    pub(super) fn native(&mut self, instruction: &Instruction, xfeatures: Xfeatures) -> Fallible {
+        self.require_xfeatures(instruction, xfeatures)?;
+        if xfeatures.contains(Xfeatures::X87) && !is_no_wait(instruction) {
             self.wait_for_x87()?;
         }
-        let (mut operand, mut _bus) = (None, None);
-        let mut offset = self.fpu.legacy.operand;
+        let (mut operand, mut _bus_lock) = (None, None);
+        let mut offset = self.fpu.fxsave.operand;
         if let Some(index) = memory_operand(instruction) {
             let size = instruction.memory_size().size();
             offset = self.offset(instruction, index);
@@ -76,22 +80,23 @@ impl Core<'_> {
             let is_locked =
                 instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
             if is_locked && size > rest_of_page(address) {
-                _bus = Some(self.ram.code_watch().lock_bus(self.invalidations));
+                _bus_lock = Some(self.ram.code_watch().lock_bus(self.invalidations));
                 self.apply_invalidations();
             }
-            let span = self.checked(segment, offset, size, writes)?;
+            let span = self.check_access(segment, offset, size, writes)?;
             // An x87 store that raises an unmasked exception leaves its operand as it was.
-            let reads = access != OpAccess::Write || units == Units::X87;
+            let reads = access != OpAccess::Write || xfeatures == Xfeatures::X87;
             operand = Some(Operand { address, span, reads, writes });
         }
         // The stub runs in 64-bit mode, where VZEROUPPER and VZEROALL reach eight more registers.
-        let unreachable = (units == Units::AVX && !self.in_64_bit_mode()).then_some(self.fpu.ymm);
+        let unreachable =
+            (xfeatures == Xfeatures::AVX && !self.in_64_bit_mode()).then_some(self.fpu.ymm);
         self.run_stub(instruction, operand).map_err(|vector| self.exception_for_trap(vector))?;
         if let Some(before) = unreachable {
             self.fpu.ymm[8..].copy_from_slice(&before[8..]);
         }
         if sets_x87_pointers(instruction) {
-            (self.fpu.legacy.instruction, self.fpu.legacy.operand) = (self.state.rip, offset);
+            (self.fpu.fxsave.instruction, self.fpu.fxsave.operand) = (self.state.rip, offset);
         }
         Ok(())
     }

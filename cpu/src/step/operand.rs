@@ -127,7 +127,7 @@ impl<'a> Core<'a> {
     }
 
     /// Checks an access to `size` bytes at `offset` in a segment.
-    pub(super) fn checked(
+    pub(super) fn check_access(
         &mut self,
         segment: Register,
         offset: u64,
@@ -140,14 +140,19 @@ impl<'a> Core<'a> {
     }
 
     /// Checks an access to the first `size` bytes of a memory operand.
-    pub fn checked_operand(
+    pub fn check_operand(
         &mut self,
         instruction: &Instruction,
         operand: u32,
         size: usize,
         write: bool,
     ) -> Fallible<Span<'a>> {
-        self.checked(instruction.memory_segment(), self.offset(instruction, operand), size, write)
+        self.check_access(
+            instruction.memory_segment(),
+            self.offset(instruction, operand),
+            size,
+            write,
+        )
     }
 
     /// Reads the little-endian value of a span of `size` bytes.
@@ -187,7 +192,7 @@ impl<'a> Core<'a> {
         bytes: &mut [u8],
     ) -> Fallible<usize> {
         let size = instruction.memory_size().size();
-        let span = self.checked_operand(instruction, operand, size, false)?;
+        let span = self.check_operand(instruction, operand, size, false)?;
         self.read_span(span, &mut bytes[..size]);
         Ok(size)
     }
@@ -216,7 +221,7 @@ impl<'a> Core<'a> {
             self.set_register(instruction.op_register(operand), value);
         } else {
             let size = instruction.memory_size().size();
-            let span = self.checked_operand(instruction, operand, size, true)?;
+            let span = self.check_operand(instruction, operand, size, true)?;
             self.store(span, size, value);
         }
         Ok(())
@@ -235,16 +240,16 @@ impl<'a> Core<'a> {
     }
 
     /// EDX:EAX.
-    pub(super) fn pair(&self) -> u64 {
+    pub(super) fn edx_eax(&self) -> u64 {
         self.register(Register::EDX) << 32 | self.register(Register::EAX)
     }
 
-    pub(super) fn set_pair(&mut self, value: u64) {
+    pub(super) fn set_edx_eax(&mut self, value: u64) {
         self.set_register(Register::EAX, value);
         self.set_register(Register::EDX, value >> 32);
     }
 
-    pub(super) fn translate_byte(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn xlat(&mut self, instruction: &Instruction) -> Fallible {
         let byte = self.read_operand(instruction, 0)?;
         self.set_register(Register::AL, byte);
         Ok(())

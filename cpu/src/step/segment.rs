@@ -43,13 +43,13 @@ impl Core<'_> {
         &mut self,
         selector: u16,
         size: u64,
-        suits: impl Fn(SegmentAttributes) -> bool,
+        is_allowed: impl Fn(SegmentAttributes) -> bool,
     ) -> Fallible<(u64, Segment)> {
-        let refused = selector_fault(Vector::GeneralProtection, selector);
-        let address = self.descriptor_address(selector, size).ok_or(refused)?;
+        let gp = selector_fault(Vector::GeneralProtection, selector);
+        let address = self.descriptor_address(selector, size).ok_or(gp)?;
         let segment = Segment::from_descriptor(selector, self.read_system(address, 8)?);
         match segment.attributes {
-            attributes if !suits(attributes) => Err(refused),
+            attributes if !is_allowed(attributes) => Err(gp),
             attributes if !attributes.present() => {
                 Err(selector_fault(Vector::SegmentNotPresent, selector))
             }
@@ -67,13 +67,13 @@ impl Core<'_> {
         Ok(())
     }
 
-    /// The present code or data segment that `selector` names, if it `suits`. Marks it accessed.
+    /// The present code or data segment that `selector` names, if `is_allowed` accepts it. Marks it accessed.
     pub fn load_descriptor(
         &mut self,
         selector: u16,
-        suits: impl Fn(SegmentAttributes) -> bool,
+        is_allowed: impl Fn(SegmentAttributes) -> bool,
     ) -> Fallible<Segment> {
-        let (address, mut segment) = self.read_descriptor(selector, 8, suits)?;
+        let (address, mut segment) = self.read_descriptor(selector, 8, is_allowed)?;
         self.mark_descriptor(address, &mut segment, 1)?;
         Ok(segment)
     }
@@ -84,10 +84,10 @@ impl Core<'_> {
             let attributes = SegmentAttributes::new().with_dpl(cpl);
             return Ok(Segment { selector, attributes, ..Segment::default() });
         }
-        let suits = |found: SegmentAttributes| {
+        let is_allowed = |found: SegmentAttributes| {
             found.is_writable() && found.dpl() == cpl && rpl(selector) == cpl
         };
-        self.load_descriptor(selector, suits).map_err(|fault| match fault.vector {
+        self.load_descriptor(selector, is_allowed).map_err(|fault| match fault.vector {
             Vector::SegmentNotPresent => selector_fault(Vector::StackFault, selector),
             _ => fault,
         })
@@ -143,11 +143,11 @@ impl Core<'_> {
             let table = if mnemonic == Mnemonic::Sgdt { self.state.gdt } else { self.state.idt };
             let bytes = (u128::from(table.base) << 16 | u128::from(table.limit)).to_le_bytes();
             let size = instruction.memory_size().size();
-            let span = self.checked_operand(instruction, 0, size, true)?;
+            let span = self.check_operand(instruction, 0, size, true)?;
             self.write_span(span, &bytes[..size]);
             return Ok(());
         }
-        self.require_kernel()?;
+        self.require_cpl0()?;
         let mut bytes = [0; 16];
         self.read_memory(instruction, 0, &mut bytes)?;
         let image = u128::from_le_bytes(bytes);
@@ -175,18 +175,18 @@ impl Core<'_> {
             Mnemonic::Lldt => SegmentAttributes::LDT,
             _ => SegmentAttributes::TSS,
         };
-        self.require_kernel()?;
+        self.require_cpl0()?;
         let selector = self.read_operand(instruction, 0)? as u16;
         if kind == SegmentAttributes::LDT && is_null(selector) {
             self.state.ldtr = Segment { selector, ..Segment::default() };
             return Ok(());
         }
         let long = self.state.efer.long_mode_active();
-        let suits = |found: SegmentAttributes| {
+        let is_allowed = |found: SegmentAttributes| {
             selector & LOCAL == 0 && !found.code_or_data() && found.kind() == kind
         };
         let (address, mut segment) =
-            self.read_descriptor(selector, if long { 16 } else { 8 }, suits)?;
+            self.read_descriptor(selector, if long { 16 } else { 8 }, is_allowed)?;
         if long {
             segment.base |= self.read_system(address.wrapping_add(8), 4)? << 32;
         }
@@ -202,7 +202,7 @@ impl Core<'_> {
         Ok(())
     }
 
-    /// LAR, LSL, VERR, VERW and ARPL, which all answer in ZF.
+    /// LAR, LSL, VERR, VERW and ARPL, which all report in ZF.
     pub(super) fn inspect_selector(&mut self, instruction: &Instruction) -> Fallible {
         self.require_protected_mode()?;
         let mnemonic = instruction.mnemonic();

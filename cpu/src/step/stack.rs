@@ -9,7 +9,7 @@ use super::operand::{canonical_range, mask, within};
 use crate::mmu::Span;
 use crate::vcpu::{Core, Fallible};
 
-/// A copy of SS and RSP, which becomes the real thing once nothing can fault.
+/// A copy of SS and RSP, which is written back once nothing can fault.
 #[derive(Clone, Copy)]
 pub struct Stack {
     segment: Segment,
@@ -101,7 +101,7 @@ impl<'a> Core<'a> {
         result.inspect_err(|_| self.state[Gpr::Rsp] = before)
     }
 
-    pub(super) fn push_all(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn pusha(&mut self, instruction: &Instruction) -> Fallible {
         let mut stack = self.stack();
         for number in 0..8 {
             self.push(&mut stack, self.state.gpr[number], item_size(instruction, 8))?;
@@ -110,7 +110,7 @@ impl<'a> Core<'a> {
         Ok(())
     }
 
-    pub(super) fn pop_all(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn popa(&mut self, instruction: &Instruction) -> Fallible {
         let (mut stack, size) = (self.stack(), item_size(instruction, 8));
         let mut values = [0; 8];
         for value in values.iter_mut().rev() {
@@ -123,11 +123,11 @@ impl<'a> Core<'a> {
         Ok(())
     }
 
-    pub(super) fn push_flags(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn pushf(&mut self, instruction: &Instruction) -> Fallible {
         self.push_one(self.state.rflags.into_bits(), item_size(instruction, 1))
     }
 
-    pub(super) fn pop_flags(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn popf(&mut self, instruction: &Instruction) -> Fallible {
         let (mut stack, size) = (self.stack(), item_size(instruction, 1));
         let value = self.pop(&mut stack, size)?;
         self.switch_stack(&stack);
@@ -150,7 +150,7 @@ impl<'a> Core<'a> {
         flags.merge(value, changeable.into_bits() & mask(size))
     }
 
-    pub(super) fn enter_frame(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn enter(&mut self, instruction: &Instruction) -> Fallible {
         let frame_pointer = frame_pointer(instruction);
         let size = frame_pointer.size();
         let mut stack = self.stack();
@@ -173,7 +173,7 @@ impl<'a> Core<'a> {
         Ok(())
     }
 
-    pub(super) fn leave_frame(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn leave(&mut self, instruction: &Instruction) -> Fallible {
         let frame_pointer = frame_pointer(instruction);
         let mut stack = self.stack();
         stack.set_offset(self.state[Gpr::Rbp]);

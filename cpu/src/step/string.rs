@@ -8,12 +8,12 @@ use super::operand::mask;
 use crate::mmu::Fragment;
 use crate::vcpu::{Core, Fallible};
 
-/// The most elements, or whole runs of RAM, that one step handles.
-const ROUNDS: usize = 256;
+/// The most elements, or whole pages of RAM, that one step handles.
+const MAX_ITERATIONS: usize = 256;
 
-/// One end of a string instruction.
+/// One operand of a string instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum End {
+enum Operand {
     Accumulator(Register),
     Port,
     Memory { segment: Register, pointer: Register },
@@ -21,8 +21,8 @@ enum End {
 
 struct Operation {
     /// The first operand: what is written, or what the second is subtracted from.
-    first: End,
-    second: End,
+    first: Operand,
+    second: Operand,
     compares: bool,
     size: usize,
     counter: Option<Register>,
@@ -42,10 +42,10 @@ impl Operation {
                 MemoryESDI => (R::ES, R::DI, R::CX),
                 MemoryESEDI => (R::ES, R::EDI, R::ECX),
                 MemoryESRDI => (R::ES, R::RDI, R::RCX),
-                _ if instruction.op_register(operand) == R::DX => return End::Port,
-                _ => return End::Accumulator(instruction.op_register(operand)),
+                _ if instruction.op_register(operand) == R::DX => return Operand::Port,
+                _ => return Operand::Accumulator(instruction.op_register(operand)),
             };
-            End::Memory { segment, pointer }
+            Operand::Memory { segment, pointer }
         });
         let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
         Self {
@@ -61,7 +61,7 @@ impl Operation {
 impl Core<'_> {
     pub(super) fn string(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
         let operation = Operation::of(instruction);
-        if operation.first == End::Port || operation.second == End::Port {
+        if operation.first == Operand::Port || operation.second == Operand::Port {
             self.check_port(self.register(Register::DX) as u16, operation.size)?;
         }
         let Some(counter) = operation.counter else {
@@ -69,8 +69,8 @@ impl Core<'_> {
         };
         let (single_steps, is_watched) = (self.state.rflags.trap(), self.has_breakpoints());
         let mut count = self.register(counter);
-        for _ in 0..if single_steps { 1 } else { ROUNDS } {
-            if count == 0 || self.latches.debug_hits != 0 {
+        for _ in 0..if single_steps { 1 } else { MAX_ITERATIONS } {
+            if count == 0 || self.events.debug_hits != 0 {
                 break;
             }
             let mut done =
@@ -91,20 +91,21 @@ impl Core<'_> {
     fn one_element(&mut self, operation: &Operation) -> Fallible {
         let Operation { first, second, size, .. } = *operation;
         if operation.compares {
-            let (subtrahend, minuend) = (self.read_end(second, size)?, self.read_end(first, size)?);
+            let (subtrahend, minuend) =
+                (self.read_string_operand(second, size)?, self.read_string_operand(first, size)?);
             self.state.rflags = subtraction_flags(self.state.rflags, minuend, subtrahend, size);
-        } else if let End::Memory { segment, pointer } = first {
-            // A port must not be read for nothing, but memory faults in the order of its use.
-            if second == End::Port {
-                self.checked(segment, self.register(pointer), size, true)?;
+        } else if let Operand::Memory { segment, pointer } = first {
+            // Reading a port has side effects, so INS checks its destination first.
+            if second == Operand::Port {
+                self.check_access(segment, self.register(pointer), size, true)?;
             }
-            let value = self.read_end(second, size)?;
-            let span = self.checked(segment, self.register(pointer), size, true)?;
+            let value = self.read_string_operand(second, size)?;
+            let span = self.check_access(segment, self.register(pointer), size, true)?;
             self.store(span, size, value);
         } else {
-            let value = self.read_end(second, size)?;
+            let value = self.read_string_operand(second, size)?;
             match first {
-                End::Accumulator(register) => self.set_register(register, value),
+                Operand::Accumulator(register) => self.set_register(register, value),
                 _ => self.write_port(self.register(Register::DX) as u16, size, value),
             }
         }
@@ -118,13 +119,13 @@ impl Core<'_> {
         let Operation { first, second, size, .. } = *operation;
         let flags = self.state.rflags;
         let checks_alignment = flags.alignment_check() && self.state.cpl() == 3;
-        let flat = first == End::Memory { segment: Register::ES, pointer: Register::RDI };
+        let flat = first == Operand::Memory { segment: Register::ES, pointer: Register::RDI };
         if !flat || operation.compares || flags.direction() || checks_alignment {
             return Ok(0);
         }
         let target = self.state[Gpr::Rdi];
         let source = match second {
-            End::Memory { segment, .. } => {
+            Operand::Memory { segment, .. } => {
                 self.linear(segment, self.state[Gpr::Rsi], size, false)?
             }
             _ => target,
@@ -132,11 +133,11 @@ impl Core<'_> {
         let elements =
             count.min((rest_of_page(target).min(rest_of_page(source)) >> size.ilog2()) as u64);
         let (len, accessor) = (elements as usize * size, self.accessor());
-        if len == 0 || second == End::Port {
+        if len == 0 || second == Operand::Port {
             return Ok(0);
         }
         let from = match second {
-            End::Memory { .. } => Some(self.span(source, len, false, accessor)?.first),
+            Operand::Memory { .. } => Some(self.span(source, len, false, accessor)?.first),
             _ => None,
         };
         let to = self.span(target, len, true, accessor)?.first;
@@ -150,12 +151,12 @@ impl Core<'_> {
         Ok(elements)
     }
 
-    fn read_end(&mut self, end: End, size: usize) -> Fallible<u64> {
+    fn read_string_operand(&mut self, end: Operand, size: usize) -> Fallible<u64> {
         Ok(match end {
-            End::Accumulator(register) => self.register(register),
-            End::Port => self.read_port(self.register(Register::DX) as u16, size),
-            End::Memory { segment, pointer } => {
-                let span = self.checked(segment, self.register(pointer), size, false)?;
+            Operand::Accumulator(register) => self.register(register),
+            Operand::Port => self.read_port(self.register(Register::DX) as u16, size),
+            Operand::Memory { segment, pointer } => {
+                let span = self.check_access(segment, self.register(pointer), size, false)?;
                 self.load(span, size)
             }
         })
@@ -163,7 +164,7 @@ impl Core<'_> {
 
     fn move_pointers(&mut self, operation: &Operation, distance: i64) {
         for end in [operation.first, operation.second] {
-            if let End::Memory { pointer, .. } = end {
+            if let Operand::Memory { pointer, .. } = end {
                 self.set_register(pointer, self.register(pointer).wrapping_add_signed(distance));
             }
         }

@@ -1,12 +1,12 @@
-//! Control and debug registers, ports, and the instructions that ask about the machine.
+//! Control and debug registers, other privileged instructions, CPUID and the counters.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use x86::debug::{Dr6, Dr7};
 use x86::{Cr0, Cr4, Exception, PHYSICAL_ADDRESS_BITS};
 
 use super::Outcome;
-use super::fpu_image::image_size;
-use crate::fpu::Units;
+use super::xsave::xsave_size;
+use crate::fpu::Xfeatures;
 use crate::vcpu::{Core, Fallible};
 
 const CR0_DEFINED: u64 = 0xE005_003F;
@@ -30,16 +30,13 @@ pub const CR4_SUPPORTED: Cr4 = Cr4::new()
 const DR6_BITS: (u64, u64) = (0xE00F, 0xFFFF_0FF0);
 const DR7_BITS: (u64, u64) = (0xFFFF_23FF, 0x400);
 
-/// Where a task-state segment keeps the offset of its I/O permission bitmap.
-const TSS_IO_MAP: u64 = 0x66;
-
 /// The bit of CPUID leaf 1 that copies CR4.OSXSAVE.
 const CPUID_OSXSAVE: u32 = 27;
 
-/// The leaf of CPUID, and the bit of its EBX, that offer PTWRITE.
+/// The leaf of CPUID, and the bit of its EBX, that advertise PTWRITE.
 const CPUID_PTWRITE: (u32, u32) = (0x14, 4);
 
-/// They take a few microseconds, which is longer than a running vCPU holds most locks.
+/// This many take a few microseconds, which is longer than a running vCPU holds most locks.
 const PAUSES_BEFORE_YIELDING: u32 = 128;
 
 /// Whether a MOV has a segment, control or debug register as an operand.
@@ -50,13 +47,13 @@ pub fn moves_system_register(instruction: &Instruction) -> bool {
     })
 }
 
-fn refuse_if(refused: bool) -> Fallible {
+pub fn gp_if(refused: bool) -> Fallible {
     if refused { Err(Exception::GP) } else { Ok(()) }
 }
 
 impl Core<'_> {
-    pub fn require_kernel(&self) -> Fallible {
-        refuse_if(self.state.cpl() != 0)
+    pub fn require_cpl0(&self) -> Fallible {
+        gp_if(self.state.cpl() != 0)
     }
 
     pub(super) fn move_system_register(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
@@ -86,7 +83,7 @@ impl Core<'_> {
             }
             _ => return Err(Exception::UD),
         };
-        self.require_kernel()?;
+        self.require_cpl0()?;
         let dr7 = Dr7::from(self.state.dr7);
         if system.is_dr() && dr7.general_detect() {
             self.state.dr7 = dr7.with_general_detect(false).into();
@@ -102,19 +99,19 @@ impl Core<'_> {
 
     pub fn set_system_register(&mut self, register: Register, value: u64) -> Fallible {
         let debug = |(writable, ones): (u64, u64)| {
-            refuse_if(value >> 32 != 0).map(|()| value & writable | ones)
+            gp_if(value >> 32 != 0).map(|()| value & writable | ones)
         };
         match register {
             Register::CR0 => self.set_cr0(value)?,
             Register::CR2 => self.state.cr2 = value,
             Register::CR3 => {
-                refuse_if(value >> PHYSICAL_ADDRESS_BITS != 0)?;
+                gp_if(value >> PHYSICAL_ADDRESS_BITS != 0)?;
                 self.state.cr3 = value;
                 self.jit.flush_tlb_local();
             }
             Register::CR4 => self.set_cr4(Cr4::from_bits(value))?,
             Register::CR8 => {
-                refuse_if(value > 0xF)?;
+                gp_if(value > 0xF)?;
                 self.bus.set_cr8(value as u8);
                 self.slice.poll_due = true;
             }
@@ -123,21 +120,21 @@ impl Core<'_> {
             breakpoint => self.state.breakpoints[breakpoint.number()] = value,
         }
         if register.is_dr() {
-            self.arm_breakpoints();
+            self.flush_breakpoint_pages();
         }
         Ok(())
     }
 
     fn set_cr0(&mut self, value: u64) -> Fallible {
-        refuse_if(value >> 32 != 0)?;
+        gp_if(value >> 32 != 0)?;
         let (old, new) =
             (self.state.cr0, Cr0::from_bits(value & CR0_DEFINED).with_extension_type(true));
-        refuse_if(
+        gp_if(
             new.paging() && !new.protection() || new.not_write_through() && !new.cache_disable(),
         )?;
-        refuse_if(!self.vmx.admits_cr0(new))?;
+        gp_if(!self.vmx.allows_cr0(new))?;
         if new.paging() != old.paging() && self.state.efer.long_mode_enable() {
-            refuse_if(self.state.cs.attributes.long() || new.paging() && !self.state.cr4.pae())?;
+            gp_if(self.state.cs.attributes.long() || new.paging() && !self.state.cr4.pae())?;
             self.state.efer.set_long_mode_active(new.paging());
         }
         self.state.cr0 = new;
@@ -148,11 +145,11 @@ impl Core<'_> {
     }
 
     fn set_cr4(&mut self, new: Cr4) -> Fallible {
-        refuse_if(
-            new.into_bits() & !CR4_SUPPORTED.with_vmx(self.vmx.offer.is_some()).into_bits() != 0,
+        gp_if(
+            new.into_bits() & !CR4_SUPPORTED.with_vmx(self.vmx.config.is_some()).into_bits() != 0,
         )?;
-        refuse_if(self.vmx.is_on() && !new.vmx())?;
-        refuse_if(self.state.efer.long_mode_active() && !new.pae())?;
+        gp_if(self.vmx.is_on() && !new.vmx())?;
+        gp_if(self.state.efer.long_mode_active() && !new.pae())?;
         let paging = |cr4: Cr4| (cr4.pse(), cr4.pae(), cr4.global_pages(), cr4.smep(), cr4.smap());
         if paging(std::mem::replace(&mut self.state.cr4, new)) != paging(new) {
             self.jit.flush_tlb_all();
@@ -161,7 +158,7 @@ impl Core<'_> {
     }
 
     pub(super) fn set_interrupt_flag(&mut self, set: bool) -> Fallible<Outcome> {
-        refuse_if(self.state.cpl() > self.state.rflags.iopl())?;
+        gp_if(self.state.cpl() > self.state.rflags.iopl())?;
         let opens = set && !self.state.rflags.interrupt();
         self.state.rflags.set_interrupt(set);
         Ok(if opens { Outcome::Shadow } else { Outcome::Next })
@@ -175,9 +172,9 @@ impl Core<'_> {
         {
             return Err(Exception::UD);
         }
-        self.require_kernel()?;
+        self.require_cpl0()?;
         match mnemonic {
-            Hlt => (self.latches.halted, self.slice.poll_due) = (true, true),
+            Hlt => (self.events.halted, self.slice.poll_due) = (true, true),
             Clts => self.state.cr0.set_task_switched(false),
             Clac | Stac => self.state.rflags.set_alignment_check(mnemonic == Stac),
             Lmsw => {
@@ -192,10 +189,15 @@ impl Core<'_> {
                 }
             }
             Xsetbv => {
-                let valid = [Units::X87, Units::X87 | Units::SSE, Units::X87 | Units::VECTORS];
-                let known = valid.iter().any(|units| u64::from(units.bits()) == self.pair());
-                refuse_if(self.register(Register::ECX) != 0 || !known)?;
-                self.state.xcr0 = self.pair();
+                let valid = [
+                    Xfeatures::X87,
+                    Xfeatures::X87 | Xfeatures::SSE,
+                    Xfeatures::X87 | Xfeatures::VECTORS,
+                ];
+                let known =
+                    valid.iter().any(|xfeatures| u64::from(xfeatures.bits()) == self.edx_eax());
+                gp_if(self.register(Register::ECX) != 0 || !known)?;
+                self.state.xcr0 = self.edx_eax();
             }
             // There are no caches to write back.
             _ => {}
@@ -213,22 +215,22 @@ impl Core<'_> {
     }
 
     /// RDTSC, RDTSCP, RDPMC, XGETBV and CPUID.
-    pub(super) fn query(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn read_cpu_info(&mut self, instruction: &Instruction) -> Fallible {
         let (selector, user) = (self.register(Register::ECX) as u32, self.state.cpl() != 0);
         let value = match instruction.mnemonic() {
             Mnemonic::Cpuid => {
-                self.identify(self.register(Register::EAX) as u32, selector);
+                self.cpuid(self.register(Register::EAX) as u32, selector);
                 return Ok(());
             }
             Mnemonic::Xgetbv if !self.state.cr4.osxsave() => return Err(Exception::UD),
-            Mnemonic::Xgetbv => refuse_if(selector != 0).map(|()| self.state.xcr0)?,
+            Mnemonic::Xgetbv => gp_if(selector != 0).map(|()| self.state.xcr0)?,
             Mnemonic::Rdpmc => {
-                refuse_if(user && !self.state.cr4.user_counters())?;
+                gp_if(user && !self.state.cr4.user_counters())?;
                 self.flush_flow();
                 self.bus.read_pmc(selector)?
             }
             mnemonic => {
-                refuse_if(user && self.state.cr4.time_stamp_disable())?;
+                gp_if(user && self.state.cr4.time_stamp_disable())?;
                 if mnemonic == Mnemonic::Rdtscp {
                     self.set_register(Register::ECX, self.state.msrs.tsc_aux);
                 }
@@ -237,7 +239,7 @@ impl Core<'_> {
                 self.bus.tsc().wrapping_add(self.vmx.tsc_offset())
             }
         };
-        self.set_pair(value);
+        self.set_edx_eax(value);
         Ok(())
     }
 
@@ -250,61 +252,19 @@ impl Core<'_> {
         Ok(Outcome::PtWrite { value: self.read_operand(instruction, 0)?, wide })
     }
 
-    fn identify(&mut self, leaf: u32, subleaf: u32) {
+    fn cpuid(&mut self, leaf: u32, subleaf: u32) {
         let mut answer = self.bus.cpuid(leaf, subleaf);
         match (leaf, subleaf) {
             (1, _) => {
                 answer.ecx = answer.ecx & !(1 << CPUID_OSXSAVE)
                     | u32::from(self.state.cr4.osxsave()) << CPUID_OSXSAVE
             }
-            (0xD, 0) => answer.ebx = image_size(self.state.xcr0) as u32,
+            (0xD, 0) => answer.ebx = xsave_size(self.state.xcr0) as u32,
             _ => {}
         }
         self.set_register(Register::EAX, answer.eax.into());
         self.set_register(Register::EBX, answer.ebx.into());
         self.set_register(Register::ECX, answer.ecx.into());
         self.set_register(Register::EDX, answer.edx.into());
-    }
-
-    pub(super) fn port_io(&mut self, instruction: &Instruction) -> Fallible {
-        let reads = instruction.mnemonic() == Mnemonic::In;
-        let data = instruction.op_register(u32::from(!reads));
-        let port = self.read_operand(instruction, u32::from(reads))? as u16;
-        self.check_port(port, data.size())?;
-        if reads {
-            let value = self.read_port(port, data.size());
-            self.set_register(data, value);
-        } else {
-            self.write_port(port, data.size(), self.register(data));
-        }
-        Ok(())
-    }
-
-    pub fn check_port(&mut self, port: u16, size: usize) -> Fallible {
-        if self.state.cpl() <= self.state.rflags.iopl() {
-            return Ok(());
-        }
-        let tss = self.state.tr;
-        let mut read_word = |offset: u64| {
-            refuse_if(offset + 1 > tss.limit.into())?;
-            self.read_system(tss.base.wrapping_add(offset), 2)
-        };
-        let bitmap = read_word(TSS_IO_MAP)?;
-        let forbidden = read_word(bitmap + u64::from(port / 8))? >> (port % 8);
-        refuse_if(forbidden & ((1 << size) - 1) != 0)
-    }
-
-    pub(super) fn read_port(&mut self, port: u16, size: usize) -> u64 {
-        let mut bytes = [0; 8];
-        self.slice.poll_due = true;
-        self.watch_port(port, size);
-        self.bus.read_port(port, &mut bytes[..size]);
-        u64::from_le_bytes(bytes)
-    }
-
-    pub(super) fn write_port(&mut self, port: u16, size: usize, value: u64) {
-        self.slice.poll_due = true;
-        self.watch_port(port, size);
-        self.bus.write_port(port, &value.to_le_bytes()[..size]);
     }
 }

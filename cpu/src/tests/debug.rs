@@ -109,7 +109,7 @@ fn breakpoints_fire_after_a_move_between_accelerators() {
 }
 
 #[test]
-fn a_probe_sees_each_pass_and_the_guest_nothing() {
+fn a_probe_fires_on_each_pass_without_disturbing_the_guest() {
     let mut machine = Machine::with_kernel(count_to_ten);
     machine.run_to_halt();
     machine.cpu.set_probes(vec![KERNEL_CODE + 4]);

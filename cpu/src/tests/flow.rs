@@ -1,4 +1,4 @@
-//! What the bus hears of the guest's control flow.
+//! The flow that the vCPU delivers to the bus.
 
 use flow::{Demand, Detail, Event, Kind, TraceContext};
 use iced_x86::code_asm::*;

@@ -111,7 +111,7 @@ fn an_nmi_uses_its_own_stack_and_blocks_the_next_until_iret() {
 }
 
 #[test]
-fn a_fault_on_a_bad_stack_doubles_and_then_shuts_down() {
+fn a_bad_stack_raises_a_double_fault_and_then_a_triple_fault() {
     let overflow = || Machine::with_kernel(|a| a.mov(esp, 0x1000).and_then(|()| a.push(rax)));
     let trap = overflow().run_to_trap();
     assert_eq!((trap.vector, trap.error_code), (8, Some(0)));
@@ -122,7 +122,7 @@ fn a_fault_on_a_bad_stack_doubles_and_then_shuts_down() {
 }
 
 #[test]
-fn user_code_is_refused_what_is_the_kernels() {
+fn privileged_instructions_fault_in_user_mode() {
     type Write = fn(&mut Asm) -> Assembled;
     let table: [(Write, u8, Option<u64>); 14] = [
         (|a| a.hlt(), 13, Some(0)),
@@ -199,7 +199,7 @@ fn the_trap_flag_steps_one_instruction() {
 }
 
 #[test]
-fn the_control_registers_withhold_the_fpu() {
+fn cr0_cr4_and_xcr0_disable_the_fpu() {
     type Change = fn(&mut x86::VcpuState);
     type Write = fn(&mut Asm) -> Assembled;
     let instructions: [Write; 4] =

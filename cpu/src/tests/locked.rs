@@ -89,23 +89,23 @@ fn no_locked_access_across_two_pages_is_lost() {
 }
 
 #[test]
-fn nor_is_a_plain_store_to_one_of_its_pages() {
+fn a_locked_access_across_two_pages_loses_no_plain_store() {
     // Each leaves the second byte as it was.
-    let keepers: [Code; 4] = [
+    let updates: [Code; 4] = [
         |a| a.lock().xor(word_ptr(rsi), 1),
         |a| a.lock().or(dword_ptr(rsi), 1),
         |a| a.lock().and(qword_ptr(rsi), -2),
         |a| a.mov(eax, 3).and_then(|()| a.lock().btc(dword_ptr(rsi), eax)),
     ];
-    for (index, keeper) in keepers.into_iter().enumerate() {
-        let (_, [_, lost]) = race(keeper, |a| {
+    for (index, update) in updates.into_iter().enumerate() {
+        let (_, [_, lost]) = race(update, |a| {
             a.cmp(ptr(rsi + 1), bl)?;
             a.setne(al)?;
             a.add(edi, eax)?;
             a.inc(bl)?;
             a.mov(ptr(rsi + 1), bl)
         });
-        assert_eq!(lost, 0, "keeper {index}");
+        assert_eq!(lost, 0, "update {index}");
     }
 }
 

@@ -287,7 +287,7 @@ impl Machine {
         address + code.len() as u64
     }
 
-    /// Every handler moves the return address on by a byte, so that the guest plods through anything.
+    /// Every handler moves the return address on by a byte, so that the guest gets past any fault.
     pub fn skip_faults(&self) {
         use iced_x86::code_asm::*;
         for vector in 0..=255 {

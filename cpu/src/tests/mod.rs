@@ -1,15 +1,15 @@
 //! Whole-CPU tests, on a small machine with no devices.
 
 mod debug;
+mod differential;
 mod flow;
-mod hostile;
 mod interrupts;
-mod judged;
+mod isolation;
 mod locked;
 pub mod machine;
 mod modes;
-mod modified_code;
 mod paging;
+mod self_modifying;
 
 use iced_x86::code_asm::ebp;
 use x86::{Gpr, Segment};
@@ -38,16 +38,17 @@ fn run_two(machine: &mut Machine, rip: u64) -> Cpu {
     let mut state = kernel_state();
     (state.rip, state[Gpr::Rsp]) = (rip, INTERRUPT_STACK);
     let mut second = Cpu::new(&machine.ram, state).unwrap();
-    let patient = || TestBus { polls_left: 20_000_000, ..TestBus::default() };
-    machine.bus = patient();
+    // The limit only ends a hang: it takes minutes of spinning to reach.
+    let long_running_bus = || TestBus { polls_left: 20_000_000, ..TestBus::default() };
+    machine.bus = long_running_bus();
     std::thread::scope(|scope| {
-        scope.spawn(|| assert!(matches!(second.run(&mut patient()), Exit::Halted(_))));
+        scope.spawn(|| assert!(matches!(second.run(&mut long_running_bus()), Exit::Halted(_))));
         machine.run_to_halt();
     });
     second
 }
 
-// The fuzzer shares `machine`, from outside the crate, so what needs its insides stands here.
+// The fuzzer shares `machine`, from outside the crate, so methods that need private fields are here.
 impl Machine {
     /// Goes to `rip` with the TLBs as they are. Privilege level 1 makes the CPU step.
     pub fn enter(&mut self, cpl: u8, rip: u64) {
@@ -56,6 +57,6 @@ impl Machine {
         state.cs = Segment::flat_code(code | u16::from(cpl), cpl, true);
         state.ss = Segment::flat_data(stack | u16::from(cpl), cpl);
         state.rip = rip;
-        self.cpu.latches = Default::default();
+        self.cpu.events = Default::default();
     }
 }

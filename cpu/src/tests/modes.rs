@@ -19,7 +19,7 @@ fn in_real_mode(start: u64) -> Machine {
 }
 
 #[test]
-fn a_cpu_climbs_from_real_mode_to_long_mode() {
+fn a_cpu_goes_from_real_mode_to_long_mode() {
     const REAL: u64 = 0x3_0000;
     const PROTECTED: u64 = 0x3_0100;
     const LONG: u64 = 0x3_0200;

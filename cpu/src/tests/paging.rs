@@ -34,7 +34,7 @@ enum Control {
 }
 
 #[test]
-fn pages_refuse_what_their_bits_and_the_control_registers_say() {
+fn page_faults_follow_the_page_bits_and_the_control_registers() {
     use {Access::*, Control::*};
     #[rustfmt::skip]
     let table = [
@@ -217,7 +217,7 @@ fn a_loop_instruction_moves_rcx_out_of_a_checked_page() {
 
 /// Each runs twice, the second time with both ends in the TLB, and must do as it does when stepped.
 #[test]
-fn repeated_moves_and_stores_keep_to_their_pages() {
+fn translated_rep_movs_and_stos_agree_with_stepped_ones() {
     const START: u64 = 0x1_0000;
     const PAGES: u64 = 4;
     let mut rng = super::seeded();

@@ -20,7 +20,7 @@ pub fn has_fixed_bits(cr0: Cr0, unrestricted: bool) -> bool {
 }
 
 #[bitfield(u32)]
-pub struct Pin {
+pub struct PinControls {
     pub interrupts_exit: bool,
     #[bits(2)]
     __: u8,
@@ -33,7 +33,7 @@ pub struct Pin {
 
 /// A flag that names an instruction or a window makes that exit.
 #[bitfield(u32)]
-pub struct Primary {
+pub struct PrimaryControls {
     #[bits(2)]
     __: u8,
     pub interrupt_window: bool,
@@ -67,7 +67,7 @@ pub struct Primary {
 }
 
 #[bitfield(u32)]
-pub struct Secondary {
+pub struct SecondaryControls {
     __: bool,
     pub has_ept: bool,
     __: bool,
@@ -80,7 +80,7 @@ pub struct Secondary {
 }
 
 #[bitfield(u32)]
-pub struct OnExit {
+pub struct ExitControls {
     #[bits(2)]
     __: u8,
     pub saves_debug: bool,
@@ -89,7 +89,7 @@ pub struct OnExit {
     pub long_mode: bool,
     #[bits(5)]
     __: u8,
-    pub acknowledges: bool,
+    pub acknowledges_interrupt: bool,
     #[bits(2)]
     __: u8,
     pub saves_pat: bool,
@@ -101,7 +101,7 @@ pub struct OnExit {
 }
 
 #[bitfield(u32)]
-pub struct OnEntry {
+pub struct EntryControls {
     #[bits(2)]
     __: u8,
     pub loads_debug: bool,
@@ -120,56 +120,69 @@ pub struct OnEntry {
 pub struct Allowed {
     required: u32,
     /// Optional, but shown as required to software that does not know the "true" MSRs.
-    customary: u32,
+    default1: u32,
     optional: u32,
 }
 
 impl Allowed {
-    pub fn admits(self, value: u32) -> bool {
-        value & !(self.customary | self.optional) == self.required
+    pub fn allows(self, value: u32) -> bool {
+        value & !(self.default1 | self.optional) == self.required
     }
 
     fn msr(self, is_true: bool) -> u64 {
-        let ones = self.required | if is_true { 0 } else { self.customary };
-        u64::from(self.required | self.customary | self.optional) << 32 | u64::from(ones)
+        let ones = self.required | if is_true { 0 } else { self.default1 };
+        u64::from(self.required | self.default1 | self.optional) << 32 | u64::from(ones)
     }
 }
 
 // The numbers are the reserved bits that must be 1.
-pub const PIN: Allowed = Allowed {
+pub const ALLOWED_PIN: Allowed = Allowed {
     required: 0x16,
-    customary: 0,
-    optional: Pin::new().with_interrupts_exit(true).with_nmis_exit(true).with_virtual_nmis(true).0,
+    default1: 0,
+    optional: PinControls::new()
+        .with_interrupts_exit(true)
+        .with_nmis_exit(true)
+        .with_virtual_nmis(true)
+        .0,
 };
 #[rustfmt::skip]
-pub const PRIMARY: Allowed = Allowed {
+pub const ALLOWED_PRIMARY: Allowed = Allowed {
     required: 0x0400_6172,
-    customary: Primary::new().with_cr3_load(true).with_cr3_store(true).0,
-    optional: Primary::new()
+    default1: PrimaryControls::new().with_cr3_load(true).with_cr3_store(true).0,
+    optional: PrimaryControls::new()
         .with_interrupt_window(true).with_nmi_window(true).with_offsets_tsc(true)
         .with_hlt(true).with_invlpg(true).with_mwait(true).with_monitor(true).with_rdpmc(true).with_rdtsc(true)
         .with_cr8_load(true).with_cr8_store(true).with_mov_dr(true).with_io(true)
         .with_has_msr_bitmaps(true).with_has_secondary(true).0,
 };
-pub const SECONDARY: Allowed = Allowed {
+pub const ALLOWED_SECONDARY: Allowed = Allowed {
     required: 0,
-    customary: 0,
-    optional: Secondary::new().with_has_ept(true).with_has_rdtscp(true).with_unrestricted(true).0,
+    default1: 0,
+    optional: SecondaryControls::new()
+        .with_has_ept(true)
+        .with_has_rdtscp(true)
+        .with_unrestricted(true)
+        .0,
 };
-pub const ON_EXIT: Allowed = Allowed {
-    required: 0x3_6DFB | OnExit::new().with_long_mode(true).with_acknowledges(true).0,
-    customary: OnExit::new().with_saves_debug(true).0,
-    optional: OnExit::new()
+pub const ALLOWED_EXIT: Allowed = Allowed {
+    required: 0x3_6DFB
+        | ExitControls::new().with_long_mode(true).with_acknowledges_interrupt(true).0,
+    default1: ExitControls::new().with_saves_debug(true).0,
+    optional: ExitControls::new()
         .with_saves_pat(true)
         .with_loads_pat(true)
         .with_saves_efer(true)
         .with_loads_efer(true)
         .0,
 };
-pub const ON_ENTRY: Allowed = Allowed {
+pub const ALLOWED_ENTRY: Allowed = Allowed {
     required: 0x11FB,
-    customary: OnEntry::new().with_loads_debug(true).0,
-    optional: OnEntry::new().with_long_mode(true).with_loads_pat(true).with_loads_efer(true).0,
+    default1: EntryControls::new().with_loads_debug(true).0,
+    optional: EntryControls::new()
+        .with_long_mode(true)
+        .with_loads_pat(true)
+        .with_loads_efer(true)
+        .0,
 };
 
 impl VmxConfig {
@@ -179,7 +192,7 @@ impl VmxConfig {
         const HIGHEST_FIELD: u64 = 0x2A;
         // Four levels, write-back, pages of 2 MiB, and INVEPT of both kinds.
         const EPT: u64 = 1 << 6 | 1 << 14 | 1 << 16 | 1 << 20 | 1 << 25 | 1 << 26;
-        const WORDS: [Allowed; 4] = [PIN, PRIMARY, ON_EXIT, ON_ENTRY];
+        const WORDS: [Allowed; 4] = [ALLOWED_PIN, ALLOWED_PRIMARY, ALLOWED_EXIT, ALLOWED_ENTRY];
         Some(match index {
             0x480 => PAGE_WRITE_BACK_AND_TRUE_MSRS | u64::from(REVISION),
             0x481..=0x484 => WORDS[index as usize - 0x481].msr(false),
@@ -189,7 +202,7 @@ impl VmxConfig {
             0x488 => CR4_FIXED.into(),
             0x489 => CR4_SUPPORTED.with_vmx(true).into(),
             0x48A => HIGHEST_FIELD,
-            0x48B => SECONDARY.msr(false),
+            0x48B => ALLOWED_SECONDARY.msr(false),
             0x48C => EPT,
             0x48D..=0x490 => WORDS[index as usize - 0x48D].msr(true),
             _ => return None,

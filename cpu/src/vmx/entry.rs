@@ -1,6 +1,6 @@
 //! VM entries (SDM vol. 3, "VM Entries").
 //!
-//! Of the checks on the nested guest's state, those are made on which the core relies.
+//! Of the SDM's checks on the guest state, only those that the core relies on are made.
 
 use x86::{
     CodeSize, Cr0, Cr4, DescriptorTable, Efer, Gpr, MAX_INSTRUCTION_LENGTH, PHYSICAL_ADDRESS_BITS,
@@ -9,7 +9,7 @@ use x86::{
 
 use super::capabilities::*;
 use super::exit::Reason;
-use super::instructions::{Failure, is_page};
+use super::instructions::{InstructionError, is_page};
 use super::msr_lists::{ENTRY_LOAD, EXIT_LOAD, EXIT_STORE};
 use super::vmcs::*;
 use super::{Controls, ept};
@@ -43,27 +43,27 @@ fn is_efer(value: u64, long_mode: bool) -> bool {
 
 impl Vmcs {
     fn checked_controls(&self) -> Option<Controls> {
-        let (pin, primary): (Pin, Primary) =
-            (self.controls(PIN_CONTROLS), self.controls(PRIMARY_CONTROLS));
+        let (pin, primary): (PinControls, PrimaryControls) =
+            (self.controls(PIN_BASED_VM_EXEC_CONTROL), self.controls(CPU_BASED_VM_EXEC_CONTROL));
         let secondary = if primary.has_secondary() {
-            self.controls(SECONDARY_CONTROLS)
+            self.controls(SECONDARY_VM_EXEC_CONTROL)
         } else {
-            Secondary::new()
+            SecondaryControls::new()
         };
         let ept = if secondary.has_ept() { Some(ept::root(self[EPT_POINTER])?) } else { None };
         let words = [
-            (PIN, PIN_CONTROLS),
-            (PRIMARY, PRIMARY_CONTROLS),
-            (ON_EXIT, EXIT_CONTROLS),
-            (ON_ENTRY, ENTRY_CONTROLS),
+            (ALLOWED_PIN, PIN_BASED_VM_EXEC_CONTROL),
+            (ALLOWED_PRIMARY, CPU_BASED_VM_EXEC_CONTROL),
+            (ALLOWED_EXIT, VM_EXIT_CONTROLS),
+            (ALLOWED_ENTRY, VM_ENTRY_CONTROLS),
         ];
-        let is_valid = words.iter().all(|&(allowed, field)| allowed.admits(self.controls(field)))
-            && SECONDARY.admits(secondary.into())
+        let is_valid = words.iter().all(|&(allowed, field)| allowed.allows(self.controls(field)))
+            && ALLOWED_SECONDARY.allows(secondary.into())
             && (secondary.has_ept() || !secondary.unrestricted())
             && (pin.nmis_exit() || !pin.virtual_nmis())
             && (pin.virtual_nmis() || !primary.nmi_window())
-            && (is_page(self[MSR_BITMAPS]) || !primary.has_msr_bitmaps())
-            && self[CR3_TARGETS] == 0
+            && (is_page(self[MSR_BITMAP]) || !primary.has_msr_bitmaps())
+            && self[CR3_TARGET_COUNT] == 0
             && [ENTRY_LOAD, EXIT_STORE, EXIT_LOAD].iter().all(|list| list.is_valid(self));
         let tsc_offset = if primary.offsets_tsc() { self[TSC_OFFSET] } else { 0 };
         is_valid.then_some(Controls { pin, primary, secondary, ept, tsc_offset })
@@ -80,18 +80,20 @@ impl Vmcs {
                 .all(|&it| is_canonical(self[it]))
             && (0..7).all(|n| self[HOST_SELECTORS.nth(n)] & 7 == 0)
             && (is_efer(self[HOST_EFER], true)
-                || !self.controls::<OnExit>(EXIT_CONTROLS).loads_efer())
+                || !self.controls::<ExitControls>(VM_EXIT_CONTROLS).loads_efer())
     }
 
     /// What is to be delivered first, if anything.
-    fn injection(&self) -> Result<Option<Cause>, Failure> {
-        let (event, length) = (EventInfo::from(self[INJECTION]), self[INJECTION_LENGTH]);
+    fn injection(&self) -> Result<Option<Cause>, InstructionError> {
+        let (event, length) =
+            (EventInfo::from(self[VM_ENTRY_INTR_INFO]), self[VM_ENTRY_INSTRUCTION_LEN]);
         let (vector, next) = (event.vector(), self[GUEST_RIP].wrapping_add(length));
-        let error_code = event.has_error_code().then_some(self[INJECTION_ERROR_CODE] as u32);
+        let error_code =
+            event.has_error_code().then_some(self[VM_ENTRY_EXCEPTION_ERROR_CODE] as u32);
         let has_length = (1..=MAX_INSTRUCTION_LENGTH as u64).contains(&length);
         Ok(Some(match (event.kind(), vector, error_code) {
             _ if !event.valid() => return Ok(None),
-            _ if event.reserved() != 0 => return Err(Failure::BadControls),
+            _ if event.reserved() != 0 => return Err(InstructionError::BadControls),
             (EventInfo::INTERRUPT, _, None)
             | (EventInfo::NMI, 2, None)
             | (EventInfo::EXCEPTION, ..32, _) => Cause::External { vector, error_code },
@@ -99,15 +101,15 @@ impl Vmcs {
                 Cause::Software { vector, next }
             }
             (EventInfo::INT1, _, None) if has_length => Cause::Breakpoint { next },
-            _ => return Err(Failure::BadControls),
+            _ => return Err(InstructionError::BadControls),
         }))
     }
 
     /// `host` with all that an entry loads, unless that is invalid.
     fn guest_state(&self, host: &VcpuState, controls: &Controls) -> Option<VcpuState> {
-        let on_entry: OnEntry = self.controls(ENTRY_CONTROLS);
+        let entry_controls: EntryControls = self.controls(VM_ENTRY_CONTROLS);
         let (long_mode, cr0) =
-            (on_entry.long_mode(), Cr0::from(self[GUEST_CR0]).with_extension_type(true));
+            (entry_controls.long_mode(), Cr0::from(self[GUEST_CR0]).with_extension_type(true));
         let implied = host
             .efer
             .with_long_mode_active(long_mode)
@@ -121,8 +123,8 @@ impl Vmcs {
             cr0,
             cr3: self[GUEST_CR3],
             cr4: self[GUEST_CR4].into(),
-            efer: if on_entry.loads_efer() { self[GUEST_EFER].into() } else { implied },
-            dr7: if on_entry.loads_debug() { self[GUEST_DR7] | 0x400 } else { host.dr7 },
+            efer: if entry_controls.loads_efer() { self[GUEST_EFER].into() } else { implied },
+            dr7: if entry_controls.loads_debug() { self[GUEST_DR7] | 0x400 } else { host.dr7 },
             ..host.clone()
         };
         state[Gpr::Rsp] = self[GUEST_RSP];
@@ -133,7 +135,7 @@ impl Vmcs {
         let msrs = &mut state.msrs;
         (msrs.sysenter_cs, msrs.sysenter_esp) = (self[GUEST_SYSENTER_CS], self[GUEST_SYSENTER_ESP]);
         msrs.sysenter_eip = self[GUEST_SYSENTER_EIP];
-        msrs.pat = if on_entry.loads_pat() { self[GUEST_PAT] } else { msrs.pat };
+        msrs.pat = if entry_controls.loads_pat() { self[GUEST_PAT] } else { msrs.pat };
 
         let addresses = [
             state.fs.base,
@@ -162,51 +164,52 @@ impl Vmcs {
             && (state.cs.base | state.dr7) >> 32 == 0
             && state.rflags.always_set()
             && self[GUEST_RFLAGS] & !FLAGS_ALLOWED == 0
-            && Interruptibility::from(self[INTERRUPTIBILITY]).reserved() == 0
-            && self[ACTIVITY] <= HALTED
-            && self[LINK_POINTER] == u64::MAX;
+            && Interruptibility::from(self[GUEST_INTERRUPTIBILITY_INFO]).reserved() == 0
+            && self[GUEST_ACTIVITY_STATE] <= HALTED
+            && self[VMCS_LINK_POINTER] == u64::MAX;
         is_valid.then_some(state)
     }
 }
 
 impl Core<'_> {
     /// VMLAUNCH or VMRESUME. Unless it fails, RIP is then the nested guest's, or the host's for exits.
-    pub(super) fn enter_nested(&mut self) -> Result<(), Failure> {
+    pub(super) fn enter_nested(&mut self) -> Result<(), InstructionError> {
         let vmcs = &self.vmx.vmcs;
         let (controls, injection) =
-            (vmcs.checked_controls().ok_or(Failure::BadControls)?, vmcs.injection()?);
+            (vmcs.checked_controls().ok_or(InstructionError::BadControls)?, vmcs.injection()?);
         if !vmcs.has_valid_host() {
-            return Err(Failure::BadHostState);
+            return Err(InstructionError::BadHostState);
         }
-        let refusal = match vmcs.guest_state(self.state, &controls) {
+        let failure = match vmcs.guest_state(self.state, &controls) {
             None => Err((Reason::InvalidState, 0)),
             Some(_) => self.load_msrs(ENTRY_LOAD).map_err(|entry| (Reason::MsrLoading, entry)),
         };
         // The list may have changed what the state keeps of the host's.
-        match refusal.and_then(|()| {
+        match failure.and_then(|()| {
             self.vmx.vmcs.guest_state(self.state, &controls).ok_or((Reason::InvalidState, 0))
         }) {
             Ok(state) => *self.state = state,
             Err((reason, qualification)) => {
-                self.refuse_entry(reason, qualification);
+                self.fail_entry(reason, qualification);
                 return Ok(());
             }
         }
 
         let vmcs = &mut self.vmx.vmcs;
-        let (blocks, is_undisturbed) =
-            (Interruptibility::from(vmcs[INTERRUPTIBILITY]), injection.is_none());
+        let (blocking, injects_nothing) =
+            (Interruptibility::from(vmcs[GUEST_INTERRUPTIBILITY_INFO]), injection.is_none());
         let injects_nmi =
-            !is_undisturbed && EventInfo::from(vmcs[INJECTION]).kind() == EventInfo::NMI;
-        self.latches.halted = is_undisturbed && vmcs[ACTIVITY] == HALTED;
-        self.latches.shadow =
-            is_undisturbed && !self.latches.halted && (blocks.after_sti() || blocks.after_mov_ss());
-        self.latches.nmi_blocked = blocks.nmi_blocked() || injects_nmi;
+            !injects_nothing && EventInfo::from(vmcs[VM_ENTRY_INTR_INFO]).kind() == EventInfo::NMI;
+        self.events.halted = injects_nothing && vmcs[GUEST_ACTIVITY_STATE] == HALTED;
+        self.events.shadow = injects_nothing
+            && !self.events.halted
+            && (blocking.after_sti() || blocking.after_mov_ss());
+        self.events.nmi_blocked = blocking.nmi_blocked() || injects_nmi;
         vmcs.is_launched = true;
         (self.vmx.nested, self.vmx.injection) = (Some(controls), injection);
         self.slice.poll_due = true;
         self.jit.flush_tlb_all();
-        self.announce_nesting();
+        self.report_nesting();
         Ok(())
     }
 }

@@ -51,23 +51,23 @@ pub fn root(pointer: u64) -> Option<u64> {
         .then_some(pointer & !(PAGE_SIZE - 1))
 }
 
-/// The nested guest's physical memory. The first access that must exit is noted.
-struct NestedMemory<'a> {
+/// Translates the nested guest's physical addresses, and notes the first access that must exit.
+struct EptWalker<'a> {
     ram: &'a Ram,
     root: u64,
-    refusal: Cell<Option<(Reason, Violation, u64)>>,
+    failure: Cell<Option<(Reason, Violation, u64)>>,
 }
 
-impl NestedMemory<'_> {
+impl EptWalker<'_> {
     /// Where `address` lies in RAM, and all the rights to it.
     fn translate(&self, address: u64, wanted: u8, is_final: bool) -> Option<(u64, u8)> {
-        let refuse = |reason, rights| {
+        let fail = |reason, rights| {
             let violation = Violation::new()
                 .with_wanted(wanted)
                 .with_rights(rights)
                 .with_has_linear_address(true)
                 .with_is_final(is_final);
-            self.refusal.set(self.refusal.get().or(Some((reason, violation, address))));
+            self.failure.set(self.failure.get().or(Some((reason, violation, address))));
             None
         };
         let (mut table, mut rights) = (self.root, READ | WRITE | EXECUTE);
@@ -83,16 +83,16 @@ impl NestedMemory<'_> {
             if entry.rights() == 0 || !is_malformed && is_leaf && rights & wanted == 0 {
                 break;
             } else if is_malformed {
-                return refuse(Reason::EptMisconfiguration, 0);
+                return fail(Reason::EptMisconfiguration, 0);
             } else if is_leaf {
                 return Some((table + address % span, rights));
             }
         }
-        refuse(Reason::EptViolation, rights)
+        fail(Reason::EptViolation, rights)
     }
 }
 
-impl PageTables for NestedMemory<'_> {
+impl PageTables for EptWalker<'_> {
     fn load(&self, address: u64) -> u64 {
         self.translate(address, READ, false).map_or(0, |(address, _)| self.ram.load(address))
     }
@@ -104,8 +104,8 @@ impl PageTables for NestedMemory<'_> {
 }
 
 impl<'a> Core<'a> {
-    fn nested_memory(&self) -> Option<NestedMemory<'a>> {
-        Some(NestedMemory { ram: self.ram, root: self.vmx.nested?.ept?, refusal: Cell::default() })
+    fn ept_walker(&self) -> Option<EptWalker<'a>> {
+        Some(EptWalker { ram: self.ram, root: self.vmx.nested?.ept?, failure: Cell::default() })
     }
 
     /// Walks both sets of tables.
@@ -116,7 +116,7 @@ impl<'a> Core<'a> {
         intent: Intent,
         accessor: Accessor,
     ) -> Fallible<Mapping> {
-        let Some(memory) = self.nested_memory() else {
+        let Some(memory) = self.ept_walker() else {
             return paging::walk(self.ram, self.state, linear, intent, accessor);
         };
         let mut walked = paging::walk(&memory, self.state, linear, intent, accessor);
@@ -128,12 +128,12 @@ impl<'a> Core<'a> {
             )
         {
             mapping.frame = address & !(PAGE_SIZE - 1);
-            // No TLB takes a clean page for writing.
+            // A TLB gets no write entry for a clean page.
             mapping.dirty &= rights & WRITE != 0;
         }
-        let Some((reason, violation, physical)) = memory.refusal.get() else { return walked };
+        let Some((reason, violation, physical)) = memory.failure.get() else { return walked };
         let qualification = if reason == Reason::EptViolation { violation.into() } else { 0 };
-        Err(self.exit_by(VmExit {
+        Err(self.request_exit(VmExit {
             qualification,
             linear,
             physical,
@@ -142,12 +142,12 @@ impl<'a> Core<'a> {
         }))
     }
 
-    /// The four that hardware would hold for PAE paging, and save at an exit.
+    /// The four PDPTEs that hardware would hold for PAE paging, and save at an exit.
     pub(super) fn page_directory_pointers(&self) -> Option<[u64; 4]> {
         let state = &self.state;
         let uses_them = state.cr0.paging() && state.cr4.pae() && !state.efer.long_mode_active();
-        let memory = self.nested_memory().filter(|_| uses_them)?;
+        let memory = self.ept_walker().filter(|_| uses_them)?;
         let entries = [0, 8, 16, 24].map(|offset| memory.load((state.cr3 & 0xFFFF_FFE0) + offset));
-        memory.refusal.get().is_none().then_some(entries)
+        memory.failure.get().is_none().then_some(entries)
     }
 }

@@ -3,7 +3,7 @@
 use flow::Event;
 use x86::{Cr0, DescriptorTable, Gpr, Rflags, Segment, SegmentAttributes};
 
-use super::capabilities::{OnEntry, OnExit};
+use super::capabilities::{EntryControls, ExitControls};
 use super::entry::HALTED;
 use super::msr_lists::EXIT_LOAD;
 use super::vmcs::*;
@@ -50,15 +50,15 @@ pub enum Reason {
 }
 
 /// An event and its error code.
-pub type Vectored = (EventInfo, u32);
+pub type VectoredEvent = (EventInfo, u32);
 
-/// What the VMCS is to say of an exit.
+/// The exit-information fields of the VMCS.
 #[derive(Clone, Copy, Default)]
 pub struct VmExit {
     pub reason: Reason,
     pub qualification: u64,
     pub length: u8,
-    pub event: Vectored,
+    pub event: VectoredEvent,
     pub linear: u64,
     pub physical: u64,
     /// The instruction will restart as after a fault, without hitting its breakpoint again.
@@ -76,35 +76,38 @@ impl Core<'_> {
     pub(super) fn exit_nested(
         &mut self,
         exit: VmExit,
-        interrupted: Option<Vectored>,
+        interrupted: Option<VectoredEvent>,
     ) -> Result<(), Exit> {
         let from = self.linear_ip();
         let (vmcs, vectoring) = (&mut self.vmx.vmcs, interrupted.unwrap_or_default());
-        vmcs[EXIT_REASON] = exit.reason as u64;
-        (vmcs[QUALIFICATION], vmcs[LINEAR_ADDRESS], vmcs[PHYSICAL_ADDRESS]) =
+        vmcs[VM_EXIT_REASON] = exit.reason as u64;
+        (vmcs[EXIT_QUALIFICATION], vmcs[GUEST_LINEAR_ADDRESS], vmcs[GUEST_PHYSICAL_ADDRESS]) =
             (exit.qualification, exit.linear, exit.physical);
-        (vmcs[EXIT_EVENT], vmcs[EXIT_ERROR_CODE]) = (exit.event.0.into(), exit.event.1.into());
-        (vmcs[VECTORING], vmcs[VECTORING_ERROR_CODE]) = (vectoring.0.into(), vectoring.1.into());
-        vmcs[EXIT_LENGTH] =
-            if interrupted.is_some() { vmcs[INJECTION_LENGTH] } else { exit.length.into() };
-        vmcs[INJECTION] = EventInfo::from(vmcs[INJECTION]).with_valid(false).into();
+        (vmcs[VM_EXIT_INTR_INFO], vmcs[VM_EXIT_INTR_ERROR_CODE]) =
+            (exit.event.0.into(), exit.event.1.into());
+        (vmcs[IDT_VECTORING_INFO], vmcs[IDT_VECTORING_ERROR_CODE]) =
+            (vectoring.0.into(), vectoring.1.into());
+        vmcs[VM_EXIT_INSTRUCTION_LEN] =
+            if interrupted.is_some() { vmcs[VM_ENTRY_INSTRUCTION_LEN] } else { exit.length.into() };
+        vmcs[VM_ENTRY_INTR_INFO] =
+            EventInfo::from(vmcs[VM_ENTRY_INTR_INFO]).with_valid(false).into();
         if exit.is_fault && interrupted.is_none() {
             self.state.rflags.set_resume(true);
         }
         self.save_guest_state();
 
         self.load_host_state();
-        self.latches.nmi_blocked = exit.event.0.kind() == EventInfo::NMI;
-        self.announce_nesting();
+        self.events.nmi_blocked = exit.event.0.kind() == EventInfo::NMI;
+        self.report_nesting();
         self.end_batch(Event::Interrupt { from, to: self.trace_context() });
         // A VMX abort.
         self.store_msrs().and_then(|()| self.load_msrs(EXIT_LOAD)).map_err(|_| Exit::Shutdown)
     }
 
-    /// Ends an entry that has passed the checks for which its instruction would fail.
-    pub(super) fn refuse_entry(&mut self, reason: Reason, qualification: u64) {
+    /// A VM-entry failure while loading the guest state, which returns to the host as an exit does.
+    pub(super) fn fail_entry(&mut self, reason: Reason, qualification: u64) {
         const FAILED_ENTRY: u64 = 1 << 31;
-        (self.vmx.vmcs[EXIT_REASON], self.vmx.vmcs[QUALIFICATION]) =
+        (self.vmx.vmcs[VM_EXIT_REASON], self.vmx.vmcs[EXIT_QUALIFICATION]) =
             (reason as u64 | FAILED_ENTRY, qualification);
         _ = self.load_msrs(EXIT_LOAD);
         self.load_host_state();
@@ -112,7 +115,7 @@ impl Core<'_> {
 
     fn save_guest_state(&mut self) {
         let pointers = self.page_directory_pointers();
-        let (vmcs, state, latches) = (&mut *self.vmx.vmcs, &mut *self.state, &*self.latches);
+        let (vmcs, state, events) = (&mut *self.vmx.vmcs, &mut *self.state, &*self.events);
         segments(state)
             .into_iter()
             .enumerate()
@@ -122,12 +125,13 @@ impl Core<'_> {
             .flatten()
             .enumerate()
             .for_each(|(n, entry)| vmcs[GUEST_PDPTES.nth(n)] = entry);
-        let blocks = Interruptibility::new()
-            .with_after_sti(latches.shadow && state.rflags.interrupt())
-            .with_after_mov_ss(latches.shadow && !state.rflags.interrupt())
-            .with_nmi_blocked(latches.nmi_blocked);
-        let on_entry =
-            vmcs.controls::<OnEntry>(ENTRY_CONTROLS).with_long_mode(state.efer.long_mode_active());
+        let blocking = Interruptibility::new()
+            .with_after_sti(events.shadow && state.rflags.interrupt())
+            .with_after_mov_ss(events.shadow && !state.rflags.interrupt())
+            .with_nmi_blocked(events.nmi_blocked);
+        let entry_controls = vmcs
+            .controls::<EntryControls>(VM_ENTRY_CONTROLS)
+            .with_long_mode(state.efer.long_mode_active());
         let always = [
             (GUEST_CR0, state.cr0.into()),
             (GUEST_CR3, state.cr3),
@@ -142,16 +146,16 @@ impl Core<'_> {
             (GUEST_SYSENTER_CS, state.msrs.sysenter_cs),
             (GUEST_SYSENTER_ESP, state.msrs.sysenter_esp),
             (GUEST_SYSENTER_EIP, state.msrs.sysenter_eip),
-            (INTERRUPTIBILITY, blocks.into()),
-            (ACTIVITY, if latches.halted { HALTED } else { 0 }),
-            (PENDING_DEBUG, 0),
-            (ENTRY_CONTROLS, on_entry.into_bits().into()),
+            (GUEST_INTERRUPTIBILITY_INFO, blocking.into()),
+            (GUEST_ACTIVITY_STATE, if events.halted { HALTED } else { 0 }),
+            (GUEST_PENDING_DBG_EXCEPTIONS, 0),
+            (VM_ENTRY_CONTROLS, entry_controls.into_bits().into()),
         ];
-        let on_exit: OnExit = vmcs.controls(EXIT_CONTROLS);
+        let exit_controls: ExitControls = vmcs.controls(VM_EXIT_CONTROLS);
         let optional = [
-            on_exit.saves_debug().then_some((GUEST_DR7, state.dr7)),
-            on_exit.saves_pat().then_some((GUEST_PAT, state.msrs.pat)),
-            on_exit.saves_efer().then_some((GUEST_EFER, state.efer.into())),
+            exit_controls.saves_debug().then_some((GUEST_DR7, state.dr7)),
+            exit_controls.saves_pat().then_some((GUEST_PAT, state.msrs.pat)),
+            exit_controls.saves_efer().then_some((GUEST_EFER, state.efer.into())),
         ];
         always
             .into_iter()
@@ -185,14 +189,15 @@ impl Core<'_> {
         (state.cr3, state.cr4, state.dr7) = (vmcs[HOST_CR3], vmcs[HOST_CR4].into(), 0x400);
         (state.rip, state[Gpr::Rsp], state.rflags) =
             (vmcs[HOST_RIP], vmcs[HOST_RSP], Rflags::new());
-        let (on_exit, msrs) = (vmcs.controls::<OnExit>(EXIT_CONTROLS), &mut state.msrs);
+        let (exit_controls, msrs) =
+            (vmcs.controls::<ExitControls>(VM_EXIT_CONTROLS), &mut state.msrs);
         (msrs.sysenter_cs, msrs.sysenter_esp) = (vmcs[HOST_SYSENTER_CS], vmcs[HOST_SYSENTER_ESP]);
         msrs.sysenter_eip = vmcs[HOST_SYSENTER_EIP];
-        msrs.pat = if on_exit.loads_pat() { vmcs[HOST_PAT] } else { msrs.pat };
-        let efer = if on_exit.loads_efer() { vmcs[HOST_EFER].into() } else { state.efer };
+        msrs.pat = if exit_controls.loads_pat() { vmcs[HOST_PAT] } else { msrs.pat };
+        let efer = if exit_controls.loads_efer() { vmcs[HOST_EFER].into() } else { state.efer };
         state.efer = efer.with_long_mode_enable(true).with_long_mode_active(true);
 
-        (self.latches.halted, self.latches.shadow, self.latches.debug_hits) = Default::default();
+        (self.events.halted, self.events.shadow, self.events.debug_hits) = Default::default();
         (self.vmx.nested, self.vmx.is_injecting) = (None, false);
         self.slice.poll_due = true;
         self.jit.flush_tlb_all();

@@ -16,9 +16,11 @@ pub struct List {
     count: Field,
 }
 
-pub const ENTRY_LOAD: List = List { address: ENTRY_LOAD_LIST, count: ENTRY_LOAD_COUNT };
-pub const EXIT_STORE: List = List { address: EXIT_STORE_LIST, count: EXIT_STORE_COUNT };
-pub const EXIT_LOAD: List = List { address: EXIT_LOAD_LIST, count: EXIT_LOAD_COUNT };
+pub const ENTRY_LOAD: List =
+    List { address: VM_ENTRY_MSR_LOAD_ADDR, count: VM_ENTRY_MSR_LOAD_COUNT };
+pub const EXIT_STORE: List =
+    List { address: VM_EXIT_MSR_STORE_ADDR, count: VM_EXIT_MSR_STORE_COUNT };
+pub const EXIT_LOAD: List = List { address: VM_EXIT_MSR_LOAD_ADDR, count: VM_EXIT_MSR_LOAD_COUNT };
 
 impl List {
     pub fn is_valid(self, vmcs: &Vmcs) -> bool {

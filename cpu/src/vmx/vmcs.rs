@@ -1,4 +1,5 @@
-//! The fields of a VMCS (SDM vol. 3, "Field Encoding in VMCS"), and how its region holds them.
+//! The fields of a VMCS (SDM vol. 3, "Field Encoding in VMCS"), by the names that KVM uses, and
+//! the format of its region.
 
 use std::ops::{Index, IndexMut, RangeInclusive};
 
@@ -27,30 +28,34 @@ macro_rules! fields {
 }
 
 fields! {
-    MSR_BITMAPS = 0x2004, EXIT_STORE_LIST = 0x2006, EXIT_LOAD_LIST = 0x2008, ENTRY_LOAD_LIST = 0x200A,
-    TSC_OFFSET = 0x2010, EPT_POINTER = 0x201A,
-    PIN_CONTROLS = 0x4000, PRIMARY_CONTROLS = 0x4002, SECONDARY_CONTROLS = 0x401E,
-    EXCEPTION_BITMAP = 0x4004, PAGE_FAULT_MASK = 0x4006, PAGE_FAULT_MATCH = 0x4008, CR3_TARGETS = 0x400A,
-    EXIT_CONTROLS = 0x400C, EXIT_STORE_COUNT = 0x400E, EXIT_LOAD_COUNT = 0x4010,
-    ENTRY_CONTROLS = 0x4012, ENTRY_LOAD_COUNT = 0x4014,
-    INJECTION = 0x4016, INJECTION_ERROR_CODE = 0x4018, INJECTION_LENGTH = 0x401A,
-    CR0_MASK = 0x6000, CR4_MASK = 0x6002, CR0_SHADOW = 0x6004, CR4_SHADOW = 0x6006,
+    MSR_BITMAP = 0x2004, VM_EXIT_MSR_STORE_ADDR = 0x2006, VM_EXIT_MSR_LOAD_ADDR = 0x2008,
+    VM_ENTRY_MSR_LOAD_ADDR = 0x200A, TSC_OFFSET = 0x2010, EPT_POINTER = 0x201A,
+    PIN_BASED_VM_EXEC_CONTROL = 0x4000, CPU_BASED_VM_EXEC_CONTROL = 0x4002,
+    SECONDARY_VM_EXEC_CONTROL = 0x401E, EXCEPTION_BITMAP = 0x4004,
+    PAGE_FAULT_ERROR_CODE_MASK = 0x4006, PAGE_FAULT_ERROR_CODE_MATCH = 0x4008,
+    CR3_TARGET_COUNT = 0x400A, VM_EXIT_CONTROLS = 0x400C, VM_EXIT_MSR_STORE_COUNT = 0x400E,
+    VM_EXIT_MSR_LOAD_COUNT = 0x4010, VM_ENTRY_CONTROLS = 0x4012, VM_ENTRY_MSR_LOAD_COUNT = 0x4014,
+    VM_ENTRY_INTR_INFO = 0x4016, VM_ENTRY_EXCEPTION_ERROR_CODE = 0x4018,
+    VM_ENTRY_INSTRUCTION_LEN = 0x401A, CR0_GUEST_HOST_MASK = 0x6000, CR4_GUEST_HOST_MASK = 0x6002,
+    CR0_READ_SHADOW = 0x6004, CR4_READ_SHADOW = 0x6006,
 
-    INSTRUCTION_ERROR = 0x4400, EXIT_REASON = 0x4402, EXIT_EVENT = 0x4404, EXIT_ERROR_CODE = 0x4406,
-    VECTORING = 0x4408, VECTORING_ERROR_CODE = 0x440A, EXIT_LENGTH = 0x440C,
-    QUALIFICATION = 0x6400, LINEAR_ADDRESS = 0x640A, PHYSICAL_ADDRESS = 0x2400,
+    VM_INSTRUCTION_ERROR = 0x4400, VM_EXIT_REASON = 0x4402, VM_EXIT_INTR_INFO = 0x4404,
+    VM_EXIT_INTR_ERROR_CODE = 0x4406, IDT_VECTORING_INFO = 0x4408,
+    IDT_VECTORING_ERROR_CODE = 0x440A, VM_EXIT_INSTRUCTION_LEN = 0x440C,
+    EXIT_QUALIFICATION = 0x6400, GUEST_LINEAR_ADDRESS = 0x640A, GUEST_PHYSICAL_ADDRESS = 0x2400,
 
-    GUEST_SELECTORS = 0x0800, GUEST_LIMITS = 0x4800, GUEST_RIGHTS = 0x4814, GUEST_BASES = 0x6806,
-    GUEST_GDT_LIMIT = 0x4810, GUEST_IDT_LIMIT = 0x4812, GUEST_GDT_BASE = 0x6816, GUEST_IDT_BASE = 0x6818,
-    LINK_POINTER = 0x2800, GUEST_PAT = 0x2804, GUEST_EFER = 0x2806, GUEST_PDPTES = 0x280A,
-    INTERRUPTIBILITY = 0x4824, ACTIVITY = 0x4826, PENDING_DEBUG = 0x6822,
-    GUEST_CR0 = 0x6800, GUEST_CR3 = 0x6802, GUEST_CR4 = 0x6804, GUEST_DR7 = 0x681A,
-    GUEST_RSP = 0x681C, GUEST_RIP = 0x681E, GUEST_RFLAGS = 0x6820,
-    GUEST_SYSENTER_CS = 0x482A, GUEST_SYSENTER_ESP = 0x6824, GUEST_SYSENTER_EIP = 0x6826,
+    GUEST_SELECTORS = 0x0800, GUEST_LIMITS = 0x4800, GUEST_AR_BYTES = 0x4814, GUEST_BASES = 0x6806,
+    GUEST_GDT_LIMIT = 0x4810, GUEST_IDT_LIMIT = 0x4812, GUEST_GDT_BASE = 0x6816,
+    GUEST_IDT_BASE = 0x6818, VMCS_LINK_POINTER = 0x2800, GUEST_PAT = 0x2804, GUEST_EFER = 0x2806,
+    GUEST_PDPTES = 0x280A, GUEST_INTERRUPTIBILITY_INFO = 0x4824, GUEST_ACTIVITY_STATE = 0x4826,
+    GUEST_PENDING_DBG_EXCEPTIONS = 0x6822, GUEST_CR0 = 0x6800, GUEST_CR3 = 0x6802,
+    GUEST_CR4 = 0x6804, GUEST_DR7 = 0x681A, GUEST_RSP = 0x681C, GUEST_RIP = 0x681E,
+    GUEST_RFLAGS = 0x6820, GUEST_SYSENTER_CS = 0x482A, GUEST_SYSENTER_ESP = 0x6824,
+    GUEST_SYSENTER_EIP = 0x6826,
 
-    HOST_SELECTORS = 0x0C00, HOST_PAT = 0x2C00, HOST_EFER = 0x2C02,
-    HOST_CR0 = 0x6C00, HOST_CR3 = 0x6C02, HOST_CR4 = 0x6C04,
-    HOST_FS_BASE = 0x6C06, HOST_GS_BASE = 0x6C08, HOST_TR_BASE = 0x6C0A, HOST_GDT_BASE = 0x6C0C, HOST_IDT_BASE = 0x6C0E,
+    HOST_SELECTORS = 0x0C00, HOST_PAT = 0x2C00, HOST_EFER = 0x2C02, HOST_CR0 = 0x6C00,
+    HOST_CR3 = 0x6C02, HOST_CR4 = 0x6C04, HOST_FS_BASE = 0x6C06, HOST_GS_BASE = 0x6C08,
+    HOST_TR_BASE = 0x6C0A, HOST_GDT_BASE = 0x6C0C, HOST_IDT_BASE = 0x6C0E,
     HOST_SYSENTER_CS = 0x4C00, HOST_SYSENTER_ESP = 0x6C10, HOST_SYSENTER_EIP = 0x6C12,
     HOST_RSP = 0x6C14, HOST_RIP = 0x6C16,
 }
@@ -113,19 +118,19 @@ impl EventInfo {
 
 impl Field {
     /// The field that an operand of VMREAD or VMWRITE names.
-    pub fn named(encoding: u64) -> Option<Self> {
+    pub fn from_encoding(encoding: u64) -> Option<Self> {
         let field = Self(encoding.try_into().ok()?);
         let exists = EXISTING.iter().any(|range| range.contains(&field.with_high(false).0));
         (exists && (!field.high() || field.width() == WIDTH_64)).then_some(field)
     }
 
-    /// A later one of a series.
+    /// The field `n` places after this one, as for the segment registers.
     pub const fn nth(self, n: usize) -> Self {
         self.with_index(self.index() + n)
     }
 
     pub fn is_read_only(self) -> bool {
-        self.area() == EXIT_REASON.area()
+        self.area() == VM_EXIT_REASON.area()
     }
 
     #[inline]
@@ -165,7 +170,7 @@ impl IndexMut<Field> for Vmcs {
     }
 }
 
-/// In the order of their fields.
+/// The segment registers, in the order of their fields.
 pub fn segments(state: &mut VcpuState) -> [&mut Segment; 8] {
     let VcpuState { es, cs, ss, ds, fs, gs, ldtr, tr, .. } = state;
     [es, cs, ss, ds, fs, gs, ldtr, tr]
@@ -188,7 +193,7 @@ impl Vmcs {
         T::from(self[field] as u32)
     }
 
-    /// The guest may have written anything there.
+    /// Reads the VMCS from its region, where the guest may have written anything.
     pub fn load(&mut self, ram: &Ram, region: u64) {
         let mut words = [[0; 8]; 1 + SLOTS];
         ram.read_page(region + CONTENTS, words.as_flattened_mut());
@@ -204,13 +209,13 @@ impl Vmcs {
         ram.write_page(region + CONTENTS, &bytes);
     }
 
-    /// Marks one that is not current as not launched.
+    /// Marks a VMCS that is not current as not launched.
     pub fn clear(ram: &Ram, region: u64) {
         ram.write_page(region + CONTENTS, &[0; 8]);
     }
 
     pub fn segment(&self, n: usize) -> Segment {
-        let rights = self[GUEST_RIGHTS.nth(n)];
+        let rights = self[GUEST_AR_BYTES.nth(n)];
         let attributes = x86::SegmentAttributes::from_bits(rights as u16 & 0xF0FF);
         Segment {
             base: self[GUEST_BASES.nth(n)],
@@ -228,7 +233,7 @@ impl Vmcs {
         self[GUEST_BASES.nth(n)] = base;
         self[GUEST_LIMITS.nth(n)] = limit.into();
         self[GUEST_SELECTORS.nth(n)] = selector.into();
-        self[GUEST_RIGHTS.nth(n)] =
+        self[GUEST_AR_BYTES.nth(n)] =
             u64::from(attributes.into_bits()) | if attributes.present() { 0 } else { UNUSABLE };
     }
 }

@@ -43,7 +43,7 @@ pub fn run(image: &[u8]) -> bool {
     Symbols::new(ram, Path::new("")).describe(&state, 8).contains('+')
 }
 
-/// Records and samples a visit to the kernel and one to user code, into `directory`.
+/// Records and samples one branch in user code and one in the kernel, into `directory`.
 pub fn observe(image: &[u8], directory: &Path) {
     let (ram, kernel) = machine(image);
     let user = VcpuState {

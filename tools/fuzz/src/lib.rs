@@ -9,11 +9,11 @@ mod perf_data;
 mod queues;
 mod unit;
 
-// The test rigs that are borrowed from these crates look for these names here.
+// Test fixtures of these crates are included by path, and import these names from the crate root.
 use cpu::{Accepts, Bus, Cpu, Exit, FlowSink, Probes, Signal, System};
 use virtio::{Error, MsiSink, PciBus};
 
-/// One thing to fuzz.
+/// A fuzz target.
 pub struct Target {
     /// Its name for `make fuzz`.
     pub name: &'static str,
@@ -23,7 +23,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-/// All of them.
+/// Every fuzz target.
 pub const TARGETS: [Target; 8] = [
     Target { name: "packets", run: packets::run, seeds: packets::seeds },
     Target { name: "perf_data", run: perf_data::run, seeds: perf_data::seeds },

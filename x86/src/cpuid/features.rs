@@ -55,7 +55,7 @@ impl FeatureMask {
     pub fn of(supported: impl Fn(u32, u32) -> Leaf) -> Self {
         Self(offered().map(|(word, bits)| {
             let mut answer = supported(word.leaf, word.subleaf.unwrap_or(0));
-            bits & !*word.register.of(&mut answer) & !provided_by_the_machine(word)
+            bits & !*word.register.of(&mut answer) & !emulated_features(word)
         }))
     }
 
@@ -64,8 +64,8 @@ impl FeatureMask {
     }
 }
 
-/// What needs nothing of the host's processor, and what KVM leaves to its user to announce.
-fn provided_by_the_machine(word: Word) -> u32 {
+/// The features that need nothing of the host's processor, or that KVM leaves to the VMM to advertise.
+fn emulated_features(word: Word) -> u32 {
     match (word.leaf, word.subleaf, word.register) {
         (1, _, Register::Ecx) => bits! { TSC_DEADLINE = 24, HYPERVISOR = 31 },
         (7, Some(0), Register::Ebx) => bits! { TSC_ADJUST = 1 },

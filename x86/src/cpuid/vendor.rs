@@ -19,7 +19,7 @@ pub fn host_amd_signature() -> Option<u32> {
 }
 
 impl Table {
-    /// Claims to be AMD's processor with this `signature`, by which Linux knows its flaws.
+    /// Claims to be AMD's processor with this `signature`, from which Linux infers its vulnerabilities.
     pub fn with_amd_vendor(mut self, signature: u32) -> Self {
         /// The features that AMD lists in both leaves.
         const REPEATED: u32 = 0x0183_F3FF;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOperand, Register};
 use x86::MAX_INSTRUCTION_LENGTH;
 
-use super::glue;
+use super::encode;
 use crate::jit::frame::{Frame, Home, RSP_BIAS};
 
 const JMP_REL8: u8 = 0xEB;
@@ -71,7 +71,7 @@ fn exit(site: u32) -> [u8; EXIT_SIZE] {
 
 /// A forward branch whose target is not known yet. This is the index of the byte after it.
 #[must_use]
-pub struct Pending(usize);
+pub struct ForwardBranch(usize);
 
 /// Builds one piece of code at a time.
 ///
@@ -88,7 +88,7 @@ pub struct Assembler {
     /// The bytes of the last island that no guard has taken yet.
     spare: Range<usize>,
     /// The guards whose exits go into the next island, and their sites.
-    stranded: Vec<(Pending, u32)>,
+    unplaced: Vec<(ForwardBranch, u32)>,
     /// The site and the code offset of each guard's exit.
     pub guard_exits: Vec<(u32, u32)>,
 }
@@ -101,12 +101,12 @@ impl Assembler {
             origin: 0,
             guards_with_loop: !x86::cpuid::host_is_intel(),
             spare: 0..0,
-            stranded: Vec::new(),
+            unplaced: Vec::new(),
             guard_exits: Vec::new(),
         }
     }
 
-    /// Starts on code that will stand at the offset `origin`.
+    /// Starts on code for the offset `origin`.
     pub fn start(&mut self, origin: u32) {
         self.code.clear();
         self.guard_exits.clear();
@@ -114,7 +114,7 @@ impl Assembler {
     }
 
     pub fn code(&self) -> &[u8] {
-        assert!(self.stranded.is_empty());
+        assert!(self.unplaced.is_empty());
         &self.code
     }
 
@@ -146,24 +146,24 @@ impl Assembler {
     }
 
     pub fn lea(&mut self, to: Register, address: MemoryOperand) {
-        self.append(&glue::lea(to, address));
+        self.append(&encode::lea(to, address));
     }
 
     pub fn load(&mut self, to: Register, from: MemoryOperand) {
-        self.append(&glue::load(to, from));
+        self.append(&encode::load(to, from));
     }
 
     pub fn store(&mut self, to: MemoryOperand, from: Register) {
-        self.append(&glue::store(to, from));
+        self.append(&encode::store(to, from));
     }
 
     pub fn store_word(&mut self, to: MemoryOperand, value: u16) {
-        self.append(&glue::store_word(to, value));
+        self.append(&encode::store_word(to, value));
     }
 
     pub fn copy(&mut self, to: Register, from: Register) {
         if to != from {
-            self.append(&glue::copy(to, from));
+            self.append(&encode::copy(to, from));
         }
     }
 
@@ -202,16 +202,16 @@ impl Assembler {
 
     /// Sets RCX to `from` divided by the page size.
     pub fn page_number(&mut self, from: Register) {
-        self.append(&glue::page_number(from));
+        self.append(&encode::page_number(from));
     }
 
     /// Sets RCX to the TLB slot of the address in `from`.
     pub fn slot_number(&mut self, from: Register) {
         if self.guards_with_loop {
             self.page_number(from);
-            self.append(&glue::KEEP_CX);
+            self.append(&encode::KEEP_CX);
         } else {
-            self.append(&glue::extract(from, SLOT_MASK));
+            self.append(&encode::extract(from, SLOT_MASK));
         }
     }
 
@@ -222,59 +222,59 @@ impl Assembler {
     }
 
     /// The value of RCX that passes a guard.
-    pub fn pass(&self) -> i64 {
+    pub fn pass_value(&self) -> i64 {
         self.guards_with_loop.into()
     }
 
-    /// Leaves through `site` unless RCX, which must be below 2^63, [passes](Self::pass).
+    /// Leaves through `site` unless RCX, which must be below 2^63, [passes](Self::pass_value).
     pub fn guard(&mut self, site: u32) {
         if !self.guards_with_loop {
-            self.append(&glue::DECREMENT_RCX);
-            self.append(&glue::extract(Register::RCX, SIGN_MASK));
+            self.append(&encode::DECREMENT_RCX);
+            self.append(&encode::extract(Register::RCX, SIGN_MASK));
         }
         self.make_room(2 + EXIT_SIZE);
         self.code.extend([if self.guards_with_loop { LOOP } else { JRCXZ }, 0]);
-        let guard = Pending(self.code.len());
+        let guard = ForwardBranch(self.code.len());
         if !self.spare.is_empty() && guard.0 - self.spare.start <= 128 {
             let place = self.spare.start;
             self.spare.start += EXIT_SIZE;
             self.code[place..][..EXIT_SIZE].copy_from_slice(&exit(site));
             self.connect(guard, site, place);
         } else {
-            self.stranded.push((guard, site));
+            self.unplaced.push((guard, site));
         }
     }
 
     /// Places the waiting exits here, where execution must not fall through. With `more_follows`,
     /// sets aside some more.
     pub fn island(&mut self, more_follows: bool) {
-        let mut stranded = std::mem::take(&mut self.stranded);
-        for (guard, site) in stranded.drain(..) {
+        let mut unplaced = std::mem::take(&mut self.unplaced);
+        for (guard, site) in unplaced.drain(..) {
             self.connect(guard, site, self.code.len());
             self.code.extend(exit(site));
         }
-        self.stranded = stranded;
+        self.unplaced = unplaced;
         let start = self.code.len();
         self.spare = start..start + if more_follows { SPARE_EXITS * EXIT_SIZE } else { 0 };
         self.code.resize(self.spare.end, 0xCC);
     }
 
-    fn connect(&mut self, guard: Pending, site: u32, place: usize) {
+    fn connect(&mut self, guard: ForwardBranch, site: u32, place: usize) {
         let distance = i8::try_from(place as isize - guard.0 as isize).expect("an exit in reach");
         self.code[guard.0 - 1] = distance as u8;
         self.guard_exits.push((site, self.origin + place as u32));
     }
 
     /// Jumps over an island now, if after `size` more bytes that would be too late. Guards lie
-    /// further apart than their exits, so the oldest is the one to watch.
+    /// further apart than their exits, so only the oldest needs checking.
     #[inline]
     fn make_room(&mut self, size: usize) {
         if self
-            .stranded
+            .unplaced
             .first()
             .is_some_and(|(guard, _)| self.code.len() + size + 2 - guard.0 > 127)
         {
-            let island = (self.stranded.len() + SPARE_EXITS) * EXIT_SIZE;
+            let island = (self.unplaced.len() + SPARE_EXITS) * EXIT_SIZE;
             self.code.extend([JMP_REL8, i8::try_from(island).expect("a small island") as u8]);
             self.island(true);
         }
@@ -291,21 +291,21 @@ impl Assembler {
     }
 
     /// Branches forward if the truth of `condition` is `wanted`.
-    pub fn branch_if(&mut self, condition: ConditionCode, wanted: bool) -> Pending {
+    pub fn branch_if(&mut self, condition: ConditionCode, wanted: bool) -> ForwardBranch {
         let number = condition as u8 - ConditionCode::o as u8;
         self.append(&[0x0F, 0x80 | number ^ u8::from(!wanted), 0, 0, 0, 0]);
-        Pending(self.code.len())
+        ForwardBranch(self.code.len())
     }
 
     /// Branches forward if it is `wanted` that RCX is zero.
-    pub fn branch_if_rcx_zero(&mut self, wanted: bool) -> Pending {
+    pub fn branch_if_rcx_zero(&mut self, wanted: bool) -> ForwardBranch {
         let skip: &[u8] = if wanted { &[JRCXZ, 2, JMP_REL8, 5] } else { &[JRCXZ, 5] };
         self.append(&[skip, &[JMP_REL32, 0, 0, 0, 0]].concat());
-        Pending(self.code.len())
+        ForwardBranch(self.code.len())
     }
 
     /// Makes `branch` land here.
-    pub fn bind(&mut self, Pending(end): Pending) {
+    pub fn bind(&mut self, ForwardBranch(end): ForwardBranch) {
         let distance = (self.code.len() - end) as u32;
         self.code[end - 4..end].copy_from_slice(&distance.to_le_bytes());
     }

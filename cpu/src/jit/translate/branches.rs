@@ -1,4 +1,4 @@
-//! Emits the ways into and out of a block, and the log records that they leave.
+//! Emits a block's entry and its branches, with their log records.
 
 use std::mem::offset_of;
 
@@ -8,10 +8,10 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use x86::PAGE_SIZE;
 
 use super::address::{PAGE, home_of};
-use super::assembler::{Pending, at, element, field, indexed};
+use super::assembler::{ForwardBranch, at, element, field, indexed};
 use super::decode::{Class, Decoded};
 use super::emitter::Emitter;
-use super::sharing::Sharing;
+use super::shared_checks::Sharing;
 use super::site::{ExitReason, Position};
 use crate::jit::arena::CODE_OFFSET;
 use crate::jit::code_cache::BlockTable;
@@ -25,15 +25,15 @@ const RECORD_SIZE: usize = size_of::<Branch>();
 
 /// The side of a conditional branch that leaves the block.
 pub struct SideExit {
-    branch: Pending,
+    branch: ForwardBranch,
     from: Position,
     taken: bool,
     target: i64,
 }
 
-/// What a way out of a block logs, beside the conditional branches on the way.
+/// What a branch out of a block logs, after the conditional branches on the way.
 #[derive(Clone, Copy)]
-enum Last {
+enum LastBranch {
     /// Nothing: the instruction at the position is the next block's.
     Nothing,
     Conditional {
@@ -68,14 +68,14 @@ impl Emitter<'_> {
         self.exit_unless(generation, reason);
     }
 
-    /// Emits a branch, and returns the page offset of the next instruction if the block runs on.
+    /// Emits a branch, and returns the page offset of the next instruction if the block continues.
     pub fn branch(&mut self, decoded: &Decoded, sharing: &Sharing, last: bool) -> Option<i64> {
         let instruction = &decoded.instruction;
         let (next, target) =
             (instruction.next_ip() as i64, instruction.near_branch_target() as i64);
         match decoded.class {
             Class::Conditional => {
-                // A loop's way round stays in line. Any other branch does if it is not taken.
+                // The straight path is the taken side of a backward branch, and else the other side.
                 let stays = last && target < next;
                 let (stay, leave) = if stays { (target, next) } else { (next, target) };
                 let branch = self.branch_if(instruction, !stays);
@@ -85,33 +85,33 @@ impl Emitter<'_> {
                     self.position.outcomes = from.outcomes.then(false);
                     return Some(next);
                 }
-                self.go_to(stay, Last::Conditional { taken: stays }, 0);
+                self.go_to(stay, LastBranch::Conditional { taken: stays }, 0);
             }
             Class::Jump if !last => return Some(target),
-            Class::Jump => self.go_to(target, Last::Branch(Kind::Conditional), 0),
+            Class::Jump => self.go_to(target, LastBranch::Branch(Kind::Conditional), 0),
             Class::Call => {
                 self.push_return_address(decoded, sharing);
-                // A call to the next instruction only wants its own address, and never returns.
+                // A call to the next instruction only reads its own address, and never returns.
                 if target == next {
                     if self.logs_targets {
-                        self.go_to(target, Last::Branch(Kind::Conditional), -8);
+                        self.go_to(target, LastBranch::Branch(Kind::Conditional), -8);
                         return None;
                     }
                     self.move_stack(-8);
                     return Some(next);
                 }
                 self.log_address(0, RCX);
-                self.go_to(target, Last::Branch(Kind::Call), -8);
+                self.go_to(target, LastBranch::Branch(Kind::Call), -8);
             }
             Class::IndirectCall => {
-                // The target comes first: if it is refused, nothing may have been pushed.
+                // The target comes first: if it faults, nothing may have been pushed.
                 let (source, entry) = (self.source(decoded), field(offset_of!(Frame, callee)));
                 self.asm.fetch(R14, source);
                 self.find_block();
                 self.asm.store(entry, RCX);
                 self.push_return_address(decoded, sharing);
                 self.log_address(0, RCX);
-                self.log_tag(0, self.tag(Last::Branch(Kind::Call)));
+                self.log_tag(0, self.tag(LastBranch::Branch(Kind::Call)));
                 self.asm.fetch(R14, source);
                 self.log_address(1, R14);
                 self.log_tag(1, Branch::tag(Outcomes::NONE, Kind::Jump, 0));
@@ -134,7 +134,7 @@ impl Emitter<'_> {
     }
 
     /// Branches forward if the conditional `instruction` is `taken`.
-    fn branch_if(&mut self, instruction: &Instruction, taken: bool) -> Pending {
+    fn branch_if(&mut self, instruction: &Instruction, taken: bool) -> ForwardBranch {
         if instruction.is_jcc_short_or_near() {
             return self.asm.branch_if(instruction.condition_code(), taken);
         }
@@ -147,9 +147,9 @@ impl Emitter<'_> {
     }
 
     /// Ends a block whose last instruction is followed by the one at `next`.
-    pub fn run_on(&mut self, next: i64) {
+    pub fn fall_through(&mut self, next: i64) {
         self.position.offset = next as u16;
-        self.go_to(next, Last::Nothing, 0);
+        self.go_to(next, LastBranch::Nothing, 0);
     }
 
     pub fn finish(&mut self) {
@@ -157,7 +157,7 @@ impl Emitter<'_> {
             self.asm.island(false);
             self.asm.bind(branch);
             self.position = from;
-            self.go_to(target, Last::Conditional { taken }, 0);
+            self.go_to(target, LastBranch::Conditional { taken }, 0);
         }
         self.asm.island(false);
         for &(site, exit) in &self.asm.guard_exits {
@@ -167,13 +167,13 @@ impl Emitter<'_> {
 
     /// Stores the return address below the stack, and leaves it in RCX.
     fn push_return_address(&mut self, decoded: &Decoded, sharing: &Sharing) {
-        let top = self.reach(decoded.access, sharing);
+        let top = self.host_operand(decoded.access, sharing);
         self.linear_address(RCX, decoded.instruction.next_ip() as i64);
         self.asm.store(top, RCX);
     }
 
     /// Logs a record and jumps to `target`, an offset from this block's page.
-    fn go_to(&mut self, target: i64, last: Last, stack_change: i32) {
+    fn go_to(&mut self, target: i64, last: LastBranch, stack_change: i32) {
         let records = self.log_direct(target, last);
         if !(0..PAGE_SIZE as i64).contains(&target) {
             self.linear_address(R14, target);
@@ -192,13 +192,16 @@ impl Emitter<'_> {
         }
     }
 
-    /// Writes the records of a way out whose target is known, and returns their number.
-    fn log_direct(&mut self, target: i64, last: Last) -> usize {
+    /// Writes the records of a branch whose target is known, and returns their number.
+    fn log_direct(&mut self, target: i64, last: LastBranch) -> usize {
         // A call's record holds its return address, so its target needs another.
-        let record = usize::from(self.logs_targets && matches!(last, Last::Branch(Kind::Call)));
+        let record =
+            usize::from(self.logs_targets && matches!(last, LastBranch::Branch(Kind::Call)));
         if self.logs_targets {
             match last {
-                Last::Nothing | Last::Conditional { taken: false } => self.asm.set(RCX, 0),
+                LastBranch::Nothing | LastBranch::Conditional { taken: false } => {
+                    self.asm.set(RCX, 0)
+                }
                 _ => self.linear_address(RCX, target),
             }
             self.log_address(record, RCX);
@@ -212,7 +215,7 @@ impl Emitter<'_> {
 
     fn log_and_go_to_r14(&mut self, kind: Kind, stack_change: i32) {
         self.log_address(0, R14);
-        self.log_tag(0, self.tag(Last::Branch(kind)));
+        self.log_tag(0, self.tag(LastBranch::Branch(kind)));
         self.go_to_r14(1, stack_change);
     }
 
@@ -233,14 +236,14 @@ impl Emitter<'_> {
         self.probe(R14, 1, Tlb::CODE, reason);
     }
 
-    fn tag(&self, last: Last) -> u16 {
+    fn tag(&self, last: LastBranch) -> u16 {
         let Position { outcomes, retired, .. } = self.position;
         match last {
-            Last::Nothing => Branch::tag(outcomes, Kind::Conditional, retired),
-            Last::Conditional { taken } => {
+            LastBranch::Nothing => Branch::tag(outcomes, Kind::Conditional, retired),
+            LastBranch::Conditional { taken } => {
                 Branch::tag(outcomes.then(taken), Kind::Conditional, retired + 1)
             }
-            Last::Branch(kind) => Branch::tag(outcomes, kind, retired + 1),
+            LastBranch::Branch(kind) => Branch::tag(outcomes, kind, retired + 1),
         }
     }
 
@@ -254,7 +257,7 @@ impl Emitter<'_> {
         self.asm.store_word(place, tag);
     }
 
-    /// Makes a branch happen: until now, its records lay beyond the log's end.
+    /// Commits a branch. Until now, its records lay beyond the log's end.
     fn commit(&mut self, records: usize, stack_change: i32) {
         self.asm.lea(LOG_POSITION, at(LOG_POSITION, (records * RECORD_SIZE) as i64));
         if stack_change != 0 {

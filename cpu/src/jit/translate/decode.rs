@@ -11,9 +11,9 @@ use x86::{Gpr, PAGE_SIZE};
 
 use super::address::{Access, Address};
 use super::{BlockOptions, strings};
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::jit::allowlist::{
-    bit_offset, is_no_op, memory_operand, native_units, sets_x87_pointers,
+    bit_offset, is_no_op, memory_operand, native_xfeatures, sets_x87_pointers,
 };
 use crate::jit::frame::{Frame, SplitFlags};
 use crate::jit::tlb::Privilege;
@@ -22,7 +22,7 @@ use crate::jit::tlb::Privilege;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     NoOp,
-    Native(Units),
+    Native(Xfeatures),
     Push,
     PushFlags,
     Pop,
@@ -137,7 +137,7 @@ impl Block {
             }
             decoder.set_ip(next as u64);
         }
-        // The end of a block is a chance for an interrupt, which the end of STI must not be.
+        // An interrupt may be delivered at the end of a block, but not straight after STI.
         if let Some(last) = self.instructions.last_mut()
             && last.instruction.code() == Code::Sti
         {
@@ -198,7 +198,7 @@ fn classify(instruction: &Instruction, privilege: Privilege) -> Class {
     match instruction.code() {
         _ if instruction.is_jcc_short_or_near() && reachable => Class::Conditional,
         Code::Jrcxz_rel8_64 => Class::Conditional,
-        // Once it has counted, it must not miss the TLB and be stepped.
+        // Once it has decremented RCX, it must not miss the TLB and be stepped.
         Code::Loop_rel8_64_RCX
             if instruction.near_branch_target().max(instruction.next_ip()) < PAGE_SIZE =>
         {
@@ -223,6 +223,6 @@ fn classify(instruction: &Instruction, privilege: Privilege) -> Class {
         }
         _ if strings::is_translated(instruction) => Class::String,
         _ if is_no_op(instruction) => Class::NoOp,
-        _ => native_units(instruction).map_or(Class::Step, Class::Native),
+        _ => native_xfeatures(instruction).map_or(Class::Step, Class::Native),
     }
 }

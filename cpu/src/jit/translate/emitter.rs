@@ -11,9 +11,9 @@ use super::assembler::{Assembler, at, element, field, indexed};
 use super::branches::SideExit;
 use super::decode::{Class, Decoded};
 use super::native::emit_native;
-use super::sharing::Sharing;
+use super::shared_checks::Sharing;
 use super::site::{Check, ExitReason, Position, Site, Sites};
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::jit::allowlist::{bit_offset, sets_x87_pointers};
 use crate::jit::code_cache::{BlockTable, TableId};
 use crate::jit::frame::{Frame, HOMES, Home};
@@ -26,7 +26,7 @@ pub const STACK: Register = pinned(Gpr::Rsp);
 pub const fn pinned(register: Gpr) -> Register {
     match HOMES[register as usize] {
         Home::Host(register) => register,
-        Home::Frame(_) => panic!("it is too busy to spill"),
+        Home::Frame(_) => panic!("this register must stay in a host register"),
     }
 }
 
@@ -42,25 +42,25 @@ pub struct Emitter<'a> {
     /// This block's offset in its page, and its code offset, until the table has them.
     pub own_entry: Option<(u16, u32)>,
     pub position: Position,
-    /// The units that are sure to be loaded here.
-    pub units: Units,
+    /// The components that are sure to be loaded here.
+    pub xfeatures: Xfeatures,
     /// The shared addend that R15 still holds.
     pub addend_in_r15: Option<usize>,
     pub side_exits: Vec<SideExit>,
 }
 
 impl Emitter<'_> {
-    /// Emits an instruction, and returns the page offset of the next if the block can run on.
+    /// Emits an instruction, and returns the page offset of the next if the block continues.
     pub fn instruction(&mut self, decoded: &Decoded, sharing: &Sharing, last: bool) -> Option<i64> {
         let instruction = &decoded.instruction;
         self.position.offset = instruction.ip() as u16;
         let mut next = instruction.next_ip() as i64;
         match decoded.class {
             Class::NoOp => {}
-            Class::Native(units) => self.native(decoded, sharing, units),
+            Class::Native(xfeatures) => self.native(decoded, sharing, xfeatures),
             Class::String => self.string(instruction),
             Class::Push => self.push(decoded, sharing),
-            Class::PushFlags => self.push_flags(decoded, sharing),
+            Class::PushFlags => self.pushf(decoded, sharing),
             Class::Pop => {
                 self.pop_into(home_of(instruction.op0_register()), decoded, sharing);
                 self.move_stack(8);
@@ -100,7 +100,7 @@ impl Emitter<'_> {
         });
     }
 
-    /// The site learns where its exit lies when the block is finished.
+    /// Emits a guard. Its site gets the exit's offset when the block is finished.
     pub fn guard(&mut self, reason: ExitReason) {
         self.asm.guard(self.sites.next_exit());
         let resume = self.asm.here();
@@ -115,7 +115,7 @@ impl Emitter<'_> {
 
     /// Leaves with `reason` unless ECX is `expected`.
     pub fn exit_unless(&mut self, expected: u32, reason: ExitReason) {
-        let offset = (self.asm.pass() as u32).wrapping_sub(expected) as i32;
+        let offset = (self.asm.pass_value() as u32).wrapping_sub(expected) as i32;
         self.asm.lea(ECX, at(RCX, offset.into()));
         self.guard(reason);
     }
@@ -127,7 +127,7 @@ impl Emitter<'_> {
         self.compare(address, size, reason);
     }
 
-    /// A probe's first half: it loads RCX with the tag for `address`, and R15 with the addend.
+    /// The first half of a probe: loads RCX with the tag for `address`, and R15 with the addend.
     pub fn look_up(&mut self, address: Register, columns: [usize; 2]) {
         let tlb = offset_of!(Frame, tlbs) + self.privilege as usize * size_of::<Tlb>();
         let [tags, addends] = columns.map(|column| element(tlb + column, RCX, 8));
@@ -136,9 +136,9 @@ impl Emitter<'_> {
         self.asm.load(RCX, tags);
     }
 
-    /// Its second half. Whatever has been added to RCX meanwhile counts towards `size`.
+    /// The second half of a probe. Whatever has been added to RCX meanwhile counts towards `size`.
     pub fn compare(&mut self, address: Register, size: u16, reason: ExitReason) {
-        let last_byte = i64::from(size) - 1 + self.asm.pass() * PAGE_SIZE as i64;
+        let last_byte = i64::from(size) - 1 + self.asm.pass_value() * PAGE_SIZE as i64;
         self.asm.lea(RCX, indexed(RCX, address, 1, last_byte));
         self.asm.page_number(RCX);
         self.guard(reason);
@@ -159,7 +159,7 @@ impl Emitter<'_> {
     }
 
     /// Checks `access`, and returns an operand for its bytes in the host. RCX is free afterwards.
-    pub fn reach(&mut self, access: Option<Access>, sharing: &Sharing) -> MemoryOperand {
+    pub fn host_operand(&mut self, access: Option<Access>, sharing: &Sharing) -> MemoryOperand {
         let access = access.expect("the instruction's class has an access");
         let addend = |slot: usize| field(offset_of!(Frame, shared_addends) + 8 * slot);
         let slot = match *sharing {
@@ -167,7 +167,7 @@ impl Emitter<'_> {
                 let address = access.address.register(self.asm);
                 return self.check_alone(address, &access);
             }
-            Sharing::Leads { slot, ref bytes, write } => {
+            Sharing::Leader { slot, ref bytes, write } => {
                 let mut first = access.address;
                 first.displacement += bytes.start as i32;
                 let address = first.register(self.asm);
@@ -178,7 +178,7 @@ impl Emitter<'_> {
                 self.addend_in_r15 = Some(slot);
                 return indexed(address, R15, 1, -bytes.start);
             }
-            Sharing::Follows { slot } => slot,
+            Sharing::Follower { slot } => slot,
         };
         if self.addend_in_r15.replace(slot) != Some(slot) {
             self.asm.load(R15, addend(slot));
@@ -187,18 +187,19 @@ impl Emitter<'_> {
         indexed(base.base, R15, 1, base.displacement)
     }
 
-    fn native(&mut self, decoded: &Decoded, sharing: &Sharing, units: Units) {
+    fn native(&mut self, decoded: &Decoded, sharing: &Sharing, xfeatures: Xfeatures) {
         let instruction = &decoded.instruction;
-        if !self.units.contains(units) {
-            let missing = field(offset_of!(Frame, missing_units) + usize::from(units.bits()));
+        if !self.xfeatures.contains(xfeatures) {
+            let missing =
+                field(offset_of!(Frame, missing_xfeatures) + usize::from(xfeatures.bits()));
             self.asm.emit(Instruction::with2(Code::Movzx_r32_rm8, ECX, missing));
-            self.exit_unless(0, ExitReason::LoadFpu(units));
-            self.units = self.units | units;
+            self.exit_unless(0, ExitReason::LoadFpu(xfeatures));
+            self.xfeatures = self.xfeatures | xfeatures;
         }
         let memory = match (decoded.access, decoded.address) {
             (Some(access), _) => Some(match bit_offset(instruction) {
-                Some(offset) => self.reach_bit(&access, offset),
-                None => self.reach(decoded.access, sharing),
+                Some(offset) => self.host_bit_operand(&access, offset),
+                None => self.host_operand(decoded.access, sharing),
             }),
             (None, Some(address)) => {
                 let operand = address.operand(self.asm);
@@ -211,7 +212,7 @@ impl Emitter<'_> {
             emit_native(self.asm, instruction, &decoded.operands, memory);
         self.sites.natives.push((trap_offset, self.position));
         self.addend_in_r15 = self.addend_in_r15.filter(|_| !loses_r15);
-        if units == Units::X87 && sets_x87_pointers(instruction) {
+        if xfeatures == Xfeatures::X87 && sets_x87_pointers(instruction) {
             if let Some(operand) = memory {
                 self.asm.store(field(offset_of!(Frame, x87_operand)), operand.base);
             }
@@ -221,7 +222,7 @@ impl Emitter<'_> {
     }
 
     /// Checks the word that holds the bit which the signed `offset` selects.
-    fn reach_bit(&mut self, access: &Access, offset: Register) -> MemoryOperand {
+    fn host_bit_operand(&mut self, access: &Access, offset: Register) -> MemoryOperand {
         let base = access.address.register(self.asm);
         self.asm.fetch(RCX, home_of(offset));
         match offset.size() {
@@ -251,7 +252,8 @@ impl Emitter<'_> {
         let Some(address) = decoded.address else {
             return home_of(decoded.instruction.op0_register());
         };
-        let operand = self.reach(Some(Access { address, size: 8, write: false }), &Sharing::Alone);
+        let operand =
+            self.host_operand(Some(Access { address, size: 8, write: false }), &Sharing::Alone);
         self.asm.load(RCX, operand);
         self.asm.put(TEMPORARY, RCX);
         TEMPORARY
@@ -262,20 +264,20 @@ impl Emitter<'_> {
             let source = self.source(decoded);
             return self.push_from(source, decoded, sharing);
         }
-        let top = self.reach(decoded.access, sharing);
+        let top = self.host_operand(decoded.access, sharing);
         let value = decoded.instruction.immediate(0) as i32;
         self.asm.emit(Instruction::with2(Code::Mov_rm64_imm32, top, value));
         self.move_stack(-8);
     }
 
     fn push_from(&mut self, source: Home, decoded: &Decoded, sharing: &Sharing) {
-        let top = self.reach(decoded.access, sharing);
+        let top = self.host_operand(decoded.access, sharing);
         let value = self.asm.borrow(source, RCX);
         self.asm.store(top, value);
         self.move_stack(-8);
     }
 
-    fn push_flags(&mut self, decoded: &Decoded, sharing: &Sharing) {
+    fn pushf(&mut self, decoded: &Decoded, sharing: &Sharing) {
         self.asm.emit(Ok(Instruction::with(Code::Pushfq)));
         self.asm.emit(Instruction::with1(Code::Pop_r64, R14));
         self.asm.set(RCX, Rflags::STATUS as u32);
@@ -296,16 +298,16 @@ impl Emitter<'_> {
 
     /// Loads the instruction's 64-bit access into `home`.
     pub fn pop_into(&mut self, home: Home, decoded: &Decoded, sharing: &Sharing) {
-        let top = self.reach(decoded.access, sharing);
+        let top = self.host_operand(decoded.access, sharing);
         let value = if let Home::Host(register) = home { register } else { RCX };
         self.asm.load(value, top);
         self.asm.put(home, value);
     }
 
     fn step(&mut self, instruction: &Instruction) {
-        let knows_its_place = instruction.is_ip_rel_memory_operand()
+        let depends_on_rip = instruction.is_ip_rel_memory_operand()
             || instruction.op_kinds().any(|kind| kind == OpKind::NearBranch64);
-        let index = (!knows_its_place && !instruction.is_invalid()).then(|| {
+        let index = (!depends_on_rip && !instruction.is_invalid()).then(|| {
             self.sites.stepped.push(*instruction);
             self.sites.stepped.len() as u32 - 1
         });

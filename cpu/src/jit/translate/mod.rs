@@ -2,16 +2,16 @@
 //!
 //! A block lies in one physical page and knows nothing of its linear address. The guest's status
 //! flags stay in the host's, and a guest instruction changes nothing until all its checks have
-//! passed, so every exit finds the precise state of the instruction that it stands before.
+//! passed, so every exit finds the precise state before one guest instruction.
 
 mod address;
 mod assembler;
 mod branches;
 mod decode;
 mod emitter;
-mod glue;
+mod encode;
 mod native;
-mod sharing;
+mod shared_checks;
 pub mod site;
 mod strings;
 
@@ -25,9 +25,9 @@ use self::decode::{Block, effects};
 use self::emitter::Emitter;
 pub use self::native::is_high_byte;
 use self::native::{emit_native, set_memory_operand};
-use self::sharing::Planner;
+use self::shared_checks::CheckPlanner;
 use self::site::{Position, STUB_SITE, Sites, UNTRANSLATED_SITE};
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::jit::allowlist::memory_operand;
 use crate::jit::code_cache::{BlockTable, TableId};
 use crate::jit::tlb::Privilege;
@@ -50,7 +50,7 @@ pub struct BlockOptions {
     pub start: Position,
     pub variant: Variant,
     pub privilege: Privilege,
-    pub loaded_units: Units,
+    pub loaded_xfeatures: Xfeatures,
     /// The log must have the target of every taken branch.
     pub logs_targets: bool,
 }
@@ -60,7 +60,7 @@ pub struct Translator {
     asm: Assembler,
     factory: InstructionInfoFactory,
     block: Block,
-    planner: Planner,
+    planner: CheckPlanner,
 }
 
 impl Translator {
@@ -69,7 +69,7 @@ impl Translator {
             asm: Assembler::new(),
             factory: InstructionInfoFactory::new(),
             block: Block::default(),
-            planner: Planner::default(),
+            planner: CheckPlanner::default(),
         }
     }
 
@@ -108,15 +108,15 @@ impl Translator {
             logs_targets: options.logs_targets,
             own_entry: None,
             position: options.start,
-            units: options.loaded_units,
+            xfeatures: options.loaded_xfeatures,
             addend_in_r15: None,
             side_exits: Vec::new(),
         };
         let entry = if options.variant == Variant::Unshared {
-            self.planner.share_nothing(instructions);
+            self.planner.plan_unshared(instructions);
             origin
         } else {
-            self.planner.share(instructions);
+            self.planner.plan_shared(instructions);
             emitter.entry()
         };
         if let Variant::Straddling { next_generation } = options.variant {
@@ -127,7 +127,7 @@ impl Translator {
             next = emitter.instruction(decoded, sharing, index + 1 == instructions.len());
         }
         if let Some(next) = next {
-            emitter.run_on(next);
+            emitter.fall_through(next);
         }
         emitter.finish();
         entry

@@ -10,9 +10,9 @@ use super::decode::writes;
 use crate::jit::allowlist::bit_offset;
 use crate::jit::frame::{HOMES, Home};
 
-/// A guest register, or its second byte, that spends the instruction in a scratch register.
+/// A guest register, or its second byte, that is copied to a scratch register for one instruction.
 #[derive(Clone, Copy)]
-struct StandIn {
+struct ScratchCopy {
     home: Home,
     high_byte: bool,
     scratch: Register,
@@ -21,7 +21,7 @@ struct StandIn {
 }
 
 /// Emits `guest` with `memory` for its memory operand, and returns the code offset at which it
-/// can trap. The guest's registers change only from there on. Every scratch register is lost,
+/// can trap. The guest's registers change only from there on. Every scratch register is clobbered,
 /// but R15 only if the second result says so.
 pub fn emit_native(
     asm: &mut Assembler,
@@ -56,29 +56,29 @@ pub fn emit_native(
     let reads_rcx =
         counts_by_cl || matches!(guest.code(), Code::Cmpxchg8b_m64 | Code::Cmpxchg16b_m128);
     let mut scratch = [RCX, R14, R15].into_iter().skip(reads_rcx.into());
-    let mut stand_ins = [None::<StandIn>; 3];
+    let mut copies = [None::<ScratchCopy>; 3];
     for (operand, register) in operands() {
         let (home, high_byte) = (home_of(register), is_high_byte(register));
         let moved = match home {
             Home::Host(_) if high_byte && !may_need_rex => continue,
             Home::Host(pinned) if !high_byte => pinned,
             _ => {
-                let same = |other: &StandIn| (other.home, other.high_byte) == (home, high_byte);
-                let slot = stand_ins.iter_mut().find(|slot| slot.as_ref().is_none_or(same));
-                let stand_in = slot.expect("at most three operands").get_or_insert_with(|| {
+                let same = |other: &ScratchCopy| (other.home, other.high_byte) == (home, high_byte);
+                let slot = copies.iter_mut().find(|slot| slot.as_ref().is_none_or(same));
+                let copy = slot.expect("at most three operands").get_or_insert_with(|| {
                     let scratch = scratch.next().expect("a scratch register for each operand");
-                    StandIn { home, high_byte, scratch, load: false, store: false }
+                    ScratchCopy { home, high_byte, scratch, load: false, store: false }
                 });
                 let access = accesses[operand as usize];
-                stand_in.load |= access != OpAccess::Write || register.size() < 4;
-                stand_in.store |= writes(access);
-                stand_in.scratch
+                copy.load |= access != OpAccess::Write || register.size() < 4;
+                copy.store |= writes(access);
+                copy.scratch
             }
         };
         host.set_op_register(operand, resized(moved, register.size()));
     }
 
-    let takes = |register| stand_ins.iter().flatten().any(|used| used.scratch == register);
+    let takes = |register| copies.iter().flatten().any(|used| used.scratch == register);
     let mut loses_r15 = takes(R15);
     if let Some(operand) = &mut memory
         && (takes(R14) || bit_offset.is_some())
@@ -103,22 +103,22 @@ pub fn emit_native(
     if reads_rcx {
         asm.fetch(RCX, guest_rcx);
     }
-    for stand_in in stand_ins.iter().flatten().filter(|stand_in| stand_in.load) {
-        match stand_in.home {
-            Home::Host(whole) => asm.rotate_right(stand_in.scratch, whole, 8),
-            spilled => asm.fetch(stand_in.scratch, spilled),
+    for copy in copies.iter().flatten().filter(|copy| copy.load) {
+        match copy.home {
+            Home::Host(whole) => asm.rotate_right(copy.scratch, whole, 8),
+            spilled => asm.fetch(copy.scratch, spilled),
         }
     }
     let trap_offset = asm.emit(Ok(host));
-    for stand_in in stand_ins.iter().flatten().filter(|stand_in| stand_in.store) {
-        match stand_in.home {
+    for copy in copies.iter().flatten().filter(|copy| copy.store) {
+        match copy.home {
             Home::Host(whole) => {
                 asm.rotate_right(whole, whole, 8);
-                let (to, from) = (resized(whole, 1), resized(stand_in.scratch, 1));
+                let (to, from) = (resized(whole, 1), resized(copy.scratch, 1));
                 asm.emit(Instruction::with2(Code::Mov_r8_rm8, to, from));
                 asm.rotate_right(whole, whole, 56);
             }
-            spilled => asm.put(spilled, stand_in.scratch),
+            spilled => asm.put(spilled, copy.scratch),
         }
     }
     if returns_index_in_rcx(guest.mnemonic()) {

@@ -3,7 +3,7 @@
 use flow::Outcomes;
 use iced_x86::Instruction;
 
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::jit::TableId;
 
 /// The site of the code at offset 0, which every empty entry of a block table leads to. R14 holds
@@ -67,9 +67,9 @@ pub enum ExitReason {
     /// The TLB has no entry for the address in the guest register `gpr`, or else in R14. Resume
     /// with its addend in R15.
     TlbMiss { check: Check, gpr: Option<u8> },
-    /// Resume with these units loaded.
-    LoadFpu(Units),
-    /// The instruction runs on into a page that is not the one it was translated from.
+    /// Resume with these components loaded.
+    LoadFpu(Xfeatures),
+    /// The instruction continues in a page that is not the one it was translated from.
     NextPage { generation: u32 },
     /// Step the instruction, which has this index if it need not be decoded again.
     Step(Option<u32>),

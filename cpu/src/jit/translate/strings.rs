@@ -39,7 +39,7 @@ impl Emitter<'_> {
         for scale in [1].into_iter().chain((size > 1).then_some(size)) {
             self.asm.lea(RCX, indexed(Register::None, COUNT, scale, -1));
             self.asm.page_number(RCX);
-            self.asm.lea(RCX, at(RCX, self.asm.pass()));
+            self.asm.lea(RCX, at(RCX, self.asm.pass_value()));
             self.guard(STEP);
         }
         if moves {

@@ -1,4 +1,4 @@
-//! The arithmetic that 64-bit mode lacks, and that the host therefore cannot do for us.
+//! BCD arithmetic, SALC and BOUND, which 64-bit mode lacks, so that no stub can run them.
 
 use iced_x86::{Instruction, Mnemonic, Register};
 use x86::{Exception, Vector};
@@ -9,7 +9,7 @@ use crate::vcpu::{Core, Fallible};
 
 impl Core<'_> {
     /// AAA, AAS, AAM, AAD, DAA, DAS and SALC. Undefined flags stay as they are.
-    pub(super) fn decimal(&mut self, instruction: &Instruction) -> Fallible {
+    pub(super) fn bcd(&mut self, instruction: &Instruction) -> Fallible {
         use Mnemonic::*;
         let (mnemonic, mut flags) = (instruction.mnemonic(), self.state.rflags);
         let ax = self.register(Register::AX) as u16;

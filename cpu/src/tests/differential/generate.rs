@@ -48,16 +48,16 @@ fn fill(rng: &mut Rng, bytes: &mut [u8]) {
 fn random_fpu(rng: &mut Rng, unmasked: bool) -> Fpu {
     let mut fpu = Fpu::new();
     fill(rng, fpu.ymm.as_mut_bytes());
-    let legacy = &mut fpu.legacy;
-    for register in &mut legacy.registers {
+    let fxsave = &mut fpu.fxsave;
+    for register in &mut fxsave.registers {
         let exponent = if rng.u8(..8) == 0 { rng.u16(..) } else { 0x3FF0 + rng.u16(..32) };
         *register = (u128::from(exponent) << 64 | u128::from(value(rng) | 1 << 63)).to_le_bytes();
     }
-    legacy.tags = if rng.bool() { 0xFF } else { rng.u16(..0x100) };
-    legacy.status = rng.u16(..) & if unmasked && rng.bool() { 0x7F3F } else { 0x7F00 };
-    legacy.control = Fpu::valid_control(rng.u16(..) | 0x200 | if unmasked { 0 } else { 0x3F });
-    legacy.mxcsr = rng.u32(..) & Fpu::MXCSR_MASK | if unmasked { 0 } else { 0x1F80 };
-    fpu.summarise_exceptions();
+    fxsave.tags = if rng.bool() { 0xFF } else { rng.u16(..0x100) };
+    fxsave.status = rng.u16(..) & if unmasked && rng.bool() { 0x7F3F } else { 0x7F00 };
+    fxsave.control = Fpu::valid_control(rng.u16(..) | 0x200 | if unmasked { 0 } else { 0x3F });
+    fxsave.mxcsr = rng.u32(..) & Fpu::MXCSR_MASK | if unmasked { 0 } else { 0x1F80 };
+    fpu.update_error_summary();
     fpu
 }
 
@@ -210,12 +210,12 @@ pub fn program(rng: &mut Rng, samples: &[&[u8]]) -> Case {
             instruction
                 .set_memory_displacement64((rng.i64(-150..150) / alignment * alignment) as u64);
         }
-        let spoils_pointer = factory.info(&instruction).used_registers().iter().any(|used| {
+        let clobbers_pointer = factory.info(&instruction).used_registers().iter().any(|used| {
             let register = used.register().full_register();
             writes(used.access()) && (register == Register::RCX || pointers.contains(&register))
         });
         let mut encoder = Encoder::new(64);
-        if !spoils_pointer && encoder.encode(&instruction, 0).is_ok() {
+        if !clobbers_pointer && encoder.encode(&instruction, 0).is_ok() {
             break encoder.take_buffer();
         }
     };

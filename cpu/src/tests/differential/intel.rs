@@ -1,4 +1,4 @@
-//! Where Intel's processors leave a faulting instruction otherwise than AMD's, which ours follows.
+//! How the state after a fault differs between Intel's processors and AMD's, which ours follows.
 //! Running the instruction again gives the same result either way.
 
 use iced_x86::{Instruction, Mnemonic};
@@ -6,7 +6,7 @@ use x86::Gpr;
 
 use super::case::{Case, DATA, Ending, Outcome, State};
 
-/// Makes `host` what `own` is, in just those respects.
+/// Copies from `own` to `host` just the state in which the vendors differ.
 pub fn reconcile(case: &Case, own: &Outcome, host: &mut Outcome) {
     use Mnemonic::*;
     let faulted = case.instructions().into_iter().find(|it| it.ip() == own.state.rip);
@@ -31,14 +31,14 @@ pub fn reconcile(case: &Case, own: &Outcome, host: &mut Outcome) {
         }
         // The top of the x87 stack has been reset, which rotates the image of its registers.
         _ if both_fault && stores_mmx(&instruction) => {
-            let top = |state: &State| usize::from(state.fpu.legacy.status >> 11 & 7);
+            let top = |state: &State| usize::from(state.fpu.fxsave.status >> 11 & 7);
             let turns = (8 + top(ours) - top(theirs)) % 8;
-            theirs.fpu.legacy.registers.rotate_left(turns);
-            theirs.fpu.legacy.status |= ours.fpu.legacy.status & 0x3800;
+            theirs.fpu.fxsave.registers.rotate_left(turns);
+            theirs.fpu.fxsave.status |= ours.fpu.fxsave.status & 0x3800;
         }
         // The conversion comes first, with its flags and its exception.
         (Vcvtps2ph, ..) if both_fault && own.ending != Ending::FloatingPointError => {
-            theirs.fpu.legacy.mxcsr &= ours.fpu.legacy.mxcsr | !0x3F;
+            theirs.fpu.fxsave.mxcsr &= ours.fpu.fxsave.mxcsr | !0x3F;
             if host.ending == Ending::FloatingPointError {
                 host.ending = own.ending;
             }
@@ -69,7 +69,7 @@ pub fn reconcile(case: &Case, own: &Outcome, host: &mut Outcome) {
             Fst | Fstp | Fist | Fistp | Fisttp | Fbstp,
             Ending::PageFault { .. },
             Ending::Breakpoint,
-        ) if theirs.fpu.legacy.status & 0x80 != 0 => {
+        ) if theirs.fpu.fxsave.status & 0x80 != 0 => {
             *host = own.clone();
         }
         _ => {}

@@ -4,7 +4,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use zerocopy::IntoBytes;
 
 use super::operand::{address_size, mask, sign_extend};
-use crate::fpu::Units;
+use crate::fpu::Xfeatures;
 use crate::vcpu::{Core, Fallible};
 
 type Vector = [u8; 32];
@@ -19,7 +19,7 @@ impl Core<'_> {
         let mut bytes = [0; 32];
         if register.is_mm() {
             let in_stack = (8 + register.number() - self.fpu.top()) % 8;
-            bytes[..16].copy_from_slice(&self.fpu.legacy.registers[in_stack]);
+            bytes[..16].copy_from_slice(&self.fpu.fxsave.registers[in_stack]);
         } else {
             bytes.copy_from_slice(self.fpu.ymm[register.number()].as_bytes());
         }
@@ -32,7 +32,7 @@ impl Core<'_> {
 
     /// VMASKMOV and VPMASKMOV.
     pub(super) fn masked_move(&mut self, instruction: &Instruction) -> Fallible {
-        self.require_units(instruction, Units::AVX)?;
+        self.require_xfeatures(instruction, Xfeatures::AVX)?;
         let size = instruction.memory_size().element_size();
         let mask = instruction.op1_register();
         if instruction.op0_kind() == OpKind::Memory {
@@ -43,7 +43,7 @@ impl Core<'_> {
         let mut result = [0; 32];
         for lane in (0..lanes).filter(|&lane| selected(&mask, lane, size)) {
             let offset = start.wrapping_add((lane * size) as u64);
-            let span = self.checked(instruction.memory_segment(), offset, size, false)?;
+            let span = self.check_access(instruction.memory_segment(), offset, size, false)?;
             self.read_span(span, &mut result[lane * size..][..size]);
         }
         self.vector_mut(instruction.op0_register()).copy_from_slice(&result);
@@ -52,19 +52,19 @@ impl Core<'_> {
 
     /// MASKMOVQ and MASKMOVDQU.
     pub(super) fn masked_byte_store(&mut self, instruction: &Instruction) -> Fallible {
-        let units = match instruction.mnemonic() {
-            Mnemonic::Maskmovq => Units::X87,
-            Mnemonic::Maskmovdqu => Units::SSE,
-            _ => Units::AVX,
+        let xfeatures = match instruction.mnemonic() {
+            Mnemonic::Maskmovq => Xfeatures::X87,
+            Mnemonic::Maskmovdqu => Xfeatures::SSE,
+            _ => Xfeatures::AVX,
         };
-        self.require_units(instruction, units)?;
-        if units == Units::X87 {
+        self.require_xfeatures(instruction, xfeatures)?;
+        if xfeatures == Xfeatures::X87 {
             self.wait_for_x87()?;
         }
         // Unlike the newer masked moves, these fault whatever the mask says.
-        self.checked_operand(instruction, 0, instruction.memory_size().size(), true)?;
+        self.check_operand(instruction, 0, instruction.memory_size().size(), true)?;
         self.store_lanes(instruction, instruction.op1_register(), instruction.op2_register(), 1)?;
-        if units == Units::X87 {
+        if xfeatures == Xfeatures::X87 {
             self.fpu.enter_mmx();
         }
         Ok(())
@@ -82,7 +82,8 @@ impl Core<'_> {
         let mut spans = [None; 16];
         for lane in (0..lanes).filter(|&lane| selected(&mask, lane, size)) {
             let offset = start.wrapping_add((lane * size) as u64);
-            spans[lane] = Some(self.checked(instruction.memory_segment(), offset, size, true)?);
+            spans[lane] =
+                Some(self.check_access(instruction.memory_segment(), offset, size, true)?);
         }
         for (span, bytes) in spans.into_iter().zip(data.chunks(size)) {
             if let Some(span) = span {
@@ -94,7 +95,7 @@ impl Core<'_> {
 
     /// A fault leaves the lanes before it loaded, and their mask clear.
     pub(super) fn gather(&mut self, instruction: &Instruction) -> Fallible {
-        self.require_units(instruction, Units::AVX)?;
+        self.require_xfeatures(instruction, Xfeatures::AVX)?;
         let (target, selector) = (instruction.op0_register(), instruction.op2_register());
         let (base, index) = (instruction.memory_base(), instruction.memory_index());
         let size = instruction.memory_size().size();
@@ -113,7 +114,7 @@ impl Core<'_> {
                 let scaled = sign_extend(u64::from_le_bytes(bytes), index_size)
                     .wrapping_mul(instruction.memory_index_scale().into());
                 let offset = start.wrapping_add_signed(scaled) & mask(address_size(instruction));
-                let span = self.checked(instruction.memory_segment(), offset, size, false)?;
+                let span = self.check_access(instruction.memory_segment(), offset, size, false)?;
                 self.read_span(span, &mut bytes[..size]);
                 self.vector_mut(target)[lane * size..][..size].copy_from_slice(&bytes[..size]);
             }

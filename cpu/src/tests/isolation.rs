@@ -1,14 +1,14 @@
-//! Whatever a guest runs, the vCPU comes back, and the host's memory is none of its business.
+//! Whatever a guest runs, the vCPU returns and the host's memory is untouched.
 
 use fastrand::Rng;
 use iced_x86::{Code, Decoder, DecoderOptions, InstructionInfoFactory, Register};
 use x86::{Gpr, PAGE_SIZE, Segment};
 
 use super::machine::*;
-use crate::jit::allowlist::{memory_operand, native_units};
+use crate::jit::allowlist::{memory_operand, native_xfeatures};
 
 #[test]
-fn random_bytes_run_in_every_mode_without_harm() {
+fn random_bytes_in_any_mode_leave_host_memory_alone() {
     const ARENA: u64 = 0x1_0000;
     const PAGES: u64 = 16;
     let mut rng = super::seeded();
@@ -65,14 +65,14 @@ fn random_bytes_run_in_every_mode_without_harm() {
     assert!(canary.iter().all(|&byte| byte == 0x5A));
 }
 
-/// The translator's promises about native instructions, checked against the decoder's own tables.
+/// What the translator assumes of native instructions, checked against the decoder's own tables.
 #[test]
 fn native_instructions_touch_only_their_operand_and_the_registers_in_place() {
     let mut factory = InstructionInfoFactory::new();
     let mut allowed = 0;
-    for (code, samples) in super::judged::POOL.iter() {
+    for (code, samples) in super::differential::POOL.iter() {
         let instruction = Decoder::new(64, &samples[0], DecoderOptions::NONE).decode();
-        if native_units(&instruction).is_none() {
+        if native_xfeatures(&instruction).is_none() {
             continue;
         }
         allowed += 1;

@@ -113,9 +113,9 @@ impl Outcome {
         compare!("rflags", flags(own), flags(host));
         compare!("bases", (own.fs_base, own.gs_base), (host.fs_base, host.gs_base));
         let words =
-            |Fpu { legacy, .. }: &Fpu| (legacy.control, legacy.status, legacy.tags, legacy.mxcsr);
+            |Fpu { fxsave, .. }: &Fpu| (fxsave.control, fxsave.status, fxsave.tags, fxsave.mxcsr);
         compare!("x87 words and mxcsr", words(&own.fpu), words(&host.fpu));
-        compare!("x87 registers", own.fpu.legacy.registers, host.fpu.legacy.registers);
+        compare!("x87 registers", own.fpu.fxsave.registers, host.fpu.fxsave.registers);
         if own.data != host.data {
             let offset =
                 own.data.iter().zip(&host.data).position(|(own, host)| own != host).unwrap();

@@ -1,4 +1,4 @@
-//! Code that changes: by its own hand, a device's, or another vCPU's.
+//! Code that is changed by itself, by a device or by another vCPU.
 
 use iced_x86::code_asm::*;
 use x86::{Gpr, PAGE_SIZE};
@@ -189,7 +189,7 @@ fn one_vcpu_runs_what_another_has_just_written() {
         a.mov(rsi, KERNEL_DATA)?;
         a.mov(rdi, FUNCTION + 1)?;
         repeat(a, ROUNDS, |a| {
-            // The first store ends the page's life as code, so the second makes a write entry.
+            // The first store drops the page's translations, so the second makes a write entry.
             a.mov(dword_ptr(rdi), 0)?;
             a.mov(ptr(rdi), ebp)?;
             a.mov(ptr(rsi), ebp)?;

@@ -20,12 +20,12 @@ const MAX_SPAN: i64 = 256;
 pub enum Sharing {
     Alone,
     /// It checks `bytes`, counted from its own address, and leaves the addend in `slot`.
-    Leads {
+    Leader {
         slot: usize,
         bytes: Range<i64>,
         write: bool,
     },
-    Follows {
+    Follower {
         slot: usize,
     },
 }
@@ -46,36 +46,36 @@ struct Group {
 
 /// Keeps its buffers from block to block.
 #[derive(Default)]
-pub struct Planner {
+pub struct CheckPlanner {
     groups: Vec<Group>,
     /// One for each instruction of the last block.
     pub plan: Vec<Sharing>,
 }
 
-impl Planner {
-    pub fn share_nothing(&mut self, instructions: &[Decoded]) {
+impl CheckPlanner {
+    pub fn plan_unshared(&mut self, instructions: &[Decoded]) {
         self.plan.clear();
         self.plan.resize(instructions.len(), Sharing::Alone);
     }
 
-    pub fn share(&mut self, instructions: &[Decoded]) {
-        self.share_nothing(instructions);
+    pub fn plan_shared(&mut self, instructions: &[Decoded]) {
+        self.plan_unshared(instructions);
         self.groups.clear();
         let mut free_slots = 0..SHARED_CHECKS;
         for (index, decoded) in instructions.iter().enumerate() {
-            self.place(index, decoded, &mut free_slots);
-            self.follow_bases(decoded);
+            self.add_to_group(index, decoded, &mut free_slots);
+            self.track_bases(decoded);
         }
         for group in &self.groups {
             if let Some(slot) = group.slot {
                 let origin = group.leader_displacement;
                 let bytes = group.bytes.start - origin..group.bytes.end - origin;
-                self.plan[group.leader] = Sharing::Leads { slot, bytes, write: group.write };
+                self.plan[group.leader] = Sharing::Leader { slot, bytes, write: group.write };
             }
         }
     }
 
-    fn place(&mut self, index: usize, decoded: &Decoded, free_slots: &mut Range<usize>) {
+    fn add_to_group(&mut self, index: usize, decoded: &Decoded, free_slots: &mut Range<usize>) {
         let Some(access) = decoded.access.filter(|_| !decoded.needs_own_check()) else { return };
         let Some(base) = access.address.sole_base() else { return };
         let (displacement, size) = (i64::from(access.address.displacement), i64::from(access.size));
@@ -94,7 +94,7 @@ impl Planner {
             {
                 (group.bytes, group.slot) = (bytes, Some(slot));
                 group.write |= access.write;
-                self.plan[index] = Sharing::Follows { slot };
+                self.plan[index] = Sharing::Follower { slot };
                 return;
             }
         }
@@ -111,7 +111,7 @@ impl Planner {
     }
 
     /// An addend is only safe for addresses near the checked one, so this must miss no change.
-    fn follow_bases(&mut self, decoded: &Decoded) {
+    fn track_bases(&mut self, decoded: &Decoded) {
         // What STAC lets the kernel reach must not be reached after CLAC.
         let closes_all = decoded.instruction.code() == Code::Clac;
         if decoded.written == 0 && !closes_all {

@@ -7,14 +7,14 @@ use iced_x86::{
     Code, CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
 };
 
-use crate::jit::allowlist::native_units;
+use crate::jit::allowlist::native_xfeatures;
 
 /// The encodings of each instruction form.
 pub type Pool = BTreeMap<Code, Vec<Vec<u8>>>;
 
-/// Whether the host's CPU can judge `code`: it is offered to guests, and acts alike for any user
+/// Whether `code` can be compared with the host: it is offered to guests, and acts alike for any user
 /// process on any vendor's CPU.
-fn is_judged(code: Code) -> bool {
+fn is_comparable(code: Code) -> bool {
     use {CpuidFeature::*, Mnemonic::*};
     #[rustfmt::skip]
     let offered = |feature: &CpuidFeature| matches!(
@@ -25,7 +25,7 @@ fn is_judged(code: Code) -> bool {
             | MULTIBYTENOP | PAUSE | PREFETCHW | CLFSH | FSGSBASE | FXSR | XSAVE
     );
     #[rustfmt::skip]
-    let shows_the_system = matches!(
+    let reads_system_state = matches!(
         code.mnemonic(),
         Syscall | Int | Int1 | Int3 | Iret | Iretd | Iretq | Retf | Lds | Les | Lfs | Lgs | Lss
             | Xgetbv | Popf | Popfd | Popfq | Sgdt | Sidt | Sldt | Str | Smsw | Lar | Lsl | Verr | Verw
@@ -35,17 +35,17 @@ fn is_judged(code: Code) -> bool {
         && !format!("{code:?}").ends_with("_0F0D")
         && form.is_instruction()
         && form.decoder_option() == DecoderOptions::NONE
-        && !(form.fwait() || form.is_privileged() || shows_the_system)
+        && !(form.fwait() || form.is_privileged() || reads_system_state)
         && !(code.is_jmp_far()
             || code.is_jmp_far_indirect()
             || code.is_call_far()
             || code.is_call_far_indirect())
 }
 
-/// Whether this encoding of a judged form acts alike on every vendor's CPU, and in both processes.
-fn is_judged_sample(instruction: &Instruction, encoding: &[u8], bitness: u32) -> bool {
+/// Whether this encoding of a comparable form acts alike on every vendor's CPU, and in both processes.
+fn is_comparable_sample(instruction: &Instruction, encoding: &[u8], bitness: u32) -> bool {
     let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
-    let disputed = match instruction.mnemonic() {
+    let vendors_differ = match instruction.mnemonic() {
         // Intel ignores VEX.W on these two outside 64-bit mode, and AMD does not.
         Mnemonic::Vpextrd | Mnemonic::Vpinsrd => {
             bitness == 32 && encoding.windows(3).any(|vex| vex[0] == 0xC4 && vex[2] >= 0x80)
@@ -58,7 +58,7 @@ fn is_judged_sample(instruction: &Instruction, encoding: &[u8], bitness: u32) ->
             parts.iter().any(|part| matches!(part.full_register(), Register::RAX | Register::RDX))
         }
         _ if instruction.is_string_instruction() => false,
-        // A stray repeat prefix may mean something new tomorrow.
+        // A stray repeat prefix may have a meaning on newer processors.
         _ if repeats && (encoding.contains(&0x0F) || instruction.is_loopcc()) => true,
         // Vendors disagree on the operand-size prefix of a branch in 64-bit mode.
         _ if instruction.flow_control() != FlowControl::Next => {
@@ -71,7 +71,7 @@ fn is_judged_sample(instruction: &Instruction, encoding: &[u8], bitness: u32) ->
         (0..5).any(|operand| instruction.op_register(operand).is_segment_register());
     let uses_null_segment =
         bitness == 32 && matches!(instruction.segment_prefix(), Register::FS | Register::GS);
-    !(disputed || names_segment || uses_null_segment)
+    !(vendors_differ || names_segment || uses_null_segment)
 }
 
 /// Bytes with the shape of an instruction.
@@ -107,7 +107,7 @@ pub fn sample(rng: &mut Rng, bitness: u32, each: usize) -> Pool {
     const MIN_CANDIDATES: u32 = 12_000_000;
     const MAX_CANDIDATES: u32 = 100_000_000;
     let mut samples = vec![Vec::new(); Code::values().len()];
-    let mut judged = vec![None; samples.len()];
+    let mut comparable = vec![None; samples.len()];
     for round in 0..MAX_CANDIDATES {
         // The rarest forms turn up about once in a million, so chance may need more than the minimum.
         if round >= MIN_CANDIDATES
@@ -120,24 +120,27 @@ pub fn sample(rng: &mut Rng, bitness: u32, each: usize) -> Pool {
         let bytes = candidate(rng, bitness);
         let instruction = Decoder::new(bitness, &bytes, DecoderOptions::NONE).decode();
         let (code, encoding) = (instruction.code(), &bytes[..instruction.len()]);
-        if samples[code as usize].len() == each || judged[code as usize] == Some(false) {
+        if samples[code as usize].len() == each || comparable[code as usize] == Some(false) {
             continue;
         }
-        if !*judged[code as usize].get_or_insert_with(|| is_judged(code)) {
-            assert!(native_units(&instruction).is_none(), "{instruction} runs natively, unjudged");
-        } else if is_judged_sample(&instruction, encoding, bitness) {
+        if !*comparable[code as usize].get_or_insert_with(|| is_comparable(code)) {
+            assert!(
+                native_xfeatures(&instruction).is_none(),
+                "{instruction} runs natively, but is not compared"
+            );
+        } else if is_comparable_sample(&instruction, encoding, bitness) {
             samples[code as usize].push(encoding.to_vec());
         }
     }
     Code::values().zip(samples).filter(|(_, samples)| !samples.is_empty()).collect()
 }
 
-/// Whether 64-bit code can use the form, and the host can judge it.
+/// Whether 64-bit code can use the form, and it can be compared with the host.
 fn is_wanted(code: Code) -> bool {
     let (form, name) = (code.op_code(), format!("{code:?}"));
     let names_segment = ["Sreg", "_FS", "_GS"].iter().any(|part| name.contains(part));
     let narrow_branch = code.flow_control() != FlowControl::Next && form.operand_size() == 16;
-    is_judged(code) && form.intel_decoder64() && !(names_segment || narrow_branch)
+    is_comparable(code) && form.intel_decoder64() && !(names_segment || narrow_branch)
 }
 
 /// The wanted forms that a `pool` of 64-bit code lacks.

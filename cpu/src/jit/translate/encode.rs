@@ -1,7 +1,7 @@
 //! The bytes of the few host instructions that make up most generated code.
 //!
 //! There are several for each of the guest's, and iced's general encoder would spend half the time
-//! of a translation on them. It judges these instead.
+//! of a translation on them. The test compares the two.
 
 use std::ops::Deref;
 

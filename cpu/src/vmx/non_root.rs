@@ -4,7 +4,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use x86::paging::PageTables;
 use x86::{Cr0, Exception, Gpr, Vector};
 
-use super::exit::{Reason, Vectored, VmExit};
+use super::exit::{Reason, VectoredEvent, VmExit};
 use super::vmcs::*;
 use super::{Controls, EXIT};
 use crate::interrupt::Cause;
@@ -13,7 +13,7 @@ use crate::vcpu::{Core, Fallible};
 use crate::{Accepts, Exit, Signal};
 
 /// An instruction's exit and its qualification, unless it does not exit.
-type Verdict = Option<(Reason, u64)>;
+type InstructionExit = Option<(Reason, u64)>;
 
 // The kinds of access to a control register, where a qualification has them.
 const MOV_FROM: u64 = 1 << 4;
@@ -28,11 +28,11 @@ impl Core<'_> {
         instruction: &Instruction,
         shadowed: bool,
     ) -> Fallible<Outcome> {
-        let nmi_blocked = self.latches.nmi_blocked;
+        let nmi_blocked = self.events.nmi_blocked;
         self.intercept(instruction).inspect_err(|&error| {
             // The instruction has not run.
             if error == EXIT {
-                (self.latches.shadow, self.latches.nmi_blocked) = (shadowed, nmi_blocked);
+                (self.events.shadow, self.events.nmi_blocked) = (shadowed, nmi_blocked);
             }
         })
     }
@@ -43,8 +43,8 @@ impl Core<'_> {
 
     fn intercept(&mut self, instruction: &Instruction) -> Fallible<Outcome> {
         let length = instruction.len() as u8;
-        if let Some((reason, qualification)) = self.verdict(instruction)? {
-            return Err(self.exit_by(VmExit { qualification, length, ..reason.into() }));
+        if let Some((reason, qualification)) = self.instruction_exit(instruction)? {
+            return Err(self.request_exit(VmExit { qualification, length, ..reason.into() }));
         }
         let event = match instruction.mnemonic() {
             Mnemonic::Int1 => EventInfo::of(EventInfo::INT1, Vector::Debug as u8),
@@ -55,23 +55,27 @@ impl Core<'_> {
             _ => return self.execute_masked(instruction),
         };
         if self.intercepts(event.vector()) {
-            return Err(self.exit_by(VmExit { event: (event, 0), length, ..VmExit::default() }));
+            return Err(self.request_exit(VmExit {
+                event: (event, 0),
+                length,
+                ..VmExit::default()
+            }));
         }
         self.execute(instruction)
     }
 
     /// A fault for lack of privilege comes before the exit.
-    fn verdict(&mut self, instruction: &Instruction) -> Fallible<Verdict> {
+    fn instruction_exit(&mut self, instruction: &Instruction) -> Fallible<InstructionExit> {
         use Mnemonic::*;
         let (Controls { primary, secondary, .. }, cr4) = (self.controls(), self.state.cr4);
         let (is_kernel, selector) = (self.state.cpl() == 0, self.state[Gpr::Rcx] as u32);
         let may_read_time = is_kernel || !cr4.time_stamp_disable();
         let reason = match instruction.mnemonic() {
             In | Out | Insb | Insw | Insd | Outsb | Outsw | Outsd if primary.io() => {
-                return self.port_verdict(instruction);
+                return self.io_exit(instruction);
             }
-            Mov => return Ok(self.move_verdict(instruction)),
-            Clts | Lmsw if is_kernel => return self.status_word_verdict(instruction),
+            Mov => return Ok(self.mov_exit(instruction)),
+            Clts | Lmsw if is_kernel => return self.clts_lmsw_exit(instruction),
             Invlpg if is_kernel && primary.invlpg() => {
                 let base = self.segment_base(instruction.memory_segment());
                 return Ok(Some((Reason::Invlpg, base.wrapping_add(self.offset(instruction, 0)))));
@@ -107,11 +111,11 @@ impl Core<'_> {
         let half = [0, 0xC000_0000].iter().position(|&first| index.wrapping_sub(first) < BITS);
         half.filter(|_| self.controls().primary.has_msr_bitmaps()).is_none_or(|half| {
             let bit = u64::from((2 * u32::from(is_write) + half as u32) * BITS + index % BITS);
-            self.ram.load(self.vmx.vmcs[MSR_BITMAPS] + bit / 64 * 8) >> (bit % 64) & 1 != 0
+            self.ram.load(self.vmx.vmcs[MSR_BITMAP] + bit / 64 * 8) >> (bit % 64) & 1 != 0
         })
     }
 
-    fn port_verdict(&mut self, instruction: &Instruction) -> Fallible<Verdict> {
+    fn io_exit(&mut self, instruction: &Instruction) -> Fallible<InstructionExit> {
         use Mnemonic::*;
         let (reads, is_string) = (
             matches!(instruction.mnemonic(), In | Insb | Insw | Insd),
@@ -132,16 +136,16 @@ impl Core<'_> {
     }
 
     /// The mask and the read shadow of CR0 or CR4.
-    fn masking(&self, register: Register) -> Option<(u64, u64)> {
+    fn mask_and_shadow(&self, register: Register) -> Option<(u64, u64)> {
         let vmcs = &self.vmx.vmcs;
         match register {
-            Register::CR0 => Some((vmcs[CR0_MASK], vmcs[CR0_SHADOW])),
-            Register::CR4 => Some((vmcs[CR4_MASK], vmcs[CR4_SHADOW])),
+            Register::CR0 => Some((vmcs[CR0_GUEST_HOST_MASK], vmcs[CR0_READ_SHADOW])),
+            Register::CR4 => Some((vmcs[CR4_GUEST_HOST_MASK], vmcs[CR4_READ_SHADOW])),
             _ => None,
         }
     }
 
-    fn move_verdict(&self, instruction: &Instruction) -> Verdict {
+    fn mov_exit(&self, instruction: &Instruction) -> InstructionExit {
         let (to, from, primary) =
             (instruction.op0_register(), instruction.op1_register(), self.controls().primary);
         let reads = from.is_cr() || from.is_dr();
@@ -156,7 +160,7 @@ impl Core<'_> {
             _ => {
                 !reads
                     && self
-                        .masking(system)
+                        .mask_and_shadow(system)
                         .is_some_and(|(mask, shadow)| (self.register(general) ^ shadow) & mask != 0)
             }
         };
@@ -171,8 +175,8 @@ impl Core<'_> {
         })
     }
 
-    fn status_word_verdict(&mut self, instruction: &Instruction) -> Fallible<Verdict> {
-        let (mask, shadow) = (self.vmx.vmcs[CR0_MASK], self.vmx.vmcs[CR0_SHADOW]);
+    fn clts_lmsw_exit(&mut self, instruction: &Instruction) -> Fallible<InstructionExit> {
+        let (mask, shadow) = (self.vmx.vmcs[CR0_GUEST_HOST_MASK], self.vmx.vmcs[CR0_READ_SHADOW]);
         if instruction.mnemonic() == Mnemonic::Clts {
             return Ok(Cr0::from(mask & shadow)
                 .task_switched()
@@ -196,7 +200,7 @@ impl Core<'_> {
             _ => Register::None,
         };
         let may_run = self.state.cpl() == 0 || instruction.mnemonic() == Mnemonic::Smsw;
-        let Some((mask, shadow)) = self.masking(register).filter(|_| may_run) else {
+        let Some((mask, shadow)) = self.mask_and_shadow(register).filter(|_| may_run) else {
             return self.execute(instruction);
         };
         let real: u64 =
@@ -221,7 +225,7 @@ impl Core<'_> {
 
     /// Exits, if `exception` must. It came up while delivering the cause `during`, if there is one.
     #[inline(never)]
-    pub fn exit_for(
+    pub fn exit_for_exception(
         &mut self,
         exception: Exception,
         during: Option<Cause>,
@@ -229,11 +233,12 @@ impl Core<'_> {
         let Exception { vector, error_code, address } = exception;
         let vmcs = &self.vmx.vmcs;
         let is_inverted = vector == Vector::PageFault
-            && u64::from(error_code) & vmcs[PAGE_FAULT_MASK] != vmcs[PAGE_FAULT_MATCH];
+            && u64::from(error_code) & vmcs[PAGE_FAULT_ERROR_CODE_MASK]
+                != vmcs[PAGE_FAULT_ERROR_CODE_MATCH];
         let exit = if exception == EXIT {
             self.vmx.exit
         } else if self.intercepts(vector as u8) != is_inverted {
-            let event = self.describe(Cause::Exception(exception));
+            let event = self.event_info(Cause::Exception(exception));
             VmExit {
                 event,
                 qualification: address,
@@ -243,10 +248,10 @@ impl Core<'_> {
         } else {
             return None;
         };
-        Some(self.exit_nested(exit, during.map(|cause| self.describe(cause))))
+        Some(self.exit_nested(exit, during.map(|cause| self.event_info(cause))))
     }
 
-    fn describe(&self, cause: Cause) -> Vectored {
+    fn event_info(&self, cause: Cause) -> VectoredEvent {
         let vmcs = &self.vmx.vmcs;
         match cause {
             Cause::Exception(it) => {
@@ -264,7 +269,7 @@ impl Core<'_> {
                 ),
                 0,
             ),
-            _ => (vmcs[INJECTION].into(), vmcs[INJECTION_ERROR_CODE] as u32),
+            _ => (vmcs[VM_ENTRY_INTR_INFO].into(), vmcs[VM_ENTRY_EXCEPTION_ERROR_CODE] as u32),
         }
     }
 
@@ -283,14 +288,14 @@ impl Core<'_> {
         }
         let (Controls { pin, primary, .. }, interrupts) =
             (self.controls(), self.state.rflags.interrupt());
-        if primary.nmi_window() && !self.latches.nmi_blocked {
+        if primary.nmi_window() && !self.events.nmi_blocked {
             return self.exit_nested(Reason::NmiWindow.into(), None);
         } else if primary.interrupt_window() && interrupts {
             return self.exit_nested(Reason::InterruptWindow.into(), None);
         }
         let accepts = Accepts {
             interrupts: interrupts || pin.interrupts_exit(),
-            nmi: !self.latches.nmi_blocked || pin.virtual_nmis(),
+            nmi: !self.events.nmi_blocked || pin.virtual_nmis(),
         };
         (self.slice.poll_due, self.slice.awaits_window) =
             (false, !interrupts && (primary.interrupt_window() || !accepts.interrupts));
@@ -301,7 +306,7 @@ impl Core<'_> {
             Some(Signal::Nmi) if pin.nmis_exit() => {
                 (Reason::ExceptionOrNmi, EventInfo::of(EventInfo::NMI, Vector::Nmi as u8))
             }
-            signal => return self.obey(signal, accepts),
+            signal => return self.handle_signal(signal, accepts),
         };
         self.exit_nested(VmExit { event: (event, 0), ..reason.into() }, None)
     }

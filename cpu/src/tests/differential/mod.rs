@@ -1,5 +1,5 @@
-//! The host's CPU judges ours: both run the same generated code from the same state, and must end
-//! with the same registers, flags, memory and exception.
+//! Compares the software CPU with the host's. Both run the same generated code from the same state,
+//! and must end with the same registers, flags, memory and exception.
 
 mod case;
 mod generate;
@@ -19,23 +19,23 @@ use self::guest::{Guest, Path};
 use self::host::Host;
 use self::pool::Pool;
 use super::seeded;
-use crate::jit::allowlist::{bit_offset, native_units};
+use crate::jit::allowlist::{bit_offset, native_xfeatures};
 
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| pool::sample(&mut seeded(), 64, 24));
 
-struct Court {
+struct Comparison {
     host: Host,
     guest: Guest,
     disagreements: Vec<String>,
 }
 
-impl Court {
+impl Comparison {
     fn new() -> Self {
         Self { host: Host::new(), guest: Guest::new(), disagreements: Vec::new() }
     }
 
     /// Runs a case on the host and on each of `paths`, and returns how it ended on the host.
-    fn hear(&mut self, case: &Case, paths: &[Path]) -> Ending {
+    fn compare(&mut self, case: &Case, paths: &[Path]) -> Ending {
         let mut expected = self.host.run(case);
         let ending = expected.ending;
         blank_unspecified(case, &mut expected);
@@ -59,7 +59,7 @@ impl Court {
         ending
     }
 
-    fn verdict(self) {
+    fn assert_agreed(self) {
         let shown = &self.disagreements[..self.disagreements.len().min(20)];
         assert!(
             shown.is_empty(),
@@ -127,7 +127,7 @@ fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
         }
         _ => {}
     }
-    if faulted && works_in_pieces(&instruction) {
+    if faulted && has_several_accesses(&instruction) {
         // Which piece faults first, and how many were done by then.
         (state.data, state.fpu) = (case.start.data.clone(), case.start.fpu.clone());
         if let Ending::PageFault { .. } | Ending::StackFault = outcome.ending {
@@ -136,7 +136,7 @@ fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
     }
 }
 
-fn works_in_pieces(instruction: &Instruction) -> bool {
+fn has_several_accesses(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     instruction.is_vsib()
         || instruction.memory_size().size() > 32
@@ -153,7 +153,7 @@ fn every_64_bit_instruction_agrees_with_the_host() {
     const MIN_CASES: usize = 32;
     const MAX_CASES: usize = 1000;
     assert_eq!(pool::missed(&POOL), []);
-    let (mut rng, mut court) = (seeded(), Court::new());
+    let (mut rng, mut comparison) = (seeded(), Comparison::new());
     let mut endings = BTreeSet::new();
     for (code, samples) in POOL.iter() {
         let mut completed = 0;
@@ -161,13 +161,13 @@ fn every_64_bit_instruction_agrees_with_the_host() {
             if cases >= MIN_CASES && completed > 0 {
                 break;
             }
-            let ending = court.hear(&generate::alone(&mut rng, 64, sample), &ALL_PATHS);
+            let ending = comparison.compare(&generate::alone(&mut rng, 64, sample), &ALL_PATHS);
             completed += usize::from(matches!(ending, Ending::Breakpoint | Ending::InvalidOpcode));
             endings.insert(format!("{ending:?}").split(' ').next().unwrap().to_owned());
         }
         assert!(completed > 0, "{code:?} only ever faulted");
     }
-    court.verdict();
+    comparison.assert_agreed();
     let expected = [
         "Breakpoint",
         "DivideError",
@@ -182,35 +182,36 @@ fn every_64_bit_instruction_agrees_with_the_host() {
 
 #[test]
 fn every_32_bit_instruction_agrees_with_the_host() {
-    let (mut rng, mut court) = (seeded(), Court::new());
+    let (mut rng, mut comparison) = (seeded(), Comparison::new());
     for sample in pool::sample(&mut rng, 32, 12).values().flatten() {
-        court.hear(&generate::alone(&mut rng, 32, sample), &[Path::Cold]);
+        comparison.compare(&generate::alone(&mut rng, 32, sample), &[Path::Cold]);
     }
-    court.verdict();
+    comparison.assert_agreed();
 }
 
 #[test]
 fn programs_agree_with_the_host() {
-    let (mut rng, mut court) = (seeded(), Court::new());
+    let (mut rng, mut comparison) = (seeded(), Comparison::new());
     let mut samples = Vec::new();
     for sample in POOL.values().flatten() {
         let instruction = Decoder::new(64, sample, DecoderOptions::NONE).decode();
         let unpredictable = matches!(instruction.mnemonic(), Mnemonic::Rdrand | Mnemonic::Rdseed);
         let ends_early = matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv)
             || bit_offset(&instruction).is_some();
-        if let Some(units) = native_units(&instruction)
-            .filter(|_| !(unpredictable || ends_early || works_in_pieces(&instruction)))
+        if let Some(xfeatures) = native_xfeatures(&instruction)
+            .filter(|_| !(unpredictable || ends_early || has_several_accesses(&instruction)))
         {
-            // Integer instructions are few in kind, but they are the ones whose registers move.
-            samples.extend([&sample[..]].repeat(if units.bits() == 0 { 8 } else { 1 }));
+            // Integer instructions are few, but only their registers are renamed.
+            samples.extend([&sample[..]].repeat(if xfeatures.bits() == 0 { 8 } else { 1 }));
         }
     }
     const PROGRAMS: usize = 10_000;
     let completed = (0..PROGRAMS)
         .filter(|_| {
-            court.hear(&generate::program(&mut rng, &samples), &ALL_PATHS) == Ending::Breakpoint
+            comparison.compare(&generate::program(&mut rng, &samples), &ALL_PATHS)
+                == Ending::Breakpoint
         })
         .count();
-    court.verdict();
+    comparison.assert_agreed();
     assert!((PROGRAMS / 4..PROGRAMS * 9 / 10).contains(&completed), "{completed} ran to their end");
 }

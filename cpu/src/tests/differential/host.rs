@@ -32,33 +32,20 @@ pub struct Host {
     xsave_area: Vec<u8>,
 }
 
+#[rustfmt::skip]
 fn general_registers(r: &mut user_regs_struct) -> [&mut u64; 16] {
-    let user_regs_struct {
-        rax,
-        rcx,
-        rdx,
-        rbx,
-        rsp,
-        rbp,
-        rsi,
-        rdi,
-        r8,
-        r9,
-        r10,
-        r11,
-        r12,
-        r13,
-        r14,
-        r15,
-        ..
-    } = r;
+    let user_regs_struct { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = r;
     [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15]
 }
 
 impl Host {
     pub fn new() -> Self {
-        // SAFETY: the name is a C string, and a failure makes the next call fail.
-        let memory = unsafe { File::from_raw_fd(libc::memfd_create(c"judge".as_ptr(), 0)) };
+        // SAFETY: the name is a C string, and the descriptor is new and valid.
+        let memory = unsafe {
+            let descriptor = libc::memfd_create(c"case".as_ptr(), 0);
+            assert!(descriptor >= 0, "memfd_create: {}", std::io::Error::last_os_error());
+            File::from_raw_fd(descriptor)
+        };
         memory.set_len((CODE_SIZE + DATA_SIZE) as u64).unwrap();
         let mappings = [
             (CODE, CODE_SIZE, PROT_READ | PROT_EXEC, 0),
@@ -88,10 +75,10 @@ impl Host {
             child
         };
         // To `kill`, a child of -1 would mean every process.
-        assert!(child > 0, "cannot fork the judge: {}", std::io::Error::last_os_error());
+        assert!(child > 0, "cannot fork: {}", std::io::Error::last_os_error());
         let mut host = Self { child, memory, xsave_area: vec![0; 16384] };
         assert_eq!(host.wait(), libc::SIGSTOP);
-        host.transfer_xsave_area(libc::PTRACE_GETREGSET);
+        host.transfer_xsave_area(false);
         host
     }
 
@@ -110,28 +97,33 @@ impl Host {
         (registers.rip, registers.eflags) = (state.rip, state.rflags.into_bits());
         (registers.fs_base, registers.gs_base, registers.orig_rax) =
             (state.fs_base, state.gs_base, !0);
-        self.ptrace(libc::PTRACE_SETREGS, 0, &mut registers);
-        state.fpu.legacy.xmm = state.fpu.ymm.map(|[low, _]| low);
-        self.xsave_area[..LEGACY_END].copy_from_slice(&state.fpu.legacy.as_bytes()[..LEGACY_END]);
+        // SAFETY: the request reads a `user_regs_struct`.
+        unsafe { self.ptrace(libc::PTRACE_SETREGS, 0, &mut registers) };
+        state.fpu.fxsave.xmm = state.fpu.ymm.map(|[low, _]| low);
+        self.xsave_area[..LEGACY_END].copy_from_slice(&state.fpu.fxsave.as_bytes()[..LEGACY_END]);
         self.xsave_area[XSTATE_BV] |= 7;
         self.xsave_area[YMM_HIGH..][..256]
             .copy_from_slice(state.fpu.ymm.map(|[_, high]| high).as_bytes());
-        self.transfer_xsave_area(libc::PTRACE_SETREGSET);
+        self.transfer_xsave_area(true);
 
-        self.ptrace(libc::PTRACE_CONT, 0, null_mut::<()>());
+        // SAFETY: the request takes no pointer.
+        unsafe { self.ptrace(libc::PTRACE_CONT, 0, null_mut::<()>()) };
         let signal = self.wait();
 
-        self.ptrace(libc::PTRACE_GETSIGINFO, 0, &mut info);
-        self.ptrace(libc::PTRACE_GETREGS, 0, &mut registers);
-        self.transfer_xsave_area(libc::PTRACE_GETREGSET);
+        // SAFETY: the requests write a `siginfo_t` and a `user_regs_struct`.
+        unsafe {
+            self.ptrace(libc::PTRACE_GETSIGINFO, 0, &mut info);
+            self.ptrace(libc::PTRACE_GETREGS, 0, &mut registers);
+        }
+        self.transfer_xsave_area(false);
         state.gpr = general_registers(&mut registers).map(|register| *register);
         (state.rip, state.rflags) = (registers.rip, Rflags::from_bits(registers.eflags));
         (state.fs_base, state.gs_base) = (registers.fs_base, registers.gs_base);
-        state.fpu.legacy.as_mut_bytes()[..LEGACY_END]
+        state.fpu.fxsave.as_mut_bytes()[..LEGACY_END]
             .copy_from_slice(&self.xsave_area[..LEGACY_END]);
         let high_halves = self.xsave_area[YMM_HIGH..].as_chunks().0;
         state.fpu.ymm =
-            std::array::from_fn(|number| [state.fpu.legacy.xmm[number], high_halves[number]]);
+            std::array::from_fn(|number| [state.fpu.fxsave.xmm[number], high_halves[number]]);
         self.memory.read_exact_at(&mut state.data, CODE_SIZE as u64).unwrap();
 
         let ending = match (signal, info.si_code) {
@@ -152,17 +144,22 @@ impl Host {
         Outcome { ending, state }
     }
 
-    fn transfer_xsave_area(&mut self, request: u32) {
+    fn transfer_xsave_area(&mut self, write: bool) {
         let mut area = libc::iovec {
             iov_base: self.xsave_area.as_mut_ptr().cast(),
             iov_len: self.xsave_area.len(),
         };
-        self.ptrace(request, NT_X86_XSTATE, from_mut(&mut area));
+        let request = if write { libc::PTRACE_SETREGSET } else { libc::PTRACE_GETREGSET };
+        // SAFETY: both requests take an `iovec`, and this one describes our own buffer.
+        unsafe { self.ptrace(request, NT_X86_XSTATE, from_mut(&mut area)) };
         self.xsave_area.truncate(area.iov_len);
     }
 
-    fn ptrace<T>(&self, request: u32, address: usize, data: *mut T) {
-        // SAFETY: each caller passes the type that its request reads or writes.
+    /// # Safety
+    ///
+    /// `data` must be valid for what `request` reads or writes.
+    unsafe fn ptrace<T>(&self, request: u32, address: usize, data: *mut T) {
+        // SAFETY: the caller's promise.
         let result = unsafe { libc::ptrace(request, self.child, address, data) };
         assert_eq!(result, 0, "ptrace {request:#x}: {}", std::io::Error::last_os_error());
     }
@@ -172,7 +169,7 @@ impl Host {
         let mut status = 0;
         // SAFETY: `status` is valid to write.
         unsafe { libc::waitpid(self.child, &mut status, 0) };
-        assert!(libc::WIFSTOPPED(status), "the judge ended with status {status:#x}");
+        assert!(libc::WIFSTOPPED(status), "the child ended with status {status:#x}");
         libc::WSTOPSIG(status)
     }
 }
