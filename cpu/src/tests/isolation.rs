@@ -65,6 +65,21 @@ fn random_bytes_in_any_mode_leave_host_memory_alone() {
     assert!(canary.iter().all(|&byte| byte == 0x5A));
 }
 
+/// A guard page follows RAM, so a wider access would kill the process.
+#[test]
+fn a_16_bit_movsxd_reads_only_two_bytes_at_the_end_of_ram() {
+    for cpl in [0, 1] {
+        let mut machine = Machine::new();
+        // movsxd ax, [rbx]; int3
+        machine.write(KERNEL_CODE, &[0x66, 0x63, 0x03, 0xCC]);
+        machine.map(0, 2 * FRAMES - PAGE_SIZE, 0);
+        machine.write(2 * FRAMES - 2, &[1, 2]);
+        machine.cpu.state[Gpr::Rbx] = PAGE_SIZE - 2;
+        machine.enter(cpl, KERNEL_CODE);
+        assert_eq!((machine.run_to_trap().vector, machine.register(Gpr::Rax)), (3, 0x201));
+    }
+}
+
 /// What the translator assumes of native instructions, checked against the decoder's own tables.
 #[test]
 fn native_instructions_touch_only_their_operand_and_the_registers_in_place() {

@@ -166,7 +166,8 @@ fn returns_index_in_rcx(mnemonic: Mnemonic) -> bool {
     matches!(mnemonic, Pcmpistri | Pcmpestri | Pcmpestri64 | Vpcmpistri | Vpcmpestri | Vpcmpestri64)
 }
 
-/// The same operation in a form that 64-bit mode has and that takes any memory operand.
+/// The same operation in a form that 64-bit mode has, that takes any memory operand, and that
+/// accesses the same bytes on every host.
 fn long_mode_form(code: Code) -> Code {
     use Code::*;
     match code {
@@ -190,6 +191,8 @@ fn long_mode_form(code: Code) -> Code {
         Mov_moffs16_AX => Mov_rm16_r16,
         Mov_moffs32_EAX => Mov_rm32_r32,
         Mov_moffs64_RAX => Mov_rm64_r64,
+        // AMD's processors read four bytes for this, of which only two have been checked.
+        Movsxd_r16_rm16 => Mov_r16_rm16,
         other => other,
     }
 }
