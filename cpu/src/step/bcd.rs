@@ -59,9 +59,15 @@ impl Core<'_> {
 
     pub(super) fn bound(&mut self, instruction: &Instruction) -> Fallible {
         let size = instruction.op0_register().size();
-        let bounds = self.read_operand(instruction, 1)?;
+        // Each bound is an access of its own, which decides the order of their faults.
+        let mut read_bound = |distance: usize| {
+            let offset = self.offset(instruction, 1) + distance as u64;
+            let span = self.check_access(instruction.memory_segment(), offset, size, false)?;
+            Fallible::Ok(sign_extend(self.load(span, size), size))
+        };
+        let bounds = read_bound(0)?..=read_bound(size)?;
         let index = sign_extend(self.register(instruction.op0_register()), size);
-        if (sign_extend(bounds, size)..=sign_extend(bounds >> (8 * size), size)).contains(&index) {
+        if bounds.contains(&index) {
             return Ok(());
         }
         Err(Exception::new(Vector::BoundRange, 0))

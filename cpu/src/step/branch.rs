@@ -44,11 +44,17 @@ impl Core<'_> {
         } else {
             self.read_operand(instruction, 0)?
         };
-        self.check_target(&self.state.cs, target)?;
         if instruction.mnemonic() == Mnemonic::Jmp {
+            self.check_target(&self.state.cs, target)?;
             return Ok(Outcome::Jump { target, direct });
         }
-        self.push_one(self.next_ip(instruction), item_size(instruction, 1))?;
+        // A fault on the stack comes before one for the target, but nothing is stored until both pass.
+        let (mut stack, size) = (self.stack(), item_size(instruction, 1));
+        stack.advance(-(size as i64));
+        let slot = self.top(&stack, size, true)?;
+        self.check_target(&self.state.cs, target)?;
+        self.store(slot, size, self.next_ip(instruction));
+        self.switch_stack(&stack);
         Ok(Outcome::Call { target, direct })
     }
 

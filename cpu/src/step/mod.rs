@@ -1,7 +1,7 @@
 //! Runs one instruction at a time, in any mode.
 //!
-//! Computation still runs on the host's CPU, in a stub. An instruction changes no register until
-//! nothing can fault any more, and RIP stays on it until it is done.
+//! Computation still runs on the host's CPU, in a stub. An instruction that faults changes no register,
+//! unless hardware would, and RIP stays on it until it is done.
 
 mod bcd;
 mod branch;

@@ -48,8 +48,9 @@ impl<'a> Core<'a> {
         (self.state.ss, self.state[Gpr::Rsp]) = (stack.segment, stack.pointer);
     }
 
+    /// Checks an access to the top of `stack`.
     #[inline]
-    fn top(&mut self, stack: &Stack, size: usize, write: bool) -> Fallible<Span<'a>> {
+    pub(super) fn top(&mut self, stack: &Stack, size: usize, write: bool) -> Fallible<Span<'a>> {
         let address = match stack.width {
             8 => canonical_range(stack.pointer, size),
             width => within(&stack.segment, stack.pointer & mask(width), size),
@@ -75,7 +76,7 @@ impl<'a> Core<'a> {
         Ok(self.load(span, size))
     }
 
-    pub(super) fn push_one(&mut self, value: u64, size: usize) -> Fallible {
+    fn push_one(&mut self, value: u64, size: usize) -> Fallible {
         let mut stack = self.stack();
         self.push(&mut stack, value, size)?;
         self.switch_stack(&stack);
@@ -112,12 +113,15 @@ impl<'a> Core<'a> {
 
     pub(super) fn popa(&mut self, instruction: &Instruction) -> Fallible {
         let (mut stack, size) = (self.stack(), item_size(instruction, 8));
-        let mut values = [0; 8];
-        for value in values.iter_mut().rev() {
-            *value = self.pop(&mut stack, size)?;
-        }
-        for (number, value) in (0u32..).zip(values) {
-            self.set_register(if size == 2 { Register::AX } else { Register::EAX } + number, value);
+        // As on hardware, a fault leaves the registers before it loaded. The restart loads them again.
+        for number in (0..8u32).rev() {
+            let value = self.pop(&mut stack, size)?;
+            if number != Gpr::Rsp as u32 {
+                self.set_register(
+                    if size == 2 { Register::AX } else { Register::EAX } + number,
+                    value,
+                );
+            }
         }
         self.switch_stack(&stack);
         Ok(())

@@ -91,8 +91,8 @@ impl Core<'_> {
     fn one_element(&mut self, operation: &Operation) -> Fallible {
         let Operation { first, second, size, .. } = *operation;
         if operation.compares {
-            let (subtrahend, minuend) =
-                (self.read_string_operand(second, size)?, self.read_string_operand(first, size)?);
+            let (minuend, subtrahend) =
+                (self.read_string_operand(first, size)?, self.read_string_operand(second, size)?);
             self.state.rflags = subtraction_flags(self.state.rflags, minuend, subtrahend, size);
         } else if let Operand::Memory { segment, pointer } = first {
             // Reading a port has side effects, so INS checks its destination first.

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Register};
 use x86::{PAGE_SIZE, Rflags};
 use zerocopy::IntoBytes;
 
@@ -71,6 +71,17 @@ impl Case {
         Decoder::with_ip(self.bitness, &self.code, self.start.rip, DecoderOptions::NONE)
             .into_iter()
             .collect()
+    }
+
+    /// The linear address of a memory operand, with the registers of the start.
+    pub fn address_of(&self, instruction: &Instruction, operand: u32) -> u64 {
+        let value = |register: Register, _, _| match register {
+            Register::FS => Some(self.start.fs_base),
+            Register::GS => Some(self.start.gs_base),
+            _ if register.is_gpr() => Some(self.start.gpr[register.full_register().number()]),
+            _ => Some(0),
+        };
+        instruction.virtual_address(operand, 0, value).unwrap()
     }
 
     pub fn describe(&self) -> String {

@@ -87,6 +87,12 @@ fn random_state(rng: &mut Rng, code_size: usize) -> State {
 
 /// One instruction, whose memory operands are mostly aimed at the data pages.
 pub fn alone(rng: &mut Rng, bitness: u32, encoding: &[u8]) -> Case {
+    let target = pointer(rng);
+    aimed_at(rng, bitness, encoding, target)
+}
+
+/// One instruction, whose explicit memory operand is mostly at `target`.
+pub fn aimed_at(rng: &mut Rng, bitness: u32, encoding: &[u8], mut target: u64) -> Case {
     let (mut code, mut start) = (encoding.to_vec(), random_state(rng, encoding.len()));
     let mut decoder = Decoder::with_ip(bitness, encoding, start.rip, DecoderOptions::NONE);
     let instruction = decoder.decode();
@@ -117,7 +123,6 @@ pub fn alone(rng: &mut Rng, bitness: u32, encoding: &[u8]) -> Case {
         (gpr[Gpr::Rax as usize], gpr[Gpr::Rdx as usize]) = (rng.u64(..8), 0);
     }
     let (base, index) = (instruction.memory_base(), instruction.memory_index());
-    let mut target = pointer(rng);
     if instruction.is_vsib() {
         let indices: [i64; 4] = std::array::from_fn(|_| rng.i64(-4..20));
         start.fpu.ymm[index.number()] = transmute!(indices);

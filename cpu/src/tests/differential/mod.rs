@@ -11,15 +11,16 @@ mod pool;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register, RflagsBits};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, RflagsBits};
 use x86::Rflags;
 
-use self::case::{Case, DATA, Ending, Outcome};
+use self::case::{Case, DATA, DATA_SIZE, Ending, Outcome, WRITABLE_SIZE};
 use self::guest::{Guest, Path};
 use self::host::Host;
 use self::pool::Pool;
+use super::machine::{FRAMES, KERNEL};
 use super::seeded;
-use crate::jit::allowlist::{bit_offset, native_xfeatures};
+use crate::jit::allowlist::{bit_offset, memory_operand, native_xfeatures};
 
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| pool::sample(&mut seeded(), 64, 24));
 
@@ -38,6 +39,9 @@ impl Comparison {
     fn compare(&mut self, case: &Case, paths: &[Path]) -> Ending {
         let mut expected = self.host.run(case);
         let ending = expected.ending;
+        if faulted_in_test_kernel(ending) || faulted_on_amds_wider_read(case, ending) {
+            return ending;
+        }
         blank_unspecified(case, &mut expected);
         for &path in paths {
             let mut outcome = self.guest.run(case, path);
@@ -70,22 +74,27 @@ impl Comparison {
     }
 }
 
+/// A stray address may lie in the test machine's kernel, where the host's process has nothing.
+fn faulted_in_test_kernel(ending: Ending) -> bool {
+    matches!(ending, Ending::PageFault { address, .. } if address.wrapping_sub(KERNEL) < FRAMES)
+}
+
+/// A 16-bit MOVSXD reads four bytes on AMD's processors, and two on Intel's and ours.
+fn faulted_on_amds_wider_read(case: &Case, ending: Ending) -> bool {
+    let Ending::PageFault { address, .. } = ending else { return false };
+    let [instruction] = case.instructions()[..] else { return false };
+    instruction.code() == Code::Movsxd_r16_rm16
+        && !x86::cpuid::host_is_intel()
+        && matches!(address.wrapping_sub(case.address_of(&instruction, 1)), 2 | 3)
+}
+
 /// Blanks what the architecture leaves to each processor.
 fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
     use Mnemonic::*;
     let [instruction] = case.instructions()[..] else { return };
     let (state, faulted) = (&mut outcome.state, outcome.ending != Ending::Breakpoint);
-    let registers = |register: Register, _, _| match register {
-        Register::FS => Some(case.start.fs_base),
-        Register::GS => Some(case.start.gs_base),
-        _ => Some(if register.is_gpr() {
-            case.start.gpr[register.full_register().number()]
-        } else {
-            0
-        }),
-    };
     let mut blank_operand = |ranges: &[std::ops::Range<u64>]| {
-        let start = instruction.virtual_address(0, 0, registers).unwrap().wrapping_sub(DATA);
+        let start = case.address_of(&instruction, 0).wrapping_sub(DATA);
         for offset in ranges.iter().cloned().flatten() {
             if let Some(byte) = state.data.get_mut(start.wrapping_add(offset) as usize) {
                 *byte = 0;
@@ -117,7 +126,7 @@ fn blank_unspecified(case: &Case, outcome: &mut Outcome) {
         }
         // Which of two unmapped operands is read first.
         Cmpsb | Cmpsw | Cmpsd | Cmpsq if instruction.is_string_instruction() => {
-            let operands = [0, 1].map(|n| instruction.virtual_address(n, 0, registers).unwrap());
+            let operands = [0, 1].map(|n| case.address_of(&instruction, n));
             if let Ending::PageFault { address, present: false } = &mut outcome.ending
                 && operands.contains(address)
                 && operands.iter().all(|at| at.wrapping_sub(DATA) >= state.data.len() as u64)
@@ -178,6 +187,30 @@ fn every_64_bit_instruction_agrees_with_the_host() {
         "StackFault",
     ];
     assert_eq!(Vec::from_iter(endings), expected);
+}
+
+/// The TLB check covers the size that the decoder gives. If the host's CPU accessed more, it would
+/// fault here while ours would not.
+#[test]
+fn no_native_instruction_accesses_more_than_its_operand_on_the_host() {
+    let (mut rng, mut comparison) = (seeded(), Comparison::new());
+    let decode = |sample: &[u8]| Decoder::new(64, sample, DecoderOptions::NONE).decode();
+    for samples in POOL.values() {
+        let with_memory = samples.iter().filter(|sample| {
+            let instruction = decode(sample);
+            native_xfeatures(&instruction).is_some()
+                && memory_operand(&instruction).is_some()
+                && !instruction.has_segment_prefix()
+        });
+        for sample in with_memory.take(3) {
+            let size = decode(sample).memory_size().size();
+            for offset in [0, WRITABLE_SIZE - size, DATA_SIZE - size] {
+                let case = generate::aimed_at(&mut rng, 64, sample, DATA + offset as u64);
+                comparison.compare(&case, &[Path::Cold]);
+            }
+        }
+    }
+    comparison.assert_agreed();
 }
 
 #[test]
