@@ -12,8 +12,16 @@ use std::{env, fs};
 
 const PROFILE: &str = "init";
 /// The sources of those programs. Each must exist, or Cargo reruns this script at every build.
-const SOURCES: [&str; 7] =
-    ["init", "protocol", "../flow", "../fuse", "../guest-tests/suite", "../pt/src", "../x86/src"];
+const SOURCES: [&str; 8] = [
+    "init",
+    "protocol",
+    "../flow",
+    "../fuse",
+    "../guest-tests/suite",
+    "../perf_host/src",
+    "../pt/src",
+    "../x86/src",
+];
 /// Where the initramfs keeps the shared libraries, separate from any that perf brings.
 const LIBRARY_DIRECTORY: &str = "/ptvmm-lib";
 /// The first is the dynamic loader.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::common::{Output, Vm, on_both_kernels};
 
-on_both_kernels!(files_and_pipes_work_as_they_do_here);
+on_both_kernels!(new: files_and_pipes_work_as_they_do_here);
 
 fn output_of(mut command: Command) -> Output {
     command.output().unwrap().into()

@@ -1,21 +1,15 @@
 //! The trace holds exactly the instructions that the host's CPU runs for the same program.
 
-use crate::common::{KERNELS, Vm};
-use crate::tracing::Recording;
+use crate::common::{Vm, on_both_kernels};
 use crate::tracing::exactness::{self, PROGRAMS, assert_same, build_and_step};
+use crate::tracing::{Recording, script};
 
 fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording> {
     exactness::assert_exact(&Vm::new().kernel(kernel).time_limit(180), options, programs, "")
 }
 
-#[test]
-fn with_the_default_settings() {
-    assert_exact("6.1", "-e intel_pt//u", &PROGRAMS);
-}
-
-#[test]
-fn on_7_3() {
-    assert_exact("7.3", "-e intel_pt//u", &PROGRAMS);
+fn with_the_default_settings(kernel: &str) {
+    assert_exact(kernel, "-e intel_pt//u", &PROGRAMS);
 }
 
 #[test]
@@ -31,15 +25,8 @@ fn with_cycles_and_the_extreme_periods() {
     assert_exact("6.12", "-e intel_pt/cyc,cyc_thresh=15,mtc_period=15,psb_period=15/u", &programs);
 }
 
-#[test]
-fn in_32_bit_programs() {
-    for kernel in KERNELS {
-        assert_exact(
-            kernel,
-            "-e intel_pt//u",
-            &["recursion_32", "jump_table_32", "system_call_32"],
-        );
-    }
+fn in_32_bit_programs(kernel: &str) {
+    assert_exact(kernel, "-e intel_pt//u", &["recursion_32", "jump_table_32", "system_call_32"]);
 }
 
 #[test]
@@ -59,11 +46,16 @@ fn through_a_buffer_a_tenth_of_the_trace() {
 fn between_stretches_of_traced_kernel() {
     let vm = Vm::new().time_limit(180);
     let native = build_and_step(&vm, &["signal"]).remove(0);
-    let script = "perf record --kcore -e intel_pt// -o /tmp/data -- ./signal
-        perf script -i /tmp/data --itrace=i1ie -F ip";
-    let decoded = vm.shell(script).success();
+    vm.shell("perf record --kcore -e intel_pt// -o /tmp/data -- ./signal; cp -r /tmp/data .")
+        .success();
+    let decoded = script(&vm, "data", "--itrace=i1ie -F ip");
     let (kernel, user): (Vec<_>, Vec<_>) =
         decoded.lines().partition(|line| line.trim_start().starts_with("ffff"));
     assert!(kernel.len() > user.len());
     assert_same("perf", "signal", &user.join("\n"), &native);
+}
+
+on_both_kernels! {
+    old: with_the_default_settings,
+    new: in_32_bit_programs,
 }

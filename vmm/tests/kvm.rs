@@ -32,6 +32,7 @@ fn assert_exact_on_kvm(vm: Vm, programs: &[&str]) {
 }
 
 #[test]
+#[ignore = "slow: make test-all"]
 fn a_trace_is_exact_across_the_hand_over() {
     assert_exact_on_kvm(Vm::new().in_lab(&[], &[]), &["page_fault"]);
 }
@@ -45,12 +46,10 @@ fn every_trace_is_exact_with_shadow_paging(kernel: &str) {
     assert_exact_on_kvm(Vm::new().kernel(kernel).in_lab(&["--no-npt"], &[]), &PROGRAMS);
 }
 
-on_both_kernels!(
-    #[ignore = "slow: make test-all"]
-    every_trace_is_exact_with_two_vcpus,
-    #[ignore = "slow: make test-all"]
-    every_trace_is_exact_with_shadow_paging,
-);
+on_both_kernels! {
+    slow: every_trace_is_exact_with_two_vcpus,
+    slow: every_trace_is_exact_with_shadow_paging,
+}
 
 #[test]
 #[ignore = "slow: make test-all"]

@@ -68,12 +68,12 @@ fn kernel_text_is_patched_under_load(kernel: &str) {
     assert_eq!(run_cleanly(&four_cpus(kernel), script), "seen\n".repeat(3));
 }
 
-on_both_kernels!(
-    processors_go_offline_and_come_back,
-    threads_agree_on_memory_code_and_mappings,
-    every_processor_is_traced,
-    kernel_text_is_patched_under_load,
-);
+on_both_kernels! {
+    old: processors_go_offline_and_come_back,
+    new: threads_agree_on_memory_code_and_mappings,
+    old: every_processor_is_traced,
+    new: kernel_text_is_patched_under_load,
+}
 
 #[test]
 fn stress_ng_verifies_its_stressors() {

@@ -6,30 +6,24 @@ use std::time::Duration;
 use perf_host::{Loss, Mode, Piece, Pmu, Rate, Sampler, Target, TraceOptions, Tracer};
 use pt::packet::{Packet, Reader};
 
-use crate::common::{KERNELS, Vm};
+use crate::common::{Vm, on_both_kernels};
+use crate::tracing::on_host;
 
 const IN_GUEST: &str = "PTVMM_TEST_IN_GUEST";
 
-fn in_guest(test: impl FnOnce()) {
-    in_guest_with("default", test);
+fn in_guest(kernel: &str, test: impl FnOnce()) {
+    in_guest_with(kernel, "default", test);
 }
 
-fn in_guest_with(profile: &str, test: impl FnOnce()) {
+fn in_guest_with(kernel: &str, profile: &str, test: impl FnOnce()) {
     if std::env::var_os(IN_GUEST).is_some() {
         return test();
     }
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
-    for kernel in KERNELS {
-        let words = [
-            "env",
-            &format!("{IN_GUEST}=1"),
-            program.to_str().unwrap(),
-            "--exact",
-            thread.name().unwrap(),
-        ];
-        let report = Vm::new().kernel(kernel).arg(format!("--cpu={profile}")).run(&words).success();
-        assert!(report.contains(" 1 passed"), "{report}");
-    }
+    let words = [program.to_str().unwrap(), "--include-ignored", "--exact", thread.name().unwrap()];
+    let vm = Vm::new().kernel(kernel).arg(format!("--cpu={profile}"));
+    let report = on_host(vm.command(&words).env(IN_GUEST, "1"));
+    assert!(report.contains(" 1 passed"), "{report}");
 }
 
 fn target() -> Target {
@@ -83,9 +77,8 @@ fn drain(tracer: &mut Tracer, stretches: &mut Vec<Vec<u8>>) {
     tracer.drain(read).unwrap();
 }
 
-#[test]
-fn a_stream_wraps_its_ring_and_loses_nothing() {
-    in_guest(|| {
+fn a_stream_wraps_its_ring_and_loses_nothing(kernel: &str) {
+    in_guest(kernel, || {
         let mut tracer = tracing(Mode::Stream { watermark: 4096 }, 64 << 10);
         let mut stretches = vec![Vec::new()];
         for _ in 0..100 {
@@ -100,9 +93,8 @@ fn a_stream_wraps_its_ring_and_loses_nothing() {
     });
 }
 
-#[test]
-fn the_reader_is_woken_at_the_watermark() {
-    in_guest(|| {
+fn the_reader_is_woken_at_the_watermark(kernel: &str) {
+    in_guest(kernel, || {
         let tracer = tracing(Mode::Stream { watermark: 32 << 10 }, 256 << 10);
         call(early, 1000);
         assert!(!tracer.wait(Duration::from_millis(20)));
@@ -111,9 +103,8 @@ fn the_reader_is_woken_at_the_watermark() {
     });
 }
 
-#[test]
-fn an_overwritten_ring_keeps_the_newest() {
-    in_guest(|| {
+fn an_overwritten_ring_keeps_the_newest(kernel: &str) {
+    in_guest(kernel, || {
         let mut tracer = tracing(Mode::Overwrite, 32 << 10);
         call(early, 100);
         assert_eq!(calls(&tracer.snapshot().unwrap()), [100, 0]);
@@ -124,9 +115,8 @@ fn an_overwritten_ring_keeps_the_newest() {
     });
 }
 
-#[test]
-fn tracing_resumes_after_a_truncation() {
-    in_guest(|| {
+fn tracing_resumes_after_a_truncation(kernel: &str) {
+    in_guest(kernel, || {
         let mut tracer = tracing(Mode::Stream { watermark: 4096 }, 32 << 10);
         let mut stretches = vec![Vec::new()];
         call(early, 50_000);
@@ -159,20 +149,17 @@ fn overfill_with_a_restart() {
     }
 }
 
-#[test]
-fn unread_trace_is_not_overwritten() {
-    in_guest(overfill_with_a_restart);
+fn unread_trace_is_not_overwritten(kernel: &str) {
+    in_guest(kernel, overfill_with_a_restart);
 }
 
 /// The driver of such a unit marks no record when the ring is full to the last byte.
-#[test]
-fn a_unit_with_one_region_to_a_table_reports_a_full_ring() {
-    in_guest_with("broadwell", overfill_with_a_restart);
+fn a_unit_with_one_region_to_a_table_reports_a_full_ring(kernel: &str) {
+    in_guest_with(kernel, "broadwell", overfill_with_a_restart);
 }
 
-#[test]
-fn a_thread_takes_one_tracer() {
-    in_guest(|| {
+fn a_thread_takes_one_tracer(kernel: &str) {
+    in_guest(kernel, || {
         let first = tracing(Mode::Overwrite, 4096);
         let refusal = Tracer::open(target(), TraceOptions::default()).unwrap_err();
         assert!(refusal.errno == Some(libc::EBUSY) && refusal.cure.contains("other tracer"));
@@ -181,10 +168,9 @@ fn a_thread_takes_one_tracer() {
     });
 }
 
-#[test]
-fn an_unprivileged_user_gets_user_code_and_a_ring_that_fits() {
+fn an_unprivileged_user_gets_user_code_and_a_ring_that_fits(kernel: &str) {
     use rustix::process::{Resource, Rlimit, Uid, setrlimit};
-    in_guest(|| {
+    in_guest(kernel, || {
         std::fs::write("/proc/sys/kernel/perf_event_paranoid", "2").unwrap();
         setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
         rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
@@ -205,9 +191,8 @@ fn an_unprivileged_user_gets_user_code_and_a_ring_that_fits() {
     });
 }
 
-#[test]
-fn a_sampler_counts_what_it_takes_and_what_it_loses() {
-    in_guest(|| {
+fn a_sampler_counts_what_it_takes_and_what_it_loses(kernel: &str) {
+    in_guest(kernel, || {
         let target = Target::named("syscalls:sys_enter_getppid").unwrap();
         let mut sampler = Sampler::start(target, Rate::Period(2)).unwrap();
         let mut run = |times| {
@@ -219,4 +204,16 @@ fn a_sampler_counts_what_it_takes_and_what_it_loses() {
         assert!(after.lost > 0 && many.taken + after.lost == 2000, "{many:?} {after:?}");
         assert!(Target::named("sched:absent").unwrap_err().cure.contains("tracefs"));
     });
+}
+
+on_both_kernels! {
+    old: a_stream_wraps_its_ring_and_loses_nothing,
+    new: the_reader_is_woken_at_the_watermark,
+    old: an_overwritten_ring_keeps_the_newest,
+    new: tracing_resumes_after_a_truncation,
+    old: unread_trace_is_not_overwritten,
+    new: a_unit_with_one_region_to_a_table_reports_a_full_ring,
+    old: a_thread_takes_one_tracer,
+    new: an_unprivileged_user_gets_user_code_and_a_ring_that_fits,
+    old: a_sampler_counts_what_it_takes_and_what_it_loses,
 }

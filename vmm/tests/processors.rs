@@ -32,7 +32,7 @@ fn the_hosts_vendor_is_kept_and_the_guest_is_still_recorded(kernel: &str) {
     assert_eq!((&report["decode_errors"], &report["unknown"]), (&json!(0), &json!([])));
 }
 
-on_both_kernels!(the_hosts_vendor_is_kept_and_the_guest_is_still_recorded);
+on_both_kernels!(new: the_hosts_vendor_is_kept_and_the_guest_is_still_recorded);
 
 /// Linux's name for its cure of AMD's SYSRET is in `bugs`.
 #[test]

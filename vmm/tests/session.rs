@@ -11,7 +11,7 @@ use std::time::UNIX_EPOCH;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::common::{KERNELS, Output, Vm};
+use crate::common::{Output, Vm, on_both_kernels};
 
 const FUSE_MAGIC: u32 = 0x6573_5546;
 const TRACEFS_MAGIC: u32 = 0x7472_6163;
@@ -32,25 +32,22 @@ fn line(reader: &mut impl BufRead) -> String {
     line
 }
 
-#[test]
-fn stdio_passes_byte_for_byte_and_separately() {
+fn stdio_passes_byte_for_byte_and_separately(kernel: &str) {
     // Every byte value, in a pattern that does not repeat with the size of any buffer.
     let input: Vec<u8> = (0..3_000_001u32).map(|n| (n.wrapping_mul(n) >> 7 ^ n) as u8).collect();
-    for kernel in KERNELS {
-        let vm = Vm::new().kernel(kernel);
-        let mut command = vm.command(&["sh", "-c", "tee copy; tail -c 100000 copy >&2"]);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap();
-        let (mut stdin, input) = (child.stdin.take().unwrap(), &input);
-        let output = thread::scope(|scope| {
-            scope.spawn(move || stdin.write_all(input).unwrap());
-            child.wait_with_output().unwrap()
-        });
-        assert_eq!(output.status.code(), Some(0), "{kernel}");
-        assert!(output.stdout == *input, "{kernel}: stdout differs");
-        assert!(output.stderr == input[input.len() - 100_000..], "{kernel}: stderr differs");
-        assert!(fs::read(vm.dir().join("copy")).unwrap() == *input, "{kernel}: the file differs");
-    }
+    let vm = Vm::new().kernel(kernel);
+    let mut command = vm.command(&["sh", "-c", "tee copy; tail -c 100000 copy >&2"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let (mut stdin, input) = (child.stdin.take().unwrap(), &input);
+    let output = thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input).unwrap());
+        child.wait_with_output().unwrap()
+    });
+    assert_eq!(output.status.code(), Some(0), "{kernel}");
+    assert!(output.stdout == *input, "{kernel}: stdout differs");
+    assert!(output.stderr == input[input.len() - 100_000..], "{kernel}: stderr differs");
+    assert!(fs::read(vm.dir().join("copy")).unwrap() == *input, "{kernel}: the file differs");
 }
 
 #[test]
@@ -77,22 +74,19 @@ fn output_to_one_file_keeps_its_order() {
 }
 
 /// perf takes a pipe on stdout or stdin for its data file.
-#[test]
-fn only_a_piped_stdin_is_a_pipe_and_every_stream_opens_by_name() {
+fn only_a_piped_stdin_is_a_pipe_and_every_stream_opens_by_name(kernel: &str) {
     let script = "for fd in 0 1 2; do test ! -p /proc/$$/fd/$fd || echo $fd is a pipe; done
                   cat /dev/stdin > /dev/stdout; echo plain; echo appended >> /dev/fd/1
                   sh -c 'echo redirected > /dev/stdout' | tr a-z A-Z
                   sh -c 'echo error > /dev/stdout' >&2";
-    for kernel in KERNELS {
-        let vm = Vm::new().kernel(kernel);
-        let (reader, mut writer) = std::io::pipe().unwrap();
-        writer.write_all(b"piped\n").unwrap();
-        drop(writer);
-        for (stdin, start) in [(Stdio::null(), ""), (reader.into(), "0 is a pipe\npiped\n")] {
-            let output = output_of(vm.command(&["sh", "-ec", script]).stdin(stdin));
-            assert_eq!(output.stderr, "error\n");
-            assert_eq!(output.success(), format!("{start}plain\nappended\nREDIRECTED\n"));
-        }
+    let vm = Vm::new().kernel(kernel);
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"piped\n").unwrap();
+    drop(writer);
+    for (stdin, start) in [(Stdio::null(), ""), (reader.into(), "0 is a pipe\npiped\n")] {
+        let output = output_of(vm.command(&["sh", "-ec", script]).stdin(stdin));
+        assert_eq!(output.stderr, "error\n");
+        assert_eq!(output.success(), format!("{start}plain\nappended\nREDIRECTED\n"));
     }
 }
 
@@ -205,17 +199,14 @@ fn arguments_and_the_environment_are_unchanged() {
     assert!(guest == native, "the environments differ");
 }
 
-#[test]
-fn the_guest_has_the_callers_umask_and_host_name_and_its_own_kernels_files() {
+fn the_guest_has_the_callers_umask_and_host_name_and_its_own_kernels_files(kernel: &str) {
     let script =
         "umask; uname -n; stat -f -c %t /usr/bin /sys/kernel/tracing; cat /sys/class/net/lo/flags";
     let here = output_of(Command::new("sh").args(["-c", "umask; uname -n"])).success();
-    for kernel in KERNELS {
-        assert_eq!(
-            Vm::new().kernel(kernel).shell(script).success(),
-            format!("{here}{FUSE_MAGIC:x}\n{TRACEFS_MAGIC:x}\n0x9\n")
-        );
-    }
+    assert_eq!(
+        Vm::new().kernel(kernel).shell(script).success(),
+        format!("{here}{FUSE_MAGIC:x}\n{TRACEFS_MAGIC:x}\n0x9\n")
+    );
 }
 
 /// Otherwise `make` would take a file that the guest has just written for old, or for one from the future.
@@ -260,4 +251,10 @@ fn without_a_command_a_shell_reads_stdin() {
     let mut text = String::new();
     stdout.read_to_string(&mut text).unwrap();
     assert_eq!((text.as_str(), child.wait().unwrap().code()), ("42\n", Some(3)));
+}
+
+on_both_kernels! {
+    new: stdio_passes_byte_for_byte_and_separately,
+    old: only_a_piped_stdin_is_a_pipe_and_every_stream_opens_by_name,
+    new: the_guest_has_the_callers_umask_and_host_name_and_its_own_kernels_files,
 }

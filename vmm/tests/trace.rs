@@ -1,8 +1,8 @@
 //! Debian's kernels and perf record and decode real programs.
 
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::build_bursts;
 use crate::tracing::decode::record;
+use crate::tracing::{build_bursts, script};
 
 fn dynamic_programs_decode(kernel: &str) {
     let [ls, gzip, python] = record(
@@ -89,16 +89,18 @@ fn the_newest_trace_can_be_sampled(kernel: &str) {
 }
 
 fn perf_can_convert_time(kernel: &str) {
-    let script = "perf record -e intel_pt//u -- true; perf script -D | grep '^ *Cap Time Zero'";
-    let line = Vm::new().kernel(kernel).shell(script).success();
+    let vm = Vm::new().kernel(kernel);
+    vm.shell("perf record -e intel_pt//u -- true").success();
+    let dump = script(&vm, "perf.data", "-D");
+    let line = dump.lines().find(|line| line.contains("Cap Time Zero")).unwrap();
     assert_eq!(line.split_whitespace().collect::<Vec<_>>(), ["Cap", "Time", "Zero", "1"]);
 }
 
-on_both_kernels!(
-    dynamic_programs_decode,
-    the_kernel_decodes,
-    the_kernel_decodes_with_its_mitigations,
-    small_buffers_wrap_and_tiny_ones_lose_data,
-    the_newest_trace_can_be_sampled,
-    perf_can_convert_time,
-);
+on_both_kernels! {
+    new: dynamic_programs_decode,
+    old: the_kernel_decodes,
+    new: the_kernel_decodes_with_its_mitigations,
+    old: small_buffers_wrap_and_tiny_ones_lose_data,
+    new: the_newest_trace_can_be_sampled,
+    old: perf_can_convert_time,
+}

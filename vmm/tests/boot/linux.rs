@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::common::{KERNELS, Output, Vm, packaged};
+use crate::common::{Output, Vm, on_both_kernels, packaged};
 use crate::tracing::{cc, on_host};
 
 static INITRAMFS: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -28,54 +28,47 @@ fn assert_has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "no {wanted:?} in:\n{text}");
 }
 
-#[test]
-fn a_bzimage_and_a_vmlinux_boot_and_only_the_init_is_heard() {
-    for kernel in KERNELS.map(packaged) {
-        for path in [kernel.original(), kernel.path()] {
-            let output = vm("-- hello").kernel(path).boot().expect_status(0);
-            assert_eq!((&*output.stdout, &*output.stderr), ("hello\r\n", ""), "{path:?}");
-        }
+fn a_bzimage_and_a_vmlinux_boot_and_only_the_init_is_heard(kernel: &str) {
+    let kernel = packaged(kernel);
+    for path in [kernel.original(), kernel.path()] {
+        let output = vm("-- hello").kernel(path).boot().expect_status(0);
+        assert_eq!((&*output.stdout, &*output.stderr), ("hello\r\n", ""), "{path:?}");
     }
 }
 
-#[test]
-fn a_bzimage_that_the_host_cannot_unpack_unpacks_itself() {
+fn a_bzimage_that_the_host_cannot_unpack_unpacks_itself(kernel: &str) {
     const PAYLOAD_OFFSET_FIELD: usize = 0x248;
-    for kernel in KERNELS.map(packaged) {
-        // Only boot loaders read this field; the kernel's decompressor knows where its payload is.
-        let mut image = fs::read(kernel.original()).unwrap();
-        image[PAYLOAD_OFFSET_FIELD..][..4].fill(0);
-        let vm = vm("-- hello").kernel("bzImage");
-        vm.write("bzImage", &image);
-        let mut command = vm.command(&[]);
-        let output = Output::from(command.env("XDG_CACHE_HOME", vm.dir()).output().unwrap());
-        assert_eq!(output.success(), "hello\r\n");
-        let cached = fs::read_dir(vm.dir().join("ptvmm/vmlinux")).unwrap().next().unwrap();
-        assert!(fs::read(cached.unwrap().path().join("vmlinux")).unwrap() == image);
-    }
+    let kernel = packaged(kernel);
+    // Only boot loaders read this field; the kernel's decompressor knows where its payload is.
+    let mut image = fs::read(kernel.original()).unwrap();
+    image[PAYLOAD_OFFSET_FIELD..][..4].fill(0);
+    let vm = vm("-- hello").kernel("bzImage");
+    vm.write("bzImage", &image);
+    let mut command = vm.command(&[]);
+    let output = Output::from(command.env("XDG_CACHE_HOME", vm.dir()).output().unwrap());
+    assert_eq!(output.success(), "hello\r\n");
+    let cached = fs::read_dir(vm.dir().join("ptvmm/vmlinux")).unwrap().next().unwrap();
+    assert!(fs::read(cached.unwrap().path().join("vmlinux")).unwrap() == image);
 }
 
-#[test]
-fn the_kernel_finds_the_whole_machine_and_has_no_complaint() {
-    for kernel in KERNELS {
-        // It would say, rightly, that the software CPU has no IBRS to use against RETBleed.
-        let log = vm("retbleed=off -- log").kernel(kernel).boot().success();
-        assert_has(&log, &format!("Linux version {kernel}."));
-        for line in [
-            "x2apic enabled",
-            "TSC deadline timer available",
-            "Switched to clocksource tsc",
-            "0x3f8 (irq = ",
-            "PCI host bridge to bus 0000:00",
-            "Intel PMU driver",
-        ] {
-            assert_has(&log, line);
-        }
-        for complaint in
-            ["WARNING", "Call Trace", "unchecked MSR", "ACPI Error", "Firmware Bug", "TSC unstable"]
-        {
-            assert!(!log.contains(complaint), "{complaint:?} in:\n{log}");
-        }
+fn the_kernel_finds_the_whole_machine_and_has_no_complaint(kernel: &str) {
+    // It would say, rightly, that the software CPU has no IBRS to use against RETBleed.
+    let log = vm("retbleed=off -- log").kernel(kernel).boot().success();
+    assert_has(&log, &format!("Linux version {kernel}."));
+    for line in [
+        "x2apic enabled",
+        "TSC deadline timer available",
+        "Switched to clocksource tsc",
+        "0x3f8 (irq = ",
+        "PCI host bridge to bus 0000:00",
+        "Intel PMU driver",
+    ] {
+        assert_has(&log, line);
+    }
+    for complaint in
+        ["WARNING", "Call Trace", "unchecked MSR", "ACPI Error", "Firmware Bug", "TSC unstable"]
+    {
+        assert!(!log.contains(complaint), "{complaint:?} in:\n{log}");
     }
 }
 
@@ -93,19 +86,20 @@ fn addresses(kernel: &str, cmdline: &str, boots: usize) -> Vec<Vec<String>> {
     lines.chunks(4).map(<[_]>::to_vec).collect()
 }
 
-#[test]
-fn an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot() {
-    for kernel in KERNELS {
-        // Of some 490 places, three boots all take the same once in 240,000 runs.
-        let boots = addresses(kernel, "", 3);
-        let start = |boot: &[String], line: usize| {
-            boot[line].trim().split([' ', '-']).next().unwrap().to_owned()
-        };
-        for line in 0..3 {
-            assert!(boots.iter().any(|it| start(it, line) != start(&boots[0], line)), "{boots:#?}");
-        }
-        assert!(!boots[0][3].contains("mitigations") && !boots[0][3].contains("init_on_alloc"));
+fn an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot(kernel: &str) {
+    // Of some 490 places, three boots all take the same once in 240,000 runs.
+    let boots = addresses(kernel, "", 3);
+    let start = |boot: &[String], line: usize| {
+        boot[line].trim().split([' ', '-']).next().unwrap().to_owned()
+    };
+    for line in 0..3 {
+        assert!(boots.iter().any(|it| start(it, line) != start(&boots[0], line)), "{boots:#?}");
     }
+    assert!(!boots[0][3].contains("mitigations") && !boots[0][3].contains("init_on_alloc"));
+}
+
+#[test]
+fn nokaslr_keeps_the_link_addresses() {
     let fixed = addresses("6.12", "nokaslr", 1).concat();
     for (line, address) in fixed.iter().zip(["ffffffff81000000 ", "01000000-", "0xffffc9"]) {
         assert!(line.trim().starts_with(address), "{fixed:#?}");
@@ -140,15 +134,12 @@ fn input_that_is_ready_before_the_boot_arrives_whole() {
     assert_has(&Output::from(output).success(), "read 11000 bytes");
 }
 
-#[test]
-fn a_panic_is_a_crash_and_shows_the_kernels_last_words() {
-    for kernel in KERNELS {
-        for cmdline in ["-- exit", "panic=0 -- exit"] {
-            let output = vm(cmdline).kernel(kernel).boot().expect_status(123);
-            assert_has(&output.stderr, "Attempted to kill init! exitcode=0x00000700");
-            assert!(output.stderr.ends_with("ptvmm: the guest crashed: its kernel panicked\n"));
-            assert_eq!(output.stdout, "");
-        }
+fn a_panic_is_a_crash_and_shows_the_kernels_last_words(kernel: &str) {
+    for cmdline in ["-- exit", "panic=0 -- exit"] {
+        let output = vm(cmdline).kernel(kernel).boot().expect_status(123);
+        assert_has(&output.stderr, "Attempted to kill init! exitcode=0x00000700");
+        assert!(output.stderr.ends_with("ptvmm: the guest crashed: its kernel panicked\n"));
+        assert_eq!(output.stdout, "");
     }
 }
 
@@ -180,4 +171,12 @@ fn verbose_shows_kernel_messages_on_stderr_as_plain_text() {
     assert_eq!(output.stderr.matches("] Linux version").count(), 1, "{output:?}");
     assert_has(&output.stderr, r"colour=\u{1b}[31m");
     assert_eq!(output.stdout, "hello\r\n");
+}
+
+on_both_kernels! {
+    new: a_bzimage_and_a_vmlinux_boot_and_only_the_init_is_heard,
+    old: a_bzimage_that_the_host_cannot_unpack_unpacks_itself,
+    both: the_kernel_finds_the_whole_machine_and_has_no_complaint,
+    new: an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot,
+    old: a_panic_is_a_crash_and_shows_the_kernels_last_words,
 }

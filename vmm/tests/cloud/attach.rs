@@ -52,7 +52,7 @@ fn a_serving_guest_is_recorded_and_no_request_fails(kernel: &str) {
     assert_shows_requests(&tenant.vm, "trace");
 }
 
-on_both_kernels!(a_serving_guest_is_recorded_and_no_request_fails);
+on_both_kernels!(new: a_serving_guest_is_recorded_and_no_request_fails);
 
 #[test]
 fn all_three_kinds_come_and_go_independently() {

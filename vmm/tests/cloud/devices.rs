@@ -71,7 +71,10 @@ fn every_device_works(kernel: &str) {
     assert_unmounted(&tenant);
 }
 
-on_both_kernels!(debian_boots_serves_and_shuts_down, every_device_works);
+on_both_kernels! {
+    slow: debian_boots_serves_and_shuts_down,
+    old: every_device_works,
+}
 
 #[test]
 fn a_reboot_keeps_the_disk_and_the_run() {

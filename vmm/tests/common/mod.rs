@@ -33,23 +33,41 @@ pub fn generic_kernel(version: &str) -> PathBuf {
     package.root().join(format!("boot/vmlinuz-{release}"))
 }
 
-/// Makes a test on each kernel of every function named, which takes the kernel's version.
+/// Makes a test on each of [`KERNELS`] of every function named, which takes the kernel's version.
+///
+/// `old: f` has `make test` run `f` on the old kernel alone, and `new: f` on the new one. The other
+/// is then left to `make test-all`, as are both with `slow: f`. `both: f` leaves nothing.
 macro_rules! on_both_kernels {
-    ($($(#[$attribute:meta])* $test:ident),* $(,)?) => {$(
+    (@tests $test:ident [$($on_old:tt)*] [$($on_new:tt)*]) => {
         mod $test {
             #[test]
-            $(#[$attribute])*
+            $($on_old)*
             fn on_6_1() {
                 super::$test("6.1");
             }
 
             #[test]
-            $(#[$attribute])*
+            $($on_new)*
             fn on_7_3() {
                 super::$test("7.3");
             }
         }
-    )*};
+    };
+    (@one old $test:ident) => {
+        on_both_kernels!(@tests $test [] [#[ignore = "second kernel: make test-all"]]);
+    };
+    (@one new $test:ident) => {
+        on_both_kernels!(@tests $test [#[ignore = "second kernel: make test-all"]] []);
+    };
+    (@one both $test:ident) => {
+        on_both_kernels!(@tests $test [] []);
+    };
+    (@one slow $test:ident) => {
+        on_both_kernels!(@tests $test [#[ignore = "slow: make test-all"]] [#[ignore = "slow: make test-all"]]);
+    };
+    ($($default:ident: $test:ident),* $(,)?) => {
+        $(on_both_kernels!(@one $default $test);)*
+    };
 }
 
 pub(crate) use on_both_kernels;

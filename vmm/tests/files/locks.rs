@@ -8,7 +8,10 @@ use super::caller::Caller;
 use super::natively;
 use crate::common::{Vm, on_both_kernels};
 
-on_both_kernels!(locks_cross_and_guard_their_data, sqlite_keeps_every_acknowledged_row);
+on_both_kernels! {
+    old: locks_cross_and_guard_their_data,
+    new: sqlite_keeps_every_acknowledged_row,
+}
 
 fn locks_cross_and_guard_their_data(kernel: &str) {
     let vm = Vm::new().kernel(kernel).with_default_mounts();

@@ -9,11 +9,11 @@ use tempfile::{TempDir, tempdir, tempdir_in};
 use super::caller::Caller;
 use crate::common::{Output, Vm, on_both_kernels, packaged, release_of};
 
-on_both_kernels!(
-    a_write_reaches_the_host_or_is_refused,
-    host_and_guest_see_each_others_changes,
-    the_kernels_modules_load
-);
+on_both_kernels! {
+    both: a_write_reaches_the_host_or_is_refused,
+    old: host_and_guest_see_each_others_changes,
+    new: the_kernels_modules_load,
+}
 
 /// A directory that is none of those that a command may change.
 fn elsewhere() -> TempDir {

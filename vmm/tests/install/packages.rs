@@ -9,6 +9,7 @@ use crate::common::PTVMM;
 use crate::tracing::on_host;
 
 #[test]
+#[ignore = "slow: make test-all"]
 fn a_user_without_root_perf_or_a_cache_gets_a_decoded_trace() {
     let user = NewUser::new();
     // The build directory may be closed to other users. A child makes the copy, so that no other

@@ -2,20 +2,15 @@
 
 use std::process::Command;
 
-use super::guest::{Guest, outline};
+use super::guest::{BRANCH_FIELDS, Guest, calls_of_middle, outline};
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::exactness::build_libipt_judge;
 use crate::tracing::{Branch, Recording, build_bursts, cc, on_host};
 
-fn calls_of_middle(decoded: &str) -> usize {
-    Branch::all(decoded).iter().filter(|branch| branch.calls("middle")).count()
-}
-
 fn a_stream_wakes_its_reader_at_the_watermark(kernel: &str) {
     let guest = Guest::new(kernel);
-    let [decoded] = guest.run(["record -m,64K --realtime=1 -e intel_pt//u ./workload calls 10000
-        cp /tmp/data .; branches --itrace=ce"]);
-    assert_eq!(calls_of_middle(&decoded), 20_000);
+    guest.run(["record data -m,64K --realtime=1 -e intel_pt//u ./workload calls 10000"]);
+    assert_eq!(calls_of_middle(&guest.calls("data")), 20_000);
     // perf asks for a quarter of the buffer. The PMI comes a few bytes late.
     let stretches = Recording::read(&guest.0.dir().join("data")).stretches;
     let ends: Vec<_> = stretches.iter().map(|(offset, size, _)| offset + size).collect();
@@ -27,16 +22,17 @@ fn a_stream_wakes_its_reader_at_the_watermark(kernel: &str) {
 }
 
 fn a_snapshot_holds_the_newest_trace(kernel: &str) {
-    let run = |options, count| {
-        format!(
-            "record {options} -e intel_pt/psb_period=0/u setarch -R ./workload calls {count}; branches"
-        )
+    let run = |words, count| {
+        format!("record {words} -e intel_pt/psb_period=0/u setarch -R ./workload calls {count}")
     };
-    let [before_wrap, stream, after_wrap] = Guest::new(kernel).run([
-        &run("--snapshot=e -m,1M", 10),
-        &run("", 2000),
-        &run("--snapshot=e -m,16K", 2000),
+    let guest = Guest::new(kernel);
+    guest.run([
+        &run("before --snapshot=e -m,1M", 10),
+        &run("stream", 2000),
+        &run("after --snapshot=e -m,16K", 2000),
     ]);
+    let [before_wrap, stream, after_wrap] =
+        ["before", "stream", "after"].map(|it| guest.branches(it));
     assert_eq!(calls_of_middle(&before_wrap), 20);
     let [stream, after_wrap] = [stream, after_wrap].map(|decoded| outline(&decoded));
     assert!((10_000..stream.len() / 2).contains(&after_wrap.len()), "{}", after_wrap.len());
@@ -47,7 +43,8 @@ fn a_snapshot_holds_the_newest_trace(kernel: &str) {
 fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
     let guest = Guest::on(Vm::new().kernel(kernel).arg("--stats=stats"));
     build_bursts(&guest.0);
-    let [decoded] = guest.run(["record -m,16K -e intel_pt//u ./bursts; cp /tmp/data .; branches"]);
+    guest.run(["record data -m,16K -e intel_pt//u ./bursts"]);
+    let decoded = guest.branches("data");
     let recording = Recording::read(&guest.0.dir().join("data"));
     let (errors, branches): (Vec<_>, Vec<_>) =
         decoded.lines().partition(|it| it.contains(" error "));
@@ -68,44 +65,48 @@ fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
 }
 
 fn the_kernel_refuses_what_it_does_on_hardware(kernel: &str) {
-    let [second, inherited, per_cpu] = Guest::new(kernel).run([
+    let guest = Guest::new(kernel);
+    let [second, inherited, _] = guest.run([
         "mkfifo /tmp/go
         perf record -q -o /tmp/first --per-thread -e intel_pt//u sh -c 'echo $$ >/tmp/go; read _ </tmp/go' &
-        ! record --per-thread -e intel_pt//u -p $(cat /tmp/go) true 2>&1
+        ! record second --per-thread -e intel_pt//u -p $(cat /tmp/go) true 2>&1
         echo >/tmp/go; wait",
-        "! record --per-thread -e intel_pt/inherit/u true 2>&1",
-        "record -e intel_pt/inherit/u sh -c './workload calls 3; true'; branches",
+        "! record inherited --per-thread -e intel_pt/inherit/u true 2>&1",
+        "record per_cpu -e intel_pt/inherit/u sh -c './workload calls 3; true'",
     ]);
     assert!(second.contains("16 (Device or resource busy)"), "{second}");
     assert!(inherited.contains("failed to mmap with 22"), "{inherited}");
-    assert_eq!(calls_of_middle(&per_cpu), 6);
+    assert_eq!(calls_of_middle(&guest.calls("per_cpu")), 6);
 }
 
 fn a_pipe_and_an_unprivileged_user_get_the_trace(kernel: &str) {
-    let [piped, unprivileged, refused] = Guest::new(kernel).run([
-        "perf record -q -N -o - -e intel_pt//u ./workload calls 4 |
-            perf script -i - --ns --itrace=ce -F tid,time,flags,ip,sym,addr",
+    let guest = Guest::new(kernel);
+    let [piped, _, refused] = guest.run([
+        &format!(
+            "perf record -q -N -o - -e intel_pt//u ./workload calls 4 |
+            perf script -i - --itrace=ce {BRANCH_FIELDS}"
+        ),
         // The user keeps the right to read files, since perf may lie in root's cache.
-        r#"echo 2 >/proc/sys/kernel/perf_event_paranoid; rm -f /tmp/data
+        r#"echo 2 >/proc/sys/kernel/perf_event_paranoid
         nobody() {
             setpriv --reuid=65534 --regid=65534 --clear-groups \
                 --inh-caps=+dac_read_search --ambient-caps=+dac_read_search "$@"
         }
         nobody perf record -q -N -o /tmp/data -e intel_pt//u ./workload calls 5
-        branches --force --itrace=ce"#,
+        cp /tmp/data ."#,
         "! nobody perf record -o /tmp/other -a -e intel_pt//k true 2>&1",
     ]);
-    assert_eq!([&piped, &unprivileged].map(|it| calls_of_middle(it)), [8, 10]);
+    assert_eq!([&piped, &guest.calls("data")].map(|it| calls_of_middle(it)), [8, 10]);
     assert!(refused.contains("perf_event_paranoid"), "{refused}");
 }
 
-on_both_kernels!(
-    a_stream_wakes_its_reader_at_the_watermark,
-    a_snapshot_holds_the_newest_trace,
-    loss_has_its_offset_and_tracing_recovers,
-    the_kernel_refuses_what_it_does_on_hardware,
-    a_pipe_and_an_unprivileged_user_get_the_trace,
-);
+on_both_kernels! {
+    old: a_stream_wakes_its_reader_at_the_watermark,
+    new: a_snapshot_holds_the_newest_trace,
+    old: loss_has_its_offset_and_tracing_recovers,
+    new: the_kernel_refuses_what_it_does_on_hardware,
+    old: a_pipe_and_an_unprivileged_user_get_the_trace,
+}
 
 #[test]
 fn other_events_pause_and_resume_the_trace_on_6_12() {

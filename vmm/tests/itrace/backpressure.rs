@@ -41,7 +41,7 @@ fn on_one_vcpu(kernel: &str) {
     assert!(vm.stats()["sinks"][0]["stalled_ns"].as_u64() > Some(0));
 }
 
-on_both_kernels!(on_one_vcpu);
+on_both_kernels!(new: on_one_vcpu);
 
 #[test]
 fn on_two_vcpus_unless_it_is_turned_off() {

@@ -36,14 +36,15 @@ fn instructions_and_branches_are_exact(kernel: &str) {
 fn a_sample_falls_on_the_instruction_of_its_period(kernel: &str) {
     let guest = Guest::new(kernel);
     let native = build_and_step(&guest.0, &["recursion"]).remove(0);
-    let [samples] = guest.run(["echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
-        record -c 1009 -e instructions:u ./recursion; script -F ip"]);
+    guest.run(["echo 0 >/proc/sys/kernel/perf_cpu_time_max_percent
+        record data -c 1009 -e instructions:u ./recursion"]);
+    let samples = guest.script("data", "-F ip");
     let expected: Vec<_> = native.lines().step_by(1009).skip(1).collect();
     assert!(expected.len() >= 3);
     assert_eq!(samples.split_whitespace().collect::<Vec<_>>(), expected);
 }
 
-on_both_kernels!(
-    instructions_and_branches_are_exact,
-    a_sample_falls_on_the_instruction_of_its_period
-);
+on_both_kernels! {
+    old: instructions_and_branches_are_exact,
+    new: a_sample_falls_on_the_instruction_of_its_period,
+}

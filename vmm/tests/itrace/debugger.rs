@@ -62,4 +62,4 @@ fn gdb_records_and_watches(kernel: &str) {
     );
 }
 
-on_both_kernels!(gdb_records_and_watches);
+on_both_kernels!(old: gdb_records_and_watches);

@@ -4,16 +4,16 @@ use super::guest::{Guest, outline};
 use crate::common::on_both_kernels;
 
 fn only_the_filtered_function_is_traced(kernel: &str) {
-    let [program, library, in_kernel, stopped] = Guest::new(kernel).run([
-        "record -e intel_pt//u --filter 'filter middle @ ./workload' ./workload calls 2; branches",
-        "record -e intel_pt//u --filter 'filter in_library #1 @ ./liblibrary.so' ./workload calls 50
-        branches",
-        "record --kcore -e intel_pt//k --filter 'filter __x64_sys_getppid' ./workload events 7
-        branches",
+    let guest = Guest::new(kernel);
+    guest.run([
+        "record program -e intel_pt//u --filter 'filter middle @ ./workload' ./workload calls 2",
+        "record library -e intel_pt//u --filter 'filter in_library #1 @ ./liblibrary.so' ./workload calls 50",
+        "record kernel --kcore -e intel_pt//k --filter 'filter __x64_sys_getppid' ./workload events 7",
         // Linux starts a stopped trace again whenever the task comes back to a CPU.
-        "record -e intel_pt//u --filter 'tracestop finish @ ./workload' chrt --fifo 1 ./workload calls 2
-        branches",
+        "record stopped -e intel_pt//u --filter 'tracestop finish @ ./workload' chrt --fifo 1 ./workload calls 2",
     ]);
+    let [program, library, in_kernel, stopped] =
+        ["program", "library", "kernel", "stopped"].map(|it| guest.branches(it));
     let enter = "tr strt [unknown]>middle";
     let round = [
         enter,
@@ -40,13 +40,23 @@ fn only_the_filtered_function_is_traced(kernel: &str) {
     assert_eq!(stopped.iter().filter(|line| *line == "call outer>middle").count(), 2);
 }
 
+/// Records the workload with each set of `terms`, and gives what `perf script` with `arguments` makes of it.
+fn decode_with_terms<const N: usize>(
+    kernel: &str,
+    terms: [&str; N],
+    work: &str,
+    arguments: &str,
+) -> [String; N] {
+    let guest = Guest::new(kernel);
+    let scripts = terms.map(|it| format!("record {it} -e intel_pt/{it}/u ./workload {work}"));
+    guest.run(scripts.each_ref().map(String::as_str));
+    terms.map(|it| guest.script(it, arguments))
+}
+
 fn ptwrite_delivers_its_operands(kernel: &str) {
-    let scripts = ["ptw", "ptw,fup_on_ptw", "ptw,fup_on_ptw,branch=0", "ptw=0"].map(|terms| {
-        format!(
-            "record -e intel_pt/{terms}/u ./workload ptwrites 2; script --itrace=we -F ip,sym,synth"
-        )
-    });
-    let [outputs @ .., without] = Guest::new(kernel).run(scripts.each_ref().map(String::as_str));
+    let terms = ["ptw", "ptw,fup_on_ptw", "ptw,fup_on_ptw,branch=0", "ptw=0"];
+    let [outputs @ .., without] =
+        decode_with_terms(kernel, terms, "ptwrites 2", "--itrace=we -F ip,sym,synth");
     for decoded in outputs {
         let words: Vec<Vec<_>> =
             decoded.lines().map(|it| it.split_whitespace().collect()).collect();
@@ -57,20 +67,20 @@ fn ptwrite_delivers_its_operands(kernel: &str) {
 }
 
 fn terms_choose_the_packets(kernel: &str) {
-    let scripts = ["psb_period=0", "notnt,psb_period=3", "branch=0", "cyc,mtc=0"].map(|terms| {
-        format!("record -e intel_pt/{terms}/u ./workload calls 9000; script -D | grep '^\\.  '")
-    });
-    let [plain, no_tnt, no_branches, cyc] =
-        Guest::new(kernel).run(scripts.each_ref().map(String::as_str));
-    let kinds = |dump: &str| [" TNT ", " TIP ", " MTC ", " CYC "].map(|name| dump.contains(name));
+    let terms = ["psb_period=0", "notnt,psb_period=3", "branch=0", "cyc,mtc=0"];
+    let [plain, no_tnt, no_branches, cyc] = decode_with_terms(kernel, terms, "calls 9000", "-D");
+    let kinds = |dump: &str| {
+        let has = |name| dump.lines().any(|line| line.starts_with(".  ") && line.contains(name));
+        [" TNT ", " TIP ", " MTC ", " CYC "].map(has)
+    };
     assert_eq!(kinds(&plain), [true, true, true, false]);
     assert_eq!(kinds(&no_tnt), [false, true, true, false]);
     assert_eq!(kinds(&no_branches), [false, false, true, false]);
     assert_eq!(kinds(&cyc), [true, true, false, true]);
 }
 
-on_both_kernels!(
-    only_the_filtered_function_is_traced,
-    ptwrite_delivers_its_operands,
-    terms_choose_the_packets
-);
+on_both_kernels! {
+    new: only_the_filtered_function_is_traced,
+    old: ptwrite_delivers_its_operands,
+    new: terms_choose_the_packets,
+}

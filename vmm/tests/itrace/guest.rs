@@ -2,14 +2,15 @@
 
 use crate::common::Vm;
 use crate::tracing::decode::assert_clean;
-use crate::tracing::{Branch, build_workload};
+use crate::tracing::{Branch, build_workload, script};
 
-/// What scripts may use. `record` and `script` are perf's, on a file in the guest's own memory.
+/// `record NAME ARGUMENTS` has perf record into the guest's own memory, and then leaves the file for the host.
 const PRELUDE: &str = r#"
-record() { rm -rf /tmp/data; perf record -o /tmp/data "$@"; }
-script() { perf script -i /tmp/data "$@"; }
-branches() { script --ns --itrace=be -F tid,time,flags,ip,sym,addr "$@"; }
+record() { name=$1; shift; perf record -o /tmp/$name "$@" && cp -r /tmp/$name .; }
 "#;
+
+/// The fields that [`Branch`] parses.
+pub const BRANCH_FIELDS: &str = "--ns -F tid,time,flags,ip,sym,addr";
 
 pub struct Guest(pub Vm);
 
@@ -33,6 +34,21 @@ impl Guest {
         assert_clean(&self.0.shell(&format!("{PRELUDE}{parts}dmesg")).success());
         std::array::from_fn(|n| self.0.read(&format!("{n}.out")))
     }
+
+    /// `perf script`, on the host.
+    pub fn script(&self, file: &str, arguments: &str) -> String {
+        script(&self.0, file, arguments)
+    }
+
+    /// Every branch, and every error.
+    pub fn branches(&self, file: &str) -> String {
+        self.script(file, &format!("--itrace=be {BRANCH_FIELDS}"))
+    }
+
+    /// Every call, and every error.
+    pub fn calls(&self, file: &str) -> String {
+        self.script(file, &format!("--itrace=ce {BRANCH_FIELDS}"))
+    }
 }
 
 /// Each branch as `kind from>to`, by symbol. Interrupts, which come when they will, are left out.
@@ -47,4 +63,13 @@ pub fn outline(decoded: &str) -> Vec<String> {
         }
     }
     lines
+}
+
+pub fn calls_of_middle(decoded: &str) -> usize {
+    Branch::all(decoded).iter().filter(|branch| branch.calls("middle")).count()
+}
+
+/// What perf prints without the samples of other events than the trace.
+pub fn without_samples(decoded: &str) -> String {
+    decoded.split_inclusive('\n').filter(|line| line.contains("=>")).collect()
 }

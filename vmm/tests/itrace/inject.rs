@@ -1,7 +1,7 @@
 //! `--inject`, `--strict`, `--log rtit` and `--fail-on`.
 
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::{FREESTANDING, cc, exactness, on_host, perf};
+use crate::tracing::{FREESTANDING, cc, exactness, on_host, script};
 
 const RECORD: &str = "perf record -o /tmp/data --per-thread -e intel_pt//u";
 
@@ -17,7 +17,7 @@ fn rare_packets_leave_a_trace_exact() {
     let then = "perf record -o rare.data -e intel_pt//u ls -l / >/dev/null";
     exactness::assert_exact(&vm, "-e intel_pt//u", &["recursion", "signal", "jump_table"], then);
 
-    let dump = on_host(perf().args(["script", "-D", "-i"]).arg(vm.dir().join("rare.data")));
+    let dump = script(&vm, "rare.data", "-D");
     let lines = |name| dump.lines().filter(move |line| line.contains(name));
     assert!(lines(" TNT ").count() > 100 && lines(" TNT ").all(|it| it.contains(":  02 a3")));
     assert!(lines(" PAD").count() > 500);
@@ -28,10 +28,9 @@ fn rare_packets_leave_a_trace_exact() {
 #[test]
 fn injected_loss_is_in_the_ledger_and_in_the_trace() {
     let vm = Vm::new().arg("--inject=overflow,every=2K,count=5").arg("--stats=stats");
-    let output =
-        vm.shell(&format!("{RECORD} ls -l / >/dev/null; perf script -i /tmp/data --itrace=e"));
+    let output = vm.shell(&format!("{RECORD} ls -l / >/dev/null; cp /tmp/data .")).expect_status(0);
     assert!(output.stderr.contains("trace was lost: injected (5 gaps"), "{output:?}");
-    let errors = output.success();
+    let errors = script(&vm, "data", "--itrace=e");
     assert_eq!(errors.lines().count(), 5, "{errors}");
     assert!(errors.lines().all(|line| line.contains("Overflow packet")), "{errors}");
     assert_eq!(vm.stats()["loss"]["injected"]["gaps"], 5);
@@ -41,7 +40,8 @@ fn injected_loss_is_in_the_ledger_and_in_the_trace() {
 fn a_seed_repeats_its_faults() {
     let drops = |seed: &str| {
         let vm = Vm::new().arg("--inject=pmi-drop,chance=0.5").arg("--log=rtit").arg(seed);
-        let output = vm.shell(&format!("{RECORD} -m,64K --realtime=1 gzip </bin/bash >/dev/null"));
+        let output =
+            vm.shell(&format!("{RECORD} -m,64K --realtime=1 gzip -1 </bin/bash >/dev/null"));
         let pmis =
             events(&output.stderr).into_iter().filter(|it| it.to_lowercase().contains("pmi"));
         let drops: Vec<_> = pmis.take(12).map(|it| it == "injected pmi-drop").collect();
@@ -97,11 +97,11 @@ fn a_crash_just_after_the_start_writes_while_tracing(kernel: &str) {
     output.expect_status(123);
 }
 
-on_both_kernels!(
-    a_stock_driver_breaks_no_rule,
-    a_reset_in_sleep_sends_output_to_page_0,
-    a_crash_just_after_the_start_writes_while_tracing,
-);
+on_both_kernels! {
+    old: a_stock_driver_breaks_no_rule,
+    new: a_reset_in_sleep_sends_output_to_page_0,
+    new: a_crash_just_after_the_start_writes_while_tracing,
+}
 
 #[test]
 fn an_nmi_comes_at_the_very_instruction() {
@@ -141,8 +141,9 @@ fn fail_on_fires_at_its_level_and_above() {
         ("panic", "BUG: unable to handle", 0),
     ] {
         let vm = Vm::new().arg("--fail-on").arg(level);
-        let output =
-            vm.shell(&format!("echo '<4>{line}' >/dev/kmsg; sleep 0.5")).expect_status(status);
+        // A guest that is to be ended waits for that.
+        let script = format!("echo '<4>{line}' >/dev/kmsg; sleep {status}");
+        let output = vm.shell(&script).expect_status(status);
         assert_eq!(output.stderr.contains(&format!("--fail-on fired: {line}")), status != 0);
     }
 }

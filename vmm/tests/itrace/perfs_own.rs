@@ -51,4 +51,4 @@ fn it_passes_and_skips_only_power_events_and_event_trace(kernel: &str) {
     assert!(passed >= 11, "{output}");
 }
 
-on_both_kernels!(it_passes_and_skips_only_power_events_and_event_trace);
+on_both_kernels!(slow: it_passes_and_skips_only_power_events_and_event_trace);

@@ -1,8 +1,7 @@
 //! `--cpu`.
 
-use super::guest::Guest;
+use super::guest::{Guest, calls_of_middle, without_samples};
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::Branch;
 
 const CAPABILITIES: &str = "topa_multiple_entries single_range_output payloads_lip num_address_ranges \
     mtc_periods psb_periods cycle_thresholds ptwrite tnt_disable";
@@ -18,18 +17,21 @@ const PROFILES: [(&str, &str); 6] = [
 
 fn each_profile_offers_its_capabilities_and_traces(kernel: &str) {
     for (profile, expected) in PROFILES {
-        let [capabilities, decoded, ptwrite] = Guest::on(Vm::new().kernel(kernel).arg("--cpu").arg(profile)).run([
-            &format!("(cd /sys/bus/event_source/devices/intel_pt/caps; cat {CAPABILITIES} | xargs)"),
-            "record -e intel_pt//u -e instructions:u ./workload calls 9; branches --itrace=ce | grep -F '=>'",
+        let guest = Guest::on(Vm::new().kernel(kernel).arg("--cpu").arg(profile));
+        let [capabilities, _, ptwrite] = guest.run([
+            &format!(
+                "(cd /sys/bus/event_source/devices/intel_pt/caps; cat {CAPABILITIES} | xargs)"
+            ),
+            "record data -e intel_pt//u -e instructions:u ./workload calls 9",
             "./workload ptwrites 1 2>/dev/null && echo 1 || echo 0",
         ]);
         assert_eq!(capabilities.trim(), expected, "{profile}");
-        assert_eq!(Branch::all(&decoded).iter().filter(|it| it.calls("middle")).count(), 18);
+        assert_eq!(calls_of_middle(&without_samples(&guest.calls("data"))), 18);
         assert_eq!(expected.split(' ').nth(7), Some(ptwrite.trim()), "{profile}");
     }
 }
 
-on_both_kernels!(each_profile_offers_its_capabilities_and_traces);
+on_both_kernels!(new: each_profile_offers_its_capabilities_and_traces);
 
 #[test]
 fn the_unit_and_the_counters_can_be_hidden() {

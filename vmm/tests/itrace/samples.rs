@@ -2,7 +2,7 @@
 
 use super::guest::Guest;
 use crate::common::on_both_kernels;
-use crate::tracing::{Branch, on_host, perf};
+use crate::tracing::Branch;
 
 /// Each event, and how far its sample's address lies after the last instruction of its trace.
 const EVENTS: [(&str, u64); 3] = [
@@ -13,7 +13,7 @@ const EVENTS: [(&str, u64); 3] = [
 ];
 
 /// Decodes samples and branches in the order of their times, and marks each line with its event.
-const DECODE: &str = "script --ns --itrace=be -F event,tid,time,flags,ip,sym,addr";
+const DECODE: &str = "--ns --itrace=be -F event,tid,time,flags,ip,sym,addr";
 
 enum Line {
     Branch(Branch),
@@ -52,28 +52,27 @@ fn user_traces_end_at_the_sampled_instruction(kernel: &str) {
     // The ring of samples holds them all, since the guest may not run perf until the end.
     let (sizes, group) = (["4K", "16K"], EVENTS.map(|event| event.0).join(","));
     let scripts = sizes.map(|size| {
-        format!("record -m8M,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40; cp /tmp/data {size}")
+        format!("record {size} -m8M,{size} --aux-sample -e '{{intel_pt//u,{group}}}' ./workload events 40")
     });
     let guest = Guest::new(kernel);
     guest.run(scripts.each_ref().map(String::as_str));
     for file in sizes {
-        // Millions of branches, which the host prints much sooner.
-        let decoded =
-            on_host(perf().args(DECODE.split(' ')).args(["-i", file]).current_dir(guest.0.dir()));
-        let counts = assert_traces_end_at_samples(&decoded);
+        let counts = assert_traces_end_at_samples(&guest.script(file, DECODE));
         assert!(counts[0] >= 5 && counts[1] >= 5 && counts[2] == 40, "{counts:?}");
     }
 }
 
 fn kernel_traces_pass_the_sample_and_end_in_the_driver(kernel: &str) {
     let scripts = EVENTS.map(|(event, _)| {
-        let event = event.replace("=500000", "=3000000").replace("=7", "=31");
-        format!("record --kcore --aux-sample=8192 -m,8K -e '{{intel_pt//,{event}}}' ./workload events 12; {DECODE}")
+ let file = &event[..4];
+       let event = event.replace("=500000", "=3000000").replace("=7", "=31");
+        format!("record {file} --kcore --aux-sample=8192 -m,8K -e '{{intel_pt//,{event}}}' ./workload events 12")
     });
-    let outputs = Guest::new(kernel).run(scripts.each_ref().map(String::as_str));
-    for (decoded, (_, distance)) in outputs.iter().zip(EVENTS) {
+    let guest = Guest::new(kernel);
+    guest.run(scripts.each_ref().map(String::as_str));
+    for (event, distance) in EVENTS {
         let (mut entry, mut sampled, mut stops) = (None, None, 0);
-        for line in lines(decoded) {
+        for line in lines(&guest.script(&event[..4], DECODE)) {
             match line {
                 Line::Sample { ip, .. } => {
                     assert_eq!(entry.map(|from: u64| from + distance), Some(ip));
@@ -96,11 +95,10 @@ fn kernel_traces_pass_the_sample_and_end_in_the_driver(kernel: &str) {
 }
 
 fn branch_stacks_and_call_chains_are_built_from_them(kernel: &str) {
-    let [stacks, chains] = Guest::new(kernel).run([
-        "record --aux-sample -e '{intel_pt//u,branches/period=100003/u}' ./workload calls 20000
-        script --itrace=L32 -F ip,sym,brstacksym",
-        "script --itrace=G3 -F event,ip,sym",
-    ]);
+    let guest = Guest::new(kernel);
+    guest.run(["record data --aux-sample -e '{intel_pt//u,branches/period=100003/u}' ./workload calls 20000"]);
+    let stacks = guest.script("data", "--itrace=L32 -F ip,sym,brstacksym");
+    let chains = guest.script("data", "--itrace=G3 -F event,ip,sym");
     let stacks: Vec<_> = stacks.lines().filter(|it| it.contains(" leafleaf+")).collect();
     assert!(stacks.len() >= 10, "{stacks:?}");
     for stack in stacks {
@@ -117,8 +115,8 @@ fn branch_stacks_and_call_chains_are_built_from_them(kernel: &str) {
     assert!(whole >= 10, "{chains}");
 }
 
-on_both_kernels!(
-    user_traces_end_at_the_sampled_instruction,
-    kernel_traces_pass_the_sample_and_end_in_the_driver,
-    branch_stacks_and_call_chains_are_built_from_them,
-);
+on_both_kernels! {
+    old: user_traces_end_at_the_sampled_instruction,
+    new: kernel_traces_pass_the_sample_and_end_in_the_driver,
+    old: branch_stacks_and_call_chains_are_built_from_them,
+}

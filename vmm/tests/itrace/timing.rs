@@ -4,22 +4,28 @@ use super::guest::Guest;
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::Branch;
 
+/// How far a decoded time may be off: MTC packets are microseconds apart, and perf rounds the TSC's rate.
+const RESOLUTION_NS: u64 = 50_000;
+
+/// The guest reads its clock between the call of `now` and the return, however long the host stops it there.
 fn assert_sleeps_decode_as_measured(guest: &Guest) {
-    let record = |terms| format!("record -e intel_pt/{terms}/u ./workload sleeps 3");
-    let [plain, plain_trace, cyc, cyc_trace] =
-        guest.run([&record(""), "branches", &record("cyc"), "branches"]);
-    for (measured, decoded) in [(plain, plain_trace), (cyc, cyc_trace)] {
-        let branches = Branch::all(&decoded);
+    let record = |file, terms| format!("record {file} -e intel_pt/{terms}/u ./workload sleeps 3");
+    let outputs = guest.run([&record("plain", ""), &record("cyc", "cyc")]);
+    for (measured, file) in outputs.iter().zip(["plain", "cyc"]) {
+        let branches = Branch::all(&guest.branches(file));
         assert!(branches.is_sorted_by_key(|branch| branch.nanoseconds));
-        let returns = branches.iter().filter(|it| it.kind == "return" && it.from.symbol == "now");
-        let times: Vec<_> = returns.map(|branch| branch.nanoseconds).collect();
-        assert_eq!((times.len(), measured.lines().count()), (6, 3));
-        for (pair, measured) in times.chunks(2).zip(measured.lines()) {
+        let is_edge =
+            |it: &&Branch| it.calls("now") || it.kind == "return" && it.from.symbol == "now";
+        let times: Vec<_> = branches.iter().filter(is_edge).map(|it| it.nanoseconds).collect();
+        assert_eq!((times.len(), measured.lines().count()), (12, 3));
+        for (&[call, back, next_call, next_back], measured) in
+            times.as_chunks().0.iter().zip(measured.lines())
+        {
             let measured: u64 = measured.parse().unwrap();
-            assert!(measured >= 50_000_000);
+            let possible = next_call - back - RESOLUTION_NS..=next_back - call + RESOLUTION_NS;
             assert!(
-                (pair[1] - pair[0]).abs_diff(measured) <= measured / 100,
-                "{pair:?} {measured}"
+                measured >= 50_000_000 && possible.contains(&measured),
+                "{measured} {possible:?}"
             );
         }
     }
@@ -33,19 +39,25 @@ fn the_instruction_clock_hides_translation(kernel: &str) {
     let guest = Guest::on(Vm::new().kernel(kernel).arg("--clock=instructions").arg("--cpus=2"));
     assert_sleeps_decode_as_measured(&guest);
 
-    let [counts, cycles] = Guest::on(Vm::new().kernel(kernel).arg("--clock=instructions")).run([
+    let guest = Guest::on(Vm::new().kernel(kernel).arg("--clock=instructions"));
+    let [counts, _] = guest.run([
         "perf stat -x, -e '{cycles:u,instructions:u}' ./workload calls 1000 2>&1 | cut -d, -f1",
         // Only the first call of each function is translated.
-        "record -e intel_pt/cyc/u --filter 'filter leaf @ ./workload' ./workload calls 20
-        script --itrace=be -F flags,ipc | grep 'tr end  return.*IPC'",
+        "record data -e intel_pt/cyc/u --filter 'filter leaf @ ./workload' ./workload calls 20",
     ]);
     let counts: Vec<_> = counts.lines().collect();
     assert_eq!(counts[0], counts[1]);
-    let one_a_cycle = cycles.lines().filter(|line| line.contains("IPC: 1.00")).count();
-    assert!(cycles.lines().next().unwrap().contains("IPC: 1.00") && one_a_cycle >= 70, "{cycles}");
+    let decoded = guest.script("data", "--itrace=be -F flags,ipc");
+    let returns: Vec<_> =
+        decoded.lines().filter(|it| it.contains("tr end  return") && it.contains("IPC")).collect();
+    let one_a_cycle = returns.iter().filter(|line| line.contains("IPC: 1.00")).count();
+    assert!(returns[0].contains("IPC: 1.00") && one_a_cycle >= 70, "{returns:?}");
 }
 
-on_both_kernels!(a_sleep_decodes_as_the_guest_measured_it, the_instruction_clock_hides_translation);
+on_both_kernels! {
+    old: a_sleep_decodes_as_the_guest_measured_it,
+    new: the_instruction_clock_hides_translation,
+}
 
 #[test]
 fn kvm_cannot_have_the_instruction_clock() {

@@ -60,10 +60,7 @@ fn every_trace_is_exact(kernel: &str) {
     assert_exact_inside(vm, &[&PROGRAMS[..], &["recursion_32"]].concat());
 }
 
-on_both_kernels!(
-    #[ignore = "slow: make test-all"]
-    every_trace_is_exact
-);
+on_both_kernels!(slow: every_trace_is_exact);
 
 #[test]
 #[ignore = "slow: make test-all"]
@@ -148,10 +145,7 @@ fn a_recording_follows_patches_up_to_a_crash(kernel: &str) {
     }
 }
 
-on_both_kernels!(
-    #[ignore = "slow: make test-all"]
-    a_recording_follows_patches_up_to_a_crash
-);
+on_both_kernels!(slow: a_recording_follows_patches_up_to_a_crash);
 
 #[test]
 #[ignore = "slow: make test-all"]

@@ -116,7 +116,4 @@ fn perf_traces_the_inner_kernel(kernel: &str) {
     }
 }
 
-on_both_kernels!(
-    #[ignore = "slow: make test-all"]
-    perf_traces_the_inner_kernel
-);
+on_both_kernels!(slow: perf_traces_the_inner_kernel);

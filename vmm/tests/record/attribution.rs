@@ -192,7 +192,7 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
     assert!(tids.chunk_by(PartialEq::eq).count() > 10);
 }
 
-on_both_kernels!(
-    twins_replaced_files_and_renamed_threads_keep_their_names,
-    every_call_has_the_task_that_the_guests_perf_gives_it,
-);
+on_both_kernels! {
+    old: twins_replaced_files_and_renamed_threads_keep_their_names,
+    new: every_call_has_the_task_that_the_guests_perf_gives_it,
+}

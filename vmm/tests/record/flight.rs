@@ -39,7 +39,7 @@ fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
     assert_shows_the_way_to_a_crash(guest(kernel, &[]));
 }
 
-on_both_kernels!(it_shows_the_way_from_a_system_call_to_the_crash);
+on_both_kernels!(old: it_shows_the_way_from_a_system_call_to_the_crash);
 
 #[test]
 fn a_handler_that_has_just_returned_is_not_on_the_way() {

@@ -29,7 +29,7 @@ fn is_recorded_with_symbols_tasks_and_stacks(kernel: &str) {
     );
 }
 
-on_both_kernels!(is_recorded_with_symbols_tasks_and_stacks);
+on_both_kernels!(both: is_recorded_with_symbols_tasks_and_stacks);
 
 fn is_traced_from_inside_and_outside(kernel: &str) {
     let vm = Vm::new().kernel(kernel).with_default_mounts();

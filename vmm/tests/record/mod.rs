@@ -12,23 +12,13 @@ mod sampling;
 use serde_json::Value;
 
 use crate::common::Vm;
-use crate::tracing::{Branch, build_workload, on_host, perf, ptvmm_report, report};
+use crate::tracing::{Branch, build_workload, ptvmm_report, report, script};
 
 /// A guest with `workload`, these options, and `--stats`.
 fn guest(kernel: &str, options: &[&str]) -> Vm {
     let vm = options.iter().fold(Vm::new().kernel(kernel).arg("--stats=stats"), Vm::arg);
     build_workload(&vm);
     vm
-}
-
-/// What perf on the host makes of `file`.
-fn script(vm: &Vm, file: &str, arguments: &str) -> String {
-    on_host(
-        perf()
-            .args(["script", "-i", file])
-            .args(arguments.split_whitespace())
-            .current_dir(vm.dir()),
-    )
 }
 
 /// An error in decoding fails the test.

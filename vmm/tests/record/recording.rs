@@ -72,10 +72,10 @@ fn a_whole_boot_decodes_through_the_kernels_patching(kernel: &str) {
     assert!(vm.read("graph").contains("<title>start_kernel ("));
 }
 
-on_both_kernels!(
-    perf_names_tasks_files_and_functions_with_no_error,
-    a_whole_boot_decodes_through_the_kernels_patching
-);
+on_both_kernels! {
+    new: perf_names_tasks_files_and_functions_with_no_error,
+    old: a_whole_boot_decodes_through_the_kernels_patching,
+}
 
 #[test]
 fn three_decoders_agree_on_ten_million_instructions_of_the_kernel() {
@@ -234,7 +234,8 @@ fn a_slow_sink_that_drops_balances_to_the_byte() {
 
 #[test]
 fn a_recording_ends_after_its_duration_and_keeps_to_its_address_space() {
-    let vm = guest("6.12", &["--record=trace,duration=200ms"]);
+    // On this clock the guest wakes on time, however late the host is.
+    let vm = guest("6.12", &["--record=trace,duration=200ms", "--clock=instructions"]);
     vm.run(&["./workload", "sleeps", "20"]).success();
     let times: Vec<_> = calls(&vm, "trace").iter().map(|call| call.nanoseconds).collect();
     let span = times[times.len() - 1] - times[0];
@@ -263,14 +264,13 @@ fn a_recording_that_is_killed_stays_readable() {
 
 #[test]
 fn a_full_disk_ends_the_recording_but_not_the_guest() {
-    // Only a guest can have a small disk without privilege, so ptvmm runs in one.
-    let vm = guest("6.12", &["--memory=2G"]).time_limit(300);
-    let inner = format!("{} run --accel=soft --memory=256M --timeout=200", crate::common::PTVMM);
-    let output = vm.shell(&format!(
-        "mkdir /run/small; mount -t tmpfs -o size=16M none /run/small
-        {inner} --record=/run/small/trace,user -- sh -c './workload calls 600000; echo done' || echo $?
-        cp -r /run/small/trace ."
-    ));
+    const ON_A_SMALL_DISK: &str = r#"mkdir small; mount -t tmpfs -o size=16M none small; "$@" || echo $?; cp -r small/trace ."#;
+    let vm = guest("6.12", &["--record=small/trace,user"]);
+    let run = vm.command(&["sh", "-c", "./workload calls 600000; echo done"]);
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--map-root-user", "--mount", "sh", "-ec", ON_A_SMALL_DISK, "sh"]);
+    unshare.arg(run.get_program()).args(run.get_args()).current_dir(vm.dir());
+    let output = Output::from(unshare.output().unwrap());
     assert!(
         output.stderr.contains("No space left") && output.stderr.contains("sink_too_slow"),
         "{output:?}"

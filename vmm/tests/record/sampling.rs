@@ -66,10 +66,10 @@ fn without_trace_a_sample_has_the_kernels_stack(kernel: &str) {
     assert_eq!(found, [["do_syscall_64", "entry_SYSCALL_64_after_hwframe"]; 7]);
 }
 
-on_both_kernels!(
-    three_samplers_make_one_tracer_and_their_traces_end_at_the_sample,
-    without_trace_a_sample_has_the_kernels_stack
-);
+on_both_kernels! {
+    new: three_samplers_make_one_tracer_and_their_traces_end_at_the_sample,
+    old: without_trace_a_sample_has_the_kernels_stack,
+}
 
 #[test]
 fn a_function_gets_its_share_of_the_samples() {

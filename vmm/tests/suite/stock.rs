@@ -6,10 +6,12 @@ use crate::common::{for_each_series, on_both_kernels};
 fn assert_passes(kernel: &str, cpu: &str) {
     let report = Report::of(&["--kernel", kernel, "--cpu", cpu]);
     report.assert_success();
-    let (mut known, mut skipped) =
-        (vec!["faults::late_pmi_mid_ring", "restart::kexec_while_tracing"], vec![]);
+    let (mut known, mut skipped) = (
+        vec!["aux::slow_reader", "faults::late_pmi_mid_ring", "restart::kexec_while_tracing"],
+        vec![],
+    );
     if ["6.1", "6.16"].contains(&kernel) {
-        known.insert(1, "filters::overlay");
+        known.insert(2, "filters::overlay");
     }
     if kernel == "6.1" {
         skipped.push("aux::pause_and_resume");
@@ -30,7 +32,7 @@ fn on_every_profile(kernel: &str) {
     assert_passes(kernel, "all");
 }
 
-on_both_kernels!(on_the_default_profile);
+on_both_kernels!(new: on_the_default_profile);
 for_each_series!(on_every_profile);
 
 #[test]

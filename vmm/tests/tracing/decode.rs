@@ -1,6 +1,6 @@
-//! Records with the guest's perf, and has it decode what it recorded.
+//! Records with the guest's perf, and decodes with the same perf on the host, which is far quicker.
 
-use super::Recording;
+use super::{Recording, script};
 use crate::common::Vm;
 
 /// Instructions between two of the samples that show where a decoded trace went.
@@ -36,20 +36,20 @@ pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
 
 /// Likewise, within the limit that `vm` has.
 pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
-    let mut script = format!(
+    let mut commands = format!(
         "{MAKE_INPUT}\nscratch=$PWD/scratch; mkdir -p scratch; mount -t tmpfs tmpfs scratch\n"
     );
     for (n, arguments) in arguments.iter().enumerate() {
-        script += &format!(
+        commands += &format!(
             "perf record -o $scratch/{n}.data {arguments} >/dev/null
-            perf script -i $scratch/{n}.data --itrace=i{SAMPLE_PERIOD}ie -F ip,dso >{n}.decoded
             cp -r $scratch/{n}.data .\n"
         );
     }
-    assert_clean(&vm.shell(&(script + "dmesg")).success());
+    assert_clean(&vm.shell(&(commands + "dmesg")).success());
 
     std::array::from_fn(|n| {
-        let decoded = vm.read(&format!("{n}.decoded"));
+        let decoded =
+            script(vm, &format!("{n}.data"), &format!("--itrace=i{SAMPLE_PERIOD}ie -F ip,dso"));
         let lines = decoded.lines().map(str::to_owned);
         let (errors, samples) = lines.partition(|line| line.contains("instruction trace error"));
         Run { recording: Recording::read(&vm.dir().join(format!("{n}.data"))), samples, errors }

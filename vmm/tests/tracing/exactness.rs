@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{FREESTANDING, Recording, cc, on_host};
+use super::{FREESTANDING, Recording, cc, on_host, script};
 use crate::common::Vm;
 
 pub const PROGRAMS: [&str; 8] = [
@@ -98,7 +98,6 @@ pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Ve
             taskset -c $(($(nproc) - 1)) \
                 perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
             mv /tmp/$program.data .
-            perf script -i $program.data --itrace=i1ie -F ip >$program.decoded
         done
         {then}",
         programs.join(" ")
@@ -106,7 +105,8 @@ pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Ve
     .success();
 
     let judge = |(program, native): (&&str, String)| {
-        assert_same("perf", program, &vm.read(&format!("{program}.decoded")), &native);
+        let decoded = script(vm, &format!("{program}.data"), "--itrace=i1ie -F ip");
+        assert_same("perf", program, &decoded, &native);
 
         let path = vm.dir().join(program);
         let recording = Recording::read(&path.with_extension("data"));

@@ -56,6 +56,17 @@ pub fn perf() -> Command {
     Command::new(images::Cache::for_user().unwrap().perf_directory().unwrap().join("perf"))
 }
 
+/// What `perf script` on the host makes of a `file` in the guest's directory.
+#[track_caller]
+pub fn script(vm: &Vm, file: &str, arguments: &str) -> String {
+    on_host(
+        perf()
+            .args(["script", "-i", file])
+            .args(arguments.split_whitespace())
+            .current_dir(vm.dir()),
+    )
+}
+
 /// `ptvmm report` in the guest's directory, not yet started.
 pub fn ptvmm_report(vm: &Vm, arguments: &[&str]) -> Command {
     let mut command = Command::new(PTVMM);
