@@ -3,7 +3,7 @@
 //!
 //! [`Memory`] reads through the guest's page tables. [`Linux`] locates the kernel in it: `kallsyms`
 //! yields the symbols, and those lead to BTF (for tasks, modules and the page cache) and ORC (for
-//! call chains). [`Symbols`] turns addresses into function names.
+//! call chains). [`Symbolizer`] turns addresses into function names.
 
 #![forbid(unsafe_code)]
 
@@ -11,11 +11,11 @@ pub mod bytes;
 pub mod kallsyms;
 mod linux;
 mod memory;
-mod symbols;
+mod symbolizer;
 
 pub use linux::{Inode, KernelCache, Linux, Task, kernel_warnings};
-pub use memory::{Memory, Ram, Space};
-pub use symbols::Symbols;
+pub use memory::{AddressSpace, Memory, Ram};
+pub use symbolizer::Symbolizer;
 
 /// The user named a function that the guest's kernel does not have.
 #[derive(Debug, thiserror::Error)]

@@ -49,14 +49,14 @@ pub trait Memory {
 
 /// A vCPU's address space.
 #[derive(Clone, Copy)]
-pub struct Space<'a> {
+pub struct AddressSpace<'a> {
     /// The VM's memory.
     pub ram: &'a dyn Ram,
     /// The vCPU's control registers.
     pub state: &'a VcpuState,
 }
 
-impl Space<'_> {
+impl AddressSpace<'_> {
     fn mapping(&self, address: u64) -> Option<Mapping> {
         let mapping =
             paging::walk(self, self.state, address, Intent::Read, Accessor::SupervisorWithAc);
@@ -69,7 +69,7 @@ impl Space<'_> {
     }
 }
 
-impl Memory for Space<'_> {
+impl Memory for AddressSpace<'_> {
     fn ram(&self) -> &dyn Ram {
         self.ram
     }
@@ -79,7 +79,7 @@ impl Memory for Space<'_> {
     }
 }
 
-impl PageTables for Space<'_> {
+impl PageTables for AddressSpace<'_> {
     fn load(&self, address: u64) -> u64 {
         let mut word = [0; 8];
         self.ram.read(address, &mut word).map_or(u64::MAX, |()| u64::from_le_bytes(word))

@@ -11,7 +11,7 @@
 //!
 //! let target = Target::named("cpu-clock")?.user_only();
 //! let mut sampler = Sampler::start(target, Rate::Frequency(1000))?;
-//! while !sampler.has_news() {}
+//! while !sampler.has_records() {}
 //! assert!(sampler.take().taken > 0);
 //! # Ok::<(), ptvmm_perf_host::Error>(())
 //! ```
@@ -19,7 +19,7 @@
 //! A trace takes a host with PT, such as a guest of ptvmm:
 //!
 //! ```no_run
-//! use ptvmm_perf_host::{Piece, Pmu, Target, TraceOptions, Tracer};
+//! use ptvmm_perf_host::{Chunk, Pmu, Target, TraceOptions, Tracer};
 //!
 //! let pmu = Pmu::find("intel_pt")?;
 //! let target = Target::this_thread(pmu.kind(), pmu.config(&[("tsc", 1)])?).user_only();
@@ -28,8 +28,8 @@
 //! println!("this is traced");
 //! tracer.disable()?;
 //! tracer.drain(|piece| match piece {
-//!     Piece::Trace(bytes) => println!("{} bytes", bytes.len()),
-//!     Piece::Loss(loss) => println!("a gap: {loss:?}"),
+//!     Chunk::Trace(bytes) => println!("{} bytes", bytes.len()),
+//!     Chunk::Loss(loss) => println!("a gap: {loss:?}"),
 //! })?;
 //! # Ok::<(), ptvmm_perf_host::Error>(())
 //! ```
@@ -52,4 +52,4 @@ pub use record::{Aux, Record};
 pub use rings::Rings;
 pub use sampler::{Rate, Sampler, Samples};
 pub use target::Target;
-pub use tracer::{Loss, Mode, Piece, TraceOptions, Tracer};
+pub use tracer::{Chunk, Loss, Mode, TraceOptions, Tracer};

@@ -55,7 +55,7 @@ impl Sampler {
 
     /// Whether [`take`](Self::take) may have anything. It takes no system call.
     #[inline]
-    pub fn has_news(&self) -> bool {
+    pub fn has_records(&self) -> bool {
         self.rings.has_records()
     }
 

@@ -31,12 +31,12 @@ pub struct TraceOptions {
     /// Its size in bytes, which is rounded down to a power of two.
     pub size: usize,
     /// It shrinks as far as this to fit the locked-memory limit.
-    pub least_size: usize,
+    pub min_size: usize,
 }
 
 impl Default for TraceOptions {
     fn default() -> Self {
-        Self { mode: Mode::Stream { watermark: 64 << 10 }, size: 4 << 20, least_size: 128 << 10 }
+        Self { mode: Mode::Stream { watermark: 64 << 10 }, size: 4 << 20, min_size: 128 << 10 }
     }
 }
 
@@ -53,7 +53,7 @@ pub enum Loss {
 
 /// The next part of a trace.
 #[derive(Clone, Copy, Debug)]
-pub enum Piece<'a> {
+pub enum Chunk<'a> {
     /// Bytes, which may begin and end inside a packet.
     Trace(&'a [u8]),
     /// A gap.
@@ -75,7 +75,7 @@ impl Tracer {
     /// A tracer that is not yet enabled.
     pub fn open(
         target: Target,
-        TraceOptions { mode, size, least_size }: TraceOptions,
+        TraceOptions { mode, size, min_size }: TraceOptions,
     ) -> Result<Self, Error> {
         let event = target.open(|attr| {
             if let Mode::Stream { watermark } = mode {
@@ -87,7 +87,7 @@ impl Tracer {
         let mut size = 1 << size.max(PAGE_SIZE).ilog2();
         while let Err(error) = rings.map_aux(&event, size / PAGE_SIZE, mode == Mode::Overwrite) {
             let is_too_large = matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM));
-            if !is_too_large || size / 2 < least_size.max(PAGE_SIZE) {
+            if !is_too_large || size / 2 < min_size.max(PAGE_SIZE) {
                 return Err(Error::mapping(error, size));
             }
             size /= 2;
@@ -121,7 +121,7 @@ impl Tracer {
 
     /// Whether the kernel has reported anything since the last drain. It takes no system call.
     #[inline]
-    pub fn has_news(&self) -> bool {
+    pub fn has_records(&self) -> bool {
         self.rings.has_records()
     }
 
@@ -132,7 +132,7 @@ impl Tracer {
 
     /// Gives `read` the new trace and its gaps in order, and resumes tracing if the kernel stopped it.
     /// Of an overwritten ring it gives only the gaps.
-    pub fn drain(&mut self, mut read: impl FnMut(Piece<'_>)) -> Result<(), Error> {
+    pub fn drain(&mut self, mut read: impl FnMut(Chunk<'_>)) -> Result<(), Error> {
         let mut was_stopped = false;
         while let Some(record) = self.rings.take_record() {
             let mut losses = [record.lost().map(Loss::Records), None];
@@ -147,7 +147,7 @@ impl Tracer {
                     [is_full.then_some(Loss::Truncated), aux.is_partial().then_some(Loss::Partial)];
             }
             was_stopped |= losses[0].is_some();
-            losses.into_iter().flatten().for_each(|loss| read(Piece::Loss(loss)));
+            losses.into_iter().flatten().for_each(|loss| read(Chunk::Loss(loss)));
         }
         // The record for the last bytes may have found no room.
         if !self.enabled && self.mode != Mode::Overwrite {
@@ -176,14 +176,14 @@ impl Tracer {
     }
 
     /// Gives `read` the unread trace before `end`, unless that lies outside what the kernel has published.
-    fn read_up_to(&mut self, end: u64, read: &mut impl FnMut(Piece<'_>)) {
+    fn read_up_to(&mut self, end: u64, read: &mut impl FnMut(Chunk<'_>)) {
         let published = self.rings.aux_head().wrapping_sub(self.position).min(self.size() as u64);
         if end.wrapping_sub(self.position) > published {
             return;
         }
         while self.position != end {
             let len = end.wrapping_sub(self.position).min(MAX_PIECE);
-            read(Piece::Trace(&self.rings.read_aux(self.position, len as usize)));
+            read(Chunk::Trace(&self.rings.read_aux(self.position, len as usize)));
             self.position = self.position.wrapping_add(len);
         }
     }

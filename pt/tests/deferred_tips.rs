@@ -4,9 +4,9 @@
 
 use fastrand::Rng;
 use flow::TraceContext;
-use ptvmm_pt::decode::{Code, Decoder, Ending, Happening, Run, Visitor};
+use ptvmm_pt::decode::{BranchKind, Code, DecodeEvent, Decoder, Run, Visitor};
 use ptvmm_pt::encoder::{Clock, Config, Encoder};
-use ptvmm_pt::host::{HostFormat, Now, Rewriter, TipOrder};
+use ptvmm_pt::host::{ClockSample, HostFormat, Rewriter, TipOrder};
 use ptvmm_pt::packet::{PSB, Packet, Rates};
 
 const USER: u64 = 0x40_0000;
@@ -162,7 +162,7 @@ struct Execution {
     /// The addresses of the instructions, in stretches that overflows have cut apart.
     stretches: Vec<Vec<u64>>,
     end: TraceContext,
-    now: Now,
+    now: ClockSample,
 }
 
 fn execute(program: &Program, rng: &mut Rng, tnt_capacity: u32, overflows: bool) -> Execution {
@@ -222,21 +222,21 @@ fn execute(program: &Program, rng: &mut Rng, tnt_capacity: u32, overflows: bool)
         };
     }
     cpu.exit(ip);
-    let now = Now { tsc: cpu.crystal * 100, offset: 0 };
+    let now = ClockSample { tsc: cpu.crystal * 100, offset: 0 };
     Execution { stream: cpu.bytes, stretches, end: TraceContext::flat(ip, CR3), now }
 }
 
 fn rewrite(execution: &Execution, order: TipOrder, config: Config, rng: &mut Rng) -> Vec<u8> {
     let (start, now) = (TraceContext::flat(USER, CR3), execution.now);
     let format = HostFormat { rates: RATES, linear_addresses: true };
-    let mut rewriter = Rewriter::new(format, start, Now::default()).with_tip_order(order);
+    let mut rewriter = Rewriter::new(format, start, ClockSample::default()).with_tip_order(order);
     let mut encoder = Encoder::new(config, start, 0);
     let (mut trace, mut rest) = (encoder.begin().to_vec(), &execution.stream[..]);
     while !rest.is_empty() {
         let piece = rest.split_off(..rng.usize(1..3000).min(rest.len())).unwrap();
         rewriter.feed(piece, now, &mut |batch| trace.extend(encoder.encode(batch)));
     }
-    rewriter.settle(execution.end, now, &mut |batch| trace.extend(encoder.encode(batch)));
+    rewriter.flush(execution.end, now, &mut |batch| trace.extend(encoder.encode(batch)));
     trace.extend(encoder.end());
     trace
 }
@@ -263,15 +263,15 @@ impl Visitor for Decoded {
     }
 
     fn run(&mut self, run: Run<'_>) {
-        self.unused_bits -= u32::from(run.ending == Ending::Conditional);
+        self.unused_bits -= u32::from(run.ending == BranchKind::Conditional);
         let addresses = (0..run.lengths.len() as u64).map(|index| run.ip + index * SLOT);
         self.stretches.last_mut().unwrap().extend(addresses);
     }
 
-    fn happening(&mut self, happening: Happening) {
-        match happening {
-            Happening::Gap => self.stretches.push(Vec::new()),
-            Happening::Lost(..) => self.errors += 1,
+    fn event(&mut self, event: DecodeEvent) {
+        match event {
+            DecodeEvent::Gap => self.stretches.push(Vec::new()),
+            DecodeEvent::Lost(..) => self.errors += 1,
             _ => {}
         }
     }

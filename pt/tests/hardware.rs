@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use flow::{Event, TraceContext};
-use ptvmm_pt::host::{HostFormat, Now, Rewriter, Transitions};
+use ptvmm_pt::host::{ClockSample, HostFormat, Rewriter, Transitions};
 use ptvmm_pt::packet::{Packet, Rates, ReadError, Reader};
 use serde_json::Value;
 
@@ -65,10 +65,10 @@ fn every_entry_and_exit_is_found_and_only_the_guests_flow_is_kept() {
         linear_addresses: false,
     };
     for pieces in chunkings(&bytes) {
-        let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), Now::default());
+        let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), ClockSample::default());
         let (mut jumps, mut resumptions) = (0, 0);
         for piece in pieces {
-            rewriter.feed(piece, Now::default(), &mut |batch| {
+            rewriter.feed(piece, ClockSample::default(), &mut |batch| {
                 jumps += batch.branches.iter().filter(|it| it.outcomes().count() == 0).count();
                 resumptions += usize::from(batch.end.destination().is_some());
                 assert!(!matches!(batch.end, Event::Gap { .. } | Event::Cr3Somewhere(HOST_CR3)));

@@ -2,13 +2,13 @@
 
 use flow::ledger::Cause;
 use flow::{Event, Kind, TraceContext};
-use ptvmm_pt::host::{HostFormat, Now, Rewriter};
+use ptvmm_pt::host::{ClockSample, HostFormat, Rewriter};
 use ptvmm_pt::packet::{PSB, Rates};
 use x86::CodeSize;
 
 const FORMAT: HostFormat =
     HostFormat { rates: Rates { tsc_ratio: (200, 2), mtc_frequency: 3 }, linear_addresses: true };
-const NOW: Now = Now { tsc: 1 << 60, offset: (1 << 60) - 1_000_000 };
+const NOW: ClockSample = ClockSample { tsc: 1 << 60, offset: (1 << 60) - 1_000_000 };
 const START: TraceContext = TraceContext::flat(0x1000, 0x5000);
 const KERNEL: u64 = 0xFFFF_FFFF_8100_0000;
 const HOST: u64 = 0xFFFF_FFFF_C000_0000;
@@ -42,7 +42,7 @@ fn exit(address: u64) -> Vec<u8> {
 }
 
 fn started(format: HostFormat, place: TraceContext) -> Rewriter {
-    let mut rewriter = Rewriter::new(format, place, Now { tsc: 0, ..NOW });
+    let mut rewriter = Rewriter::new(format, place, ClockSample { tsc: 0, ..NOW });
     rewriter.feed(&psb_plus(&[pip(false), fup(HOST)]), NOW, &mut |batch| panic!("{batch:?}"));
     rewriter
 }
@@ -155,7 +155,7 @@ fn settling_joins_the_stream_to_the_registers_of_either_kind_of_host() {
         let mut rewriter = started(HostFormat { linear_addresses, ..FORMAT }, place);
         assert_eq!(flow(&mut rewriter, &[entry(ip), exit(ip)]).len(), 2);
         let mut ends = Vec::new();
-        rewriter.settle(place, NOW, &mut |batch| ends.push((batch.end, batch.tsc)));
+        rewriter.flush(place, NOW, &mut |batch| ends.push((batch.end, batch.tsc)));
         assert_eq!(ends, [(Event::At(ip), NOW.tsc)]);
     }
 }

@@ -157,7 +157,7 @@ fn a_branch_that_leaves_a_filter_shows_its_target_unless_it_would_be_a_bit() {
 
 #[test]
 fn an_exit_that_is_spelled_out_needs_no_knowledge_of_the_filter() {
-    let config = Config { spell_out_exits: true, ..with_range(USER.ip, OUTSIDE - 1, false) };
+    let config = Config { explicit_range_exits: true, ..with_range(USER.ip, OUTSIDE - 1, false) };
     for (leaving, own) in [
         (Branch::new(Outcomes::NONE.then(true), Kind::Conditional, OUTSIDE), &[Tnt(0b11)][..]),
         (record(Kind::Conditional, OUTSIDE), &[]),

@@ -31,7 +31,7 @@ pub use destination::{
 };
 pub use error::Error;
 pub use options::{
-    FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Settings, Timing,
+    FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Timing, TraceSettings,
 };
 pub use output::stream::receive;
 pub use session::{Phase, SessionState, TraceSession};

@@ -21,7 +21,7 @@ pub enum Timing {
 
 /// What a trace covers, and with which packets.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
+pub struct TraceSettings {
     /// Privilege level 0.
     pub kernel: bool,
     /// Privilege levels 1 to 3.
@@ -36,7 +36,7 @@ pub struct Settings {
     pub cr3: Option<u64>,
 }
 
-impl Default for Settings {
+impl Default for TraceSettings {
     fn default() -> Self {
         Self {
             kernel: true,
@@ -49,7 +49,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl TraceSettings {
     /// perf's default `mtc_period`.
     const MTC_FREQUENCY: u8 = 3;
 
@@ -65,7 +65,7 @@ impl Settings {
             cr3: self.cr3,
             ranges: Ranges([range, None, None, None]),
             // perf knows a user address filter only by its file, so a TIP.PGD must carry its IP.
-            spell_out_exits: true,
+            explicit_range_exits: true,
             compress_returns: self.compress_returns,
             tsc: self.timing >= Timing::Tsc,
             mtc_frequency: (self.timing >= Timing::Mtc).then_some(Self::MTC_FREQUENCY),
@@ -104,7 +104,7 @@ pub struct RecordOptions {
     /// Its format.
     pub format: Format,
     /// What is traced.
-    pub settings: Settings,
+    pub settings: TraceSettings,
     /// It covers the whole run, and not only the command.
     pub from_boot: bool,
     /// It ends after this much of the guest's time.
@@ -127,7 +127,7 @@ impl RecordOptions {
         Self {
             path,
             format: Format::Perf,
-            settings: Settings::default(),
+            settings: TraceSettings::default(),
             from_boot: false,
             duration: None,
             max_size: None,
@@ -151,7 +151,7 @@ pub struct FlightRecorderOptions {
     /// The size of each vCPU's ring.
     pub size: usize,
     /// What is traced.
-    pub settings: Settings,
+    pub settings: TraceSettings,
 }
 
 /// The options of one sampler. The VMM triggers its samples, unless it has a `function`.
@@ -166,7 +166,7 @@ pub struct SampleOptions {
     /// How much trace each sample carries, at most [`Self::MAX_SIZE`].
     pub size: usize,
     /// What is traced.
-    pub settings: Settings,
+    pub settings: TraceSettings,
     /// It covers the whole run, and not only the command.
     pub from_boot: bool,
 }

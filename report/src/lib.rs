@@ -24,7 +24,7 @@ use std::num::NonZero;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use pt::decode::Fault;
+use pt::decode::DecodeError;
 
 use self::call_stack::CallTracker;
 use self::decode::ParallelDecoder;
@@ -153,7 +153,10 @@ fn reject_changed_files(
         let decoder = ParallelDecoder { path, input, functions: &Functions::default(), threads };
         decoder.run(Detail::None, |_, result| {
             let mismatches = result.spans.iter().filter(|it| {
-                matches!(it.fault, Fault::Mismatch | Fault::BadInstruction | Fault::NoCode)
+                matches!(
+                    it.fault,
+                    DecodeError::Mismatch | DecodeError::BadInstruction | DecodeError::NoCode
+                )
             });
             changed.extend(mismatches.filter_map(|it| it.dso).filter(|it| unverified.contains(it)));
             Ok(())

@@ -8,35 +8,35 @@ use pt::packet::{Packet, Reader};
 
 use crate::common::{Output, PTVMM, Vm};
 use crate::tracing::exactness::{build_and_step, build_libipt_judge};
+use crate::tracing::host_stream::{GUEST_CR3, GUEST_KERNEL, HostStream, Pipeline, instructions};
 use crate::tracing::on_host;
-use crate::tracing::weave::{GUEST_CR3, GUEST_KERNEL, Pipeline, Weaver, instructions};
 
 const PROGRAMS: [&str; 4] = ["recursion", "jump_table", "retpoline", "system_call"];
 
 /// Calls `judge` with each program's name, its instructions and a weaving of them, for many seeds.
-fn for_each_weaving(vm: &Vm, mut judge: impl FnMut(&str, &[Instruction], &Weaver, u64)) {
+fn for_each_weaving(vm: &Vm, mut judge: impl FnMut(&str, &[Instruction], &HostStream, u64)) {
     for (name, native) in PROGRAMS.into_iter().zip(build_and_step(vm, &PROGRAMS)) {
         let program = instructions(&vm.dir().join(name), &native);
         for seed in 0..24 {
-            let mut weaver = Weaver::new(
+            let mut stream = HostStream::new(
                 seed,
                 [8, 100, 3000][seed as usize % 3],
                 [u32::MAX, 6][seed as usize % 2],
             );
-            weaver.run(&program);
-            judge(name, &program, &weaver, seed);
+            stream.run(&program);
+            judge(name, &program, &stream, seed);
         }
     }
 }
 
-fn rewrite(weaver: &Weaver, traces_kernel: bool, seed: u64) -> (Vec<u8>, Pipeline) {
+fn rewrite(stream: &HostStream, traces_kernel: bool, seed: u64) -> (Vec<u8>, Pipeline) {
     let (mut pipeline, mut rng) = (Pipeline::new(traces_kernel), fastrand::Rng::with_seed(seed));
-    let mut rest = &weaver.bytes[..];
+    let mut rest = &stream.bytes[..];
     while !rest.is_empty() {
         let len = (rng.usize(1..1 << 15) >> rng.u8(..15)).clamp(1, rest.len());
-        pipeline.feed(rest.split_off(..len).unwrap(), weaver.now());
+        pipeline.feed(rest.split_off(..len).unwrap(), stream.now());
     }
-    (pipeline.finish(weaver.now()), pipeline)
+    (pipeline.finish(stream.now()), pipeline)
 }
 
 #[test]
@@ -44,10 +44,10 @@ fn libipt_decodes_the_guests_flow_apart_from_the_ledgers_gaps() {
     let vm = Vm::new();
     let libipt = build_libipt_judge(&vm);
     let mut all_gaps = 0;
-    for_each_weaving(&vm, |name, program, weaver, seed| {
-        let (trace, pipeline) = rewrite(weaver, false, seed);
+    for_each_weaving(&vm, |name, program, stream, seed| {
+        let (trace, pipeline) = rewrite(stream, false, seed);
         let listed = pipeline.account.statement().gaps;
-        assert_eq!(listed.len(), weaver.gaps.len(), "{name} {seed}");
+        assert_eq!(listed.len(), stream.gaps.len(), "{name} {seed}");
         for gap in listed {
             assert_eq!(gap.cause, Cause::HardwareOverflow);
             assert!(
@@ -56,14 +56,14 @@ fn libipt_decodes_the_guests_flow_apart_from_the_ledgers_gaps() {
                     .any(|it| it == Packet::Overflow)
             );
         }
-        all_gaps += weaver.gaps.len();
+        all_gaps += stream.gaps.len();
 
         let decoded =
             on_host(Command::new(&libipt).arg(vm.dir().join(name)).arg(vm.write("raw", trace)));
         let stretches: Vec<_> = decoded.split("overflow\n").collect();
-        assert_eq!(stretches.len(), weaver.gaps.len() + 1, "{name} {seed}");
-        let starts = [0].into_iter().chain(weaver.gaps.iter().map(|gap| gap.to));
-        let ends = weaver.gaps.iter().map(|gap| gap.from).chain([program.len()]);
+        assert_eq!(stretches.len(), stream.gaps.len() + 1, "{name} {seed}");
+        let starts = [0].into_iter().chain(stream.gaps.iter().map(|gap| gap.to));
+        let ends = stream.gaps.iter().map(|gap| gap.from).chain([program.len()]);
         for (stretch, (start, end)) in stretches.into_iter().zip(starts.zip(ends)) {
             let found: Vec<_> =
                 stretch.lines().map(|it| u64::from_str_radix(it, 16).unwrap()).collect();
@@ -88,8 +88,8 @@ fn libipt_decodes_the_guests_flow_apart_from_the_ledgers_gaps() {
 
 #[test]
 fn nothing_of_the_host_reaches_the_guest() {
-    for_each_weaving(&Vm::new(), |name, _, weaver, seed| {
-        let (trace, _) = rewrite(weaver, true, seed);
+    for_each_weaving(&Vm::new(), |name, _, stream, seed| {
+        let (trace, _) = rewrite(stream, true, seed);
         let (mut reader, mut time) = (Reader::new(&trace), 0);
         for packet in &mut reader {
             let is_guests = match packet {
@@ -99,7 +99,7 @@ fn nothing_of_the_host_reaches_the_guest() {
                 | Packet::TipPgd(Some(ip)) => ip < 1 << 24 || GUEST_KERNEL.contains(&ip),
                 Packet::Pip { cr3, non_root } => cr3 == GUEST_CR3 && !non_root,
                 Packet::Tsc(tsc) => {
-                    (std::mem::replace(&mut time, tsc)..=weaver.now().tsc).contains(&tsc)
+                    (std::mem::replace(&mut time, tsc)..=stream.now().tsc).contains(&tsc)
                 }
                 Packet::Vmcs(_) => false,
                 _ => true,

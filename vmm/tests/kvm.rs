@@ -11,7 +11,7 @@ use crate::tracing::exactness::{PROGRAMS, assert_exact};
 use crate::tracing::{cc, on_host};
 
 /// Long enough for the VM to return to KVM.
-const QUIET_SPELL: &str = "sleep 4";
+const AWAIT_KVM: &str = "sleep 4";
 
 fn with_stats(vm: Vm) -> Vm {
     vm.arg("--stats=stats").arg("--memory=512M").time_limit(900)
@@ -26,7 +26,7 @@ fn handovers(vm: &Vm) -> u64 {
 /// The VM must leave KVM for the traces, and come back.
 fn assert_exact_on_kvm(vm: Vm, programs: &[&str]) {
     let vm = with_stats(vm);
-    assert_exact(&vm, "-e intel_pt//u", programs, &format!("{QUIET_SPELL}; dmesg >dmesg"));
+    assert_exact(&vm, "-e intel_pt//u", programs, &format!("{AWAIT_KVM}; dmesg >dmesg"));
     assert_clean(&vm.read("dmesg"));
     assert!(handovers(&vm) >= 2 && handovers(&vm).is_multiple_of(2), "{}", vm.stats());
 }
@@ -57,7 +57,7 @@ fn only_tracing_and_counting_leave_kvm() {
     let vm = with_stats(Vm::new().in_lab(&[], &[]));
     vm.shell("perf stat -e task-clock true").success();
     assert_eq!(handovers(&vm), 0);
-    assert_clean(&vm.shell(&format!("perf stat -e r00c0 true; {QUIET_SPELL}; dmesg")).success());
+    assert_clean(&vm.shell(&format!("perf stat -e r00c0 true; {AWAIT_KVM}; dmesg")).success());
     assert_eq!(handovers(&vm), 2);
 }
 

@@ -3,8 +3,8 @@
 //! They are one program, so that what they share is built once, and no core waits for the last
 //! test of a module.
 
+mod background;
 mod common;
-mod tenant;
 mod tracing;
 
 mod bare_metal;
@@ -19,6 +19,7 @@ mod image_cache;
 mod install;
 mod itrace;
 mod kvm;
+mod layers;
 mod manual;
 mod nested;
 mod outside;

@@ -8,7 +8,7 @@ use crate::common::{Output, Vm, generic_kernel};
 use crate::tracing::on_host;
 
 /// Ends a script, since a suite can pass while the kernel complains.
-const COMPLAINTS: &str = "! dmesg | grep -A20 -E 'WARNING|BUG|Oops'";
+const WARNINGS: &str = "! dmesg | grep -A20 -E 'WARNING|BUG|Oops'";
 
 /// Of lines with a name and a verdict: the names that have this one.
 fn with<'a>(results: &'a str, verdict: &str) -> Vec<&'a str> {
@@ -16,7 +16,7 @@ fn with<'a>(results: &'a str, verdict: &str) -> Vec<&'a str> {
 }
 
 fn run_with(package: &Packages, vm: &Vm, script: &str) -> Output {
-    let script = format!("PATH={:?}:$PATH; {script}; {COMPLAINTS}", package.root().join("usr/bin"));
+    let script = format!("PATH={:?}:$PATH; {script}; {WARNINGS}", package.root().join("usr/bin"));
     vm.command(&["sh", "-ec", &script])
         .env("LD_LIBRARY_PATH", package.library_path())
         .output()
@@ -50,7 +50,7 @@ EOF
     );
 
     let script = "cd tools/testing/selftests/x86; for test in *_32 *_64; do ./$test >&2 && echo $test passed || echo $test did not; done";
-    let results = vm.shell(&format!("{script}; {COMPLAINTS}")).success();
+    let results = vm.shell(&format!("{script}; {WARNINGS}")).success();
     assert_eq!(with(&results, "did not"), ["amx_64", "lam_64", "test_shadow_stack_64"]);
     assert!(with(&results, "passed").len() >= 45, "{results}");
 }

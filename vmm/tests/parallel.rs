@@ -8,7 +8,7 @@ fn four_cpus(kernel: &str) -> Vm {
     Vm::new().kernel(kernel).arg("--cpus=4").time_limit(300)
 }
 
-/// Runs `script`, and gives its output if the kernel has no complaint afterwards.
+/// Runs `script`, and gives its output if the kernel has no warning afterwards.
 fn run_cleanly(vm: &Vm, script: &str) -> String {
     let output = vm.shell(&format!("{script}\ndmesg >dmesg")).success();
     assert_clean(&vm.read("dmesg"));

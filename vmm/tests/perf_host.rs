@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use perf_host::{Loss, Mode, Piece, Pmu, Rate, Sampler, Target, TraceOptions, Tracer};
+use perf_host::{Chunk, Loss, Mode, Pmu, Rate, Sampler, Target, TraceOptions, Tracer};
 use pt::packet::{Packet, Reader};
 
 use crate::common::{Vm, on_both_kernels};
@@ -35,7 +35,7 @@ fn target() -> Target {
 
 fn tracing(mode: Mode, size: usize) -> Tracer {
     let mut tracer =
-        Tracer::open(target().user_only(), TraceOptions { mode, size, least_size: size }).unwrap();
+        Tracer::open(target().user_only(), TraceOptions { mode, size, min_size: size }).unwrap();
     tracer.enable().unwrap();
     tracer
 }
@@ -67,9 +67,9 @@ fn calls(trace: &[u8]) -> [usize; 2] {
 
 /// Adds to the last of `stretches`, and starts another at each loss.
 fn drain(tracer: &mut Tracer, stretches: &mut Vec<Vec<u8>>) {
-    let read = |piece: Piece<'_>| match piece {
-        Piece::Trace(bytes) => stretches.last_mut().unwrap().extend(bytes),
-        Piece::Loss(loss) => {
+    let read = |piece: Chunk<'_>| match piece {
+        Chunk::Trace(bytes) => stretches.last_mut().unwrap().extend(bytes),
+        Chunk::Loss(loss) => {
             assert_eq!(loss, Loss::Truncated);
             stretches.push(Vec::new());
         }
@@ -99,7 +99,7 @@ fn the_reader_is_woken_at_the_watermark(kernel: &str) {
         call(early, 1000);
         assert!(!tracer.wait(Duration::from_millis(20)));
         call(early, 6000);
-        assert!(tracer.wait(Duration::from_secs(10)) && tracer.has_news());
+        assert!(tracer.wait(Duration::from_secs(10)) && tracer.has_records());
     });
 }
 
@@ -177,7 +177,7 @@ fn an_unprivileged_user_gets_user_code_and_a_ring_that_fits(kernel: &str) {
 
         let refusal = Tracer::open(target(), TraceOptions::default()).unwrap_err();
         assert!(refusal.reason.contains("perf_event_paranoid is 2"), "{refusal}");
-        let large = TraceOptions { least_size: 1 << 20, ..TraceOptions::default() };
+        let large = TraceOptions { min_size: 1 << 20, ..TraceOptions::default() };
         assert!(Tracer::open(target().user_only(), large).unwrap_err().cure.contains("ulimit -l"));
 
         let mut tracer = Tracer::open(target().user_only(), TraceOptions::default()).unwrap();

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::common::{Output, PTVMM, Vm, on_both_kernels};
-use crate::tracing::decode::assert_no_complaint;
+use crate::tracing::decode::assert_no_warning;
 use crate::tracing::{cc, on_host, report};
 
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/lab/run.sh");
@@ -24,7 +24,7 @@ fn the_hosts_vendor_is_kept_and_the_guest_is_still_recorded(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--cpu=host").arg("--cpus=2").arg("--record=trace");
     let vm = with_vsyscall(vm);
     let script = "./vsyscall; test ! -e /sys/devices/intel_pt; cat /proc/cpuinfo >cpuinfo; dmesg";
-    assert_no_complaint(&vm.shell(script).success());
+    assert_no_warning(&vm.shell(script).success());
     let own = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     assert_eq!(vendor(&vm.read("cpuinfo")), vendor(&own));
     assert_eq!(vm.read("cpuinfo").matches("processor\t").count(), 2);
@@ -42,7 +42,7 @@ fn on_amds_kvm_no_32_bit_program_meets_an_uncured_sysret() {
     for (cpu, expected) in [("default", "2\n0\n"), ("host", "1\n")] {
         let vm = with_vsyscall(Vm::new().in_lab(&[], &[]).arg("--cpu").arg(cpu).time_limit(600));
         assert_eq!(vm.shell(script).success(), expected, "{cpu}");
-        assert_no_complaint(&vm.read("dmesg"));
+        assert_no_warning(&vm.read("dmesg"));
     }
 }
 

@@ -47,7 +47,7 @@ impl ApicBus {
     }
 
     /// Whether any local APIC has been posted something that it has not accepted yet.
-    pub fn has_mail(&self) -> bool {
+    pub fn has_posted(&self) -> bool {
         self.posted.iter().any(PostedInterrupts::is_outstanding)
     }
 

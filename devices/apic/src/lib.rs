@@ -13,5 +13,5 @@ mod spec;
 
 pub use bus::ApicBus;
 pub use io::IoApic;
-pub use local::{LocalApic, Phase, Snapshot};
+pub use local::{LocalApic, MpState, Snapshot};
 pub use spec::Msi;

@@ -24,14 +24,14 @@ pub struct LocalApic {
     registers: Registers,
     timer: Timer,
     nmi: bool,
-    phase: Phase,
+    mp_state: MpState,
     /// The request that outranks the processor's priority. Cached, as the vCPU asks so often.
     next: Option<u8>,
 }
 
 /// How far the processor is in being started (SDM vol. 3, "Multiple-Processor Initialization").
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum MpState {
     /// It runs the guest.
     Running,
     /// It is held until a start-up IPI: after an INIT, and from the beginning unless it is the first.
@@ -64,7 +64,7 @@ impl LocalApic {
     /// whoever sends it an interrupt unparks `owner`.
     pub fn new(bus: &ApicBus, id: u8, crystal_ratio: u32, owner: Thread) -> Self {
         bus.posted(id).set_owner(owner);
-        let (base, phase) = Self::at_power_on(id);
+        let (base, mp_state) = Self::at_power_on(id);
         Self {
             bus: bus.clone(),
             id,
@@ -72,7 +72,7 @@ impl LocalApic {
             registers: Registers::default(),
             timer: Timer::new(crystal_ratio),
             nmi: false,
-            phase,
+            mp_state,
             next: None,
         }
     }
@@ -80,31 +80,31 @@ impl LocalApic {
     /// Returns to its state at power-on, and drops whatever has been sent to it.
     pub fn power_cycle(&mut self) {
         self.bus.posted(self.id).take();
-        (self.base, self.phase) = Self::at_power_on(self.id);
+        (self.base, self.mp_state) = Self::at_power_on(self.id);
         self.nmi = false;
         self.reset();
     }
 
-    fn at_power_on(id: u8) -> (Base, Phase) {
+    fn at_power_on(id: u8) -> (Base, MpState) {
         let base = Base::new().with_page(Self::ADDRESS / x86::PAGE_SIZE).with_enabled(true);
-        (base.with_bootstrap(id == 0), if id == 0 { Phase::Running } else { Phase::Waiting })
+        (base.with_bootstrap(id == 0), if id == 0 { MpState::Running } else { MpState::Waiting })
     }
 
     /// Whether the processor may run.
     #[inline]
-    pub fn phase(&mut self) -> Phase {
+    pub fn mp_state(&mut self) -> MpState {
         self.sync_posted();
-        self.phase
+        self.mp_state
     }
 
-    /// Says that the processor has done what [`Phase::StartingAt`] asks.
+    /// Says that the processor has done what [`MpState::StartingAt`] asks.
     pub fn started(&mut self) {
-        self.phase = Phase::Running;
+        self.mp_state = MpState::Running;
     }
 
     /// Whether something has been posted that the APIC has not accepted yet.
     #[inline]
-    pub fn has_mail(&self) -> bool {
+    pub fn has_posted(&self) -> bool {
         self.bus.posted(self.id).is_outstanding()
     }
 
@@ -184,7 +184,7 @@ impl LocalApic {
 
     #[inline]
     fn sync_posted(&mut self) {
-        if self.has_mail() {
+        if self.has_posted() {
             self.accept_posted();
         }
     }
@@ -194,11 +194,11 @@ impl LocalApic {
         let pending = self.bus.posted(self.id).take();
         if pending.init_sipi.init() {
             self.reset();
-            (self.nmi, self.phase) = (false, Phase::Waiting);
+            (self.nmi, self.mp_state) = (false, MpState::Waiting);
         }
-        self.nmi |= pending.nmi && self.base.enabled() && self.phase == Phase::Running;
-        if pending.init_sipi.startup() && self.phase == Phase::Waiting {
-            self.phase = Phase::StartingAt(pending.init_sipi.page());
+        self.nmi |= pending.nmi && self.base.enabled() && self.mp_state == MpState::Running;
+        if pending.init_sipi.startup() && self.mp_state == MpState::Waiting {
+            self.mp_state = MpState::StartingAt(pending.init_sipi.page());
         }
         let mut vectors = Vectors::from(pending.vectors);
         while let Some(vector) = vectors.pop_highest() {

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ptvmm_apic::{ApicBus, IoApic, LocalApic, Msi, Phase};
+use ptvmm_apic::{ApicBus, IoApic, LocalApic, MpState, Msi};
 use x86::GeneralProtection;
 
 const BASE: u32 = 0x1B;
@@ -261,18 +261,18 @@ fn a_second_processor_runs_from_the_first_startup_after_each_init() {
     const STARTUP: u64 = TO_SECOND | 0x600;
     let bus = ApicBus::new(2);
     let (mut first, mut second) = (x2apic(&bus, 0), x2apic(&bus, 1));
-    assert_eq!((first.phase(), second.phase()), (Phase::Running, Phase::Waiting));
+    assert_eq!((first.mp_state(), second.mp_state()), (MpState::Running, MpState::Waiting));
     for page in [0x98, 0x9A] {
         write(&mut second, &[(TPR, 0x20)]);
         write(&mut first, &[(ICR, STARTUP | 1), (ICR, INIT)]);
-        assert_eq!(second.phase(), Phase::Waiting);
+        assert_eq!(second.mp_state(), MpState::Waiting);
         assert_eq!(second.read_msr(TPR, 0), Ok(0));
         write(&mut first, &[(ICR, STARTUP | page), (ICR, STARTUP | 2), (ICR, END_OF_INIT)]);
-        assert!(bus.has_mail());
-        assert_eq!(second.phase(), Phase::StartingAt(page as u8));
+        assert!(bus.has_posted());
+        assert_eq!(second.mp_state(), MpState::StartingAt(page as u8));
         second.started();
         write(&mut first, &[(ICR, STARTUP | 3)]);
-        assert_eq!(second.phase(), Phase::Running);
+        assert_eq!(second.mp_state(), MpState::Running);
     }
 }
 

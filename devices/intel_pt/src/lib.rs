@@ -84,7 +84,7 @@ mod unit;
 
 pub use faults::Fault;
 pub use features::Features;
-pub use log::Notice;
+pub use log::LogEntry;
 pub use perfmon::Perfmon;
 pub use pt::encoder::Clock;
 pub use schedule::{Schedule, ScheduleState};

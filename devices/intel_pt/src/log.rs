@@ -1,4 +1,4 @@
-//! The entries of the unit's log, which it keeps [on request](crate::IntelPt::watch).
+//! The entries of the unit's log, which it keeps [on request](crate::IntelPt::enable_log).
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use crate::spec::register_name;
 /// Something that has happened in the unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Notice {
+pub enum LogEntry {
     /// A write to this MSR raised #GP because TraceEn was set.
     WrittenWhileTracing(u32),
     /// A write of this value to this MSR raised #GP for any other reason.
@@ -40,7 +40,7 @@ pub enum Notice {
     Injected(Fault),
 }
 
-impl Notice {
+impl LogEntry {
     /// Whether it shows something that a driver must not do.
     pub fn is_violation(self) -> bool {
         matches!(
@@ -50,7 +50,7 @@ impl Notice {
     }
 }
 
-impl fmt::Display for Notice {
+impl fmt::Display for LogEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::WrittenWhileTracing(index) => {

@@ -3,7 +3,7 @@
 use pt::packet;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, Permissions};
 
-use crate::Notice;
+use crate::LogEntry;
 use crate::backpressure::Ring;
 use crate::spec::{MaskPointers, TopaEntry};
 
@@ -107,7 +107,7 @@ pub(crate) struct Output<M> {
     /// The number of bytes since the unit was made.
     pub written: u64,
     /// The entries that have not been taken, if the log is on.
-    pub log: Option<Vec<Notice>>,
+    pub log: Option<Vec<LogEntry>>,
     memory: M,
     multiple_entries: bool,
     topa: bool,
@@ -121,7 +121,7 @@ impl<M: GuestMemory> Output<M> {
         Self { pointers, pmi_due, written, log, memory, multiple_entries, topa, region }
     }
 
-    pub fn log(&mut self, entry: Notice) {
+    pub fn log(&mut self, entry: LogEntry) {
         self.log.iter_mut().for_each(|log| log.push(entry));
     }
 
@@ -131,13 +131,13 @@ impl<M: GuestMemory> Output<M> {
         let region = if topa { self.topa_region() } else { self.single_range() };
         if self.pointers.base < x86::PAGE_SIZE || region.is_ok_and(|it| it.address < x86::PAGE_SIZE)
         {
-            self.log(Notice::PageZero);
+            self.log(LogEntry::PageZero);
         }
         self.region = region?;
         let Region { address, size, interrupt, stop, early_pmi, .. } = self.region;
         let entry = topa.then_some((self.pointers.base, self.pointers.mask.mask_or_index()));
         let (offset, interrupt) = (self.offset(), interrupt || early_pmi.is_some());
-        self.log(Notice::Region { entry, address, size, offset, interrupt, stop });
+        self.log(LogEntry::Region { entry, address, size, offset, interrupt, stop });
         require(offset < size, "the offset lies beyond its region")?;
         let is_ram =
             self.memory.check_range(GuestAddress(address), size as usize, Permissions::Write);

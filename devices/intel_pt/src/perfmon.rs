@@ -8,7 +8,7 @@ use pt::host::TipOrder;
 use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
-use crate::{IntelPt, Notice, Request};
+use crate::{IntelPt, LogEntry, Request};
 
 /// A time for which traced code stands still, because its ring is nearly full.
 #[derive(Debug)]
@@ -146,8 +146,8 @@ impl<M: GuestMemory> Perfmon<M> {
     }
 
     /// What the unit has logged since the last call, oldest first.
-    pub fn take_log(&mut self) -> Vec<Notice> {
-        self.pt.as_mut().map(IntelPt::take_notices).unwrap_or_default()
+    pub fn take_log(&mut self) -> Vec<LogEntry> {
+        self.pt.as_mut().map(IntelPt::take_log).unwrap_or_default()
     }
 
     /// Says whether flow can come from [the host's PT](pt::host), and in which order. At first it cannot.

@@ -5,23 +5,23 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use images::{Cache, Initramfs, Kernel, LOADER, Packages};
-use suite::Cargo;
+use suite::ExtraFiles;
 use util::{programs, text};
 
 use crate::Error;
 
-/// Builds an initramfs with the suite and what `cargo` adds to it. `perf` is the user's `--perf`.
+/// Builds an initramfs with the suite and what `extra_files` adds to it. `perf` is the user's `--perf`.
 pub fn pack(
-    cargo: Cargo,
+    extra_files: ExtraFiles,
     kernel: &Kernel,
     perf: Option<&Path>,
     cache: &Cache,
 ) -> Result<Vec<u8>, Error> {
     let mut initramfs = Initramfs::with_suite();
-    match cargo {
-        Cargo::Modules([]) => {}
-        Cargo::Modules(names) => initramfs.add_modules(kernel, names)?,
-        Cargo::Kernel => {
+    match extra_files {
+        ExtraFiles::Modules([]) => {}
+        ExtraFiles::Modules(names) => initramfs.add_modules(kernel, names)?,
+        ExtraFiles::Kernel => {
             let image = read(kernel.original())?;
             // kexec cannot load a vmlinux, so it is left out, and the tests report that.
             if !image.starts_with(b"\x7FELF") {
@@ -29,7 +29,7 @@ pub fn pack(
                 initramfs.add(suite::INITRAMFS, &Initramfs::with_suite().into_bytes());
             }
         }
-        Cargo::Perf => {
+        ExtraFiles::Perf => {
             if let Some((perf, package)) =
                 find_perf(perf.map(Path::to_owned).or_else(|| kernel.perf()), cache)?
             {

@@ -109,7 +109,7 @@ pub fn follow(
         None => None,
     };
     if let Some(failure) = first_error(&log, test).or(fatal) {
-        let missing = log.lines().find_map(|line| line.split_once(suite::LACKS));
+        let missing = log.lines().find_map(|line| line.split_once(suite::MISSING_OPTION_PREFIX));
         if let Some((_, option)) = missing.filter(|_| stage == Stage::Boot) {
             let option = text::printable(option.as_bytes());
             return Err(Error::Guest(format!(
@@ -123,7 +123,8 @@ pub fn follow(
 
 /// The first oops, warning or `--strict` violation in `log`, except one that the test expects.
 fn first_error(log: &str, test: &Test) -> Option<String> {
-    let is_expected = |line: &str| test.setup.complaint.is_some_and(|words| line.contains(words));
+    let is_expected =
+        |line: &str| test.setup.expected_oops.is_some_and(|words| line.contains(words));
     log.lines().filter(|line| !is_expected(line)).find_map(|line| {
         match line.strip_prefix("ptvmm: strict: ") {
             Some(violation) => Some(format!("the driver breaks a rule: {violation}")),

@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use images::{Cache, Kernel};
 use parking_lot::Mutex;
-use suite::{Cargo, Test};
+use suite::{ExtraFiles, Test};
 use tempfile::TempDir;
 use util::text;
 
@@ -21,7 +21,7 @@ use crate::{Config, Error, Status, TestResult, initramfs};
 /// Runs the tests of one [`Config`].
 pub struct Runner<'a> {
     config: &'a Config,
-    initramfs: Vec<(Cargo, PathBuf)>,
+    initramfs: Vec<(ExtraFiles, PathBuf)>,
     _scratch: TempDir,
     /// The signal that has interrupted the run, or 0.
     signal: Arc<AtomicUsize>,
@@ -33,13 +33,13 @@ impl<'a> Runner<'a> {
     pub fn new(config: &'a Config, kernel: &Kernel, cache: &Cache) -> Result<Self, Error> {
         let scratch =
             TempDir::with_prefix("ptvmm-").map_err(Error::host("make a temporary directory"))?;
-        let mut initramfs: Vec<(Cargo, PathBuf)> = Vec::new();
-        for cargo in config.tests.iter().map(|test| test.setup.cargo) {
-            if initramfs.iter().all(|it| it.0 != cargo) {
+        let mut initramfs: Vec<(ExtraFiles, PathBuf)> = Vec::new();
+        for extra_files in config.tests.iter().map(|test| test.setup.extra_files) {
+            if initramfs.iter().all(|it| it.0 != extra_files) {
                 let path = scratch.path().join(initramfs.len().to_string());
-                let bytes = initramfs::pack(cargo, kernel, config.perf.as_deref(), cache)?;
+                let bytes = initramfs::pack(extra_files, kernel, config.perf.as_deref(), cache)?;
                 fs::write(&path, bytes).map_err(Error::file("write", &path))?;
-                initramfs.push((cargo, path));
+                initramfs.push((extra_files, path));
             }
         }
         let signal = Arc::<AtomicUsize>::default();
@@ -114,7 +114,7 @@ impl<'a> Runner<'a> {
                         .map(&mut report)
                 });
             }
-            let initramfs = self.initramfs.iter().find(|it| it.0 == first.setup.cargo);
+            let initramfs = self.initramfs.iter().find(|it| it.0 == first.setup.extra_files);
             let (_, initramfs) = initramfs.expect("each test has its initramfs");
             let mut command = self.config.run_command(first, batch.cpu, initramfs);
             let mut guest = Guest::start(&mut command).map_err(Error::host("start a guest"))?;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use pt::decode::{Code, Decoder, Happening, Run, Visitor};
+use pt::decode::{Code, DecodeEvent, Decoder, Run, Visitor};
 use pt::packet::Packet;
 
 use crate::intel_pt;
@@ -246,12 +246,12 @@ impl Visitor for Decoded {
         }
     }
 
-    fn happening(&mut self, happening: Happening) {
-        match happening {
-            Happening::Time(tsc) => {
+    fn event(&mut self, event: DecodeEvent) {
+        match event {
+            DecodeEvent::Time(tsc) => {
                 self.time_goes_back |= tsc < std::mem::replace(&mut self.tsc, tsc)
             }
-            Happening::Lost(fault, ip, offset) => {
+            DecodeEvent::Lost(fault, ip, offset) => {
                 self.errors
                     .push(format!("{fault:?} at address {:#x}, offset {offset}", ip.unwrap_or(0)));
             }

@@ -79,7 +79,7 @@ impl fmt::Display for Message {
 }
 
 /// In the kernel's log, this comes before an option without which the serial port may not work.
-pub const LACKS: &str = "ptvmm-suite: missing ";
+pub const MISSING_OPTION_PREFIX: &str = "ptvmm-suite: missing ";
 
 /// The serial port is found through ACPI, which needs PCI.
 fn log_missing_option() {
@@ -87,7 +87,7 @@ fn log_missing_option() {
     let is_missing = |path: &str| Path::new("/sys/bus").exists() && !Path::new(path).exists();
     if let Some((_, option)) = options.into_iter().find(|it| is_missing(it.0)) {
         _ = mknodat(CWD, "/dev/kmsg", FileType::CharacterDevice, Mode::WUSR, makedev(1, 11));
-        _ = fs::write("/dev/kmsg", format!("{LACKS}{option}\n"));
+        _ = fs::write("/dev/kmsg", format!("{MISSING_OPTION_PREFIX}{option}\n"));
     }
 }
 

@@ -18,15 +18,15 @@ mod workload;
 
 use std::process::ExitCode;
 
-pub use harness::{AFTER_RESTART, LACKS, Message};
+pub use harness::{AFTER_RESTART, MISSING_OPTION_PREFIX, Message};
 pub use known_bugs::KnownBug;
-pub use registry::{Cargo, Setup, TESTS, Test};
+pub use registry::{ExtraFiles, Setup, TESTS, Test};
 
-/// Where the host puts the kernel's bzImage, for [`Cargo::Kernel`].
+/// Where the host puts the kernel's bzImage, for [`ExtraFiles::Kernel`].
 pub const KERNEL: &str = "/boot/kernel";
 /// Where it puts an initramfs with the suite alone, likewise.
 pub const INITRAMFS: &str = "/boot/initramfs";
-/// Where it puts perf, for [`Cargo::Perf`].
+/// Where it puts perf, for [`ExtraFiles::Perf`].
 pub const PERF: &str = "/bin/perf";
 /// Where it puts perf's libraries.
 pub const LIBRARIES: &str = "/lib";

@@ -23,16 +23,16 @@ pub struct Setup {
     /// Words for the kernel's command line.
     pub command_line: &'static str,
     /// What the initramfs holds besides the suite.
-    pub cargo: Cargo,
+    pub extra_files: ExtraFiles,
     /// The test starts another kernel, which gives the verdict.
     pub restarts: bool,
     /// The test makes the kernel oops or warn, with a line that has these words.
-    pub complaint: Option<&'static str>,
+    pub expected_oops: Option<&'static str>,
 }
 
 /// Files for the initramfs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cargo {
+pub enum ExtraFiles {
     /// Those of these modules that the kernel has.
     Modules(&'static [&'static str]),
     /// The kernel itself, and an initramfs for it.
@@ -44,19 +44,22 @@ pub enum Cargo {
 const BARE: Setup = Setup {
     options: &[],
     command_line: "",
-    cargo: Cargo::Modules(&[]),
+    extra_files: ExtraFiles::Modules(&[]),
     restarts: false,
-    complaint: None,
+    expected_oops: None,
 };
-const ONE_CPU: Setup = Setup { cargo: Cargo::Modules(&["overlay"]), ..BARE };
+const ONE_CPU: Setup = Setup { extra_files: ExtraFiles::Modules(&["overlay"]), ..BARE };
 const TWO_CPUS: Setup = Setup { options: &["--cpus=2"], ..BARE };
 const LATE_PMI: Setup = inject(&["--inject=pmi-delay,bytes=1G"]);
 const PMI_RACES: Setup = inject(&["--inject=nmi,pmi,sweep=pt_event_stop"]);
 const REBOOT: Setup = Setup { options: &["--on-reboot=restart"], restarts: true, ..BARE };
-const KEXEC: Setup = Setup { cargo: Cargo::Kernel, restarts: true, ..BARE };
-const KDUMP: Setup =
-    Setup { command_line: "crashkernel=256M", complaint: Some("sysrq triggered crash"), ..KEXEC };
-const WITH_PERF: Setup = Setup { cargo: Cargo::Perf, ..BARE };
+const KEXEC: Setup = Setup { extra_files: ExtraFiles::Kernel, restarts: true, ..BARE };
+const KDUMP: Setup = Setup {
+    command_line: "crashkernel=256M",
+    expected_oops: Some("sysrq triggered crash"),
+    ..KEXEC
+};
+const WITH_PERF: Setup = Setup { extra_files: ExtraFiles::Perf, ..BARE };
 
 const fn inject(options: &'static [&'static str]) -> Setup {
     Setup { options, ..BARE }

@@ -21,7 +21,7 @@ pub use self::warnings::kernel_warnings;
 use crate::bytes::{c_string, read_le, sanitize_name};
 use crate::kallsyms::scan;
 use crate::kallsyms::table::SymbolTable;
-use crate::{KERNEL_MAP, Memory, Ram, Space};
+use crate::{AddressSpace, KERNEL_MAP, Memory, Ram};
 
 /// The alignment of the image, which lies within the first GiB of the kernel's map.
 const ALIGNMENT: u64 = 2 << 20;
@@ -86,7 +86,7 @@ impl KernelCache {
 /// The virtual and the physical address of the kernel image's start.
 fn find_image_start(ram: &dyn Ram, state: &VcpuState) -> Option<(u64, u64)> {
     let mut starts = (KERNEL_MAP..KERNEL_MAP + (1 << 30)).step_by(ALIGNMENT as usize);
-    starts.find_map(|start| Some((start, Space { ram, state }.translate(start)?)))
+    starts.find_map(|start| Some((start, AddressSpace { ram, state }.translate(start)?)))
 }
 
 impl Memory for Linux {
@@ -98,7 +98,7 @@ impl Memory for Linux {
         if self.image.contains(&address) {
             return Some(self.physical + (address - self.image.start));
         }
-        Space { ram: &*self.ram, state: &self.state }.translate(address)
+        AddressSpace { ram: &*self.ram, state: &self.state }.translate(address)
     }
 }
 

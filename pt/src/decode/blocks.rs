@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use x86::{CodeSize, PAGE_SIZE};
 
-use super::{Code, Ending, Fault};
+use super::{BranchKind, Code, DecodeError};
 
 /// The cache starts afresh beyond this many bytes of code, each of which takes five.
 const MAX_CODE: usize = 16 << 20;
@@ -16,7 +16,7 @@ const NO_EXTENT: (u64, usize) = (0, usize::MAX);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
-    pub ending: Ending,
+    pub ending: BranchKind,
     pub instructions: u16,
     /// Where their lengths begin in the cache's list.
     pub lengths: u32,
@@ -62,7 +62,12 @@ impl Blocks {
     }
 
     #[inline(always)]
-    pub fn at(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
+    pub fn at(
+        &mut self,
+        ip: u64,
+        size: CodeSize,
+        code: &mut impl Code,
+    ) -> Result<Block, DecodeError> {
         let (start, index) = self.recent[slot(ip)];
         if let Some(extent) = self.extents.get(index)
             && let Some(&number) = extent.blocks.get(ip.wrapping_sub(start) as usize)
@@ -74,12 +79,17 @@ impl Blocks {
     }
 
     #[inline(never)]
-    fn find(&mut self, ip: u64, size: CodeSize, code: &mut impl Code) -> Result<Block, Fault> {
+    fn find(
+        &mut self,
+        ip: u64,
+        size: CodeSize,
+        code: &mut impl Code,
+    ) -> Result<Block, DecodeError> {
         if self.size >= MAX_CODE || self.blocks.len() == MAX_BLOCKS {
             *self = Self::new();
         }
         let (start, len) = code.extent(ip);
-        let id = code.locate(start).ok_or(Fault::NoCode)?;
+        let id = code.locate(start).ok_or(DecodeError::NoCode)?;
         let index = *self.indices.entry((id, size)).or_insert_with(|| {
             self.size += len + size_of::<Extent>();
             self.extents.push(Extent { id, blocks: vec![0; len].into(), bytes: code.read(id) });
@@ -102,11 +112,12 @@ impl Blocks {
         offset: usize,
         size: CodeSize,
         code: &mut impl Code,
-    ) -> Result<Block, Fault> {
+    ) -> Result<Block, DecodeError> {
         let extent = &self.extents[index];
-        let bytes = extent.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(Fault::NoCode)?;
+        let bytes =
+            extent.bytes.get(offset..).filter(|it| !it.is_empty()).ok_or(DecodeError::NoCode)?;
         let mut block = Block {
-            ending: Ending::None,
+            ending: BranchKind::None,
             instructions: 0,
             lengths: self.lengths.len() as u32,
             size: 0,
@@ -114,7 +125,9 @@ impl Blocks {
             function: code.function(extent.id, offset),
         };
         let mut decoder = Decoder::new(size as u32, bytes, DecoderOptions::NONE);
-        while block.ending == Ending::None && offset + (block.size as usize) < extent.blocks.len() {
+        while block.ending == BranchKind::None
+            && offset + (block.size as usize) < extent.blocks.len()
+        {
             let instruction = decoder.decode();
             if instruction.is_invalid() {
                 break;
@@ -126,7 +139,7 @@ impl Blocks {
             let unused = u64::BITS - size as u32;
             block.target = (instruction.near_branch_target() << unused) as i64 >> unused;
         }
-        (block.instructions > 0).then_some(block).ok_or(Fault::BadInstruction)
+        (block.instructions > 0).then_some(block).ok_or(DecodeError::BadInstruction)
     }
 }
 
@@ -135,30 +148,30 @@ fn slot(ip: u64) -> usize {
     (ip / PAGE_SIZE) as usize % RECENT_PAGES
 }
 
-fn ending(instruction: &Instruction) -> Ending {
+fn ending(instruction: &Instruction) -> BranchKind {
     use Mnemonic::*;
     match (instruction.flow_control(), instruction.mnemonic()) {
         (_, Syscall | Sysenter | Vmlaunch | Vmresume)
-        | (FlowControl::Interrupt, Int | Int1 | Int3) => Ending::FarCall,
+        | (FlowControl::Interrupt, Int | Int1 | Int3) => BranchKind::FarCall,
         (_, Sysret | Sysretq | Sysexit | Sysexitq | Iret | Iretd | Iretq | Retf) => {
-            Ending::FarReturn
+            BranchKind::FarReturn
         }
         (_, Call) if instruction.is_call_far() || instruction.is_call_far_indirect() => {
-            Ending::FarCall
+            BranchKind::FarCall
         }
         (_, Jmp) if instruction.is_jmp_far() || instruction.is_jmp_far_indirect() => {
-            Ending::FarJump
+            BranchKind::FarJump
         }
-        (FlowControl::ConditionalBranch, _) => Ending::Conditional,
-        (FlowControl::UnconditionalBranch, _) => Ending::Jump,
-        (FlowControl::IndirectBranch, _) => Ending::IndirectJump,
+        (FlowControl::ConditionalBranch, _) => BranchKind::Conditional,
+        (FlowControl::UnconditionalBranch, _) => BranchKind::Jump,
+        (FlowControl::IndirectBranch, _) => BranchKind::IndirectJump,
         // A call to the next instruction only wants its own address.
         (FlowControl::Call, Call) if instruction.near_branch_target() == instruction.next_ip() => {
-            Ending::Jump
+            BranchKind::Jump
         }
-        (FlowControl::Call, Call) => Ending::Call,
-        (FlowControl::IndirectCall, _) => Ending::IndirectCall,
-        (FlowControl::Return, Ret) => Ending::Return,
-        _ => Ending::None,
+        (FlowControl::Call, Call) => BranchKind::Call,
+        (FlowControl::IndirectCall, _) => BranchKind::IndirectCall,
+        (FlowControl::Return, Ret) => BranchKind::Return,
+        _ => BranchKind::None,
     }
 }

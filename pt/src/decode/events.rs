@@ -6,7 +6,7 @@ use std::ops::Range;
 use x86::CodeSize;
 
 use super::walk::Walker;
-use super::{Code, Fault, Happening, Visitor};
+use super::{Code, DecodeError, DecodeEvent, Visitor};
 use crate::packet::{PSB, Packet, Rates, ReadError, Reader, TscTracker, find_psb};
 
 pub(super) struct EventDecoder<'a, C, V> {
@@ -67,11 +67,11 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
             match stop {
                 _ if self.reader.rest().is_empty() => {}
                 ReadError::End if self.end == bytes.len() => {
-                    self.walker.visitor.happening(Happening::Cut(self.offset()));
+                    self.walker.visitor.event(DecodeEvent::Cut(self.offset()));
                 }
                 _ => {
                     self.report_resync();
-                    self.desync(Fault::BadPacket);
+                    self.desync(DecodeError::BadPacket);
                     self.reader = Reader::new(&[]);
                     self.report_resync();
                 }
@@ -108,7 +108,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
 
     /// `bits` are a 1, then a bit for each branch.
     #[inline(always)]
-    fn outcomes(&mut self, bits: u64) -> Result<(), Fault> {
+    fn outcomes(&mut self, bits: u64) -> Result<(), DecodeError> {
         if self.has_new_tsc {
             self.seek();
         }
@@ -124,11 +124,11 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
 
     /// A processor may hold a TIP back until the TNT packet with the later branches is full.
     #[cold]
-    fn deferred_tip(&mut self) -> Result<(), Fault> {
+    fn deferred_tip(&mut self) -> Result<(), DecodeError> {
         loop {
-            let packet = self.reader.clone().read().map_err(|_| Fault::Mismatch)?;
+            let packet = self.reader.clone().read().map_err(|_| DecodeError::Mismatch)?;
             if !matches!(packet, Packet::Tip(_) | Packet::Pad | Packet::Mtc(_) | Packet::Cyc(_)) {
-                return Err(Fault::Mismatch);
+                return Err(DecodeError::Mismatch);
             }
             self.reader.next();
             self.walker.visitor.packet(&packet);
@@ -140,7 +140,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
     }
 
     #[inline]
-    fn event(&mut self, packet: Packet) -> Result<(), Fault> {
+    fn event(&mut self, packet: Packet) -> Result<(), DecodeError> {
         match packet {
             Packet::Tip(ip) if self.walker.ip.is_none() => self.resume(ip),
             Packet::Tip(ip) => {
@@ -155,16 +155,16 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
             }
             Packet::TipPge(ip) => {
                 self.resume(ip);
-                self.walker.visitor.happening(Happening::Resumed);
+                self.walker.visitor.event(DecodeEvent::Resumed);
             }
             Packet::TipPgd(target) if self.walker.ip.is_some() => {
                 self.walk_to_source(Some(target))?;
                 self.walker.ip = None;
-                self.walker.visitor.happening(Happening::Paused);
+                self.walker.visitor.event(DecodeEvent::Paused);
             }
             Packet::TipWithoutIp { .. } => {
                 self.walk_to_source(None)?;
-                return Err(Fault::NoAddress);
+                return Err(DecodeError::NoAddress);
             }
             Packet::Fup(ip) if std::mem::take(&mut self.next_fup_is_bound) => {
                 self.walker.walk_to(ip)?
@@ -180,7 +180,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
             Packet::Overflow => {
                 (self.walker.ip, self.fup, self.next_fup_is_bound) = (None, None, false);
                 self.walker.forget_calls();
-                self.walker.visitor.happening(Happening::Gap);
+                self.walker.visitor.event(DecodeEvent::Gap);
             }
             Packet::Tsc(_) | Packet::Tma { .. } | Packet::Mtc(_) => self.time(packet),
             _ => {}
@@ -191,10 +191,10 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
     /// Goes to the branch or event of a TIP, or of a TIP.PGD that `disables` with or without an
     /// address. Says whether that is a far one.
     #[inline]
-    fn walk_to_source(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
+    fn walk_to_source(&mut self, disables: Option<Option<u64>>) -> Result<bool, DecodeError> {
         let Some(from) = self.fup.take() else { return self.walker.take_tip(disables) };
         self.walker.walk_to(from)?;
-        self.walker.visitor.happening(Happening::Interrupt(from));
+        self.walker.visitor.event(DecodeEvent::Interrupt(from));
         Ok(true)
     }
 
@@ -211,7 +211,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
             _ => return,
         }
         if let Some(tsc) = self.tracker.read(0, self.reference) {
-            self.walker.visitor.happening(Happening::Time(tsc));
+            self.walker.visitor.event(DecodeEvent::Time(tsc));
         }
     }
 
@@ -235,7 +235,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
         // The code up to here belongs to the time before.
         match ip.map(|ip| self.walker.walk_to(ip)) {
             Some(Err(fault)) => self.desync(fault),
-            None if self.walker.ip.is_some() => self.walker.visitor.happening(Happening::Gap),
+            None if self.walker.ip.is_some() => self.walker.visitor.event(DecodeEvent::Gap),
             _ => {}
         }
         if is_own {
@@ -261,7 +261,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
             self.report_resync();
         } else {
             self.walker.ip = None;
-            self.walker.visitor.happening(Happening::StillLost(ip, self.offset()));
+            self.walker.visitor.event(DecodeEvent::StillLost(ip, self.offset()));
         }
     }
 
@@ -277,17 +277,17 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
     }
 
     #[cold]
-    fn desync(&mut self, fault: Fault) {
+    fn desync(&mut self, fault: DecodeError) {
         let ip = self.walker.ip.take();
         self.walker.forget_calls();
         self.fup = None;
-        let fault = if fault == Fault::UnknownCall && !self.lost_since_psb {
-            Fault::Mismatch
+        let fault = if fault == DecodeError::UnknownCall && !self.lost_since_psb {
+            DecodeError::Mismatch
         } else {
             fault
         };
         if !self.is_lost {
-            self.walker.visitor.happening(Happening::Lost(fault, ip, self.packet_offset));
+            self.walker.visitor.event(DecodeEvent::Lost(fault, ip, self.packet_offset));
             self.is_lost = true;
         }
         self.lost_since_psb = true;
@@ -295,7 +295,7 @@ impl<'a, C: Code, V: Visitor> EventDecoder<'a, C, V> {
 
     fn report_resync(&mut self) {
         if std::mem::take(&mut self.is_lost) {
-            self.walker.visitor.happening(Happening::Found(self.offset()));
+            self.walker.visitor.event(DecodeEvent::Found(self.offset()));
         }
     }
 }

@@ -39,7 +39,7 @@ pub trait Code {
 /// How a [`Run`] ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names are the kinds of branch")]
-pub enum Ending {
+pub enum BranchKind {
     /// With no branch.
     None,
     Conditional,
@@ -65,12 +65,12 @@ pub struct Run<'a> {
     /// What [`Code::function`] said of the first.
     pub function: u32,
     /// What the last is.
-    pub ending: Ending,
+    pub ending: BranchKind,
 }
 
 /// Why a stretch of trace cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fault {
+pub enum DecodeError {
     /// The code is not at hand.
     NoCode,
     /// The bytes there are no instruction.
@@ -87,7 +87,7 @@ pub enum Fault {
 
 /// What a decoder reports besides instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Happening {
+pub enum DecodeEvent {
     /// The TSC is now this.
     Time(u64),
     /// An interrupt or exception comes before the instruction at this address.
@@ -99,7 +99,7 @@ pub enum Happening {
     /// Trace is missing here.
     Gap,
     /// The decoder loses sync at this address, and at the packet with this offset in the bytes.
-    Lost(Fault, Option<u64>, usize),
+    Lost(DecodeError, Option<u64>, usize),
     /// The packets up to this offset lead to this address, whose code is not at hand either.
     StillLost(u64, usize),
     /// It is in sync again at this offset, or the bytes end, or another fault follows.
@@ -115,7 +115,7 @@ pub trait Visitor {
     /// Every instruction.
     fn run(&mut self, run: Run<'_>);
     /// All else.
-    fn happening(&mut self, happening: Happening);
+    fn event(&mut self, event: DecodeEvent);
 }
 
 /// Keeps the instructions that it has decoded, in bounded memory.

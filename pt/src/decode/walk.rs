@@ -3,7 +3,7 @@
 use x86::CodeSize;
 
 use super::blocks::{Block, Blocks};
-use super::{Code, Ending, Fault, Run, Visitor};
+use super::{BranchKind, Code, DecodeError, Run, Visitor};
 
 /// So many blocks without a branch that needs a packet are a loop that never ends.
 const MAX_BLOCKS_WITHOUT_PACKET: u32 = 1 << 14;
@@ -58,7 +58,7 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
     /// Uses up the lowest `left` of `bits`, oldest first. Returns how many remain because an
     /// indirect branch comes before them.
     #[inline(always)]
-    pub fn take_bits(&mut self, bits: u64, mut left: u32) -> Result<u32, Fault> {
+    pub fn take_bits(&mut self, bits: u64, mut left: u32) -> Result<u32, DecodeError> {
         let Some(mut ip) = self.ip else { return Ok(0) };
         let mut without_packet = 0;
         let outcome = loop {
@@ -68,15 +68,15 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
             };
             let taken = bits >> (left - 1) & 1 != 0;
             let next = match block.ending {
-                Ending::Conditional => {
+                BranchKind::Conditional => {
                     ip.wrapping_add_signed(if taken { block.target } else { block.size.into() })
                 }
-                Ending::Return if !taken => break Err(Fault::Mismatch),
-                Ending::Return => match self.pop() {
+                BranchKind::Return if !taken => break Err(DecodeError::Mismatch),
+                BranchKind::Return => match self.pop() {
                     Some(address) => address,
-                    None => break Err(Fault::UnknownCall),
+                    None => break Err(DecodeError::UnknownCall),
                 },
-                Ending::None | Ending::Jump | Ending::Call => {
+                BranchKind::None | BranchKind::Jump | BranchKind::Call => {
                     ip = self.run_through(ip, &block);
                     continue;
                 }
@@ -95,34 +95,34 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
     /// Runs up to and including the branch of a TIP, or of a TIP.PGD that `disables`, which may
     /// also stand for a conditional branch or a direct one to its address. Says whether it is far.
     #[inline]
-    pub fn take_tip(&mut self, disables: Option<Option<u64>>) -> Result<bool, Fault> {
+    pub fn take_tip(&mut self, disables: Option<Option<u64>>) -> Result<bool, DecodeError> {
         let mut without_packet = 0;
         while let Some(ip) = self.ip {
             let block = self.block(ip, &mut without_packet)?;
             match block.ending {
-                Ending::None | Ending::Jump | Ending::Call => {
+                BranchKind::None | BranchKind::Jump | BranchKind::Call => {
                     self.ip = Some(self.run_through(ip, &block));
-                    if block.ending == Ending::None || disables != Some(self.ip) {
+                    if block.ending == BranchKind::None || disables != Some(self.ip) {
                         continue;
                     }
                     break;
                 }
-                Ending::Conditional if disables.is_none() => return Err(Fault::Mismatch),
-                Ending::IndirectCall => self.push(ip.wrapping_add(block.size.into())),
-                Ending::Return => _ = self.pop(),
+                BranchKind::Conditional if disables.is_none() => return Err(DecodeError::Mismatch),
+                BranchKind::IndirectCall => self.push(ip.wrapping_add(block.size.into())),
+                BranchKind::Return => _ = self.pop(),
                 _ => {}
             }
             self.visit(ip, &block);
             return Ok(matches!(
                 block.ending,
-                Ending::FarJump | Ending::FarCall | Ending::FarReturn
+                BranchKind::FarJump | BranchKind::FarCall | BranchKind::FarReturn
             ));
         }
         Ok(false)
     }
 
     /// Runs up to the instruction at `target`, before which no branch may need a packet.
-    pub fn walk_to(&mut self, target: u64) -> Result<(), Fault> {
+    pub fn walk_to(&mut self, target: u64) -> Result<(), DecodeError> {
         let mut without_packet = 0;
         while let Some(ip) = self.ip.filter(|&ip| ip != target) {
             let block = self.block(ip, &mut without_packet)?;
@@ -136,22 +136,24 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
                 (Some(count), _) => {
                     self.visit(
                         ip,
-                        &Block { instructions: count as u16, ending: Ending::None, ..block },
+                        &Block { instructions: count as u16, ending: BranchKind::None, ..block },
                     );
                     target
                 }
-                (None, Ending::None | Ending::Jump | Ending::Call) => self.run_through(ip, &block),
-                _ => return Err(Fault::Mismatch),
+                (None, BranchKind::None | BranchKind::Jump | BranchKind::Call) => {
+                    self.run_through(ip, &block)
+                }
+                _ => return Err(DecodeError::Mismatch),
             });
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn block(&mut self, ip: u64, without_packet: &mut u32) -> Result<Block, Fault> {
+    fn block(&mut self, ip: u64, without_packet: &mut u32) -> Result<Block, DecodeError> {
         *without_packet += 1;
         if *without_packet > MAX_BLOCKS_WITHOUT_PACKET {
-            Err(Fault::Mismatch)
+            Err(DecodeError::Mismatch)
         } else {
             self.blocks.at(ip, self.size, self.code)
         }
@@ -162,10 +164,10 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
     fn run_through(&mut self, ip: u64, block: &Block) -> u64 {
         self.visit(ip, block);
         let end = ip.wrapping_add(block.size.into());
-        if block.ending == Ending::Call {
+        if block.ending == BranchKind::Call {
             self.push(end);
         }
-        if block.ending == Ending::None { end } else { ip.wrapping_add_signed(block.target) }
+        if block.ending == BranchKind::None { end } else { ip.wrapping_add_signed(block.target) }
     }
 
     #[inline(always)]

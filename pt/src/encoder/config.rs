@@ -17,7 +17,7 @@ pub struct Config {
     pub ranges: Ranges,
     /// Report a branch out of a range with its own packet, then a FUP and a TIP.PGD. Hardware writes
     /// only the TIP.PGD, so its decoders must be told the ranges.
-    pub spell_out_exits: bool,
+    pub explicit_range_exits: bool,
     /// Write TNT, TIP, FUP and MODE packets.
     pub branches: bool,
     /// Leave the TNT packets out of those.
@@ -50,7 +50,7 @@ impl Config {
             user: true,
             cr3: None,
             ranges: Ranges([None; Ranges::CAPACITY]),
-            spell_out_exits: false,
+            explicit_range_exits: false,
             branches: true,
             omit_tnt: false,
             compress_returns: true,

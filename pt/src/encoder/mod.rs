@@ -73,7 +73,7 @@ impl Encoder {
     }
 
     /// Writes a PSB+ with time `tsc` where the last batch ended, which must be a known address.
-    pub fn synchronise(&mut self, tsc: u64) -> &[u8] {
+    pub fn write_psb(&mut self, tsc: u64) -> &[u8] {
         self.staging.write(&mut self.stream, 0, |stream, out| {
             stream.tsc = tsc;
             stream.psb(stream.traces_branches().then_some(stream.context.ip), tsc, out);

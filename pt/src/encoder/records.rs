@@ -159,7 +159,7 @@ impl Stream {
     fn cross_range(&mut self, record: Branch, tsc: u64, out: &mut Writer<'_>) {
         let (was_tracing, outcomes) = (self.traces_branches(), record.outcomes());
         let is_conditional = record.kind() == Kind::Conditional && !record.ends_with_direct_jump();
-        let is_spelled_out = was_tracing && self.config.spell_out_exits;
+        let is_spelled_out = was_tracing && self.config.explicit_range_exits;
         if is_spelled_out {
             self.timed_record(record, tsc, out);
             self.near.flush(out);

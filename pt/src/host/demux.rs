@@ -5,7 +5,7 @@ use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use x86::CodeSize;
 
 use super::time::GuestTime;
-use super::{HostFormat, Now, TipOrder, Transitions};
+use super::{ClockSample, HostFormat, TipOrder, Transitions};
 use crate::deferred;
 use crate::packet::{Packet, ReadError, Reader, TscTracker};
 
@@ -85,7 +85,12 @@ impl Demux {
         (self.records[0], self.len) = (deferred::MARKER, self.defers_tips.into());
     }
 
-    pub fn settle(&mut self, context: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+    pub fn flush(
+        &mut self,
+        context: TraceContext,
+        now: ClockSample,
+        sink: &mut impl FnMut(Batch<'_>),
+    ) {
         if matches!(self.domain, Domain::Guest | Domain::Entering) {
             self.lose(Cause::HostBufferFull);
         }
@@ -94,7 +99,7 @@ impl Demux {
         self.resume_at(context, now);
     }
 
-    pub fn resume_at(&mut self, context: TraceContext, now: Now) {
+    pub fn resume_at(&mut self, context: TraceContext, now: ClockSample) {
         self.context = self.as_traced(context);
         self.left_at = Some(self.context.ip);
         self.time.catch_up(now);

@@ -54,7 +54,7 @@ impl TipOrder {
 
 /// The clocks as they were read after the bytes in hand had been written.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Now {
+pub struct ClockSample {
     /// The guest's TSC.
     pub tsc: u64,
     /// The guest's TSC less the host's.
@@ -73,7 +73,7 @@ pub struct Rewriter {
 
 impl Rewriter {
     /// For a stream that begins while the vCPU is out of the guest, at `context`.
-    pub fn new(format: HostFormat, context: TraceContext, now: Now) -> Self {
+    pub fn new(format: HostFormat, context: TraceContext, now: ClockSample) -> Self {
         let demux = Demux::new(format, context);
         let mut new = Self { unread: Vec::new(), reader: Reader::new(&[]), needs_psb: true, demux };
         new.resume_at(context, now);
@@ -88,7 +88,7 @@ impl Rewriter {
     }
 
     /// Parses the next bytes, and gives `sink` all flow up to the last known address.
-    pub fn feed(&mut self, bytes: &[u8], now: Now, sink: &mut impl FnMut(Batch<'_>)) {
+    pub fn feed(&mut self, bytes: &[u8], now: ClockSample, sink: &mut impl FnMut(Batch<'_>)) {
         self.demux.time.sample = now;
         for piece in bytes.chunks(CHUNK_SIZE) {
             self.unread.extend_from_slice(piece);
@@ -115,12 +115,17 @@ impl Rewriter {
     }
 
     /// Delivers all flow. The stream must have been fed to its end, with the vCPU out of the guest at `context`.
-    pub fn settle(&mut self, context: TraceContext, now: Now, sink: &mut impl FnMut(Batch<'_>)) {
-        self.demux.settle(context, now, sink);
+    pub fn flush(
+        &mut self,
+        context: TraceContext,
+        now: ClockSample,
+        sink: &mut impl FnMut(Batch<'_>),
+    ) {
+        self.demux.flush(context, now, sink);
     }
 
     /// Says that the vCPU will enter the guest at `context`, and that the sinks know how it got there.
-    pub fn resume_at(&mut self, context: TraceContext, now: Now) {
+    pub fn resume_at(&mut self, context: TraceContext, now: ClockSample) {
         self.demux.resume_at(context, now);
     }
 

@@ -196,11 +196,11 @@ impl Recorder {
     }
 
     /// Emits a timestamp at which decoders apply the sideband up to `tsc`.
-    pub fn synchronise(&mut self, tsc: u64) {
+    pub fn write_psb(&mut self, tsc: u64) {
         if let Encoding::Packets(encoder) = &mut self.encoding
             && encoder.in_context()
         {
-            self.chunk.extend_from_slice(encoder.synchronise(tsc));
+            self.chunk.extend_from_slice(encoder.write_psb(tsc));
         }
     }
 

@@ -53,9 +53,9 @@ impl TraceRing {
     }
 
     /// Emits a timestamp at which decoders apply the sideband up to `tsc`.
-    pub fn synchronise(&mut self, tsc: u64) {
+    pub fn write_psb(&mut self, tsc: u64) {
         if self.encoder.in_context() {
-            self.produced += append(&mut self.bytes, self.size, self.encoder.synchronise(tsc));
+            self.produced += append(&mut self.bytes, self.size, self.encoder.write_psb(tsc));
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use introspect::{Inode, Memory, Space, is_kernel_address};
+use introspect::{AddressSpace, Inode, Memory, is_kernel_address};
 use x86::{PAGE_SIZE, VcpuState};
 
 use super::dso::{Contents, Dso};
@@ -101,7 +101,7 @@ impl Sideband {
         address: u64,
         tsc: u64,
     ) -> Option<u64> {
-        let (space, pid) = (Space { ram: &*self.ram, state }, process.map(|it| it.pid));
+        let (space, pid) = (AddressSpace { ram: &*self.ram, state }, process.map(|it| it.pid));
         let (physical, mut bytes) = (space.translate(address)?, [0; PAGE + PAGE_TAIL]);
         self.ram.read(physical, &mut bytes[..PAGE])?;
         let linux = self.linux.as_ref().and_then(Option::as_ref);

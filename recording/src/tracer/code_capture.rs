@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use flow::{Batch, Event, Kind};
-use introspect::{Ram, Space};
+use introspect::{AddressSpace, Ram};
 use parking_lot::Mutex;
 use x86::{PAGE_SIZE, VcpuState};
 
@@ -102,7 +102,7 @@ impl CodeCapture {
         if self.recent[slot] == page {
             return;
         }
-        let (space, mut sideband) = (Space { ram, state: &self.state }, sideband.lock());
+        let (space, mut sideband) = (AddressSpace { ram, state: &self.state }, sideband.lock());
         if sideband.tracks_kernel_image_page(page) {
             self.recent[slot] = page;
             self.deferred.insert(page);

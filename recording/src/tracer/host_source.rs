@@ -30,7 +30,7 @@ impl VcpuTracer {
     }
 
     /// Must be called whenever the host's PT has given all flow up to `tsc`, where the vCPU waits.
-    pub fn host_source_is_drained(&mut self, tsc: u64) {
+    pub fn on_host_source_drained(&mut self, tsc: u64) {
         self.return_probes.rearm();
         self.code_capture.iter_mut().for_each(|it| it.catch_up(tsc, &self.session.sideband));
     }

@@ -30,7 +30,7 @@ use crate::output::{Item, Sample};
 /// What a tracer asks of the accelerator that runs its vCPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VcpuRequests {
-    /// [`VcpuTracer::runs_code`] is to be called for every page of code before it runs.
+    /// [`VcpuTracer::on_code_page`] is to be called for every page of code before it runs.
     pub code: bool,
     /// [`VcpuTracer::probe`] is to be called before the instruction at each of these addresses.
     pub probes: Vec<u64>,
@@ -66,7 +66,7 @@ pub struct VcpuTracer {
     /// The running consumers' configurations, and whether any traces the current context.
     configs: Vec<Config>,
     is_traced: bool,
-    /// The TSC of the last [`Self::synchronise`].
+    /// The TSC of the last [`Self::write_psb`].
     last_sync_tsc: u64,
     /// Present while flow comes from the host's PT.
     code_capture: Option<CodeCapture>,
@@ -126,7 +126,7 @@ impl VcpuTracer {
                 ReturnProbe::Crash => self.crash(),
                 ReturnProbe::Patch => {
                     if self.session.sideband.lock().rescan_kernel(batch.tsc) {
-                        self.synchronise(batch.tsc);
+                        self.write_psb(batch.tsc);
                     }
                 }
             }
@@ -158,7 +158,7 @@ impl VcpuTracer {
     }
 
     /// Records the code in `page`, which is about to run. All flow must have been delivered.
-    pub fn runs_code(&mut self, state: &VcpuState, page: u64, tsc: u64) {
+    pub fn on_code_page(&mut self, state: &VcpuState, page: u64, tsc: u64) {
         // A kernel starts in the lower half, as does each further processor.
         if state.cpl() == 0 && !is_kernel_address(page) {
             self.has_left_kernel = true;
@@ -179,7 +179,7 @@ impl VcpuTracer {
         }
         let since = self.record_code(state, page, tsc);
         if since.is_some_and(|since| since > self.last_sync_tsc || since == tsc) {
-            self.synchronise(tsc);
+            self.write_psb(tsc);
         }
     }
 
@@ -193,10 +193,10 @@ impl VcpuTracer {
     }
 
     /// Emits a timestamp in every consumer, at which decoders apply the sideband so far.
-    fn synchronise(&mut self, tsc: u64) {
+    fn write_psb(&mut self, tsc: u64) {
         self.last_sync_tsc = tsc;
-        self.recorder.iter_mut().for_each(|recorder| recorder.synchronise(tsc));
-        self.for_each_ring(|ring| ring.synchronise(tsc));
+        self.recorder.iter_mut().for_each(|recorder| recorder.write_psb(tsc));
+        self.for_each_ring(|ring| ring.write_psb(tsc));
     }
 
     /// Freezes the flight recorder, because this vCPU has crashed.

@@ -84,7 +84,7 @@ impl VcpuTracer {
     fn on_switch(&mut self, task: u64, tsc: u64) {
         self.update_task(|current, linux| current.switch(linux, task));
         if self.is_traced && self.record_task(tsc) {
-            self.synchronise(tsc);
+            self.write_psb(tsc);
         }
     }
 
@@ -95,7 +95,7 @@ impl VcpuTracer {
         self.update_task(CurrentTask::read);
         if self.is_traced {
             self.record_task(tsc);
-            self.synchronise(tsc);
+            self.write_psb(tsc);
         }
     }
 

@@ -10,7 +10,7 @@ use std::io;
 use std::ops::Range;
 
 use introspect::is_kernel_address;
-use pt::decode::Ending;
+use pt::decode::BranchKind;
 
 use self::suspended::SuspendedStacks;
 use self::thread_stack::{Target, ThreadStack, Transfer};
@@ -180,15 +180,15 @@ impl<'a> CallTracker<'a> {
         );
         let (instructions, ending, next) = match step.event {
             Event::Block { instructions, ending, next, .. } => (instructions, ending, next),
-            _ => (0, Ending::FarCall, ip),
+            _ => (0, BranchKind::FarCall, ip),
         };
         cursor.transfer = match ending {
-            Ending::None | Ending::Conditional | Ending::Jump => Transfer::Jump,
-            Ending::IndirectJump | Ending::FarJump => Transfer::IndirectJump,
-            Ending::Call | Ending::IndirectCall => Transfer::Call(next),
-            Ending::Return => Transfer::Return,
-            Ending::FarReturn => Transfer::FarReturn,
-            Ending::FarCall => {
+            BranchKind::None | BranchKind::Conditional | BranchKind::Jump => Transfer::Jump,
+            BranchKind::IndirectJump | BranchKind::FarJump => Transfer::IndirectJump,
+            BranchKind::Call | BranchKind::IndirectCall => Transfer::Call(next),
+            BranchKind::Return => Transfer::Return,
+            BranchKind::FarReturn => Transfer::FarReturn,
+            BranchKind::FarCall => {
                 stack.push_kernel_entry(next);
                 Transfer::Entry
             }

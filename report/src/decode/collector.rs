@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use pt::decode::{Ending, Fault, Happening, Run, Visitor};
+use pt::decode::{BranchKind, DecodeError, DecodeEvent, Run, Visitor};
 use pt::packet::Packet;
 use recording::format::TscConversion;
 
@@ -30,7 +30,7 @@ pub enum Event {
         ip: u64,
         site: u32,
         instructions: u32,
-        ending: Ending,
+        ending: BranchKind,
         next: u64,
     },
     /// An interrupt or exception, before the instruction at this address.
@@ -44,7 +44,7 @@ pub enum Event {
 
 /// A span of a chunk that could not be decoded.
 pub struct ErrorSpan {
-    pub fault: Fault,
+    pub fault: DecodeError,
     pub address: Option<u64>,
     /// What was mapped there.
     pub dso: Option<u32>,
@@ -146,7 +146,10 @@ impl<'a> Collector<'a> {
         let count = run.lengths.len() as u32;
         if let Some(Step { event, lookup_time, .. }) = self.result.steps.last_mut()
             && let Event::Block { site, instructions, ending, next, .. } = event
-            && let Ending::None | Ending::Conditional | Ending::Jump | Ending::IndirectJump = ending
+            && let BranchKind::None
+            | BranchKind::Conditional
+            | BranchKind::Jump
+            | BranchKind::IndirectJump = ending
             && (*site, *lookup_time) == (run.function, self.context.get().time)
             && *instructions < 1 << 31
         {
@@ -193,35 +196,35 @@ impl Visitor for Collector<'_> {
         }
     }
 
-    fn happening(&mut self, happening: Happening) {
-        match happening {
-            Happening::Time(tsc) if self.detail == Detail::Steps => {
+    fn event(&mut self, event: DecodeEvent) {
+        match event {
+            DecodeEvent::Time(tsc) if self.detail == Detail::Steps => {
                 self.time = self.time.max(self.conversion.map_or(tsc, |it| it.nanoseconds(tsc)));
             }
-            Happening::Time(_) => {}
-            Happening::Interrupt(address) => self.step(Event::Interrupt(address)),
-            Happening::Paused => self.step(Event::Paused),
-            Happening::Resumed => self.step(Event::Resumed),
-            Happening::Gap => self.step(Event::Gap),
-            Happening::Lost(fault, address, offset) => {
-                self.step(if fault == Fault::BadPacket { Event::Gap } else { Event::Lost });
+            DecodeEvent::Time(_) => {}
+            DecodeEvent::Interrupt(address) => self.step(Event::Interrupt(address)),
+            DecodeEvent::Paused => self.step(Event::Paused),
+            DecodeEvent::Resumed => self.step(Event::Resumed),
+            DecodeEvent::Gap => self.step(Event::Gap),
+            DecodeEvent::Lost(fault, address, offset) => {
+                self.step(if fault == DecodeError::BadPacket { Event::Gap } else { Event::Lost });
                 let dso = address.and_then(|it| self.object_at(it));
-                self.missing = (fault == Fault::NoCode).then_some((dso, offset));
+                self.missing = (fault == DecodeError::NoCode).then_some((dso, offset));
                 let offset = self.start + offset as u64;
                 self.result.spans.push(ErrorSpan { fault, address, dso, offset, bytes: 0 });
             }
-            Happening::StillLost(address, offset) => {
+            DecodeEvent::StillLost(address, offset) => {
                 if self.count_missing(offset) {
                     self.missing = Some((self.object_at(address), offset));
                 }
             }
-            Happening::Found(offset) => {
+            DecodeEvent::Found(offset) => {
                 self.count_missing(offset);
                 if let Some(span) = self.result.spans.last_mut() {
                     span.bytes = (self.start + offset as u64).saturating_sub(span.offset);
                 }
             }
-            Happening::Cut(_) => self.result.ends_inside_a_packet = true,
+            DecodeEvent::Cut(_) => self.result.ends_inside_a_packet = true,
         }
     }
 }

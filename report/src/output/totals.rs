@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use flow::ledger::Cause;
 use introspect::bytes::sanitize_name;
-use pt::decode::Fault;
+use pt::decode::DecodeError;
 
 use super::summary::{Function, Loss, Missing, Report, Undecodable};
 use crate::decode::collector::ChunkResult;
@@ -43,12 +43,12 @@ impl Totals {
             report.decode_errors += 1;
             report.undecodable_bytes += span.bytes;
             let reason = match span.fault {
-                Fault::NoCode => "the code is not at hand",
-                Fault::BadInstruction => "the code holds no instruction",
-                Fault::Mismatch => "the packets do not fit the code",
-                Fault::BadPacket => "the bytes are no packet",
-                Fault::UnknownCall => "a return leads to a call that was not decoded",
-                Fault::NoAddress => "a TIP has no address",
+                DecodeError::NoCode => "the code is not at hand",
+                DecodeError::BadInstruction => "the code holds no instruction",
+                DecodeError::Mismatch => "the packets do not fit the code",
+                DecodeError::BadPacket => "the bytes are no packet",
+                DecodeError::UnknownCall => "a return leads to a call that was not decoded",
+                DecodeError::NoAddress => "a TIP has no address",
             };
             if report.undecodable.len() < LISTED_SPANS {
                 let (offset, bytes) = (span.offset, span.bytes);

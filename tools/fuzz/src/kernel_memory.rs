@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
-use introspect::Symbols;
+use introspect::Symbolizer;
 use recording::{
-    LocalDestination, RecordOptions, SampleOptions, Settings, TraceSession, VcpuTracer, VmInfo,
+    LocalDestination, RecordOptions, SampleOptions, TraceSession, TraceSettings, VcpuTracer, VmInfo,
 };
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use x86::{Gpr, Segment, VcpuState};
@@ -40,7 +40,7 @@ fn machine(image: &[u8]) -> (Arc<GuestMemoryMmap>, VcpuState) {
 pub fn run(image: &[u8]) -> bool {
     observe(image, scratch().path());
     let (ram, state) = machine(image);
-    Symbols::new(ram, Path::new("")).describe(&state, 8).contains('+')
+    Symbolizer::new(ram, Path::new("")).describe(&state, 8).contains('+')
 }
 
 /// Records and samples one branch in user code and one in the kernel, into `directory`.
@@ -57,7 +57,7 @@ pub fn observe(image: &[u8], directory: &Path) {
         function: None,
         period: 1,
         size: SampleOptions::MIN_SIZE,
-        settings: Settings::default(),
+        settings: TraceSettings::default(),
         from_boot: true,
     };
     let (shares, ledger, known) = Default::default();
@@ -81,16 +81,16 @@ pub fn observe(image: &[u8], directory: &Path) {
         let session = Arc::new(session.unwrap());
         let mut tracer = VcpuTracer::new(session.clone(), 0);
         tracer.refresh(&kernel, 1000).unwrap();
-        tracer.runs_code(&kernel, KERNEL, 1000);
+        tracer.on_code_page(&kernel, KERNEL, 1000);
         for (tsc, state) in [(2000, &user), (3000, &kernel)] {
             let branches = [Branch::new(Outcomes::NONE.then(true), Kind::Jump, FUNCTION)];
             let end = Event::FarJump(TraceContext::of(state));
             tracer.flow(Batch { branches: &branches, end, tsc });
-            tracer.runs_code(state, state.rip & !0xFFF, tsc);
+            tracer.on_code_page(state, state.rip & !0xFFF, tsc);
             tracer.sample(0, 1, state, tsc);
         }
         // Code beyond the image is taken for a module's.
-        tracer.runs_code(&kernel, KERNEL + (1 << 30), 4000);
+        tracer.on_code_page(&kernel, KERNEL + (1 << 30), 4000);
         tracer.finish();
         session.finish().unwrap();
     }

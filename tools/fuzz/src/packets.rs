@@ -1,9 +1,9 @@
 //! A stream of packets: decoded through code, and rewritten as the host source would.
 
 use flow::{Batch, Branch, Event, Kind, Nesting, Outcomes, TraceContext};
-use pt::decode::{Code, Decoder, Happening, Run, Visitor};
+use pt::decode::{Code, DecodeEvent, Decoder, Run, Visitor};
 use pt::encoder::{Config, Encoder};
-use pt::host::{HostFormat, Now, Rewriter, TipOrder};
+use pt::host::{ClockSample, HostFormat, Rewriter, TipOrder};
 use pt::packet::{Packet, Rates, ReadError, Reader};
 
 use crate::CLOCK;
@@ -46,7 +46,7 @@ impl Visitor for Instructions {
         self.0 += run.lengths.len();
     }
 
-    fn happening(&mut self, _: Happening) {}
+    fn event(&mut self, _: DecodeEvent) {}
 }
 
 pub fn run(bytes: &[u8]) -> bool {
@@ -64,12 +64,15 @@ fn rewrite(stream: &[u8], order: TipOrder, piece_size: usize) {
     let mut encoder = Encoder::new(config(), START, 0);
     let mut output = encoder.begin().to_vec();
     let mut sink = |batch: Batch<'_>| output.extend(encoder.encode(batch));
-    let mut rewriter =
-        Rewriter::new(HostFormat { rates: RATES, linear_addresses: true }, START, Now::default())
-            .with_tip_order(order);
-    let now = Now { tsc: 1 << 40, offset: 77 };
+    let mut rewriter = Rewriter::new(
+        HostFormat { rates: RATES, linear_addresses: true },
+        START,
+        ClockSample::default(),
+    )
+    .with_tip_order(order);
+    let now = ClockSample { tsc: 1 << 40, offset: 77 };
     stream.chunks(piece_size).for_each(|piece| rewriter.feed(piece, now, &mut sink));
-    rewriter.settle(START, now, &mut sink);
+    rewriter.flush(START, now, &mut sink);
 
     let mut reader = Reader::new(&output);
     assert!(

@@ -4,38 +4,38 @@ use std::time::Instant;
 
 use rustix::process::Signal;
 
+use crate::background::{BackgroundVm, disks, free_port, http, resident};
 use crate::common::Vm;
 use crate::platform::MEMORY;
 use crate::qemu::Qemu;
-use crate::tenant::{Tenant, disks, free_port, http, resident};
 use crate::{Result, median};
 
 const MIB: usize = 128;
 
 /// In MiB a second: writing and flushing, reading, and serving a cached file.
-fn throughput(tenant: &Tenant) -> Result<[f64; 3]> {
+fn throughput(guest: &BackgroundVm) -> Result<[f64; 3]> {
     let rate = |work: &dyn Fn() -> bool| {
         let start = Instant::now();
         work().then(|| MIB as f64 / start.elapsed().as_secs_f64()).ok_or("a transfer failed")
     };
     let copies = |options: &str| {
-        tenant
+        guest
             .shell(&format!("dd bs=1M count={MIB} {options}"))
             .contains(&format!("{MIB}+0 records out"))
     };
     let write = rate(&|| copies("if=/dev/zero of=/www/big conv=fsync"))?;
-    tenant.shell("echo 3 >/proc/sys/vm/drop_caches");
+    guest.shell("echo 3 >/proc/sys/vm/drop_caches");
     let read = rate(&|| copies("if=/www/big of=/dev/null"))?;
-    let serve = rate(&|| http(tenant.port, "/big", None).is_ok_and(|it| it.len() == MIB << 20))?;
-    tenant.shell("rm /www/big; sync");
+    let serve = rate(&|| http(guest.port, "/big", None).is_ok_and(|it| it.len() == MIB << 20))?;
+    guest.shell("rm /www/big; sync");
     Ok([write, read, serve])
 }
 
 pub fn devices(qemu: &Qemu, rounds: u8) -> Result<()> {
-    let ours = Tenant::serving(Vm::new().arg("--memory").arg(MEMORY).time_limit(600));
+    let ours = BackgroundVm::serving(Vm::new().arg("--memory").arg(MEMORY).time_limit(600));
     let (vm, port) = (Vm::new(), free_port());
     disks::busybox(&vm.dir().join("disk.raw"));
-    let mut theirs = Tenant::of(qemu.serving(vm.dir(), port)?, vm, port);
+    let mut theirs = BackgroundVm::of(qemu.serving(vm.dir(), port)?, vm, port);
     theirs.await_service();
     let rates = (0..rounds).map(|_| Ok([throughput(&ours)?, throughput(&theirs)?]));
     let rates = rates.collect::<Result<Vec<_>>>();
@@ -54,12 +54,12 @@ pub fn devices(qemu: &Qemu, rounds: u8) -> Result<()> {
 
 /// No instruction is missed once the command has returned, so its time is an upper bound.
 pub fn attachment() {
-    let tenant = Tenant::serving(Vm::new());
+    let guest = BackgroundVm::serving(Vm::new());
     let attach = |_| {
         let start = Instant::now();
-        tenant.ctl(&["record", "start", "trace"]);
+        guest.ctl(&["record", "start", "trace"]);
         let time = start.elapsed().as_secs_f64() * 1e3;
-        tenant.ctl(&["record", "stop"]);
+        guest.ctl(&["record", "stop"]);
         time
     };
     let (first, later) = (attach(0), median((0..21).map(attach).collect()));
@@ -75,7 +75,7 @@ pub fn memory() {
         kill $!; wait $!"#;
     let mib = |kib: u64| kib as f64 / 1024.0;
     let vm = || Vm::new().arg("--memory=192M").time_limit(600);
-    let (own, code) = Tenant::serving(vm()).memory(192);
+    let (own, code) = BackgroundVm::serving(vm()).memory(192);
     println!(
         "Beside the guest's RAM, ptvmm has {:.1} MiB on the software CPU, and {:.1} MiB of translations.",
         mib(own),

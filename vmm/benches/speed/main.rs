@@ -2,6 +2,9 @@
 //! `docs/reference/performance.md` explains the method.
 
 mod accelerators;
+#[allow(unused, reason = "the tests use the rest")]
+#[path = "../../tests/background/mod.rs"]
+mod background;
 mod cloud;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/common/mod.rs"]
@@ -15,9 +18,6 @@ mod rewriting;
 mod rivals;
 mod scaling;
 mod shell;
-#[allow(unused, reason = "the tests use the rest")]
-#[path = "../../tests/tenant/mod.rs"]
-mod tenant;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/tracing/mod.rs"]
 mod tracing;
@@ -51,6 +51,7 @@ const SUITE: &str = "suite";
 const DEVICES: &str = "devices";
 const ATTACH: &str = "attach";
 const MEMORY: &str = "memory";
+const JIT_MEMORY: &str = "jit-memory";
 
 #[derive(Parser)]
 struct Options {
@@ -89,7 +90,7 @@ fn run(options: &Options) -> Result<()> {
         .map(|workload| workload.name)
         .chain([
             BOOT, RIVALS, SCALING, VCPUS, KVM, REWRITE, DECODE, FLIGHT, SUITE, DEVICES, ATTACH,
-            MEMORY,
+            MEMORY, JIT_MEMORY,
         ])
         .collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
@@ -149,6 +150,9 @@ fn run(options: &Options) -> Result<()> {
     }
     if rows.contains(&MEMORY) {
         cloud::memory();
+    }
+    if rows.contains(&JIT_MEMORY) {
+        recording::flight_recorder_memory();
     }
     if rows.contains(&SUITE) {
         let mut suite = Command::new(platform::PTVMM);

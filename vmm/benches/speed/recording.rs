@@ -5,11 +5,12 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::background::BackgroundVm;
 use crate::common::Vm;
 use crate::platform::{PTVMM, ptvmm};
 use crate::shell::Shell;
 use crate::tracing::exactness::build_with_libipt;
-use crate::tracing::{Recording, perf};
+use crate::tracing::{Recording, cc, on_host, perf};
 use crate::workload::{self, WORKLOADS};
 use crate::{Result, median, timed};
 
@@ -58,4 +59,23 @@ pub fn flight_recorder(directory: &Path, rounds: u8) -> Result<()> {
     let ratio = median(ratios.collect::<Result<_>>()?);
     println!("With the flight recorder the workloads take {ratio:.2} times as long.");
     Ok(())
+}
+
+/// Prints the peak of ptvmm's own memory while a JIT runs under flight recorders, over that without one.
+pub fn flight_recorder_memory() {
+    const GUEST_MIB: u64 = 256;
+    let peak = |ring_mib: Option<u64>, rewrites: u32| {
+        let vm = Vm::new().arg(format!("--memory={GUEST_MIB}M")).time_limit(900);
+        let ring = ring_mib.map(|size| format!("--flight-recorder=flight,size={size}M"));
+        let vm = ring.into_iter().fold(vm, Vm::arg);
+        on_host(&mut cc("record/jit.c", &vm.dir().join("jit")));
+        let mut guest = BackgroundVm::of(vm.command(&["./jit", &rewrites.to_string(), "0"]), vm, 0);
+        guest.peak_memory(GUEST_MIB) / 1024
+    };
+    let without = peak(None, 500_000);
+    println!("While a JIT runs, ptvmm's own memory is {without} MiB. A flight recorder adds:");
+    for (ring, rewrites) in [(1, 500_000), (4, 500_000), (4, 5_000_000), (16, 5_000_000)] {
+        let more = peak(Some(ring), rewrites).saturating_sub(without);
+        println!("  {more:3} MiB with a ring of {ring:2} MiB, for {rewrites} rewrites");
+    }
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use pt::host::Now;
+use pt::host::ClockSample;
 
 use crate::Result;
 use crate::common::Vm;
 use crate::tracing::exactness::{build_and_step, build_with_libipt};
+use crate::tracing::host_stream::{HostStream, Pipeline, instructions};
 use crate::tracing::on_host;
-use crate::tracing::weave::{Pipeline, Weaver, instructions};
 
 /// As much as the host hands over at a time.
 const WATERMARK: usize = 16 << 10;
@@ -24,20 +24,20 @@ fn resident() -> Result<u64> {
     Ok(4 * pages.split(' ').nth(1).ok_or("no resident size")?.parse::<u64>()?)
 }
 
-fn generated(vm: &Vm) -> (Vec<u8>, Now) {
+fn generated(vm: &Vm) -> (Vec<u8>, ClockSample) {
     let names = ["recursion", "jump_table", "retpoline"];
     let native = names.into_iter().zip(build_and_step(vm, &names));
     let programs: Vec<_> =
         native.map(|(name, it)| instructions(&vm.dir().join(name), &it)).collect();
-    let mut weaver = Weaver::new(1, 100_000, u32::MAX);
+    let mut stream = HostStream::new(1, 100_000, u32::MAX);
     for program in programs.iter().cycle() {
-        weaver.run(program);
-        if weaver.bytes.len() > BYTES / 8 {
+        stream.run(program);
+        if stream.bytes.len() > BYTES / 8 {
             break;
         }
     }
-    let now = weaver.now();
-    (weaver.bytes, now)
+    let now = stream.now();
+    (stream.bytes, now)
 }
 
 pub fn compare(rounds: u8) -> Result<()> {
@@ -47,7 +47,7 @@ pub fn compare(rounds: u8) -> Result<()> {
         .join("../../shared/traces/kvm-host/pt_example_trace.bin");
     let mut streams = vec![("generated, mostly guest code", generated(&vm))];
     match std::fs::read(&real) {
-        Ok(bytes) => streams.push(("real, mostly host code", (bytes, Now::default()))),
+        Ok(bytes) => streams.push(("real, mostly host code", (bytes, ClockSample::default()))),
         Err(error) => println!("SKIPPED {}: {error}", real.display()),
     }
     for (name, (bytes, now)) in streams {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use perf_host::Rate;
 use recording::{
-    FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Settings, Timing,
+    FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Timing, TraceSettings,
 };
 
 use super::pairs::{Pair, address, choice, normalize, on_off, pairs, size_in_range, split_file};
@@ -33,8 +33,8 @@ fn parse_settings(
     options: &[Pair<'_>],
     own: &str,
     mut take: impl FnMut(&str, &str) -> Result<bool, String>,
-) -> Result<Settings, String> {
-    let (mut settings, mut levels) = (Settings::default(), [None, None]);
+) -> Result<TraceSettings, String> {
+    let (mut settings, mut levels) = (TraceSettings::default(), [None, None]);
     let mut one = |key: &str, value: &str| {
         match key {
             "kernel" => levels[0] = Some(on_off(value)?),
@@ -82,7 +82,7 @@ fn from_boot(text: &str) -> Result<bool, String> {
 }
 
 /// perf needs timestamps to tell tasks and versions of code apart.
-fn require_timing(settings: Settings) -> Result<Settings, String> {
+fn require_timing(settings: TraceSettings) -> Result<TraceSettings, String> {
     if settings.timing == Timing::None {
         Err("timing=none needs format=raw".into())
     } else {
@@ -267,7 +267,7 @@ mod tests {
             (",kernel=off", [false, true]),
             (",user,kernel", [true, true]),
         ] {
-            let Settings { kernel, user, .. } =
+            let TraceSettings { kernel, user, .. } =
                 record(format!("f{options}").into()).unwrap().settings;
             assert_eq!([kernel, user], levels);
         }

@@ -7,11 +7,8 @@ use pt::packet::Rates;
 use crate::error::Unavailable;
 
 /// The host's AUX ring. The guest's PMI is late by about the watermark.
-const RING: TraceOptions = TraceOptions {
-    mode: Mode::Stream { watermark: 16 << 10 },
-    size: 4 << 20,
-    least_size: 256 << 10,
-};
+const RING: TraceOptions =
+    TraceOptions { mode: Mode::Stream { watermark: 16 << 10 }, size: 4 << 20, min_size: 256 << 10 };
 
 /// The variable that gives the ring another size, in KiB, in order to test loss.
 const RING_KIB: &str = "PTVMM_HOST_RING_KIB";
@@ -79,7 +76,7 @@ impl HostPt {
             std::env::var_os(RING_KIB).map(parse).transpose()?.map(|kib| usize::from(kib) << 10);
         Ok(Tracer::open(
             self.target,
-            size.map_or(RING, |size| TraceOptions { size, least_size: size, ..RING }),
+            size.map_or(RING, |size| TraceOptions { size, min_size: size, ..RING }),
         )?)
     }
 }

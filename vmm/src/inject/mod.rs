@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use flow::TraceContext;
 use intel_pt::{Fault, IntelPt, Schedule};
-use introspect::Symbols;
+use introspect::Symbolizer;
 use memory::GuestRam;
 use parking_lot::Mutex;
 
@@ -54,7 +54,7 @@ impl FaultInjection {
         kernel: &Path,
         shutdown: &ShutdownRequest,
     ) -> Self {
-        let symbols = Arc::new(Mutex::new(Symbols::new(Arc::new(ram.clone()), kernel)));
+        let symbols = Arc::new(Mutex::new(Symbolizer::new(Arc::new(ram.clone()), kernel)));
         let nmis = config.injections.iter().filter_map(|injection| match injection {
             Injection::Nmi(nmi) => Some(nmi.clone()),
             _ => None,
@@ -99,7 +99,7 @@ impl FaultInjection {
         });
         unit.inject(&faults.collect::<Vec<_>>(), self.config.seed ^ u64::from(vcpu) << 56);
         if self.log.is_some() {
-            unit.watch();
+            unit.enable_log();
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use intel_pt::{Schedule, ScheduleState};
-use introspect::Symbols;
+use introspect::Symbolizer;
 use parking_lot::Mutex;
 use x86::{Gpr, VcpuState};
 
@@ -58,12 +58,16 @@ struct InjectionState {
 /// The NMI injections of a VM.
 pub struct NmiInjector {
     states: Mutex<Vec<InjectionState>>,
-    symbols: Arc<Mutex<Symbols>>,
+    symbols: Arc<Mutex<Symbolizer>>,
     is_resolved: AtomicBool,
 }
 
 impl NmiInjector {
-    pub fn new(nmis: Vec<NmiInjection>, seed: u64, symbols: Arc<Mutex<Symbols>>) -> Option<Self> {
+    pub fn new(
+        nmis: Vec<NmiInjection>,
+        seed: u64,
+        symbols: Arc<Mutex<Symbolizer>>,
+    ) -> Option<Self> {
         let state = |(index, injection): (u64, NmiInjection)| InjectionState {
             schedule: ScheduleState::new(injection.schedule, seed.wrapping_add(index)),
             addresses: match injection.location {

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use intel_pt::{Notice, register_name};
-use introspect::Symbols;
+use intel_pt::{LogEntry, register_name};
+use introspect::Symbolizer;
 use parking_lot::Mutex;
 use util::text;
 use x86::VcpuState;
@@ -24,14 +24,14 @@ pub struct RtitLog {
     log: bool,
     /// Present if a violation ends the run.
     shutdown: Option<ShutdownRequest>,
-    symbols: Arc<Mutex<Symbols>>,
+    symbols: Arc<Mutex<Symbolizer>>,
     reported: Mutex<HashSet<String>>,
 }
 
 impl RtitLog {
     pub fn new(
         config: &InjectConfig,
-        symbols: Arc<Mutex<Symbols>>,
+        symbols: Arc<Mutex<Symbolizer>>,
         shutdown: ShutdownRequest,
     ) -> Self {
         let shutdown = config.fails_on_report.then_some(shutdown);
@@ -76,7 +76,7 @@ impl RtitLogger {
     }
 
     /// Logs the access, and the `events` that it caused in the unit.
-    pub fn after_access(&mut self, state: &VcpuState, events: Vec<Notice>) {
+    pub fn after_access(&mut self, state: &VcpuState, events: Vec<LogEntry>) {
         let Some((index, is_write, value)) = self.access.take() else { return };
         let stack = || self.shared.symbols.lock().describe(state, CALLERS);
         if self.shared.log {
@@ -90,7 +90,7 @@ impl RtitLogger {
     }
 
     /// Logs `events` that tracing has caused. The stack of the last write has changed since.
-    pub fn after_flow(&self, events: Vec<Notice>) {
+    pub fn after_flow(&self, events: Vec<LogEntry>) {
         let function = |state| self.shared.symbols.lock().describe(state, 1);
         let enabled_at = || self.last_write.as_ref().map_or("boot".into(), function);
         self.log_events(events, || format!("in a trace enabled at {}", enabled_at()));
@@ -102,7 +102,7 @@ impl RtitLogger {
         }
     }
 
-    fn log_events(&self, events: Vec<Notice>, location: impl Fn() -> String) {
+    fn log_events(&self, events: Vec<LogEntry>, location: impl Fn() -> String) {
         for event in events {
             self.log(format_args!("{event}"));
             if self.shared.strict && event.is_violation() {

@@ -124,7 +124,7 @@ impl Triggers {
 
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.is_due || self.on_host.iter().any(|it| it.1.has_news())
+        self.is_due || self.on_host.iter().any(|it| it.1.has_records())
     }
 
     /// Each sampler with samples due, and their number.

@@ -162,7 +162,7 @@ impl VcpuTracing {
 
     pub fn on_code_page(&mut self, state: &VcpuState, page: u64, tsc: u64) {
         for it in self.attachments.iter_mut().filter(|it| it.requests.code && !self.is_nested) {
-            it.tracer.runs_code(state, page, tsc);
+            it.tracer.on_code_page(state, page, tsc);
         }
     }
 

@@ -21,7 +21,7 @@ impl HangDetector {
     pub fn while_blocked(&self, sleep: impl FnOnce(bool)) {
         let mut unblocked = self.unblocked.lock();
         *unblocked -= 1;
-        let has_hung = *unblocked == 0 && !self.apics.has_mail();
+        let has_hung = *unblocked == 0 && !self.apics.has_posted();
         drop(unblocked);
         sleep(has_hung);
         *self.unblocked.lock() += 1;

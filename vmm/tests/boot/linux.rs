@@ -51,7 +51,7 @@ fn a_bzimage_that_the_host_cannot_unpack_unpacks_itself(kernel: &str) {
     assert!(fs::read(cached.unwrap().path().join("vmlinux")).unwrap() == image);
 }
 
-fn the_kernel_finds_the_whole_machine_and_has_no_complaint(kernel: &str) {
+fn the_kernel_finds_the_whole_machine_and_logs_no_warning(kernel: &str) {
     // It would say, rightly, that the software CPU has no IBRS to use against RETBleed.
     let log = vm("retbleed=off -- log").kernel(kernel).boot().success();
     assert_has(&log, &format!("Linux version {kernel}."));
@@ -65,10 +65,10 @@ fn the_kernel_finds_the_whole_machine_and_has_no_complaint(kernel: &str) {
     ] {
         assert_has(&log, line);
     }
-    for complaint in
+    for warning in
         ["WARNING", "Call Trace", "unchecked MSR", "ACPI Error", "Firmware Bug", "TSC unstable"]
     {
-        assert!(!log.contains(complaint), "{complaint:?} in:\n{log}");
+        assert!(!log.contains(warning), "{warning:?} in:\n{log}");
     }
 }
 
@@ -134,7 +134,7 @@ fn input_that_is_ready_before_the_boot_arrives_whole() {
     assert_has(&Output::from(output).success(), "read 11000 bytes");
 }
 
-fn a_panic_is_a_crash_and_shows_the_kernels_last_words(kernel: &str) {
+fn a_panic_is_a_crash_and_shows_the_end_of_the_kernels_log(kernel: &str) {
     for cmdline in ["-- exit", "panic=0 -- exit"] {
         let output = vm(cmdline).kernel(kernel).boot().expect_status(123);
         assert_has(&output.stderr, "Attempted to kill init! exitcode=0x00000700");
@@ -176,7 +176,7 @@ fn verbose_shows_kernel_messages_on_stderr_as_plain_text() {
 on_both_kernels! {
     new: a_bzimage_and_a_vmlinux_boot_and_only_the_init_is_heard,
     old: a_bzimage_that_the_host_cannot_unpack_unpacks_itself,
-    both: the_kernel_finds_the_whole_machine_and_has_no_complaint,
+    both: the_kernel_finds_the_whole_machine_and_logs_no_warning,
     new: an_untrusted_guest_keeps_its_defences_and_lies_elsewhere_at_each_boot,
-    old: a_panic_is_a_crash_and_shows_the_kernels_last_words,
+    old: a_panic_is_a_crash_and_shows_the_end_of_the_kernels_log,
 }

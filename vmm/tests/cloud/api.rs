@@ -7,20 +7,20 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
 
+use crate::background::{BackgroundVm, free_port, http};
 use crate::common::Vm;
-use crate::tenant::{Tenant, free_port, http};
 use crate::tracing::on_host;
 
 const OPENAPI: &str = include_str!("../../openapi.json");
 
-fn idle(vm: Vm) -> Tenant {
-    let mut tenant = Tenant::start(vm, &["sh", "-c", "echo up; while sleep 0.01; do :; done"]);
-    tenant.until("the command runs", |it| it.vm.read("stdout") == "up\n");
-    tenant
+fn idle(vm: Vm) -> BackgroundVm {
+    let mut guest = BackgroundVm::start(vm, &["sh", "-c", "echo up; while sleep 0.01; do :; done"]);
+    guest.until("the command runs", |it| it.vm.read("stdout") == "up\n");
+    guest
 }
 
-fn send(tenant: &Tenant, request: &[u8]) -> UnixStream {
-    let mut socket = UnixStream::connect(tenant.vm.dir().join("api")).unwrap();
+fn send(guest: &BackgroundVm, request: &[u8]) -> UnixStream {
+    let mut socket = UnixStream::connect(guest.vm.dir().join("api")).unwrap();
     _ = socket.write_all(request);
     socket
 }
@@ -76,8 +76,8 @@ fn check(value: &Value, schema: &Value, spec: &Value) {
 
 #[test]
 fn the_server_is_as_described() {
-    let (mut tenant, spec) = (idle(Vm::new()), serde_json::from_str::<Value>(OPENAPI).unwrap());
-    let file = |name: &str| tenant.vm.dir().join(name);
+    let (mut guest, spec) = (idle(Vm::new()), serde_json::from_str::<Value>(OPENAPI).unwrap());
+    let file = |name: &str| guest.vm.dir().join(name);
     let calls = [
         ("/record/stream", json!({ "options": "duration=10ms" })),
         (
@@ -91,7 +91,7 @@ fn the_server_is_as_described() {
     let calls: Vec<_> =
         calls.into_iter().chain(plain.split(' ').map(|path| (path, Value::Null))).collect();
 
-    let (status, _, unknown) = answer(send(&tenant, b"GET /nothing HTTP/1.1\r\n\r\n"));
+    let (status, _, unknown) = answer(send(&guest, b"GET /nothing HTTP/1.1\r\n\r\n"));
     let unknown: Value = serde_json::from_str(&unknown).unwrap();
     check(&unknown, &spec["components"]["schemas"]["Refusal"], &spec);
     let served: BTreeSet<_> = unknown["error"]
@@ -120,7 +120,7 @@ fn the_server_is_as_described() {
             method.to_uppercase(),
             body.len()
         );
-        let (status, head, body) = answer(send(&tenant, request.as_bytes()));
+        let (status, head, body) = answer(send(&guest, request.as_bytes()));
         let (content_type, content) =
             operation["responses"]["200"]["content"].as_object().unwrap().iter().next().unwrap();
         assert!(
@@ -131,16 +131,16 @@ fn the_server_is_as_described() {
             check(&serde_json::from_str(&body).unwrap(), &content["schema"], &spec);
         }
     }
-    tenant.wait().expect_status(143);
+    guest.wait().expect_status(143);
 }
 
 #[test]
 fn promtool_accepts_the_metrics_and_they_agree_with_the_stats() {
     let port = free_port();
-    let mut tenant = idle(Vm::new().arg(format!("--metrics-listen=127.0.0.1:{port}")));
-    tenant.ctl(&["record", "start", "trace,on-full=drop,rate=1K,buffer=1K,watermark=1K"]);
-    tenant.until("trace is lost", |it| it.ctl(&["stats"])["loss"]["sink_too_slow"]["gaps"] != 0);
-    tenant.ctl(&["record", "stop"]);
+    let mut guest = idle(Vm::new().arg(format!("--metrics-listen=127.0.0.1:{port}")));
+    guest.ctl(&["record", "start", "trace,on-full=drop,rate=1K,buffer=1K,watermark=1K"]);
+    guest.until("trace is lost", |it| it.ctl(&["stats"])["loss"]["sink_too_slow"]["gaps"] != 0);
+    guest.ctl(&["record", "stop"]);
 
     let metrics = String::from_utf8(http(port, "/metrics", None).unwrap()).unwrap();
     let mut promtool =
@@ -148,9 +148,9 @@ fn promtool_accepts_the_metrics_and_they_agree_with_the_stats() {
     on_host(
         promtool
             .args(["check", "metrics"])
-            .stdin(std::fs::File::open(tenant.vm.write("page", &metrics)).unwrap()),
+            .stdin(std::fs::File::open(guest.vm.write("page", &metrics)).unwrap()),
     );
-    let stats = tenant.ctl(&["stats"]);
+    let stats = guest.ctl(&["stats"]);
     for line in [
         format!(
             "ptvmm_loss_bytes_total{{cause=\"sink_too_slow\"}} {}",
@@ -169,8 +169,8 @@ fn promtool_accepts_the_metrics_and_they_agree_with_the_stats() {
 
 #[test]
 fn malformed_oversized_and_slow_requests_are_refused() {
-    let tenant = idle(Vm::new());
-    assert_eq!(tenant.vm.dir().join("api").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let guest = idle(Vm::new());
+    assert_eq!(guest.vm.dir().join("api").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let post = |body: &str| {
         format!("POST /record/start HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len())
     };
@@ -190,26 +190,26 @@ fn malformed_oversized_and_slow_requests_are_refused() {
         (post(r#"{"file": "relative"}"#), 400, "absolute"),
         (post(r#"{"file": "/nowhere/\u0000"}"#), 422, "cannot create"),
     ];
-    let sockets: Vec<_> = requests.iter().map(|it| send(&tenant, it.0.as_bytes())).collect();
-    assert_eq!(tenant.ctl(&["status"])["state"], "running");
+    let sockets: Vec<_> = requests.iter().map(|it| send(&guest, it.0.as_bytes())).collect();
+    assert_eq!(guest.ctl(&["status"])["state"], "running");
     for ((_, expected, words), socket) in requests.iter().zip(sockets) {
         let (status, _, body) = answer(socket);
         assert!(status == *expected && body.contains(words), "{status} {body}");
     }
 
-    let crowd: Vec<_> = (0..225).map(|_| send(&tenant, b"")).collect();
-    assert_eq!(tenant.ctl(&["status"])["state"], "running");
+    let crowd: Vec<_> = (0..225).map(|_| send(&guest, b"")).collect();
+    assert_eq!(guest.ctl(&["status"])["state"], "running");
     let statuses: BTreeSet<_> = crowd.into_iter().map(|socket| answer(socket).0).collect();
     assert_eq!(statuses, [408, 503].into());
 }
 
 #[test]
 fn logs_are_json_whatever_the_guest_says() {
-    let mut tenant = Tenant::serving(Vm::new().arg("--log-format=json").arg("-v"));
-    tenant.shell(r#"printf '<3>"}\033[2J{"\n' >/dev/kmsg"#);
-    tenant.ctl(&["flight-recorder", "start", "flight"]);
-    tenant.ctl(&["shutdown"]);
-    let log = tenant.wait().expect_status(0).stderr;
+    let mut guest = BackgroundVm::serving(Vm::new().arg("--log-format=json").arg("-v"));
+    guest.shell(r#"printf '<3>"}\033[2J{"\n' >/dev/kmsg"#);
+    guest.ctl(&["flight-recorder", "start", "flight"]);
+    guest.ctl(&["shutdown"]);
+    let log = guest.wait().expect_status(0).stderr;
     let events: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let (guests, own): (Vec<_>, Vec<_>) = events.iter().partition(|it| it["source"] == "guest");
     assert!(

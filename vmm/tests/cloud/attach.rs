@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{report, under_load};
+use crate::background::{BackgroundVm, disks};
 use crate::common::{Output, PTVMM, Vm, on_both_kernels};
-use crate::tenant::{Tenant, disks};
 use crate::tracing::{on_host, perf};
 
 /// Stock perf must find the server's system calls, by name, and no error.
@@ -25,8 +25,8 @@ fn assert_shows_requests(vm: &Vm, file: &str) {
     assert_eq!(report(vm, file)["decode_errors"], 0);
 }
 
-fn gaps(tenant: &Tenant) -> u64 {
-    tenant.ctl(&["stats"])["loss"]
+fn gaps(guest: &BackgroundVm) -> u64 {
+    guest.ctl(&["stats"])["loss"]
         .as_object()
         .unwrap()
         .values()
@@ -34,57 +34,57 @@ fn gaps(tenant: &Tenant) -> u64 {
         .sum()
 }
 
-fn is_idle(tenant: &Tenant) -> bool {
-    tenant.ctl(&["status"])["tracing"] == json!([])
+fn is_idle(guest: &BackgroundVm) -> bool {
+    guest.ctl(&["status"])["tracing"] == json!([])
 }
 
 fn a_serving_guest_is_recorded_and_no_request_fails(kernel: &str) {
-    let tenant = Tenant::serving(Vm::new().kernel(kernel).arg("--cpus=2"));
-    under_load(tenant.port, || {
-        let status = tenant.ctl(&["record", "start", "trace"]);
+    let guest = BackgroundVm::serving(Vm::new().kernel(kernel).arg("--cpus=2"));
+    under_load(guest.port, || {
+        let status = guest.ctl(&["record", "start", "trace"]);
         assert_eq!(status["held_by"], json!(["no_kvm", "host_tracing"]));
         sleep(Duration::from_secs(2));
-        tenant.shell("true");
-        assert_eq!(tenant.ctl(&["record", "stop"])["stopped"], status["tracing"]);
+        guest.shell("true");
+        assert_eq!(guest.ctl(&["record", "stop"])["stopped"], status["tracing"]);
     });
-    assert_eq!(tenant.ctl(&["status"])["held_by"], json!(["no_kvm"]));
-    assert_eq!(gaps(&tenant), 0);
-    assert_shows_requests(&tenant.vm, "trace");
+    assert_eq!(guest.ctl(&["status"])["held_by"], json!(["no_kvm"]));
+    assert_eq!(gaps(&guest), 0);
+    assert_shows_requests(&guest.vm, "trace");
 }
 
 on_both_kernels!(new: a_serving_guest_is_recorded_and_no_request_fails);
 
 #[test]
 fn all_three_kinds_come_and_go_independently() {
-    let mut tenant = Tenant::serving(Vm::new().arg("--flight-recorder=flight,size=8M"));
-    tenant.ctl(&["sample", "start", "event=guest:inet_csk_accept", "event=cpu-clock,size=0"]);
-    tenant.ctl(&["record", "start", "brief,duration=50ms"]);
-    (0..3).for_each(|_| _ = tenant.shell("true"));
-    tenant.until("the recording ends", |it| {
+    let mut guest = BackgroundVm::serving(Vm::new().arg("--flight-recorder=flight,size=8M"));
+    guest.ctl(&["sample", "start", "event=guest:inet_csk_accept", "event=cpu-clock,size=0"]);
+    guest.ctl(&["record", "start", "brief,duration=50ms"]);
+    (0..3).for_each(|_| _ = guest.shell("true"));
+    guest.until("the recording ends", |it| {
         it.ctl(&["status"])["tracing"].as_array().unwrap().len() == 2
     });
-    assert_eq!(report(&tenant.vm, "brief")["decode_errors"], 0);
+    assert_eq!(report(&guest.vm, "brief")["decode_errors"], 0);
 
-    let samplers = &tenant.ctl(&["sample", "stop"])["stopped"][0]["samplers"];
+    let samplers = &guest.ctl(&["sample", "stop"])["stopped"][0]["samplers"];
     assert_eq!(samplers[0]["samples"], 3, "{samplers}");
-    tenant.shell("true");
-    tenant.ctl(&["dump"]);
-    assert_shows_requests(&tenant.vm, "flight");
-    tenant.ctl(&["flight-recorder", "stop"]);
-    assert!(is_idle(&tenant) && tenant.vm.dir().join("flight.old").exists());
+    guest.shell("true");
+    guest.ctl(&["dump"]);
+    assert_shows_requests(&guest.vm, "flight");
+    guest.ctl(&["flight-recorder", "stop"]);
+    assert!(is_idle(&guest) && guest.vm.dir().join("flight.old").exists());
 }
 
 #[test]
 fn samplers_share_a_ring_as_large_as_the_largest_sample() {
-    let mut tenant = Tenant::serving(Vm::new());
-    tenant.ctl(&[
+    let mut guest = BackgroundVm::serving(Vm::new());
+    guest.ctl(&[
         "sample",
         "start",
         "event=cpu-clock,size=16K",
         "event=ptvmm:exit,period=99,size=2K",
     ]);
     let mut buffered = 0;
-    tenant.until("the ring has wrapped", |it| {
+    guest.until("the ring has wrapped", |it| {
         let stats = it.ctl(&["stats"]);
         let ring =
             stats["sinks"].as_array().unwrap().iter().find(|it| it["sink"] == "sample").unwrap();
@@ -96,8 +96,8 @@ fn samplers_share_a_ring_as_large_as_the_largest_sample() {
 
 #[test]
 fn a_bad_request_leaves_the_guest_running() {
-    let tenant = Tenant::serving(Vm::new().arg("--trace-dir=."));
-    tenant.ctl(&["record", "start", "trace,user"]);
+    let guest = BackgroundVm::serving(Vm::new().arg("--trace-dir=."));
+    guest.ctl(&["record", "start", "trace,user"]);
     for (words, status, message) in [
         (&["record", "start", "other"][..], 125, "running already"),
         (&["flight-recorder", "start", "trace"], 125, "being written"),
@@ -107,45 +107,42 @@ fn a_bad_request_leaves_the_guest_running() {
         (&["sample", "start", "event=gremlins"], 125, "gremlins"),
         (&["dump"], 125, "no flight recorder"),
     ] {
-        let output = tenant.try_ctl(words).expect_status(status);
+        let output = guest.try_ctl(words).expect_status(status);
         assert!(output.stderr.contains(message), "{words:?}: {output:?}");
     }
-    assert_eq!(tenant.ctl(&["status"])["tracing"].as_array().unwrap().len(), 1);
-    assert_eq!(tenant.shell("echo alive"), "alive\n");
+    assert_eq!(guest.ctl(&["status"])["tracing"].as_array().unwrap().len(), 1);
+    assert_eq!(guest.shell("echo alive"), "alive\n");
 }
 
 #[test]
 fn a_paused_guest_runs_nothing() {
-    let tenant = Tenant::serving(Vm::new().arg("--cpus=2"));
-    tenant.shell("(while :; do :; done) >/dev/null 2>&1 &");
-    assert_eq!(tenant.ctl(&["pause"])["state"], "paused");
-    tenant.ctl(&["record", "start", "trace"]);
+    let guest = BackgroundVm::serving(Vm::new().arg("--cpus=2"));
+    guest.shell("(while :; do :; done) >/dev/null 2>&1 &");
+    assert_eq!(guest.ctl(&["pause"])["state"], "paused");
+    guest.ctl(&["record", "start", "trace"]);
     sleep(Duration::from_millis(300));
-    tenant.ctl(&["record", "stop"]);
-    assert_eq!(report(&tenant.vm, "trace")["instructions"], 0);
-    assert_eq!(tenant.ctl(&["resume"])["state"], "running");
-    assert_eq!(tenant.shell("echo alive"), "alive\n");
+    guest.ctl(&["record", "stop"]);
+    assert_eq!(report(&guest.vm, "trace")["instructions"], 0);
+    assert_eq!(guest.ctl(&["resume"])["state"], "running");
+    assert_eq!(guest.shell("echo alive"), "alive\n");
 }
 
 #[test]
 fn a_stream_becomes_a_recording() {
-    let mut tenant = Tenant::serving(Vm::new());
-    let mut sender = tenant
-        .ctl_command(&["record", "start", "-,kernel"])
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut guest = BackgroundVm::serving(Vm::new());
+    let mut sender =
+        guest.ctl_command(&["record", "start", "-,kernel"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut receiver = Command::new(PTVMM);
     receiver
         .args(["receive", "trace"])
-        .current_dir(tenant.vm.dir())
+        .current_dir(guest.vm.dir())
         .stdin(sender.stdout.take().unwrap());
     let mut receiver = receiver.spawn().unwrap();
-    tenant.until("the stream starts", |it| !is_idle(it));
-    (0..3).for_each(|_| _ = tenant.shell("true"));
-    tenant.ctl(&["record", "stop"]);
+    guest.until("the stream starts", |it| !is_idle(it));
+    (0..3).for_each(|_| _ = guest.shell("true"));
+    guest.ctl(&["record", "stop"]);
     assert!(sender.wait().unwrap().success() && receiver.wait().unwrap().success());
-    assert_shows_requests(&tenant.vm, "trace");
+    assert_shows_requests(&guest.vm, "trace");
 
     let garbage =
         Command::new(PTVMM).args(["receive", "other"]).stdin(Stdio::null()).output().unwrap();
@@ -154,29 +151,27 @@ fn a_stream_becomes_a_recording() {
 
 #[test]
 fn a_client_that_stalls_or_leaves_never_holds_the_guest_up() {
-    let mut tenant = Tenant::serving(Vm::new());
+    let mut guest = BackgroundVm::serving(Vm::new());
     for leaves in [false, true] {
-        let mut client = tenant
+        let mut client = guest
             .ctl_command(&["record", "start", "-,buffer=256K"])
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
         client.stdout.as_mut().unwrap().read_exact(&mut [0; 1000]).unwrap();
-        let before = gaps(&tenant);
-        assert_eq!(tenant.shell("seq 30000 | gzip | gunzip | tail -n 1"), "30000\n");
-        assert!(gaps(&tenant) > before);
+        let before = gaps(&guest);
+        assert_eq!(guest.shell("seq 30000 | gzip | gunzip | tail -n 1"), "30000\n");
+        assert!(gaps(&guest) > before);
         if leaves {
             client.kill().unwrap();
-            tenant.until("the stream is given up", is_idle);
+            guest.until("the stream is given up", is_idle);
         } else {
-            tenant.try_ctl(&["record", "stop"]);
+            guest.try_ctl(&["record", "stop"]);
         }
-        assert!(
-            tenant.ctl(&["status"])["last_failure"].as_str().unwrap().contains("to the client")
-        );
+        assert!(guest.ctl(&["status"])["last_failure"].as_str().unwrap().contains("to the client"));
         client.kill().and_then(|()| client.wait()).unwrap();
     }
-    let account = &tenant.ctl(&["stats"])["sinks"][1];
+    let account = &guest.ctl(&["stats"])["sinks"][1];
     let bytes = |name: &str| account[format!("{name}_bytes")].as_u64().unwrap();
     assert_eq!(
         (bytes("produced"), &account["stalled_ns"]),

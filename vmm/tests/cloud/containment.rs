@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 use serde_json::{Value, json};
 
 use super::report;
+use crate::background::BackgroundVm;
 use crate::common::{PTVMM, Vm};
-use crate::tenant::Tenant;
 use crate::tracing::bare_metal::{assert_passed, build};
 
 fn is_withstood(guest: &str) {
@@ -17,8 +17,8 @@ fn is_withstood(guest: &str) {
         .arg("--disk=disk")
         .arg("--shutdown-timeout=100ms");
     vm.write("disk", [b'd'; 512]);
-    let mut tenant = Tenant::start(vm, &[]);
-    tenant.until("it has reported", |it| it.vm.read("stdout").contains("\n1.."));
+    let mut guest = BackgroundVm::start(vm, &[]);
+    guest.until("it has reported", |it| it.vm.read("stdout").contains("\n1.."));
     for words in [
         &["record", "start", "trace,max-size=1M"][..],
         &["pause"],
@@ -27,10 +27,10 @@ fn is_withstood(guest: &str) {
         &["record", "stop"],
         &["shutdown"],
     ] {
-        tenant.ctl(words);
+        guest.ctl(words);
     }
-    assert_passed(&tenant.wait().expect_status(124).stdout);
-    assert_eq!(report(&tenant.vm, "trace")["decode_errors"], 0);
+    assert_passed(&guest.wait().expect_status(124).stdout);
+    assert_eq!(report(&guest.vm, "trace")["decode_errors"], 0);
 }
 
 #[test]
@@ -55,10 +55,10 @@ fn interrupt_storms() {
 
 #[test]
 fn every_thread_is_confined_by_default() {
-    let tenant = Tenant::serving(Vm::new().arg("--record=trace,user"));
+    let guest = BackgroundVm::serving(Vm::new().arg("--record=trace,user"));
     let mut filters = BTreeMap::new();
     for status in
-        tenant.entries("task").iter().filter_map(|it| fs::read_to_string(it.join("status")).ok())
+        guest.entries("task").iter().filter_map(|it| fs::read_to_string(it.join("status")).ok())
     {
         let field = |name| {
             status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned()
@@ -92,12 +92,12 @@ fn recordings_stay_in_the_trace_directory() {
 #[test]
 fn without_a_trace_directory_only_ctl_records_outside_the_working_directory() {
     let (vm, elsewhere) = (Vm::new().assembled("1: call 2f; jmp 1b; 2: ret"), Vm::new());
-    let mut tenant = Tenant::start(vm, &[]);
+    let mut guest = BackgroundVm::start(vm, &[]);
     let path = |name| elsewhere.dir().join(name).to_str().unwrap().to_owned();
-    std::os::unix::fs::symlink(elsewhere.dir(), tenant.vm.dir().join("link")).unwrap();
-    for file in [path("trace"), format!("{}/link/trace", tenant.vm.dir().display())] {
+    std::os::unix::fs::symlink(elsewhere.dir(), guest.vm.dir().join("link")).unwrap();
+    for file in [path("trace"), format!("{}/link/trace", guest.vm.dir().display())] {
         let (mut socket, mut answer) =
-            (UnixStream::connect(tenant.vm.dir().join("api")).unwrap(), String::new());
+            (UnixStream::connect(guest.vm.dir().join("api")).unwrap(), String::new());
         let body = json!({ "file": file }).to_string();
         write!(
             socket,
@@ -111,30 +111,30 @@ fn without_a_trace_directory_only_ctl_records_outside_the_working_directory() {
     assert_eq!(elsewhere.dir().read_dir().unwrap().count(), 0);
 
     // It goes on after `ctl` has returned, and ends by itself.
-    tenant.ctl(&["record", "start", &path("trace,max-size=1M")]);
-    tenant.until("the recording is over", |it| it.ctl(&["status"])["tracing"] == json!([]));
-    tenant.ctl(&["sample", "start", "event=cpu-clock", "--sample-file", &path("samples")]);
-    tenant.ctl(&["flight-recorder", "start", &path("flight,size=64K")]);
-    tenant.until("there is a sample", |it| it.ctl(&["stats"])["samplers"][0]["samples"] != 0);
+    guest.ctl(&["record", "start", &path("trace,max-size=1M")]);
+    guest.until("the recording is over", |it| it.ctl(&["status"])["tracing"] == json!([]));
+    guest.ctl(&["sample", "start", "event=cpu-clock", "--sample-file", &path("samples")]);
+    guest.ctl(&["flight-recorder", "start", &path("flight,size=64K")]);
+    guest.until("there is a sample", |it| it.ctl(&["stats"])["samplers"][0]["samples"] != 0);
     for words in
         [&["dump"][..], &["flight-recorder", "stop"], &["sample", "stop"], &["record", "stop"]]
     {
-        tenant.ctl(words);
+        guest.ctl(words);
     }
     for file in ["trace", "samples", "flight", "flight.old"] {
         let report = report(&elsewhere, file);
         assert!(report["instructions"] != 0 && report["partial"].is_null(), "{file}: {report}");
     }
-    let refused = tenant.try_ctl(&["record", "start", &path("missing/trace")]).expect_status(125);
+    let refused = guest.try_ctl(&["record", "start", &path("missing/trace")]).expect_status(125);
     assert!(refused.stderr.contains("missing/trace") && refused.stderr.contains("No such file"));
 }
 
 #[test]
 fn a_flood_on_the_console_is_rationed() {
     let vm = Vm::new().assembled("mov dx, 0x3F8; mov al, 10; 1: out dx, al; jmp 1b");
-    let mut tenant = Tenant::start(vm.arg("--console=log"), &[]);
-    tenant.until("it has flooded", |it| {
+    let mut guest = BackgroundVm::start(vm.arg("--console=log"), &[]);
+    guest.until("it has flooded", |it| {
         it.vm.read("stdout").len() > 400_000 && it.vm.read("log").contains("left out")
     });
-    assert!(tenant.vm.read("log").lines().count() < 50_000);
+    assert!(guest.vm.read("log").lines().count() < 50_000);
 }

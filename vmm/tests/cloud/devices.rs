@@ -7,9 +7,9 @@ use std::net::TcpListener;
 use rustix::process::Signal;
 
 use super::report;
+use crate::background::disks::{self, e2fs};
+use crate::background::{BackgroundVm, http};
 use crate::common::{PTVMM, Vm, on_both_kernels};
-use crate::tenant::disks::{self, e2fs};
-use crate::tenant::{Tenant, http};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::on_host;
 
@@ -17,22 +17,22 @@ use crate::tracing::on_host;
 const DMESG: &str = "dmesg | busybox grep -v RETBleed:";
 
 #[track_caller]
-fn assert_unmounted(tenant: &Tenant) {
-    let header = on_host(e2fs("dumpe2fs").arg("-h").arg(tenant.vm.dir().join("disk.raw")));
+fn assert_unmounted(guest: &BackgroundVm) {
+    let header = on_host(e2fs("dumpe2fs").arg("-h").arg(guest.vm.dir().join("disk.raw")));
     assert!(header.contains("has_journal") && !header.contains("needs_recovery"), "{header}");
 }
 
 fn debian_boots_serves_and_shuts_down(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--cpus=2").time_limit(300);
     disks::systemd(&vm.dir().join("disk.raw"), &[]);
-    let mut tenant = Tenant::serving_from_disk(vm);
-    assert_eq!(http(tenant.port, "/", None).unwrap(), b"hello\n");
-    assert_eq!(tenant.shell("cat /proc/1/comm; busybox pidof @ptvmm-init exe"), "systemd\n");
-    assert_clean(&tenant.shell(DMESG));
-    tenant.signal(Signal::TERM);
-    assert!(tenant.wait().success().contains("System Power Off"));
-    assert_unmounted(&tenant);
-    assert!(!tenant.vm.dir().join("api").exists());
+    let mut guest = BackgroundVm::serving_from_disk(vm);
+    assert_eq!(http(guest.port, "/", None).unwrap(), b"hello\n");
+    assert_eq!(guest.shell("cat /proc/1/comm; busybox pidof @ptvmm-init exe"), "systemd\n");
+    assert_clean(&guest.shell(DMESG));
+    guest.signal(Signal::TERM);
+    assert!(guest.wait().success().contains("System Power Off"));
+    assert_unmounted(&guest);
+    assert!(!guest.vm.dir().join("api").exists());
 }
 
 fn every_device_works(kernel: &str) {
@@ -42,14 +42,16 @@ fn every_device_works(kernel: &str) {
     vm.write("second.raw", [b'x'; 4096]);
     disks::busybox(&vm.dir().join("disk.raw"));
     let vm = vm.arg("--share=path=shared").arg("--share=path=shared,readonly=on,tag=ro");
-    let port = crate::tenant::free_port();
+    let port = crate::background::free_port();
     let disks = ["--disk=disk.raw", "--disk=path=second.raw,readonly=on,serial=two", "--net=user"];
-    let mut tenant =
-        Tenant::start(disks.iter().fold(vm, Vm::arg).arg(format!("--publish={port}:80")), &[]);
-    tenant.port = port;
-    tenant.await_service();
+    let mut guest = BackgroundVm::start(
+        disks.iter().fold(vm, Vm::arg).arg(format!("--publish={port}:80")),
+        &[],
+    );
+    guest.port = port;
+    guest.await_service();
 
-    let said = tenant.shell(
+    let said = guest.shell(
         "cat /sys/block/vdb/ro /sys/block/vdb/serial; head -c 3 /dev/vdb; echo; cat /sys/class/misc/hw_random/rng_current
         mkdir /a /b; mount -t virtiofs share0 /a; mount -t virtiofs ro /b
         cat /b/given; echo made >/a/made; touch /b/refused
@@ -59,16 +61,16 @@ fn every_device_works(kernel: &str) {
     let expected =
         "1\ntwoxxx\nvirtio_rng.0\nfrom the host\ntouch: /b/refused: Read-only file system\n1\n";
     assert_eq!(said, expected);
-    assert_eq!(tenant.vm.read("shared/made"), "made\n");
+    assert_eq!(guest.vm.read("shared/made"), "made\n");
     // Linux takes its pages from above 4 GiB first.
     assert!(
-        http(port, "/big", None).unwrap() == fs::read(tenant.vm.dir().join("shared/big")).unwrap()
+        http(port, "/big", None).unwrap() == fs::read(guest.vm.dir().join("shared/big")).unwrap()
     );
-    assert_clean(&tenant.shell(DMESG));
+    assert_clean(&guest.shell(DMESG));
 
-    assert_eq!(tenant.ctl(&["shutdown"])["state"], "shutting_down");
-    tenant.wait().success();
-    assert_unmounted(&tenant);
+    assert_eq!(guest.ctl(&["shutdown"])["state"], "shutting_down");
+    guest.wait().success();
+    assert_unmounted(&guest);
 }
 
 on_both_kernels! {
@@ -78,35 +80,35 @@ on_both_kernels! {
 
 #[test]
 fn a_reboot_keeps_the_disk_and_the_run() {
-    let mut tenant = Tenant::serving(Vm::new());
-    let boot = |tenant: &Tenant| {
-        http(tenant.port, "/cgi-bin/sh", Some("cat /proc/sys/kernel/random/boot_id")).ok()
+    let mut guest = BackgroundVm::serving(Vm::new());
+    let boot = |guest: &BackgroundVm| {
+        http(guest.port, "/cgi-bin/sh", Some("cat /proc/sys/kernel/random/boot_id")).ok()
     };
-    let first = boot(&tenant);
-    tenant.shell("echo kept >/note; reboot");
-    tenant.until("it has booted twice", |it| {
+    let first = boot(&guest);
+    guest.shell("echo kept >/note; reboot");
+    guest.until("it has booted twice", |it| {
         it.vm.read("stdout").contains("Requesting system reboot")
     });
-    tenant.await_service();
-    assert_ne!(boot(&tenant), first);
-    assert_eq!(tenant.shell("cat /note"), "kept\n");
+    guest.await_service();
+    assert_ne!(boot(&guest), first);
+    assert_eq!(guest.shell("cat /note"), "kept\n");
 }
 
 #[test]
 fn after_sigkill_what_was_flushed_is_there_and_the_recording_reads() {
-    let mut tenant = Tenant::serving(Vm::new());
-    tenant.ctl(&["record", "start", "trace"]);
+    let mut guest = BackgroundVm::serving(Vm::new());
+    guest.ctl(&["record", "start", "trace"]);
     assert_eq!(
-        tenant.shell("echo flushed | dd of=/note conv=fsync 2>/dev/null; ls -lR /bin >/dev/null"),
+        guest.shell("echo flushed | dd of=/note conv=fsync 2>/dev/null; ls -lR /bin >/dev/null"),
         ""
     );
-    tenant.until("trace is written", |it| {
+    guest.until("trace is written", |it| {
         it.ctl(&["stats"])["sinks"][1]["delivered_bytes"].as_u64() > Some(0)
     });
-    tenant.signal(Signal::KILL);
-    tenant.wait().expect_status(137);
+    guest.signal(Signal::KILL);
+    guest.wait().expect_status(137);
 
-    let report = report(&tenant.vm, "trace");
+    let report = report(&guest.vm, "trace");
     assert!(
         report["instructions"].as_u64() > Some(100_000) && report["decode_errors"] == 0,
         "{report}"
@@ -114,23 +116,23 @@ fn after_sigkill_what_was_flushed_is_there_and_the_recording_reads() {
     // The next run takes over the socket, and its guest replays the journal.
     let vm = Vm::new();
     for name in ["disk.raw", "api"] {
-        fs::rename(tenant.vm.dir().join(name), vm.dir().join(name)).unwrap();
+        fs::rename(guest.vm.dir().join(name), vm.dir().join(name)).unwrap();
     }
-    assert_eq!(Tenant::serving_from_disk(vm).shell("cat /note"), "flushed\n");
+    assert_eq!(BackgroundVm::serving_from_disk(vm).shell("cat /note"), "flushed\n");
 }
 
 #[test]
 fn a_guest_that_ignores_its_button_is_switched_off() {
-    let mut tenant = Tenant::serving(Vm::new().arg("--shutdown-timeout=1s"));
-    tenant.shell("rm /sbin/poweroff");
-    tenant.signal(Signal::TERM);
-    assert!(tenant.wait().expect_status(124).stderr.contains("did not obey its power button"));
+    let mut guest = BackgroundVm::serving(Vm::new().arg("--shutdown-timeout=1s"));
+    guest.shell("rm /sbin/poweroff");
+    guest.signal(Signal::TERM);
+    assert!(guest.wait().expect_status(124).stderr.contains("did not obey its power button"));
 }
 
 #[test]
 fn a_command_gets_shares_and_a_network() {
     let (vm, outside) = (Vm::new(), tempfile::tempdir().unwrap());
-    let port = crate::tenant::free_port();
+    let port = crate::background::free_port();
     let vm =
         vm.arg("--net=user").arg(format!("--publish={port}:80")).arg("--share").arg(outside.path());
     let script = "import socket, sys
@@ -140,14 +142,14 @@ print('ready', flush=True)
 client = server.accept()[0]
 client.sendall(client.recv(4).upper())
 client.recv(1)";
-    let mut tenant =
-        Tenant::start(vm, &["python3", "-c", script, outside.path().to_str().unwrap()]);
-    tenant.until("it listens", |it| it.vm.read("stdout") == "ready\n");
+    let mut guest =
+        BackgroundVm::start(vm, &["python3", "-c", script, outside.path().to_str().unwrap()]);
+    guest.until("it listens", |it| it.vm.read("stdout") == "ready\n");
     let (mut stream, mut answer) =
         (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), [0; 4]);
     stream.write_all(b"ping").and_then(|()| stream.read_exact(&mut answer)).unwrap();
     drop(stream);
-    tenant.wait().success();
+    guest.wait().success();
     assert_eq!(&answer, b"PING");
     assert!(outside.path().join("made").exists());
 }
@@ -174,7 +176,7 @@ fn a_tap_carries_frames_both_ways() {
 }
 
 #[test]
-fn bad_equipment_is_refused_with_the_cure() {
+fn a_bad_device_is_refused_with_the_cure() {
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     let publish = format!("--publish={}:80", busy.local_addr().unwrap().port());
     for (options, status, words) in [

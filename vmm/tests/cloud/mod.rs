@@ -8,13 +8,13 @@ mod endurance;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::tenant::http;
+use crate::background::http;
 use crate::tracing::report;
 
 /// Keeps the guest serving requests during `work`. None may fail.
 fn under_load<T>(port: u16, work: impl FnOnce() -> T) -> T {
-    struct Stopper<'a>(&'a AtomicBool);
-    impl Drop for Stopper<'_> {
+    struct StopOnDrop<'a>(&'a AtomicBool);
+    impl Drop for StopOnDrop<'_> {
         fn drop(&mut self) {
             self.0.store(true, SeqCst);
         }
@@ -22,7 +22,7 @@ fn under_load<T>(port: u16, work: impl FnOnce() -> T) -> T {
     let (is_done, request) =
         (AtomicBool::new(false), || assert_eq!(http(port, "/", None).unwrap(), b"hello\n"));
     std::thread::scope(|scope| {
-        let _stopper = Stopper(&is_done);
+        let _stopper = StopOnDrop(&is_done);
         scope.spawn(|| {
             while !is_done.load(SeqCst) {
                 request();

@@ -43,7 +43,7 @@ fn a_full_disk_under_an_image_is_logged() {
         "$0" run --accel=kvm --timeout=200 --disk=path=disk.raw --on-reboot=exit \
             --cmdline='init=/bin/busybox -- sh -c "busybox dd if=/dev/zero of=/f bs=1M count=24 conv=fsync; busybox poweroff -f"'"#;
     let vm = Vm::new().arg("--cpu=vmx=on").arg("--memory=3G").time_limit(500);
-    crate::tenant::disks::busybox(&vm.dir().join("disk.raw"));
+    crate::background::disks::busybox(&vm.dir().join("disk.raw"));
     let output = vm.run(&["sh", "-ec", OUTER, PTVMM]);
     let line = "ptvmm: cannot write to the disk \"disk.raw\": No space left on device";
     assert!(output.stdout.contains("Input/output error"), "{output:?}");

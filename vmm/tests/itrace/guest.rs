@@ -24,7 +24,7 @@ impl Guest {
         Self(vm.time_limit(300))
     }
 
-    /// Runs the scripts in one boot, and gives the output of each. The kernel must not complain.
+    /// Runs the scripts in one boot, and gives the output of each. The kernel must log no warning.
     pub fn run<const N: usize>(&self, scripts: [&str; N]) -> [String; N] {
         let parts: String = scripts
             .iter()

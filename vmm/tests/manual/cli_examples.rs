@@ -10,9 +10,9 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::home::Home;
 use super::pages::{Environment, Example, distinct, examples};
+use crate::background::disks;
 use crate::common::{Output, packaged, release_of};
 use crate::install::kernels::build_tree;
-use crate::tenant::disks;
 
 /// Replacements for placeholders, other machines, and paths outside the test's directory.
 const SUBSTITUTIONS: [(&str, &str); 8] = [

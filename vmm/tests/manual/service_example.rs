@@ -4,8 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use super::pages::{Environment, examples, root};
+use crate::background::{BackgroundVm, disks};
 use crate::common::{PTVMM, Vm, packaged, release_of};
-use crate::tenant::{Tenant, disks};
 use crate::tracing::on_host;
 
 /// What the packages' scripts would have done, and then the working directory of the example.
@@ -19,7 +19,7 @@ const PREPARE: &str = "set -e
 const JOURNAL: &str = "journalctl --unit ptvmm@web --output cat";
 
 /// A host for a fleet, with ptvmm installed, and the example's files in /mnt.
-fn host() -> Tenant {
+fn host() -> BackgroundVm {
     let vm = Vm::new().arg("--cpu=vmx=on").arg("--cpus=2").arg("--memory=3G").time_limit(900);
     let kernel = format!("linux-image-{}-unsigned", release_of(&packaged("6.12")));
     disks::systemd(&vm.dir().join("disk.raw"), &[&kernel, "kmod", "passt", "passwd", "sudo"]);
@@ -27,13 +27,13 @@ fn host() -> Tenant {
     fs::create_dir(&files).unwrap();
     disks::busybox(&files.join("web.raw"));
     on_host(Command::new("cp").args(["-R", PTVMM]).arg(root().join("docs")).arg(&files));
-    let host = Tenant::serving_from_disk(vm.arg("--share=path=files"));
+    let host = BackgroundVm::serving_from_disk(vm.arg("--share=path=files"));
     assert_eq!(host.shell(PREPARE), "prepared\n");
     host
 }
 
 #[track_caller]
-fn run(host: &Tenant, line: &str) -> String {
+fn run(host: &BackgroundVm, line: &str) -> String {
     let said = host.shell(&format!("cd /mnt; {line}; echo status $?"));
     let said = said.strip_suffix("status 0\n").ok_or(&said);
     said.unwrap_or_else(|said| panic!("{line}: {said}\n{}", host.shell(JOURNAL))).into()

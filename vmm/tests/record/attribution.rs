@@ -6,8 +6,8 @@ use std::io::Write;
 use std::process::Stdio;
 
 use super::{number, report, script};
+use crate::background::BackgroundVm;
 use crate::common::{Vm, on_both_kernels};
-use crate::tenant::Tenant;
 use crate::tracing::{cc, on_host, perf};
 
 const STATIC: &[&str] = &["-static", "-Wl,--build-id=none"];
@@ -134,19 +134,19 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
     let mut command = vm.command(&["sh", "-c", record, &work]);
     let (stdin, mut typed) = std::io::pipe().unwrap();
     command.stdin(Stdio::from(stdin));
-    let mut tenant = Tenant::of(command, vm, 0);
+    let mut guest = BackgroundVm::of(command, vm, 0);
     for (output, request) in
         [("ready\n", &["record", "start", "host,kernel"][..]), ("done\n", &["record", "stop"])]
     {
-        tenant.until(output, |it| it.vm.read("stdout").ends_with(output));
-        tenant.ctl(request);
+        guest.until(output, |it| it.vm.read("stdout").ends_with(output));
+        guest.ctl(request);
         writeln!(typed).unwrap();
     }
-    tenant.wait().success();
+    guest.wait().success();
 
     let [guest, host] = ["guest", "host"].map(|file| {
         let shown = "--itrace=c --show-switch-events --show-task-events -F comm,tid,ip,sym";
-        let decoded = script(&tenant.vm, file, shown);
+        let decoded = script(&guest.vm, file, shown);
         let is_mark = |line: &&str| line.ends_with("sys_setpriority");
         let lines: Vec<_> = decoded.lines().collect();
         let marked =

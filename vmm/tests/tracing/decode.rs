@@ -29,7 +29,7 @@ impl Run {
     }
 }
 
-/// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must not complain.
+/// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must log no warning.
 pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
     record_in(&vm.time_limit(300), arguments)
 }
@@ -59,13 +59,13 @@ pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
 #[track_caller]
 pub fn assert_clean(dmesg: &str) {
     assert!(dmesg.contains("Intel PMU driver"), "{dmesg}");
-    assert_no_complaint(dmesg);
+    assert_no_warning(dmesg);
 }
 
 /// For a guest that has no PMU.
 #[track_caller]
-pub fn assert_no_complaint(dmesg: &str) {
-    const COMPLAINTS: [&str; 8] = [
+pub fn assert_no_warning(dmesg: &str) {
+    const WARNINGS: [&str; 8] = [
         "WARNING:",
         "BUG:",
         "Oops",
@@ -76,5 +76,5 @@ pub fn assert_no_complaint(dmesg: &str) {
         "Marking TSC unstable",
     ];
     assert!(dmesg.contains("Linux version"), "{dmesg}");
-    assert!(!COMPLAINTS.iter().any(|complaint| dmesg.contains(complaint)), "{dmesg}");
+    assert!(!WARNINGS.iter().any(|warning| dmesg.contains(warning)), "{dmesg}");
 }

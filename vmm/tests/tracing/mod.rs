@@ -4,8 +4,8 @@ pub mod bare_metal;
 mod branch;
 pub mod decode;
 pub mod exactness;
+pub mod host_stream;
 pub mod perf_data;
-pub mod weave;
 
 use std::path::Path;
 use std::process::Command;

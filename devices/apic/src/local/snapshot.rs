@@ -1,6 +1,6 @@
 //! All of a local APIC's state, for moving it to or from another accelerator.
 
-use super::{LocalApic, Phase, Vectors};
+use super::{LocalApic, MpState, Vectors};
 use crate::spec::register::*;
 use crate::spec::{Lvt, Msi, MsiAddress, MsiData};
 
@@ -16,7 +16,7 @@ pub struct Snapshot {
     /// An NMI is pending.
     pub nmi: bool,
     /// Whether the processor may run.
-    pub phase: Phase,
+    pub mp_state: MpState,
 }
 
 impl Snapshot {
@@ -43,7 +43,7 @@ impl LocalApic {
             registers: std::array::from_fn(|index| self.read(index as u32, now).unwrap_or(0)),
             deadline: self.timer.expiry().filter(|_| !self.counts_down()).unwrap_or(0),
             nmi: self.nmi,
-            phase: self.phase,
+            mp_state: self.mp_state,
         }
     }
 
@@ -56,7 +56,8 @@ impl LocalApic {
             };
             Vectors::from([0, 1, 2, 3].map(word))
         };
-        (self.base, self.nmi, self.phase) = (snapshot.base.into(), snapshot.nmi, snapshot.phase);
+        (self.base, self.nmi, self.mp_state) =
+            (snapshot.base.into(), snapshot.nmi, snapshot.mp_state);
         self.reset();
         // The spurious vector comes first: until it enables the APIC, no LVT entry can be unmasked.
         let plain =

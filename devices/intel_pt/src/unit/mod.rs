@@ -14,7 +14,7 @@ pub use self::registers::{Request, owns_msr};
 use crate::backpressure::Backpressure;
 use crate::faults::{Fault, Faults};
 use crate::features::Features;
-use crate::log::Notice;
+use crate::log::LogEntry;
 use crate::output::{Output, OutputStop};
 use crate::schedule::Schedule;
 use crate::spec::{Control, Status};
@@ -96,13 +96,13 @@ impl<M: GuestMemory> IntelPt<M> {
         self.account.post(|balance| balance.stalled_ns += stalled.as_nanos() as u64);
     }
 
-    /// Turns on the log of [`Notice`]s, which must then be taken after each other call.
-    pub fn watch(&mut self) {
+    /// Turns on the log of [`LogEntry`]s, which must then be taken after each other call.
+    pub fn enable_log(&mut self) {
         self.output.log.get_or_insert_default();
     }
 
     /// What has happened since the last call, oldest first.
-    pub fn take_notices(&mut self) -> Vec<Notice> {
+    pub fn take_log(&mut self) -> Vec<LogEntry> {
         self.output.log.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
@@ -212,7 +212,7 @@ impl<M: GuestMemory> IntelPt<M> {
             self.log_faults();
         }
         if is_due {
-            self.output.log(Notice::Pmi);
+            self.output.log(LogEntry::Pmi);
         }
         is_due
     }
@@ -224,7 +224,7 @@ impl<M: GuestMemory> IntelPt<M> {
 
     fn log_faults(&mut self) {
         let injected = self.faults.iter_mut().flat_map(|faults| faults.injected.drain(..));
-        injected.for_each(|fault| self.output.log(Notice::Injected(fault)));
+        injected.for_each(|fault| self.output.log(LogEntry::Injected(fault)));
     }
 
     fn enable(&mut self, context: TraceContext) -> Result<(), OutputStop> {
@@ -270,8 +270,10 @@ impl<M: GuestMemory> IntelPt<M> {
         let written = self.output.written;
         self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
         let (cause, entry) = match reason {
-            Some(OutputStop::Stopped) => (Cause::GuestBufferFull, Some(Notice::Stopped)),
-            Some(OutputStop::Error(why)) => (Cause::GuestOutputError, Some(Notice::Malformed(why))),
+            Some(OutputStop::Stopped) => (Cause::GuestBufferFull, Some(LogEntry::Stopped)),
+            Some(OutputStop::Error(why)) => {
+                (Cause::GuestOutputError, Some(LogEntry::Malformed(why)))
+            }
             Some(OutputStop::Injected) => (Cause::Injected, None),
             None => return,
         };

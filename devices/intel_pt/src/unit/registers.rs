@@ -6,7 +6,7 @@ use vm_memory::GuestMemory;
 use x86::GeneralProtection;
 
 use super::IntelPt;
-use crate::log::Notice;
+use crate::log::LogEntry;
 use crate::spec::{self, Control, MaskPointers, RangeUse, Status, msr};
 
 /// Whether the MSR is the unit's to answer, if only with #GP.
@@ -58,9 +58,9 @@ impl<M: GuestMemory> IntelPt<M> {
         self.store(index, value, next, tsc).inspect_err(|_| {
             let keeps_tracing = index != msr::CTL || Control::from(value).trace();
             self.output.log(if self.control.trace() && keeps_tracing {
-                Notice::WrittenWhileTracing(index)
+                LogEntry::WrittenWhileTracing(index)
             } else {
-                Notice::Refused(index, value)
+                LogEntry::Refused(index, value)
             });
         })
     }
@@ -163,7 +163,7 @@ impl<M: GuestMemory> IntelPt<M> {
             user: control.user(),
             cr3: control.cr3_filter().then_some(self.cr3_match),
             ranges: Ranges(std::array::from_fn(range)),
-            spell_out_exits: false,
+            explicit_range_exits: false,
             branches: control.branches(),
             omit_tnt: control.disable_tnt(),
             compress_returns: !control.disable_return_compression(),

@@ -9,7 +9,7 @@ use pt::encoder::Clock;
 
 use super::{Header, MAGIC, Message};
 use crate::destination::{LocalDestination, OpenRecording, Outcome};
-use crate::options::{Settings, Timing};
+use crate::options::{Timing, TraceSettings};
 use crate::output::Sink;
 use crate::output::perf_data::{HeaderInfo, PerfDirectory};
 use crate::sideband::event::PAGE;
@@ -53,12 +53,12 @@ fn read_frame<T: BorshDeserialize>(stream: &mut impl Read) -> Option<T> {
 }
 
 fn parse_header(header: &Header) -> Option<HeaderInfo> {
-    let settings = Settings {
+    let settings = TraceSettings {
         kernel: header.kernel,
         user: header.user,
         compress_returns: header.compress_returns,
         timing: *TIMINGS.get(usize::from(header.timing))?,
-        ..Settings::default()
+        ..TraceSettings::default()
     };
     let clock = Clock {
         tsc_per_crystal_tick: header.tsc_per_crystal_tick,

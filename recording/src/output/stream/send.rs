@@ -11,7 +11,7 @@ use pt::encoder::Clock;
 
 use super::{Header, MAGIC, Message};
 use crate::VmInfo;
-use crate::options::Settings;
+use crate::options::TraceSettings;
 use crate::output::{AbortHandle, Item, Sink};
 
 /// The stream fails if the client takes longer to read one frame.
@@ -33,12 +33,12 @@ impl StreamSink {
         socket: UnixStream,
         preamble: &[u8],
         vm: &VmInfo,
-        settings: &Settings,
+        settings: &TraceSettings,
     ) -> io::Result<Self> {
         socket.set_write_timeout(Some(POLL_INTERVAL))?;
         let mut sink =
             Self { socket, unsent: [preamble, MAGIC].concat(), deadline: Arc::default() };
-        let &Settings { kernel, user, compress_returns, timing, .. } = settings;
+        let &TraceSettings { kernel, user, compress_returns, timing, .. } = settings;
         let &VmInfo { cpus, tsc_hz, clock: Clock { tsc_per_crystal_tick, core_bus_ratio }, .. } =
             vm;
         let timing = timing as u8;

@@ -6,8 +6,8 @@ use flow::{Kind, TraceContext};
 use kvm_bindings::kvm_regs;
 use kvm_ioctls::{Kvm, VcpuExit};
 use memory::Ram;
-use perf_host::Piece;
-use pt::host::{HostFormat, Now, Rewriter, TipOrder};
+use perf_host::Chunk;
+use pt::host::{ClockSample, HostFormat, Rewriter, TipOrder};
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::{Clock, Table};
 
@@ -76,7 +76,7 @@ fn trace(kvm: &Kvm, host: &HostPt) -> Result<Vec<u8>, Error> {
     tracer.disable()?;
     let mut trace = Vec::new();
     tracer.drain(|piece| {
-        if let Piece::Trace(bytes) = piece {
+        if let Chunk::Trace(bytes) = piece {
             trace.extend_from_slice(bytes);
         }
     })?;
@@ -85,9 +85,9 @@ fn trace(kvm: &Kvm, host: &HostPt) -> Result<Vec<u8>, Error> {
 
 /// In the probe's code, each jump comes before one more conditional branch.
 fn tip_order(format: HostFormat, trace: &[u8]) -> Result<TipOrder, Unavailable> {
-    let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), Now::default());
+    let mut rewriter = Rewriter::new(format, TraceContext::flat(0, 0), ClockSample::default());
     let (mut jumps, mut conditionals, mut is_in_order) = (0, 0, true);
-    rewriter.feed(trace, Now::default(), &mut |batch| {
+    rewriter.feed(trace, ClockSample::default(), &mut |batch| {
         for branch in batch.branches {
             conditionals += branch.outcomes().count();
             if branch.kind() == Kind::Jump && branch.address() == u64::from(TARGET) {

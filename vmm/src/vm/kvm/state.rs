@@ -1,6 +1,6 @@
 //! Moves a vCPU's state out of KVM and into it. The order of the calls matters in both directions.
 
-use apic::Phase;
+use apic::MpState;
 use kvm_bindings::*;
 use x86::msr::*;
 use x86::{DescriptorTable, Segment, SegmentAttributes, VcpuState};
@@ -194,8 +194,13 @@ impl KvmVcpu {
     /// would.
     pub fn raise_pmi(&self) -> Result<(), Error> {
         let registers = apic_registers(&self.fd.get_lapic().map_err(kvm_error("give the APIC"))?);
-        let apic =
-            apic::Snapshot { base: 0, registers, deadline: 0, nmi: false, phase: Phase::Running };
+        let apic = apic::Snapshot {
+            base: 0,
+            registers,
+            deadline: 0,
+            nmi: false,
+            mp_state: MpState::Running,
+        };
         apic.pmi_message(self.id).into_iter().for_each(|message| self.vm.send_msi(message));
         Ok(())
     }
@@ -206,7 +211,7 @@ impl KvmVcpu {
         self.get().map_err(kvm_error("give up a vCPU"))
     }
 
-    /// Every other vCPU must be stopped, and the APIC's phase must not be `StartingAt`.
+    /// Every other vCPU must be stopped, and the APIC's mp_state must not be `StartingAt`.
     pub fn restore(&self, cpu: cpu::Snapshot, apic: apic::Snapshot) -> Result<(), Error> {
         self.set(cpu, apic).map_err(kvm_error("take over a vCPU"))
     }
@@ -263,7 +268,7 @@ impl KvmVcpu {
             registers: apic_registers(&lapic),
             deadline,
             nmi: events.nmi.pending != 0,
-            phase: if waits { Phase::Waiting } else { Phase::Running },
+            mp_state: if waits { MpState::Waiting } else { MpState::Running },
         };
         Ok((cpu, apic))
     }
@@ -309,9 +314,9 @@ impl KvmVcpu {
         let list = msr_list(PRESET_MSRS.into_iter().chain(moved));
         check_all_done(self.fd.set_msrs(&list)?, &list)?;
         self.fd.set_vcpu_events(&events(&cpu, &apic))?;
-        let mp_state = match apic.phase {
-            Phase::Running if cpu.halted => KVM_MP_STATE_HALTED,
-            Phase::Running => KVM_MP_STATE_RUNNABLE,
+        let mp_state = match apic.mp_state {
+            MpState::Running if cpu.halted => KVM_MP_STATE_HALTED,
+            MpState::Running => KVM_MP_STATE_RUNNABLE,
             _ => KVM_MP_STATE_INIT_RECEIVED,
         };
         self.fd.set_mp_state(kvm_mp_state { mp_state })

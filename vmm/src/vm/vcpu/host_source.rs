@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use cpu::FlowSink;
 use flow::TraceContext;
 use flow::ledger::Cause;
-use perf_host::{Piece, Tracer};
-use pt::host::{Now, Rewriter};
+use perf_host::{Chunk, Tracer};
+use pt::host::{ClockSample, Rewriter};
 use x86::VcpuState;
 
 use super::Vcpu;
@@ -22,8 +22,8 @@ pub struct HostSource {
     _kick: KickOnReadable,
 }
 
-fn now(vcpu: &Vcpu) -> Now {
-    Now { tsc: vcpu.tsc.now(), offset: vcpu.tsc.offset() }
+fn now(vcpu: &Vcpu) -> ClockSample {
+    ClockSample { tsc: vcpu.tsc.now(), offset: vcpu.tsc.offset() }
 }
 
 impl HostSource {
@@ -56,13 +56,13 @@ impl HostSource {
     pub fn stop(&mut self, context: TraceContext, vcpu: &mut Vcpu) -> Result<(), Error> {
         self.pause_and_drain(vcpu)?;
         self.running = false;
-        self.rewriter.settle(context, now(vcpu), &mut |batch| vcpu.flow(batch));
+        self.rewriter.flush(context, now(vcpu), &mut |batch| vcpu.flow(batch));
         Ok(())
     }
 
     /// Delivers whatever the host has reported.
     pub fn drain_if_ready(&mut self, vcpu: &mut Vcpu) -> Result<(), Error> {
-        if self.running && self.tracer.has_news() {
+        if self.running && self.tracer.has_records() {
             self.pause_and_drain(vcpu)?;
             self.tracer.enable()?;
         }
@@ -74,10 +74,10 @@ impl HostSource {
         self.tracer.disable()?;
         let (rewriter, now) = (&mut self.rewriter, now(vcpu));
         self.tracer.drain(|piece| match piece {
-            Piece::Trace(bytes) => rewriter.feed(bytes, now, &mut |batch| vcpu.flow(batch)),
-            Piece::Loss(_) => rewriter.lose(Cause::HostBufferFull),
+            Chunk::Trace(bytes) => rewriter.feed(bytes, now, &mut |batch| vcpu.flow(batch)),
+            Chunk::Loss(_) => rewriter.lose(Cause::HostBufferFull),
         })?;
-        vcpu.tracing.tracers().for_each(|it| it.host_source_is_drained(now.tsc));
+        vcpu.tracing.tracers().for_each(|it| it.on_host_source_drained(now.tsc));
         Ok(())
     }
 }

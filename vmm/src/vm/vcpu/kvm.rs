@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cpu::{Bus, FlowSink, Probes};
 use flow::TraceContext;
-use introspect::{Memory, Space};
+use introspect::{AddressSpace, Memory};
 use util::text;
 use x86::{DeviceBus, MAX_INSTRUCTION_LENGTH, VcpuState};
 
@@ -145,7 +145,7 @@ impl KvmRunner {
 
 fn address_after_wrmsr(vcpu: &Vcpu, state: &VcpuState) -> u64 {
     let ip = state.code_address(state.rip);
-    let space = Space { ram: vcpu.vm.platform.ram.memory(), state };
+    let space = AddressSpace { ram: vcpu.vm.platform.ram.memory(), state };
     let byte = |offset: usize| space.bytes(ip.wrapping_add(offset as u64));
     let prefixes = (0..MAX_INSTRUCTION_LENGTH).find(|&offset| byte(offset) == Some([WRMSR_ESCAPE]));
     ip.wrapping_add(prefixes.unwrap_or(0) as u64 + 2)

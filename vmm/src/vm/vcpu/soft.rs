@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use apic::Phase;
+use apic::MpState;
 use cpu::{Accepts, Cpu, Exit, FlowSink, Probes, Signal, System};
 use flow::{Batch, Event, TraceContext};
 use x86::cpuid::Leaf;
@@ -24,12 +24,12 @@ impl Vcpu {
         while !self.vm.control.is_exit_requested() {
             self.handle_trace_requests(cpu.state())?;
             self.update_probes(cpu);
-            match self.apic.phase() {
-                Phase::Running => self.run_until_exit(cpu),
+            match self.apic.mp_state() {
+                MpState::Running => self.run_until_exit(cpu),
                 // An INIT sends the first processor to its firmware, as a reset does.
                 _ if self.id == 0 => self.vm.platform.devices.power.reset(),
-                Phase::Waiting => self.block(Crash::NoneRunning),
-                Phase::StartingAt(page) => self.start(cpu, page),
+                MpState::Waiting => self.block(Crash::NoneRunning),
+                MpState::StartingAt(page) => self.start(cpu, page),
             }
         }
         Ok(())
@@ -102,7 +102,7 @@ impl Vcpu {
             if has_hung {
                 self.crash(crash);
             }
-            while !self.apic.has_mail()
+            while !self.apic.has_posted()
                 && !control.is_exit_requested()
                 && !self.tracing.has_requests()
             {
@@ -141,7 +141,7 @@ impl Vcpu {
 
     fn must_stop(&mut self) -> bool {
         self.vm.control.is_exit_requested()
-            || self.apic.phase() != Phase::Running
+            || self.apic.mp_state() != MpState::Running
             || self.tracing.has_requests()
             || self.nmi_trigger.as_ref().is_some_and(NmiTrigger::has_new_probes)
     }

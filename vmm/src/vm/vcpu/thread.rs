@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use apic::Phase;
+use apic::MpState;
 use cpu::{Cpu, Snapshot};
 use flow::TraceContext;
 
@@ -130,11 +130,11 @@ impl VcpuThread {
         let Some(()) = switch.barrier(|| ()) else { return Ok(()) };
 
         if moves && to_kvm {
-            match vcpu.apic.phase() {
-                Phase::Running => {}
+            match vcpu.apic.mp_state() {
+                MpState::Running => {}
                 // KVM resets the registers at an INIT, which it has missed, and not at a start-up.
-                Phase::Waiting => soft.set_state(soft.state().started_at(0)),
-                Phase::StartingAt(page) => vcpu.start(soft, page),
+                MpState::Waiting => soft.set_state(soft.state().started_at(0)),
+                MpState::StartingAt(page) => vcpu.start(soft, page),
             }
             vcpu.tsc.now_monotonic();
             fd.set_tsc_offset(vcpu.tsc.offset())?;

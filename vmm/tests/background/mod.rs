@@ -1,4 +1,4 @@
-//! A guest that runs in the background, as an operator's would.
+//! A VM that runs in the background, as an operator's would.
 
 pub mod disks;
 
@@ -18,7 +18,7 @@ use crate::common::{Output, PTVMM, Vm};
 /// Only a test that has failed waits this long.
 const LIMIT: Duration = Duration::from_secs(120);
 
-pub struct Tenant {
+pub struct BackgroundVm {
     pub vm: Vm,
     child: Child,
     /// The host's port that leads to the guest's port 80.
@@ -52,7 +52,7 @@ pub fn http(port: u16, path: &str, body: Option<&str>) -> io::Result<Vec<u8>> {
     Ok(answer.split_off(blank + if answer[blank + 1] == b'\r' { 3 } else { 2 }))
 }
 
-impl Tenant {
+impl BackgroundVm {
     /// Boots BusyBox from `disk.raw`, and waits until it serves.
     pub fn serving(vm: Vm) -> Self {
         disks::busybox(&vm.dir().join("disk.raw"));
@@ -64,18 +64,18 @@ impl Tenant {
         let port = free_port();
         let vm =
             vm.arg("--disk=path=disk.raw").arg("--net=user").arg(format!("--publish={port}:80"));
-        let mut tenant = Self::start(vm, &[]);
-        tenant.port = port;
-        tenant.await_service();
-        tenant
+        let mut guest = Self::start(vm, &[]);
+        guest.port = port;
+        guest.await_service();
+        guest
     }
 
     /// Starts ptvmm with the socket `api`, and waits for that.
     pub fn start(vm: Vm, guest_command: &[&str]) -> Self {
         let vm = vm.arg("--api-socket=api");
-        let mut tenant = Self::of(vm.command(guest_command), vm, 0);
-        tenant.until("the API answers", |it| it.try_ctl(&["status"]).status == 0);
-        tenant
+        let mut guest = Self::of(vm.command(guest_command), vm, 0);
+        guest.until("the API answers", |it| it.try_ctl(&["status"]).status == 0);
+        guest
     }
 
     /// Its output goes to the files `stdout` and `stderr`.
@@ -160,6 +160,18 @@ impl Tenant {
             guest_mib,
         )
     }
+
+    /// The most of the first that is seen until ptvmm ends, which must be with success.
+    #[allow(dead_code, reason = "only the benchmarks measure memory")]
+    pub fn peak_memory(&mut self, guest_mib: u64) -> u64 {
+        let mut peak = 0;
+        while self.child.try_wait().unwrap().is_none() {
+            peak = peak.max(self.memory(guest_mib).0);
+            sleep(Duration::from_millis(20));
+        }
+        self.wait().success();
+        peak
+    }
 }
 
 pub fn resident(smaps: &str, guest_mib: u64) -> (u64, u64) {
@@ -178,7 +190,7 @@ pub fn resident(smaps: &str, guest_mib: u64) -> (u64, u64) {
     (own, code)
 }
 
-impl Drop for Tenant {
+impl Drop for BackgroundVm {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();

@@ -9,7 +9,7 @@ use flow::ledger::Account;
 use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
 use intel_pt::{Clock, Features, IntelPt};
 use object::{Object, ObjectSegment};
-use pt::host::{HostFormat, Now, Rewriter};
+use pt::host::{ClockSample, HostFormat, Rewriter};
 use pt::packet::Rates;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
@@ -52,7 +52,7 @@ pub struct Gap {
     pub to: usize,
 }
 
-pub struct Weaver {
+pub struct HostStream {
     pub bytes: Vec<u8>,
     pub gaps: Vec<Gap>,
     rng: fastrand::Rng,
@@ -66,10 +66,10 @@ pub struct Weaver {
     in_guest: bool,
 }
 
-impl Weaver {
+impl HostStream {
     pub fn new(seed: u64, exit_odds: u32, overflow_odds: u32) -> Self {
         let (bytes, gaps, rng) = (Vec::new(), Vec::new(), fastrand::Rng::with_seed(seed));
-        let mut weaver = Self {
+        let mut stream = Self {
             bytes,
             gaps,
             rng,
@@ -81,8 +81,8 @@ impl Weaver {
             crystal: 1 << 36,
             in_guest: false,
         };
-        weaver.psb(HOST_CODE[0]);
-        weaver
+        stream.psb(HOST_CODE[0]);
+        stream
     }
 
     /// Adds a run of `program`, from the kernel at `GUEST_KERNEL.start` back to there.
@@ -132,8 +132,8 @@ impl Weaver {
     }
 
     /// The guest's time after all that has been written.
-    pub fn now(&self) -> Now {
-        Now { tsc: (self.crystal * 100 + 100).wrapping_add(TSC_OFFSET), offset: TSC_OFFSET }
+    pub fn now(&self) -> ClockSample {
+        ClockSample { tsc: (self.crystal * 100 + 100).wrapping_add(TSC_OFFSET), offset: TSC_OFFSET }
     }
 
     /// Says whether it wrote a PIP.
@@ -266,16 +266,21 @@ impl Pipeline {
             (Account::default(), Clock { tsc_per_crystal_tick: 100, core_bus_ratio: 25 });
         let mut unit = IntelPt::new(memory.clone(), Features::ALL, clock, account.clone());
         unit.write_msr(0x570, 0x0300_E709 | u64::from(traces_kernel) << 2, Self::START, 0).unwrap();
-        Self { account, memory, unit, rewriter: Rewriter::new(FORMAT, Self::START, Now::default()) }
+        Self {
+            account,
+            memory,
+            unit,
+            rewriter: Rewriter::new(FORMAT, Self::START, ClockSample::default()),
+        }
     }
 
-    pub fn feed(&mut self, bytes: &[u8], now: Now) {
+    pub fn feed(&mut self, bytes: &[u8], now: ClockSample) {
         self.rewriter.feed(bytes, now, &mut |batch| self.unit.flow(batch));
     }
 
     /// What the guest finds in its buffer.
-    pub fn finish(&mut self, now: Now) -> Vec<u8> {
-        self.rewriter.settle(Self::START, now, &mut |batch| self.unit.flow(batch));
+    pub fn finish(&mut self, now: ClockSample) -> Vec<u8> {
+        self.rewriter.flush(Self::START, now, &mut |batch| self.unit.flow(batch));
         self.unit.write_msr(0x570, 0, Self::START, now.tsc).unwrap();
         let mut trace = vec![0; (self.unit.read_msr(0x561).unwrap() >> 32) as usize];
         self.memory.read_slice(&mut trace, GuestAddress(Self::REGION)).unwrap();

@@ -18,7 +18,7 @@ const MAX_KERNEL_SEARCHES: u8 = 16;
 const LAST_FUNCTION_SIZE: u64 = 4096;
 
 /// Symbolizes with the running kernel's kallsyms, or else with the ELF file that was booted.
-pub struct Symbols {
+pub struct Symbolizer {
     ram: Arc<dyn Ram>,
     file: Option<File>,
     linux: Option<Linux>,
@@ -27,7 +27,7 @@ pub struct Symbols {
     searches: u8,
 }
 
-impl Symbols {
+impl Symbolizer {
     /// The file is opened now, and nothing is read until it is needed.
     pub fn new(ram: Arc<dyn Ram>, file: &Path) -> Self {
         Self { ram, file: File::open(file).ok(), linux: None, functions: Vec::new(), searches: 0 }
