@@ -78,7 +78,7 @@ prepare_exchange() {
     ln -s "$directory" "$exchange/directory"
     {
         printf 'export%s\n' "$(quote "PATH=/run/lab/bin:$PATH" PTVMM=/run/lab/bin/ptvmm)"
-        for name in HOME XDG_CACHE_HOME PTVMM_CACHE_DIR; do
+        for name in HOME XDG_CACHE_HOME; do
             if value=$(printenv "$name"); then
                 printf 'export%s\n' "$(quote "$name=$value")"
             fi

@@ -92,7 +92,7 @@ fn perf_can_convert_time(kernel: &str) {
     let vm = Vm::new().kernel(kernel);
     vm.shell("perf record -e intel_pt//u -- true").success();
     let dump = script(&vm, "perf.data", "-D");
-    let line = dump.lines().find(|line| line.contains("Cap Time Zero")).unwrap();
+    let line = dump.lines().find(|line| line.trim_start().starts_with("Cap Time Zero")).unwrap();
     assert_eq!(line.split_whitespace().collect::<Vec<_>>(), ["Cap", "Time", "Zero", "1"]);
 }
 

@@ -2,12 +2,7 @@
 
 use crate::common::Vm;
 use crate::tracing::decode::assert_clean;
-use crate::tracing::{Branch, build_workload, script};
-
-/// `record NAME ARGUMENTS` has perf record into the guest's own memory, and then leaves the file for the host.
-const PRELUDE: &str = r#"
-record() { name=$1; shift; perf record -o /tmp/$name "$@" && cp -r /tmp/$name .; }
-"#;
+use crate::tracing::{Branch, PERF_RECORD, build_workload, script};
 
 /// The fields that [`Branch`] parses.
 pub const BRANCH_FIELDS: &str = "--ns -F tid,time,flags,ip,sym,addr";
@@ -25,13 +20,16 @@ impl Guest {
     }
 
     /// Runs the scripts in one boot, and gives the output of each. The kernel must log no warning.
+    /// In them, `record NAME ARGUMENTS` records into the guest's own memory, and then leaves the file for the host.
     pub fn run<const N: usize>(&self, scripts: [&str; N]) -> [String; N] {
         let parts: String = scripts
             .iter()
             .enumerate()
             .map(|(n, script)| format!("{{ {script}\n}} >{n}.out\n"))
             .collect();
-        assert_clean(&self.0.shell(&format!("{PRELUDE}{parts}dmesg")).success());
+        let record =
+            format!(r#"name=$1; shift; {PERF_RECORD} -o /tmp/$name "$@" && cp -r /tmp/$name ."#);
+        assert_clean(&self.0.shell(&format!("record() {{ {record}; }}\n{parts}dmesg")).success());
         std::array::from_fn(|n| self.0.read(&format!("{n}.out")))
     }
 

@@ -3,7 +3,7 @@
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::{FREESTANDING, cc, exactness, on_host, script};
 
-const RECORD: &str = "perf record -o /tmp/data --per-thread -e intel_pt//u";
+const RECORD: &str = "perf record --no-bpf-event -o /tmp/data --per-thread -e intel_pt//u";
 
 /// What `--log rtit` says besides the accesses to registers.
 fn events(stderr: &str) -> Vec<&str> {

@@ -116,6 +116,7 @@ fn run_blocks(is_wanted: impl Fn(&Example) -> bool) -> usize {
 }
 
 #[test]
+#[ignore = "slow: make test-all"]
 fn the_readmes_commands_work() {
     assert!(run_blocks(|it| it.page.ends_with("README.md")) >= 9);
 }

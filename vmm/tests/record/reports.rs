@@ -38,7 +38,7 @@ fn a_guests_own_files_are_decoded_in_either_format() {
     let vm = guest("6.12", &["--cpus=2"]);
     let native = build_and_step(&vm, &["signal"]).remove(0);
     vm.shell(
-        "record() { name=$1; shift; perf record -o /tmp/$name \"$@\"; cp -r /tmp/$name .; }
+        "record() { name=$1; shift; perf record --no-bpf-event -o /tmp/$name \"$@\"; cp -r /tmp/$name .; }
         record thread --per-thread -e intel_pt/tsc=0/u ./signal
         perf record -o - -e intel_pt//u ./signal >piped
         record family --kcore -m,32M -e intel_pt// ./workload family 50

@@ -1,6 +1,6 @@
 //! Records with the guest's perf, and decodes with the same perf on the host, which is far quicker.
 
-use super::{Recording, script};
+use super::{PERF_RECORD, Recording, script};
 use crate::common::Vm;
 
 /// Instructions between two of the samples that show where a decoded trace went.
@@ -41,7 +41,7 @@ pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
     );
     for (n, arguments) in arguments.iter().enumerate() {
         commands += &format!(
-            "perf record -o $scratch/{n}.data {arguments} >/dev/null
+            "{PERF_RECORD} -o $scratch/{n}.data {arguments} >/dev/null
             cp -r $scratch/{n}.data .\n"
         );
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{FREESTANDING, Recording, cc, on_host, script};
+use super::{FREESTANDING, PERF_RECORD, Recording, cc, on_host, script};
 use crate::common::Vm;
 
 pub const PROGRAMS: [&str; 8] = [
@@ -96,7 +96,7 @@ pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Ve
     vm.shell(&format!(
         "for program in {}; do
             taskset -c $(($(nproc) - 1)) \
-                perf record --no-buildid {options} -o /tmp/$program.data -- ./$program
+                {PERF_RECORD} --no-buildid {options} -o /tmp/$program.data -- ./$program
             mv /tmp/$program.data .
         done
         {then}",

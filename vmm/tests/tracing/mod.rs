@@ -25,6 +25,9 @@ pub const FREESTANDING: [&str; 7] = [
     "-fcf-protection=none",
 ];
 
+/// Without BPF events, perf takes less than half as long: it reads the kernel's symbols once less.
+pub const PERF_RECORD: &str = "perf record --no-bpf-event";
+
 /// A command that builds `source`, a path in `guest-tests/`.
 pub fn cc(source: &str, output: &Path) -> Command {
     let mut command = Command::new("cc");
