@@ -65,22 +65,27 @@ fn time_never_goes_back_on_a_host_with_an_unstable_tsc() {
     assert!(vm.stats()["handovers"].as_u64() > Some(20), "{}", vm.stats());
 }
 
-/// The host's TSC loses most of its count, as in a suspend, while the guest is on KVM.
+/// The host's TSC restarts, as in a suspend, while the guest is on KVM. It has counted for days
+/// before, so that no delay can make up for the step.
 #[test]
 #[ignore = "slow: make test-all"]
 fn time_goes_on_after_a_hand_over_although_the_hosts_tsc_has_gone_back() {
-    const HOST: &str = r#"modprobe msr; "$@" &
+    // The host's own timer waits for the old count, so it gets a deadline that has passed.
+    const HOST: &str = r#"set_tsc() {
+            python3 -c "import os; msrs = os.open('/dev/cpu/0/msr', os.O_RDWR); \
+                [os.pwrite(msrs, value.to_bytes(8, 'little'), msr) for msr, value in [(0x10, $1), (0x6E0, 1)]]"
+        }
+        modprobe msr; set_tsc '1 << 50'; "$@" &
         until test -e ready; do sleep 0.2; done
-        python3 -c "import os; msr = os.open('/dev/cpu/0/msr', os.O_RDWR); \
-            os.pwrite(msr, (int.from_bytes(os.pread(msr, 8, 16), 'little') // 8).to_bytes(8, 'little'), 16)"
-        touch resumed; wait $!"#;
+        set_tsc 0; touch resumed; wait $!"#;
     const GUEST: &str = "./monotonic; touch ready; until test -e resumed; do sleep 0.2; done
         perf stat -e instructions -o /dev/null ./monotonic";
     let vm = Vm::new().nested(&["--cmdline=tsc=unstable"], &["sh", "-ec", HOST, "sh"]);
-    let vm = vm.arg("--trace-source=emulated").arg("--stats=stats").time_limit(600);
+    let vm = vm.arg("--trace-source=emulated").arg("--stats=stats");
     on_host(&mut cc("processor/monotonic.c", &vm.dir().join("monotonic")));
-    let times: Vec<i64> = vm.shell(GUEST).success().lines().map(|it| it.parse().unwrap()).collect();
-    assert!(times[0] < times[1] && vm.stats()["handovers"].as_u64() > Some(0), "{times:?}");
+    let times: Vec<u64> = vm.shell(GUEST).success().lines().map(|it| it.parse().unwrap()).collect();
+    assert!((times[0]..1 << 48).contains(&times[1]), "{times:?}");
+    assert!(vm.stats()["handovers"].as_u64() > Some(0));
 }
 
 /// A guest with VMX has the processor's flag, and here a device that is not KVM.

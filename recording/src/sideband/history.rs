@@ -1,11 +1,22 @@
 //! The sideband events that a flight recorder's rings still need, in bounded memory.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use introspect::Task;
 
 use super::event::{CodePage, EventKind, SidebandEvent};
 use super::page_version::PageVersion;
+
+/// The history is dropped in this many steps.
+const CHUNKS: usize = 64;
+
+/// Consecutive events. The copy of a history that a dump takes shares them.
+#[derive(Clone, Default)]
+struct Chunk {
+    events: Vec<SidebandEvent>,
+    memory_size: usize,
+}
 
 #[derive(Clone)]
 pub struct History {
@@ -14,15 +25,14 @@ pub struct History {
     running: BTreeMap<u8, Task>,
     /// Trace older than this TSC can no longer be decoded.
     pub horizon: u64,
-    events: VecDeque<SidebandEvent>,
-    memory_size: usize,
+    chunks: VecDeque<Arc<Chunk>>,
     capacity: usize,
 }
 
 impl History {
     pub fn new(capacity: usize) -> Self {
-        let (pages, running, events) = Default::default();
-        Self { pages, running, horizon: 0, events, memory_size: 0, capacity }
+        let (pages, running, chunks) = Default::default();
+        Self { pages, running, horizon: 0, chunks, capacity }
     }
 
     /// Forgets all from before `tsc`.
@@ -31,21 +41,24 @@ impl History {
     }
 
     pub fn push(&mut self, event: SidebandEvent) {
-        self.memory_size += history_size(&event);
-        // Grow slowly: a ring buffer touches all of its capacity, so doubling would waste memory.
-        if self.events.len() == self.events.capacity() {
-            self.events.reserve_exact(self.events.len() / 8 + 1);
+        if self.chunks.is_empty() {
+            self.chunks.push_back(Arc::default());
         }
-        self.events.push_back(event);
-        while self.memory_size > self.capacity {
-            self.drop_oldest();
+        let newest = self.chunks.len() - 1;
+        let chunk = Arc::make_mut(&mut self.chunks[newest]);
+        chunk.memory_size += history_size(&event);
+        chunk.events.push(event);
+        if chunk.memory_size >= self.capacity / CHUNKS {
+            chunk.events.shrink_to_fit();
+            self.chunks.push_back(Arc::default());
+        }
+        if self.chunks.len() > CHUNKS {
+            self.chunks.pop_front().into_iter().flat_map(events_of).for_each(|it| self.fold(it));
         }
     }
 
-    /// Folds the oldest event into the initial state.
-    fn drop_oldest(&mut self) {
-        let Some(event) = self.events.pop_front() else { return };
-        self.memory_size -= history_size(&event);
+    /// Makes the oldest event a part of the initial state.
+    fn fold(&mut self, event: SidebandEvent) {
         let invalidates_older_trace = match event.kind {
             EventKind::Code { pid, address, page } => {
                 self.pages.entry(pid).or_default().insert(address, PageVersion::new(page)).is_some()
@@ -71,8 +84,10 @@ impl History {
 
     /// The events needed to decode trace from `since` on, oldest first.
     pub fn into_events(mut self, since: u64) -> impl Iterator<Item = SidebandEvent> {
-        while self.events.front().is_some_and(|event| event.tsc < since) {
-            self.drop_oldest();
+        let mut events =
+            std::mem::take(&mut self.chunks).into_iter().flat_map(events_of).peekable();
+        while let Some(event) = events.next_if(|event| event.tsc < since) {
+            self.fold(event);
         }
         let mut kinds: Vec<_> =
             self.running.into_iter().map(|(cpu, task)| EventKind::Switch { cpu, task }).collect();
@@ -91,8 +106,12 @@ impl History {
                 }
             }
         }
-        kinds.into_iter().map(|kind| SidebandEvent { tsc: 0, kind }).chain(self.events)
+        kinds.into_iter().map(|kind| SidebandEvent { tsc: 0, kind }).chain(events)
     }
+}
+
+fn events_of(chunk: Arc<Chunk>) -> Vec<SidebandEvent> {
+    Arc::unwrap_or_clone(chunk).events
 }
 
 /// The memory that dropping an event frees. File pages are shared between processes, and kernel
@@ -103,5 +122,31 @@ fn history_size(event: &SidebandEvent) -> usize {
             4 * size_of::<SidebandEvent>()
         }
         _ => event.memory_size(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_keeps_the_newest_events_within_its_capacity_and_the_state_before_them() {
+        const KEPT: u64 = 100 * CHUNKS as u64;
+        let switch = |tsc: u64| {
+            let task = Task { tid: tsc as u32, ..Task::default() };
+            SidebandEvent { tsc, kind: EventKind::Switch { cpu: 0, task } }
+        };
+        let mut history = History::new(KEPT as usize * history_size(&switch(0)));
+        (1..10 * KEPT).for_each(|tsc| history.push(switch(tsc)));
+        assert_eq!(history.horizon, 9 * KEPT);
+
+        let copy = history.clone();
+        assert!(copy.chunks.iter().zip(&history.chunks).all(|(a, b)| Arc::ptr_eq(a, b)));
+        history.push(switch(10 * KEPT));
+        let tids = copy.into_events(0).map(|event| match event.kind {
+            EventKind::Switch { task, .. } => u64::from(task.tid),
+            _ => unreachable!(),
+        });
+        assert!(tids.eq(9 * KEPT..10 * KEPT));
     }
 }

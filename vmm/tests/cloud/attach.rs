@@ -189,7 +189,7 @@ fn in_the_lab_the_guest_returns_to_kvm() {
         get() { ./busybox wget -q -O /dev/null http://127.0.0.1:8080/; }
         on_kvm() { until ctl status >"$1" && grep -q '"accel": "kvm"' "$1"; do kill -0 $guest; sleep 1; done; }
         until ./busybox timeout 5 ./busybox wget -q -O /dev/null http://127.0.0.1:8080/; do kill -0 $guest; sleep 1; done
-        (while [ ! -e done ]; do get || echo >>failed; done) &
+        (while [ ! -e done ]; do get 2>>failed || date >>failed; done) &
         on_kvm before
         ctl record start trace >/dev/null
         get; get; sleep 2
@@ -229,6 +229,6 @@ fn in_the_lab_the_guest_returns_to_kvm() {
         [&status("after")["accel"], &status("after")["held_by"]],
         [&json!("kvm"), &json!([])]
     );
-    assert!(!vm.dir().join("failed").exists());
+    assert_eq!(vm.read("failed"), "");
     assert_shows_requests(&vm, "trace");
 }
