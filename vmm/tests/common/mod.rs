@@ -241,6 +241,20 @@ impl Vm {
         bash
     }
 
+    /// Runs such a script beside `small`, a directory that holds at most `size`.
+    pub fn beside_small_disk(&self, size: &str, script: &str, guest_command: &[&str]) -> Output {
+        let script = format!("mkdir small; mount -t tmpfs -o size={size} none small; {script}");
+        let (bash, mut unshare) =
+            (self.under_bash(&script, guest_command), Command::new("unshare"));
+        unshare.args(["--map-root-user", "--mount", "bash"]).args(bash.get_args());
+        unshare
+            .current_dir(self.dir())
+            .stdin(Stdio::null())
+            .output()
+            .expect("unshare starts")
+            .into()
+    }
+
     /// Runs a command in the guest.
     pub fn run(&self, guest_command: &[&str]) -> Output {
         self.command(guest_command).output().expect("ptvmm starts").into()

@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use images::Cache;
@@ -46,6 +46,11 @@ impl Root {
     }
 
     fn run(&self, script: &str) -> Output {
+        self.run_with(&[], script)
+    }
+
+    /// It also sees the `shared` directories of this host, each at the path that is given with it.
+    fn run_with(&self, shared: &[(&Path, &str)], script: &str) -> Output {
         let mut bwrap =
             Cache::for_user().unwrap().packages(&["bubblewrap"]).unwrap().command("bwrap");
         bwrap.args([
@@ -60,6 +65,9 @@ impl Root {
         ]);
         bwrap.arg(self.path("")).args(["/", "--dev", "/dev", "--bind", "/proc", "/proc"]);
         bwrap.args(["--ro-bind", "/sys", "/sys", "--chdir", "/home/user", "--clearenv"]);
+        for (directory, path) in shared {
+            bwrap.arg("--ro-bind").arg(directory).arg(path);
+        }
         bwrap.args(["--setenv", "HOME", "/home/user", "--setenv", "PATH", "/usr/bin"]);
         bwrap.args(["sh", "-ec", script]).stdin(Stdio::null()).output().unwrap().into()
     }
@@ -78,6 +86,23 @@ impl Root {
                 }
             }
         }
+    }
+
+    /// Builds the last commit there, with this host's Rust and its crates.
+    #[track_caller]
+    fn assert_make_run_works(&self) {
+        let toolchain = on_host(Command::new("rustc").args(["--print", "sysroot"]));
+        let cargo_home = std::env::var_os("CARGO_HOME")
+            .map_or_else(|| std::env::home_dir().unwrap().join(".cargo"), PathBuf::from);
+        let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().display();
+        self.change(&format!(
+            "rm root/usr/bin/ptvmm; git -C '{checkout}' archive HEAD | tar -x -C root/home/user"
+        ));
+        let shared = [(Path::new(toolchain.trim()), "/opt/rust"), (&cargo_home, "/opt/cargo")];
+        let script =
+            "PATH=/opt/rust/bin:$PATH CARGO_HOME=/opt/cargo CARGO_NET_OFFLINE=true make run";
+        let stdout = self.run_with(&shared, script).success();
+        assert!(stdout.contains("ld-linux-x86-64.so"), "{stdout}");
     }
 
     /// Gives it Linux 6.1 as if this host ran that, with the image beside the modules.
@@ -148,6 +173,12 @@ fn debian_13() {
 #[ignore = "slow: make test-all"]
 fn debian_sid() {
     Root::debian("sid", &[]).assert_traces_on("6.12.");
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn make_run_builds_and_traces_on_debian_13() {
+    Root::debian("trixie", &["gcc", "libc6-dev", "make"]).assert_make_run_works();
 }
 
 #[test]

@@ -264,13 +264,10 @@ fn a_recording_that_is_killed_stays_readable() {
 
 #[test]
 fn a_full_disk_ends_the_recording_but_not_the_guest() {
-    const ON_A_SMALL_DISK: &str = r#"mkdir small; mount -t tmpfs -o size=16M none small; "$@" || echo $?; cp -r small/trace ."#;
     let vm = guest("6.12", &["--record=small/trace,user"]);
-    let run = vm.command(&["sh", "-c", "./workload calls 600000; echo done"]);
-    let mut unshare = Command::new("unshare");
-    unshare.args(["--map-root-user", "--mount", "sh", "-ec", ON_A_SMALL_DISK, "sh"]);
-    unshare.arg(run.get_program()).args(run.get_args()).current_dir(vm.dir());
-    let output = Output::from(unshare.output().unwrap());
+    let (host, command) =
+        (r#""$@" || echo $?; cp -r small/trace ."#, "./workload calls 600000; echo done");
+    let output = vm.beside_small_disk("16M", host, &["sh", "-c", command]);
     assert!(
         output.stderr.contains("No space left") && output.stderr.contains("sink_too_slow"),
         "{output:?}"
