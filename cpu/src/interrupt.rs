@@ -4,7 +4,7 @@
 
 use bitfield_struct::bitfield;
 use flow::{Event, Kind, Outcomes};
-use x86::paging::Accessor;
+use x86::paging::AccessMode;
 use x86::{Exception, Gpr, Segment, SegmentAttributes, Vector};
 
 use crate::Exit;
@@ -160,7 +160,7 @@ impl Core<'_> {
         if offset + entry.len() as u64 - 1 > self.state.idt.limit.into() {
             return Err(beyond_limit);
         }
-        self.read_linear(self.state.idt.base.wrapping_add(offset), entry, Accessor::Supervisor)
+        self.read_linear(self.state.idt.base.wrapping_add(offset), entry, AccessMode::Supervisor)
     }
 
     fn enter_gate(&mut self, gate: Gate, interrupted: Interrupted) -> Fallible {

@@ -1,7 +1,7 @@
 //! Translates linear addresses, and accesses the RAM or the devices that they lead to.
 
 use memory::RamSlice;
-use x86::paging::{self, Accessor, Intent, Mapping};
+use x86::paging::{self, AccessMode, AccessType, Mapping};
 use x86::{Exception, PAGE_SIZE, rest_of_page};
 
 use crate::jit::{Privilege, TableId};
@@ -59,11 +59,11 @@ pub struct Span<'a> {
 impl<'a> Core<'a> {
     /// Who makes the running instruction's own accesses.
     #[inline]
-    pub fn accessor(&self) -> Accessor {
+    pub fn accessor(&self) -> AccessMode {
         match (self.state.cpl(), self.state.rflags.alignment_check()) {
-            (3, _) => Accessor::User,
-            (_, true) => Accessor::SupervisorWithAc,
-            (_, false) => Accessor::Supervisor,
+            (3, _) => AccessMode::User,
+            (_, true) => AccessMode::SupervisorWithAc,
+            (_, false) => AccessMode::Supervisor,
         }
     }
 
@@ -74,7 +74,7 @@ impl<'a> Core<'a> {
         address: u64,
         len: usize,
         write: bool,
-        accessor: Accessor,
+        accessor: AccessMode,
     ) -> Fallible<Span<'a>> {
         match self.lookup(address, len, write, accessor) {
             Some(bytes) if bytes.len() == len => {
@@ -91,7 +91,7 @@ impl<'a> Core<'a> {
         address: u64,
         len: usize,
         write: bool,
-        accessor: Accessor,
+        accessor: AccessMode,
     ) -> Fallible<Span<'a>> {
         assert!(len <= PAGE_SIZE as usize);
         let head = len.min(rest_of_page(address));
@@ -114,13 +114,13 @@ impl<'a> Core<'a> {
         address: u64,
         len: usize,
         write: bool,
-        accessor: Accessor,
+        accessor: AccessMode,
     ) -> Option<RamSlice<'a>> {
         let lookup = |privilege| self.jit.lookup_data(privilege, address, len, write);
         match accessor {
-            Accessor::User => lookup(Privilege::User),
-            Accessor::Supervisor => lookup(Privilege::Kernel),
-            Accessor::SupervisorWithAc => lookup(Privilege::Kernel).or(lookup(Privilege::User)),
+            AccessMode::User => lookup(Privilege::User),
+            AccessMode::Supervisor => lookup(Privilege::Kernel),
+            AccessMode::SupervisorWithAc => lookup(Privilege::Kernel).or(lookup(Privilege::User)),
         }
     }
 
@@ -130,7 +130,7 @@ impl<'a> Core<'a> {
         address: u64,
         len: usize,
         write: bool,
-        accessor: Accessor,
+        accessor: AccessMode,
     ) -> Fallible<Fragment<'a>> {
         match self.lookup(address, len, write, accessor) {
             Some(bytes) => Ok(Fragment::Ram(bytes)),
@@ -144,10 +144,10 @@ impl<'a> Core<'a> {
         address: u64,
         len: usize,
         write: bool,
-        accessor: Accessor,
+        accessor: AccessMode,
     ) -> Fallible<Fragment<'a>> {
         let mapping =
-            self.walk(address, if write { Intent::Write } else { Intent::Read }, accessor)?;
+            self.walk(address, if write { AccessType::Write } else { AccessType::Read }, accessor)?;
         let physical = mapping.frame + address % PAGE_SIZE;
         let mmio = Fragment::Mmio { physical, len };
         if self.has_breakpoints() && self.watch_access(address, len, write) {
@@ -155,16 +155,16 @@ impl<'a> Core<'a> {
             return Ok(bytes.map_or(mmio, |bytes| Fragment::WatchedRam { bytes, physical }));
         }
         // The kernel's TLB holds nothing that SMAP guards, so RFLAGS.AC can change freely.
-        let (privilege, owner) = if accessor != Accessor::User
-            && mapping.permits(self.state, Intent::Read, Accessor::Supervisor)
+        let (privilege, owner) = if accessor != AccessMode::User
+            && mapping.permits(self.state, AccessType::Read, AccessMode::Supervisor)
         {
-            (Privilege::Kernel, Accessor::Supervisor)
+            (Privilege::Kernel, AccessMode::Supervisor)
         } else {
-            (Privilege::User, Accessor::User)
+            (Privilege::User, AccessMode::User)
         };
         let has_code = self.ram.code_watch().has_code(physical);
         let writable =
-            mapping.dirty && !has_code && mapping.permits(self.state, Intent::Write, owner);
+            mapping.dirty && !has_code && mapping.permits(self.state, AccessType::Write, owner);
         let Some(bytes) = self.jit.insert_data(privilege, address, len, &mapping, writable) else {
             return Ok(mmio);
         };
@@ -177,7 +177,12 @@ impl<'a> Core<'a> {
     }
 
     #[inline]
-    fn walk(&mut self, address: u64, intent: Intent, accessor: Accessor) -> Fallible<Mapping> {
+    fn walk(
+        &mut self,
+        address: u64,
+        intent: AccessType,
+        accessor: AccessMode,
+    ) -> Fallible<Mapping> {
         if !x86::is_canonical(address) {
             return Err(Exception::GP);
         }
@@ -194,7 +199,7 @@ impl<'a> Core<'a> {
         if let Some(table) = self.jit.lookup_code(privilege, address) {
             return Ok(Some(table));
         }
-        let mapping = self.walk(address, Intent::Execute, self.accessor())?;
+        let mapping = self.walk(address, AccessType::Execute, self.accessor())?;
         if self.ram.slice(mapping.frame, 1).is_none() {
             return Ok(None);
         }
@@ -232,14 +237,19 @@ impl<'a> Core<'a> {
     }
 
     #[inline]
-    pub fn read_linear(&mut self, address: u64, bytes: &mut [u8], accessor: Accessor) -> Fallible {
+    pub fn read_linear(
+        &mut self,
+        address: u64,
+        bytes: &mut [u8],
+        accessor: AccessMode,
+    ) -> Fallible {
         let span = self.span(address, bytes.len(), false, accessor)?;
         self.read_span(span, bytes);
         Ok(())
     }
 
     #[inline]
-    pub fn write_linear(&mut self, address: u64, bytes: &[u8], accessor: Accessor) -> Fallible {
+    pub fn write_linear(&mut self, address: u64, bytes: &[u8], accessor: AccessMode) -> Fallible {
         let span = self.span(address, bytes.len(), true, accessor)?;
         self.write_span(span, bytes);
         Ok(())

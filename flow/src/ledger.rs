@@ -92,7 +92,7 @@ impl std::ops::Add for Total {
 
 /// Where the bytes of a sink on the host have gone. The first figure is the sum of the next four.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Balance {
+pub struct ByteCounts {
     /// All that the encoder made.
     pub produced: u64,
     /// Written out.
@@ -107,22 +107,22 @@ pub struct Balance {
     pub stalled_ns: u64,
 }
 
-/// The contents of an [`Account`].
+/// The contents of an [`LossRecorder`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Statement {
+pub struct SinkStats {
     /// The causes that have lost anything.
     pub totals: BTreeMap<Cause, Total>,
     /// The newest [`LISTED_GAPS`], oldest first.
     pub gaps: VecDeque<Gap>,
     /// The byte counts.
-    pub balance: Balance,
+    pub balance: ByteCounts,
 }
 
 /// The gaps and the byte counts of one vCPU's trace to one sink. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Account(Arc<Mutex<Statement>>);
+pub struct LossRecorder(Arc<Mutex<SinkStats>>);
 
-impl Account {
+impl LossRecorder {
     /// Notes a gap that begins at time `tsc`, after `position` bytes. It ends any that is open.
     pub fn open_gap(&self, cause: Cause, position: u64, tsc: u64) {
         self.close_gap(tsc);
@@ -157,7 +157,7 @@ impl Account {
     }
 
     fn amend_open_gap(&self, amend: impl FnOnce(&mut Gap) -> Total) {
-        let Statement { totals, gaps, .. } = &mut *self.0.lock();
+        let SinkStats { totals, gaps, .. } = &mut *self.0.lock();
         if let Some(gap) = gaps.back_mut().filter(|gap| gap.ended.is_none()) {
             let total = totals.entry(gap.cause).or_default();
             *total = *total + amend(gap);
@@ -165,37 +165,38 @@ impl Account {
     }
 
     /// Changes the balance in one step, so that no reader sees it half changed.
-    pub fn post(&self, change: impl FnOnce(&mut Balance)) {
+    pub fn update_bytes(&self, change: impl FnOnce(&mut ByteCounts)) {
         change(&mut self.0.lock().balance);
     }
 
     /// A copy of its contents.
-    pub fn statement(&self) -> Statement {
+    pub fn stats(&self) -> SinkStats {
         self.0.lock().clone()
     }
 }
 
 /// The accounts of a machine. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Ledger(Arc<Mutex<BTreeMap<(u8, &'static str), Account>>>);
+pub struct Ledger(Arc<Mutex<BTreeMap<(u8, &'static str), LossRecorder>>>);
 
 impl Ledger {
     /// The account of a vCPU with a kind of sink. Sinks of one kind that follow each other share it.
-    pub fn account(&self, vcpu: u8, sink: &'static str) -> Account {
+    pub fn account(&self, vcpu: u8, sink: &'static str) -> LossRecorder {
         self.0.lock().entry((vcpu, sink)).or_default().clone()
     }
 
     /// How many gaps a vCPU has had, with all its sinks.
     pub fn gaps(&self, vcpu: u8) -> u64 {
-        let gaps =
-            |account: &Account| account.0.lock().totals.values().map(|it| it.gaps).sum::<u64>();
+        let gaps = |account: &LossRecorder| {
+            account.0.lock().totals.values().map(|it| it.gaps).sum::<u64>()
+        };
         self.0.lock().iter().filter(|((own, _), _)| *own == vcpu).map(|(_, it)| gaps(it)).sum()
     }
 
     /// Each account's vCPU, sink and statement, in that order.
-    pub fn statements(&self) -> Vec<(u8, &'static str, Statement)> {
+    pub fn statements(&self) -> Vec<(u8, &'static str, SinkStats)> {
         let accounts = self.0.lock();
-        accounts.iter().map(|(&(vcpu, sink), account)| (vcpu, sink, account.statement())).collect()
+        accounts.iter().map(|(&(vcpu, sink), account)| (vcpu, sink, account.stats())).collect()
     }
 }
 
@@ -205,14 +206,14 @@ mod tests {
 
     #[test]
     fn totals_count_the_gaps_that_are_no_longer_listed() {
-        let account = Account::default();
+        let account = LossRecorder::default();
         for n in 0..2 * LISTED_GAPS as u64 {
             account.open_gap(Cause::SinkTooSlow, n, 10 * n);
             account.widen_gap(3);
             account.close_gap(10 * n + 4);
             account.close_gap(10 * n + 9);
         }
-        let Statement { totals, gaps, .. } = account.statement();
+        let SinkStats { totals, gaps, .. } = account.stats();
         let total = Total { gaps: 2048, ticks: 4 * 2048, bytes: Some(3 * 2048) };
         assert_eq!(totals, [(Cause::SinkTooSlow, total)].into());
         assert_eq!((gaps.len(), gaps[0].position), (LISTED_GAPS, 1024));

@@ -12,7 +12,8 @@ use crate::ledger::Cause;
 /// A stretch of execution in one context: near branches, then the event that ended it.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
-    /// The near branches since the previous batch, oldest first.
+    /// The near branches since the previous batch, oldest first. From a host that defers TIPs they are in
+    /// the order of its packets, after an empty record, and may cross privilege levels.
     pub branches: &'a [Branch],
     /// What happened after the last of them.
     pub end: Event,

@@ -1,7 +1,7 @@
 //! Reads guest memory without side effects.
 
 use vm_memory::{Bytes, GuestAddress, GuestMemory};
-use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
+use x86::paging::{self, AccessMode, AccessType, Mapping, PageTables};
 use x86::{PAGE_SIZE, VcpuState};
 
 /// Guest-physical memory.
@@ -59,7 +59,7 @@ pub struct AddressSpace<'a> {
 impl AddressSpace<'_> {
     fn mapping(&self, address: u64) -> Option<Mapping> {
         let mapping =
-            paging::walk(self, self.state, address, Intent::Read, Accessor::SupervisorWithAc);
+            paging::walk(self, self.state, address, AccessType::Read, AccessMode::SupervisorWithAc);
         mapping.ok().filter(|_| x86::is_canonical(address))
     }
 

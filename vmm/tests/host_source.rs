@@ -46,7 +46,7 @@ fn libipt_decodes_the_guests_flow_apart_from_the_ledgers_gaps() {
     let mut all_gaps = 0;
     for_each_weaving(&vm, |name, program, stream, seed| {
         let (trace, pipeline) = rewrite(stream, false, seed);
-        let listed = pipeline.account.statement().gaps;
+        let listed = pipeline.account.stats().gaps;
         assert_eq!(listed.len(), stream.gaps.len(), "{name} {seed}");
         for gap in listed {
             assert_eq!(gap.cause, Cause::HardwareOverflow);

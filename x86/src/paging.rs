@@ -16,7 +16,7 @@ pub trait PageTables {
 /// The kind of an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names say it all")]
-pub enum Intent {
+pub enum AccessType {
     Read,
     Write,
     Execute,
@@ -24,7 +24,7 @@ pub enum Intent {
 
 /// The SDM's access mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Accessor {
+pub enum AccessMode {
     /// Code at privilege level 3.
     User,
     /// More privileged code, or the processor itself, to which SMAP denies user pages.
@@ -54,23 +54,23 @@ pub struct Mapping {
 
 impl Mapping {
     /// Whether the access is allowed.
-    pub fn permits(&self, state: &VcpuState, intent: Intent, accessor: Accessor) -> bool {
+    pub fn permits(&self, state: &VcpuState, intent: AccessType, accessor: AccessMode) -> bool {
         if !state.cr0.paging() {
             return true;
         }
         let reachable = match (accessor, intent) {
-            (Accessor::User, _) => self.user,
-            (_, Intent::Execute) => !(self.user && state.cr4.smep()),
-            (Accessor::Supervisor, _) => !(self.user && state.cr4.smap()),
-            (Accessor::SupervisorWithAc, _) => true,
+            (AccessMode::User, _) => self.user,
+            (_, AccessType::Execute) => !(self.user && state.cr4.smep()),
+            (AccessMode::Supervisor, _) => !(self.user && state.cr4.smap()),
+            (AccessMode::SupervisorWithAc, _) => true,
         };
         reachable
             && match intent {
-                Intent::Read => true,
-                Intent::Write => {
-                    self.writable || accessor != Accessor::User && !state.cr0.write_protect()
+                AccessType::Read => true,
+                AccessType::Write => {
+                    self.writable || accessor != AccessMode::User && !state.cr0.write_protect()
                 }
-                Intent::Execute => self.executable,
+                AccessType::Execute => self.executable,
             }
     }
 }
@@ -112,8 +112,8 @@ pub fn walk(
     tables: &impl PageTables,
     state: &VcpuState,
     address: u64,
-    intent: Intent,
-    accessor: Accessor,
+    intent: AccessType,
+    accessor: AccessMode,
 ) -> Result<Mapping, Exception> {
     let mut mapping = Mapping {
         frame: address & !(PAGE_SIZE - 1),
@@ -133,9 +133,9 @@ pub fn walk(
         let code = FaultCode::new()
             .with_present(present)
             .with_reserved_bit(reserved_bit)
-            .with_write(intent == Intent::Write)
-            .with_user(accessor == Accessor::User)
-            .with_fetch(intent == Intent::Execute && (has_nx || state.cr4.smep()));
+            .with_write(intent == AccessType::Write)
+            .with_user(accessor == AccessMode::User)
+            .with_fetch(intent == AccessType::Execute && (has_nx || state.cr4.smep()));
         Exception { vector: Vector::PageFault, error_code: code.into_bits(), address }
     };
     let (mut table, mut level) = match (state.efer.long_mode_active(), wide) {
@@ -176,7 +176,7 @@ pub fn walk(
         if leaf && !next.permits(state, intent, accessor) {
             return Err(fault(true, false));
         }
-        let dirties = leaf && intent == Intent::Write;
+        let dirties = leaf && intent == AccessType::Write;
         let marked = word | Entry::new().with_accessed(true).with_dirty(dirties).0 << shift;
         if marked != word && !tables.replace(location & !7, word, marked) {
             continue;

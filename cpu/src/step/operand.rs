@@ -1,7 +1,7 @@
 //! Reads and writes a stepped instruction's operands, through segmentation.
 
 use iced_x86::{Instruction, OpKind, Register};
-use x86::paging::Accessor;
+use x86::paging::AccessMode;
 use x86::{CodeSize, Exception, Segment, Vector};
 
 use crate::jit::allowlist::is_immediate;
@@ -180,7 +180,7 @@ impl<'a> Core<'a> {
 
     /// Reads from a descriptor table or a task-state segment.
     pub fn read_system(&mut self, address: u64, size: usize) -> Fallible<u64> {
-        let span = self.span(address, size, false, Accessor::Supervisor)?;
+        let span = self.span(address, size, false, AccessMode::Supervisor)?;
         Ok(self.load(span, size))
     }
 

@@ -1,7 +1,7 @@
 //! Descriptors, and the instructions that load and inspect segments (SDM vol. 3, "Protection").
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
-use x86::paging::Accessor;
+use x86::paging::AccessMode;
 use x86::{DescriptorTable, Exception, Segment, SegmentAttributes, Vector};
 
 use super::Outcome;
@@ -62,7 +62,7 @@ impl Core<'_> {
         if segment.attributes.kind() & bits != bits {
             segment.attributes.set_kind(segment.attributes.kind() | bits);
             let byte = [segment.attributes.into_bits() as u8];
-            self.write_linear(address.wrapping_add(TYPE_BYTE), &byte, Accessor::Supervisor)?;
+            self.write_linear(address.wrapping_add(TYPE_BYTE), &byte, AccessMode::Supervisor)?;
         }
         Ok(())
     }

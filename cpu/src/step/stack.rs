@@ -1,7 +1,7 @@
 //! The stack, and the instructions that only push and pop.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
-use x86::paging::Accessor;
+use x86::paging::AccessMode;
 use x86::{Exception, Gpr, Rflags, Segment, Vector};
 
 use super::Outcome;
@@ -57,7 +57,7 @@ impl<'a> Core<'a> {
         };
         let address = address.ok_or(Exception::new(Vector::StackFault, 0))?;
         if stack.segment.attributes.dpl() != self.state.cpl() {
-            return self.span(address, size, write, Accessor::Supervisor);
+            return self.span(address, size, write, AccessMode::Supervisor);
         }
         self.check_alignment(address, size)?;
         self.span(address, size, write, self.accessor())

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use bitfield_struct::bitfield;
 use memory::Ram;
-use x86::paging::{self, Accessor, Intent, Mapping, PageTables};
+use x86::paging::{self, AccessMode, AccessType, Mapping, PageTables};
 use x86::{PAGE_SIZE, PHYSICAL_ADDRESS_BITS};
 
 use super::exit::{Reason, VmExit};
@@ -113,8 +113,8 @@ impl<'a> Core<'a> {
     pub fn walk_nested(
         &mut self,
         linear: u64,
-        intent: Intent,
-        accessor: Accessor,
+        intent: AccessType,
+        accessor: AccessMode,
     ) -> Fallible<Mapping> {
         let Some(memory) = self.ept_walker() else {
             return paging::walk(self.ram, self.state, linear, intent, accessor);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use flow::ledger::{Account, Cause};
+use flow::ledger::{Cause, LossRecorder};
 use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Config, Encoder};
 
@@ -119,7 +119,7 @@ enum Encoding {
 pub struct Recorder {
     recording: Arc<Recording>,
     cpu: u8,
-    account: Account,
+    account: LossRecorder,
     encoding: Encoding,
     /// Trace that has not been flushed yet.
     chunk: Vec<u8>,
@@ -134,7 +134,7 @@ impl Recorder {
     pub fn start(
         recording: Arc<Recording>,
         cpu: u8,
-        account: Account,
+        account: LossRecorder,
         context: TraceContext,
         tsc: u64,
     ) -> Self {
@@ -241,9 +241,10 @@ impl Recorder {
             output.push(Item::Gap { cpu, tsc: start_tsc, cause: Cause::SinkTooSlow, bytes });
         }
         self.position += len;
-        self.account.post(|it| (it.produced, it.buffered) = (it.produced + len, it.buffered + len));
+        self.account
+            .update_bytes(|it| (it.produced, it.buffered) = (it.produced + len, it.buffered + len));
         let waited = output.push(item).as_nanos() as u64;
-        self.account.post(|balance| balance.stalled_ns += waited);
+        self.account.update_bytes(|balance| balance.stalled_ns += waited);
     }
 
     fn drop_chunk(&mut self, len: u64, start_tsc: u64) {
@@ -252,7 +253,7 @@ impl Recorder {
         }
         *self.dropped.get_or_insert(0) += len;
         self.account.widen_gap(len);
-        self.account.post(|it| (it.produced, it.lost) = (it.produced + len, it.lost + len));
+        self.account.update_bytes(|it| (it.produced, it.lost) = (it.produced + len, it.lost + len));
         self.chunk.extend_from_slice(match &mut self.encoding {
             Encoding::Packets(encoder) => encoder.restart(),
             Encoding::Text(text) => text.print_state("gap", self.tsc),

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use flow::ledger::Account;
+use flow::ledger::LossRecorder;
 use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Config, Encoder};
 use pt::packet::find_psb;
@@ -14,7 +14,7 @@ pub struct TraceRing {
     encoder: Encoder,
     bytes: VecDeque<u8>,
     size: usize,
-    account: Account,
+    account: LossRecorder,
     /// The bytes produced since the start.
     produced: u64,
     /// The bytes produced and held at the last update of the ledger.
@@ -26,7 +26,7 @@ impl TraceRing {
     pub fn new(
         config: Config,
         size: usize,
-        account: Account,
+        account: LossRecorder,
         context: TraceContext,
         tsc: u64,
     ) -> Self {
@@ -48,7 +48,7 @@ impl TraceRing {
         self.tsc = batch.tsc;
         self.produced += append(&mut self.bytes, self.size, self.encoder.encode(batch));
         if self.produced - self.posted.0 >= POSTING_PERIOD {
-            self.post();
+            self.update_ledger();
         }
     }
 
@@ -71,15 +71,15 @@ impl TraceRing {
             self.bytes.range(self.bytes.len().saturating_sub(size)..).copied().collect();
         snapshot.drain(..find_psb(&snapshot).unwrap_or(snapshot.len()));
         self.produced += append(&mut self.bytes, self.size, self.encoder.begin_again(tsc));
-        self.post();
+        self.update_ledger();
         snapshot
     }
 
     /// Updates the ledger by differences, because other rings may share the account.
-    pub fn post(&mut self) {
+    pub fn update_ledger(&mut self) {
         let now = (self.produced, self.bytes.len() as u64);
         let before = std::mem::replace(&mut self.posted, now);
-        self.account.post(|balance| {
+        self.account.update_bytes(|balance| {
             balance.produced += now.0 - before.0;
             balance.buffered = balance.buffered + now.1 - before.1;
             balance.overwritten += (now.0 - now.1) - (before.0 - before.1);
@@ -91,7 +91,7 @@ impl TraceRing {
 impl Drop for TraceRing {
     fn drop(&mut self) {
         self.bytes.clear();
-        self.post();
+        self.update_ledger();
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use flow::ledger::{Account, Cause};
+use flow::ledger::{Cause, LossRecorder};
 use introspect::Task;
 use parking_lot::{Condvar, Mutex};
 
@@ -26,7 +26,7 @@ pub enum Item {
         cpu: u8,
         tsc: u64,
         bytes: Vec<u8>,
-        account: Option<Account>,
+        account: Option<LossRecorder>,
     },
     /// Why the next trace of this vCPU holds an OVF.
     Gap {
@@ -262,13 +262,13 @@ impl Output {
                     if !std::mem::replace(&mut has_gap[usize::from(*cpu)], true) {
                         account.open_gap(
                             Cause::SinkTooSlow,
-                            account.statement().balance.delivered,
+                            account.stats().balance.delivered,
                             *tsc,
                         );
                     }
                     account.widen_gap(len);
                 }
-                account.post(|balance| {
+                account.update_bytes(|balance| {
                     balance.buffered -= len;
                     *if result.is_ok() { &mut balance.delivered } else { &mut balance.lost } += len;
                 });

@@ -241,7 +241,7 @@ impl VcpuTracer {
     /// Flushes the remaining trace. All flow must have been delivered.
     pub fn finish(&mut self) {
         self.finish_recorder();
-        self.for_each_ring(TraceRing::post);
+        self.for_each_ring(TraceRing::update_ledger);
     }
 
     fn finish_recorder(&mut self) {

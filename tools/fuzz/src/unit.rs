@@ -1,7 +1,7 @@
 //! Any sequence of MSR writes and ToPA entries that a driver can give the PT unit, between batches of flow.
 
 use arbitrary::{Arbitrary, Unstructured};
-use flow::ledger::Account;
+use flow::ledger::LossRecorder;
 use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
 use intel_pt::{Fault, Features, IntelPt, Schedule};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -35,7 +35,7 @@ enum End {
 
 pub fn run(bytes: &[u8]) -> bool {
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
-    let mut unit = IntelPt::new(memory.clone(), Features::ALL, CLOCK, Account::default());
+    let mut unit = IntelPt::new(memory.clone(), Features::ALL, CLOCK, LossRecorder::default());
     let (mut input, mut context, mut tsc, mut has_traced) =
         (Unstructured::new(bytes), TraceContext::flat(0, 0), 0, false);
     for _ in 0..MAX_ACTIONS {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use flow::ledger::{self, Cause, Ledger, Statement, Total};
+use flow::ledger::{self, Cause, Ledger, SinkStats, Total};
 use serde::Serialize;
 use x86::cpuid::Clock;
 
@@ -75,7 +75,7 @@ impl LossStats {
 }
 
 impl Sink {
-    fn new(vcpu: u8, sink: &'static str, statement: &Statement, clock: Clock) -> Self {
+    fn new(vcpu: u8, sink: &'static str, statement: &SinkStats, clock: Clock) -> Self {
         let gap = |&ledger::Gap { cause, position, began, ended, bytes }| Gap {
             cause: cause.name(),
             position,
@@ -100,7 +100,7 @@ impl Sink {
     }
 }
 
-fn by_cause<'a>(statements: impl Iterator<Item = &'a Statement> + Clone, clock: Clock) -> ByCause {
+fn by_cause<'a>(statements: impl Iterator<Item = &'a SinkStats> + Clone, clock: Clock) -> ByCause {
     let sum = |cause: Cause| {
         let totals = statements.clone().filter_map(|statement| statement.totals.get(&cause));
         let Total { gaps, ticks, bytes } = totals.fold(Total::default(), |sum, &it| sum + it);

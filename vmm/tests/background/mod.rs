@@ -2,6 +2,7 @@
 
 pub mod disks;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -175,19 +176,25 @@ impl BackgroundVm {
 }
 
 pub fn resident(smaps: &str, guest_mib: u64) -> (u64, u64) {
-    let (mut own, mut code, mut is_code, mut size) = (0, 0, false, 0);
+    // By start address, since a mapping that grows while the file is read is listed twice.
+    let (mut own, mut code) = (BTreeMap::new(), 0);
+    let (mut header, mut size) = ("", 0);
     for line in smaps.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["Size:", kib, _] => size = kib.parse().unwrap(),
-            ["Rss:", ..] if size == guest_mib << 10 => {}
+            ["Rss:", ..] if size == guest_mib << 10 && !header.contains("/dev/zero") => {}
             // The cache is mapped twice.
-            ["Rss:", kib, _] if is_code => code = kib.parse::<u64>().unwrap().max(code),
-            ["Rss:", kib, _] => own += kib.parse::<u64>().unwrap(),
-            [first, ..] if !first.ends_with(':') => is_code = line.contains("/dev/zero"),
+            ["Rss:", kib, _] if header.contains("/dev/zero") => {
+                code = kib.parse::<u64>().unwrap().max(code)
+            }
+            ["Rss:", kib, _] => {
+                _ = own.insert(header.split('-').next(), kib.parse::<u64>().unwrap())
+            }
+            [first, ..] if !first.ends_with(':') => header = line,
             _ => {}
         }
     }
-    (own, code)
+    (own.values().sum(), code)
 }
 
 impl Drop for BackgroundVm {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use flow::TraceContext;
-use flow::ledger::Account;
+use flow::ledger::LossRecorder;
 use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
 use intel_pt::{Clock, Features, IntelPt};
 use object::{Object, ObjectSegment};
@@ -247,7 +247,7 @@ impl HostStream {
 
 /// A guest's unit that traces into 4 MiB, fed from a host's stream.
 pub struct Pipeline {
-    pub account: Account,
+    pub account: LossRecorder,
     memory: GuestMemoryMmap,
     unit: IntelPt<GuestMemoryMmap>,
     rewriter: Rewriter,
@@ -263,7 +263,7 @@ impl Pipeline {
             GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 * Self::REGION as usize)]).unwrap();
         memory.write_obj([Self::REGION | 10 << 6, 1], GuestAddress(0)).unwrap();
         let (account, clock) =
-            (Account::default(), Clock { tsc_per_crystal_tick: 100, core_bus_ratio: 25 });
+            (LossRecorder::default(), Clock { tsc_per_crystal_tick: 100, core_bus_ratio: 25 });
         let mut unit = IntelPt::new(memory.clone(), Features::ALL, clock, account.clone());
         unit.write_msr(0x570, 0x0300_E709 | u64::from(traces_kernel) << 2, Self::START, 0).unwrap();
         Self {

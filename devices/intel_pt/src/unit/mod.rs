@@ -4,7 +4,7 @@ mod registers;
 
 use std::time::Duration;
 
-use flow::ledger::{Account, Cause};
+use flow::ledger::{Cause, LossRecorder};
 use flow::{Batch, Demand, Detail, Event, Nesting, TraceContext};
 use pt::encoder::{Clock, Encoder, Ranges};
 use vm_memory::GuestMemory;
@@ -36,7 +36,7 @@ pub struct IntelPt<M> {
     detail: Detail,
     /// The time of the last batch or enable.
     tsc: u64,
-    account: Account,
+    account: LossRecorder,
     faults: Option<Box<Faults>>,
     /// Present in VMX operation.
     nesting: Option<Nesting>,
@@ -46,7 +46,7 @@ pub struct IntelPt<M> {
 
 impl<M: GuestMemory> IntelPt<M> {
     /// A unit as reset leaves it, which reports what it loses to `account`.
-    pub fn new(memory: M, features: Features, clock: Clock, account: Account) -> Self {
+    pub fn new(memory: M, features: Features, clock: Clock, account: LossRecorder) -> Self {
         Self {
             features,
             clock,
@@ -93,7 +93,7 @@ impl<M: GuestMemory> IntelPt<M> {
     pub fn resume(&mut self, stalled: Duration) {
         let written = self.output.written;
         self.output.pmi_due |= self.backpressure.as_mut().is_some_and(|it| it.resume(written));
-        self.account.post(|balance| balance.stalled_ns += stalled.as_nanos() as u64);
+        self.account.update_bytes(|balance| balance.stalled_ns += stalled.as_nanos() as u64);
     }
 
     /// Turns on the log of [`LogEntry`]s, which must then be taken after each other call.
@@ -268,7 +268,8 @@ impl<M: GuestMemory> IntelPt<M> {
         self.status.set_stopped(reached_stop_range || reason == Some(OutputStop::Stopped));
         self.status.set_error(matches!(reason, Some(OutputStop::Error(_) | OutputStop::Injected)));
         let written = self.output.written;
-        self.account.post(|balance| (balance.produced, balance.delivered) = (written, written));
+        self.account
+            .update_bytes(|balance| (balance.produced, balance.delivered) = (written, written));
         let (cause, entry) = match reason {
             Some(OutputStop::Stopped) => (Cause::GuestBufferFull, Some(LogEntry::Stopped)),
             Some(OutputStop::Error(why)) => {

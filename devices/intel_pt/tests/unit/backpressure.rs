@@ -53,7 +53,7 @@ fn without_a_reader_the_last_quarter_takes_four_seconds_and_then_output_stops() 
     assert_eq!(pauses.iter().filter(|it| it.2).count(), 32);
     let total: Duration = pauses.iter().map(|it| it.1).sum();
     assert!((3900..=4100).contains(&total.as_millis()), "{total:?}");
-    assert_eq!(u128::from(fixture.account.statement().balance.stalled_ns), total.as_nanos());
+    assert_eq!(u128::from(fixture.account.stats().balance.stalled_ns), total.as_nanos());
     assert_eq!((fixture.read(STATUS) & STOPPED, fixture.unit.pause()), (STOPPED, None));
 }
 

@@ -4,7 +4,7 @@
 mod backpressure;
 mod perfmon;
 
-use flow::ledger::{Account, Cause};
+use flow::ledger::{Cause, LossRecorder};
 use flow::{Batch, Branch, Demand, Event, Kind, Outcomes, TraceContext};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -34,7 +34,7 @@ const HERE: TraceContext = TraceContext { cpl: 0, ..TraceContext::flat(0x10_0000
 struct Fixture {
     memory: GuestMemoryMmap,
     unit: IntelPt<GuestMemoryMmap>,
-    account: Account,
+    account: LossRecorder,
     jumps: u64,
 }
 
@@ -51,7 +51,7 @@ impl Fixture {
         let ranges = [(GuestAddress(0), size as usize)];
         let memory = GuestMemoryMmap::from_ranges(&ranges).unwrap();
         let clock = Clock { tsc_per_crystal_tick: 80, core_bus_ratio: 20 };
-        let account = Account::default();
+        let account = LossRecorder::default();
         let unit = IntelPt::new(memory.clone(), features, clock, account.clone());
         Self { unit, memory, account, jumps: 0 }
     }
@@ -169,7 +169,7 @@ fn the_ledger_has_each_stop_and_error_until_tracing_resumes() {
             .for_each(|it| fixture.write(it.0, it.1));
         fixture.unit.write_msr(CTL, TRACE | OS_BRANCHES | TOPA, HERE, tsc).unwrap();
     }
-    let gaps = fixture.account.statement().gaps;
+    let gaps = fixture.account.stats().gaps;
     assert_eq!(
         gaps.iter().map(|gap| (gap.cause, gap.position, gap.began, gap.ended)).collect::<Vec<_>>(),
         [

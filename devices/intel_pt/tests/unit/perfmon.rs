@@ -137,5 +137,5 @@ fn a_stall_keeps_its_deadline_across_an_interrupt_and_ends_with_an_early_pmi() {
     assert!(!perfmon.take_pmi());
     perfmon.note_stall(waited, deadline);
     assert_eq!((perfmon.stall_deadline(|| deadline), perfmon.take_pmi()), (None, true));
-    assert_eq!(account.statement().balance.stalled_ns, 2000);
+    assert_eq!(account.stats().balance.stalled_ns, 2000);
 }
