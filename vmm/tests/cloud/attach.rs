@@ -10,16 +10,12 @@ use serde_json::{Value, json};
 use super::{report, under_load};
 use crate::background::{BackgroundVm, disks};
 use crate::common::{Output, PTVMM, Vm, on_both_kernels};
-use crate::tracing::{on_host, perf};
+use crate::tracing::script;
 
 /// Stock perf must find the server's system calls, by name, and no error.
 #[track_caller]
 fn assert_shows_requests(vm: &Vm, file: &str) {
-    let calls = on_host(
-        perf()
-            .args(["script", "--itrace=ce", "-F", "comm,ip,sym", "-i", file])
-            .current_dir(vm.dir()),
-    );
+    let calls = script(vm, file, "--itrace=ce -F comm,ip,sym");
     assert_eq!(calls.lines().find(|line| line.contains("trace error")), None);
     assert!(calls.lines().any(|line| line.contains("httpd") && line.contains("inet_csk_accept")));
     assert_eq!(report(vm, file)["decode_errors"], 0);

@@ -92,8 +92,7 @@ impl Root {
     #[track_caller]
     fn assert_make_run_works(&self) {
         let toolchain = on_host(Command::new("rustc").args(["--print", "sysroot"]));
-        let cargo_home = std::env::var_os("CARGO_HOME")
-            .map_or_else(|| std::env::home_dir().unwrap().join(".cargo"), PathBuf::from);
+        let cargo_home = super::cargo_home();
         let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().display();
         self.change(&format!(
             "rm root/usr/bin/ptvmm; git -C '{checkout}' archive HEAD | tar -x -C root/home/user"

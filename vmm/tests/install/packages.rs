@@ -1,7 +1,7 @@
 //! The program as it is built, installed and packed.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use super::user::NewUser;
@@ -39,8 +39,7 @@ fn install([by_cargo, from_tarball, from_deb]: &[NewUser; 3]) {
         dpkg-deb --extract "$CARGO_TARGET_DIR"/dist/*.deb deb; cp -R deb/usr "$3""#;
     let scratch = tempfile::tempdir().unwrap();
     // Cargo keeps its own copy of the source in its home, so it gets one that shares only the registry.
-    let own_home = std::env::var_os("CARGO_HOME")
-        .map_or_else(|| std::env::home_dir().unwrap().join(".cargo"), PathBuf::from);
+    let own_home = super::cargo_home();
     for name in
         ["registry", "config.toml", "config"].into_iter().filter(|it| own_home.join(it).exists())
     {

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use super::guest::{BRANCH_FIELDS, Guest, calls_of_middle, outline};
+use super::guest::{Guest, calls_of_middle, outline};
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::exactness::build_libipt_judge;
-use crate::tracing::{Branch, Recording, build_bursts, cc, on_host};
+use crate::tracing::{BRANCH_FIELDS, Branch, Recording, build_bursts, cc, on_host};
 
 fn a_stream_wakes_its_reader_at_the_watermark(kernel: &str) {
     let guest = Guest::new(kernel);

@@ -2,10 +2,7 @@
 
 use crate::common::Vm;
 use crate::tracing::decode::assert_clean;
-use crate::tracing::{Branch, PERF_RECORD, build_workload, script};
-
-/// The fields that [`Branch`] parses.
-pub const BRANCH_FIELDS: &str = "--ns -F tid,time,flags,ip,sym,addr";
+use crate::tracing::{BRANCH_FIELDS, Branch, PERF_RECORD, build_workload, script};
 
 pub struct Guest(pub Vm);
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::common::{PTVMM, Vm, on_both_kernels};
 use crate::tracing::decode::{assert_clean, record_in};
 use crate::tracing::exactness::{PROGRAMS, assert_exact};
-use crate::tracing::{cc, on_host, perf, report};
+use crate::tracing::{cc, on_host, report, script};
 
 fn inner(outer: &[&str], launcher: &[&str]) -> Vm {
     Vm::new()
@@ -119,9 +119,7 @@ fn the_guest_and_all_the_hosts_consumers_share_one_event() {
         // A fork may have run another program by the time that this source reads its code.
         assert!(report["decode_errors"].as_u64().unwrap() < 20, "{file}: {report}");
     }
-    let calls = on_host(
-        perf().args(["script", "-i", "flight", "--itrace=c", "-F", "ip,sym"]).current_dir(vm.dir()),
-    );
+    let calls = script(&vm, "flight", "--itrace=c -F ip,sym");
     assert!(calls.contains("do_syscall_64"));
 }
 
@@ -139,8 +137,7 @@ fn a_recording_follows_patches_up_to_a_crash(kernel: &str) {
     assert_eq!(stayed_on_kvm(&vm.stats()), [""; 0]);
     for file in ["trace", "flight"] {
         assert_eq!(report(&vm, file)["decode_errors"], 0, "{file}");
-        let errors =
-            on_host(perf().args(["script", "-i", file, "--itrace=e"]).current_dir(vm.dir()));
+        let errors = script(&vm, file, "--itrace=e");
         assert_eq!(errors, "", "{file}");
     }
 }

@@ -12,7 +12,7 @@ mod sampling;
 use serde_json::Value;
 
 use crate::common::Vm;
-use crate::tracing::{Branch, build_workload, ptvmm_report, report, script};
+use crate::tracing::{BRANCH_FIELDS, Branch, build_workload, ptvmm_report, report, script};
 
 /// A guest with `workload`, these options, and `--stats`.
 fn guest(kernel: &str, options: &[&str]) -> Vm {
@@ -23,7 +23,7 @@ fn guest(kernel: &str, options: &[&str]) -> Vm {
 
 /// An error in decoding fails the test.
 fn calls(vm: &Vm, file: &str) -> Vec<Branch> {
-    Branch::all(&script(vm, file, "--ns --itrace=ce -F tid,time,flags,ip,sym,addr"))
+    Branch::all(&script(vm, file, &format!("--itrace=ce {BRANCH_FIELDS}")))
 }
 
 /// The account of the first vCPU with a kind of sink, which must balance.

@@ -1,5 +1,8 @@
 //! The branches that perf prints.
 
+/// The fields that [`Branch`] parses.
+pub const BRANCH_FIELDS: &str = "--ns -F tid,time,flags,ip,sym,addr";
+
 /// One end of a [`Branch`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct End {
@@ -7,7 +10,7 @@ pub struct End {
     pub symbol: String,
 }
 
-/// A line of `perf script --ns -F tid,time,flags,ip,sym,addr`.
+/// A line of `perf script` with [`BRANCH_FIELDS`].
 #[derive(Clone, Debug)]
 pub struct Branch {
     pub tid: i32,

@@ -10,7 +10,7 @@ pub mod perf_data;
 use std::path::Path;
 use std::process::Command;
 
-pub use self::branch::Branch;
+pub use self::branch::{BRANCH_FIELDS, Branch};
 pub use self::perf_data::Recording;
 use crate::common::{Output, PTVMM, Vm};
 

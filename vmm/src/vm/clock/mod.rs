@@ -108,7 +108,7 @@ impl GuestTsc {
         }
     }
 
-    /// Says that the vCPU is idle until [`wake`](Self::wake), or the time `alarm`.
+    /// Says that the vCPU is idle until [`wake`](Self::wake), or until `deadline`.
     pub fn sleep(&mut self, deadline: Option<u64>) {
         let deadline = deadline.map_or(u64::MAX, |deadline| deadline.wrapping_sub(self.offset));
         self.instructions.iter_mut().for_each(|clock| clock.sleep(deadline));
