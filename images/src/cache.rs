@@ -8,8 +8,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::apt::LIST_LIFETIME;
 use crate::error::{Context, Error, Result};
+use crate::fetch::LIST_LIFETIME;
 use crate::progress::Progress;
 
 const LOCK: &str = "lock";
@@ -129,7 +129,7 @@ impl Cache {
         }
     }
 
-    /// Whether fetching `name` has failed within the last day, so that a run need not start apt
+    /// Whether fetching `name` has failed within the last day, so that a run need not search
     /// again.
     pub(crate) fn has_failed_recently(&self, name: &str) -> bool {
         let failed_at = self.failure_stamp(name).metadata().and_then(|it| it.modified());
@@ -260,7 +260,7 @@ impl CacheWriter<'_> {
         Ok(path)
     }
 
-    /// Where apt keeps its lists between builds.
+    /// Where package lists are kept between builds.
     pub fn apt_directory(&self) -> PathBuf {
         self.cache.root.join(APT)
     }

@@ -18,8 +18,8 @@ pub enum Error {
     CacheDirectory { path: PathBuf, source: io::Error },
     #[error("cannot {action} {}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
-    #[error("cannot fetch {0}, because this machine has no apt; {hint}", hint = hint_without_apt(.0))]
-    NoApt(String),
+    #[error("cannot fetch {0}, because this machine has neither apt nor curl; install curl{rest}", rest = alternative(.0))]
+    NoDownloader(String),
     #[error("cannot {action}:\n{diagnostics}")]
     Tool { action: String, diagnostics: String },
     #[error("{0:?} is not the name of a Debian package")]
@@ -51,11 +51,11 @@ pub enum Error {
     MissingOptions { path: PathBuf, options: Vec<&'static str> },
 }
 
-fn hint_without_apt(target: &str) -> String {
+fn alternative(target: &str) -> String {
     match target {
-        "perf" => format!("{}, or give --perf the program", install_hint(Package::Perf)),
-        _ if target.starts_with("Linux ") => "give --kernel a bzImage or a build tree".into(),
-        _ => "install it in your distribution's way".into(),
+        "perf" => format!(", {}, or give --perf the program", install_hint(Package::Perf)),
+        _ if target.starts_with("Linux ") => ", or give --kernel a bzImage or a build tree".into(),
+        _ => String::new(),
     }
 }
 

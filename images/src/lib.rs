@@ -1,7 +1,7 @@
 //! Kernels, initramfs images and Debian packages, kept in the user's cache directory.
 //!
-//! Nothing here needs root or installs anything. Packages are downloaded with the host's apt, which
-//! runs only on a cache miss.
+//! Nothing here needs root or installs anything. Packages are downloaded with the host's apt or curl,
+//! which run only on a cache miss.
 //!
 //! ```no_run
 //! use ptvmm_images::{Cache, KernelChoice};
@@ -13,11 +13,11 @@
 //! # Ok::<(), ptvmm_images::Error>(())
 //! ```
 
-mod apt;
 mod cache;
 mod compression;
 mod distribution;
 mod error;
+mod fetch;
 mod initramfs;
 mod kernel;
 mod modules;
@@ -30,4 +30,4 @@ pub use initramfs::{Initramfs, SUITE, minimal_initramfs};
 pub use kernel::config::{KERNEL_CONFIG, Purpose};
 pub use kernel::{Kernel, KernelChoice};
 pub use modules::kmod::ModuleDirectory;
-pub use packages::{LOADER, Packages};
+pub use packages::{LOADER, Libc, Packages};

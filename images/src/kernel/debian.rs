@@ -6,9 +6,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, Modules, installed_modules, local, release};
-use crate::apt::{Apt, Dependencies, sources};
 use crate::cache::{Cache, Kind};
 use crate::error::{Context, Error, Result};
+use crate::fetch::{Dependencies, Source, Sources};
 use crate::progress::Progress;
 use crate::{initramfs, modules};
 
@@ -28,8 +28,8 @@ pub(super) fn get(cache: &Cache, version: &str) -> Result<Kernel> {
         return Ok(kernel);
     }
     let offered = RefCell::new(Vec::new());
-    let fetch = |apt: &Apt| {
-        let names = apt.package_names("linux-")?;
+    let fetch = |source: &(dyn Source + '_)| {
+        let names = source.package_names("linux-")?;
         let releases = || names.iter().filter_map(|name| release::of_package(name));
         offered.borrow_mut().extend(releases().map(str::to_owned));
         let Some(release) = release::newest(releases(), version) else { return Ok(None) };
@@ -37,12 +37,12 @@ pub(super) fn get(cache: &Cache, version: &str) -> Result<Kernel> {
         let packages: Vec<_> =
             packages.iter().filter(|it| names.contains(it)).map(String::as_str).collect();
         let root = writer.build(Kind::Kernel, release, |root| {
-            apt.unpack(&packages, Dependencies::None, root)?;
+            source.unpack(&packages, Dependencies::None, root)?;
             prepare(root, release)
         })?;
         Ok(Some(kernel_in(&root, release)))
     };
-    sources::search(&writer, &format!("Linux {version}"), &SUITES, fetch, |source| {
+    Sources::new(&writer, &format!("Linux {version}")).search(&SUITES, fetch, |source| {
         let mut choices = release::series(offered.borrow().iter().map(String::as_str));
         choices.push("a bzImage or a build tree".into());
         Error::NoSuchVersion { wanted: version.into(), choices: choices.join(", "), source }

@@ -4,24 +4,24 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, KernelChoice, debian, local};
-use crate::apt::{Apt, Dependencies};
 use crate::cache::{Cache, Kind};
 use crate::distribution::{Package, install_hint};
 use crate::error::{Error, Result};
+use crate::fetch::{Dependencies, Sources};
 
 pub(super) fn get(cache: &Cache) -> Result<Kernel> {
     let version = KernelChoice::DEFAULT_VERSIONS[0];
     if let Some(kernel) = debian::cached(cache, version)? {
         return Ok(kernel);
     }
-    // Skip apt after a recent failure, but only if the host's kernel is usable.
+    // Skip the search after a recent failure, but only if the host's kernel is usable.
     if cache.has_failed_recently("kernel")
         && let Ok(kernel) = host_kernel(cache)
     {
         return Ok(kernel);
     }
     match debian::get(cache, version) {
-        Err(error @ (Error::NoApt(_) | Error::NoSuchVersion { .. })) => {
+        Err(error @ (Error::NoDownloader(_) | Error::NoSuchVersion { .. })) => {
             let kernel = host_kernel(cache)
                 .map_err(|host_error| Error::NoKernel(error.into(), host_error.into()))?;
             cache.record_failure("kernel");
@@ -65,7 +65,8 @@ fn installed_paths(root: &Path, release: &str) -> [PathBuf; 3] {
 fn from_package(cache: &Cache, release: &str) -> Result<PathBuf> {
     let name = format!("linux-image-{release}");
     let root = cache.get_or_build(Kind::Packages, &name, |writer, root| {
-        Apt::new(writer, &name)?.with_lists(|apt| apt.unpack(&[&name], Dependencies::None, root))
+        let source = Sources::new(writer, &name).hosts()?;
+        source.ok_or(Error::NoDownloader(name.clone()))?.fetch(&[&name], Dependencies::None, root)
     })?;
     let file = installed_paths(&root, release).into_iter().find(|it| it.exists());
     file.ok_or_else(|| super::bad_kernel(&root, "the package holds no vmlinuz"))

@@ -36,7 +36,7 @@ impl Cache {
         let source = source.canonicalize().context("locate", &source)?;
         let programs = match self.kmod() {
             // The host has no kmod, so the guest has no modprobe to use an index.
-            Err(Error::NoApt(_)) => return Ok(None),
+            Err(Error::NoDownloader(_)) => return Ok(None),
             programs => programs?,
         };
         let mtime = |name| source.join(name).metadata().and_then(|it| it.modified()).ok();

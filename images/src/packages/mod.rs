@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
 
-use crate::apt::{Apt, Dependencies};
 use crate::cache::{Cache, Kind};
 use crate::error::{Error, Result};
+use crate::fetch::{Dependencies, Sources};
 
 const LIBRARY_DIRECTORIES: [&str; 3] =
     ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib"];
+
+/// For a host without apt: the suite whose programs ask the least of its C library.
+const DEFAULT_SUITE: &str = "oldstable";
 
 /// The standard path of the x86-64 dynamic loader.
 pub const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
@@ -24,24 +27,27 @@ pub struct Packages {
     root: PathBuf,
 }
 
+/// Whose C library a tree's programs use.
+#[derive(Clone, Copy, Debug)]
+pub enum Libc {
+    /// The host's, which must be no older than the packages'.
+    Host,
+    /// One in the tree, which can then be a guest's root file system.
+    Included,
+}
+
 impl Cache {
-    /// Unpacks the named packages, unless the cache has that set already.
+    /// Unpacks the named packages from the host's sources, unless the cache has that set already.
     pub fn packages(&self, names: &[&str]) -> Result<Packages> {
-        self.unpacked(names, Dependencies::AllButLibc, "")
+        self.unpacked(None, names, Libc::Host)
     }
 
-    /// Like [`Self::packages`], but with the C library too, so that the tree can be a guest's root
-    /// file system.
-    pub fn packages_with_libc(&self, names: &[&str]) -> Result<Packages> {
-        self.unpacked(names, Dependencies::All, "__alone")
+    /// Like [`Self::packages`], from one suite of Debian's, so that every host gets the same files.
+    pub fn suite_packages(&self, suite: &str, names: &[&str], libc: Libc) -> Result<Packages> {
+        self.unpacked(Some(suite), names, libc)
     }
 
-    fn unpacked(
-        &self,
-        names: &[&str],
-        dependencies: Dependencies,
-        suffix: &str,
-    ) -> Result<Packages> {
+    fn unpacked(&self, suite: Option<&str>, names: &[&str], libc: Libc) -> Result<Packages> {
         if let Some(name) = names.iter().find(|name| !is_package_name(name)) {
             return Err(Error::PackageName(name.to_string()));
         }
@@ -51,12 +57,20 @@ impl Cache {
         if names.is_empty() {
             return Err(Error::PackageName(String::new()));
         }
+        let (dependencies, suffix) = match libc {
+            Libc::Host => (Dependencies::AllButLibc, ""),
+            Libc::Included => (Dependencies::All, "+libc"),
+        };
         // Package names cannot contain an underscore, so the key is unambiguous.
-        let root =
-            self.get_or_build(Kind::Packages, &(names.join("_") + suffix), |writer, root| {
-                let mut apt = Apt::new(writer, &names.join(", "))?;
-                apt.with_lists(|apt| apt.unpack(&names, dependencies, root))
-            })?;
+        let key = names.join("_") + &suite.map_or_else(String::new, |it| format!("__{it}{suffix}"));
+        let root = self.get_or_build(Kind::Packages, &key, |writer, root| {
+            let target = names.join(", ");
+            let sources = Sources::new(writer, &target);
+            let hosts = if suite.is_none() { sources.hosts()? } else { None };
+            let mut source =
+                hosts.map_or_else(|| sources.suite(suite.unwrap_or(DEFAULT_SUITE)), Ok)?;
+            source.fetch(&names, dependencies, root)
+        })?;
         Ok(Packages { root })
     }
 }

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use super::{Packages, write_wrapper};
-use crate::apt::{Apt, Dependencies, sources};
 use crate::cache::{Cache, Kind};
 use crate::error::{Context, Error, Result};
+use crate::fetch::{Dependencies, Source, Sources};
 
 const PACKAGE: &str = "linux-perf";
 const WRAPPER_DIRECTORY: &str = "launcher";
@@ -26,16 +26,13 @@ impl Cache {
             return Err(Error::NoPerf { source: None });
         }
         let root = self.get_or_build(Kind::Perf, PACKAGE, |writer, root| {
-            let fetch = |apt: &Apt| {
-                let dependencies = if apt.uses_host_sources {
-                    Dependencies::AllButLibc
-                } else {
-                    Dependencies::All
-                };
-                let is_offered = apt.package_names("linux-")?.iter().any(|it| it == PACKAGE);
-                is_offered.then(|| apt.unpack(&[PACKAGE], dependencies, root)).transpose()
+            let fetch = |source: &(dyn Source + '_)| {
+                let dependencies =
+                    if source.is_hosts() { Dependencies::AllButLibc } else { Dependencies::All };
+                let is_offered = source.package_names("linux-")?.iter().any(|it| it == PACKAGE);
+                is_offered.then(|| source.unpack(&[PACKAGE], dependencies, root)).transpose()
             };
-            sources::search(writer, "perf", &["stable"], fetch, |source| {
+            Sources::new(writer, "perf").search(&["stable"], fetch, |source| {
                 self.record_failure("perf");
                 Error::NoPerf { source }
             })?;
