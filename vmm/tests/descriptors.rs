@@ -31,7 +31,8 @@ fn files_and_pipes_work_as_they_do_here(kernel: &str) {
     let outer = r#"
         seq 5 > lines; echo old > log; echo 0123456789 > both; mkdir dir; touch dir/entry lock
         seq 300000 > large
-        exec 3> out 4< lines 5>> log 6<> both 7< <(seq 3) 8< dir 9< lock 10< lines 11<&4 18> gone 17< gone
+        exec 3> out 4< lines 5>> log 6<> both 7< <(seq 3) 8< dir 9< lock
+        exec 10< lines 11<&4 18> gone 17< gone
         exec 13< <(seq 3) 14> /dev/null 15> /dev/full 200< <(cat large) 201> >(md5sum > sum)
         summer=$!; rm gone; echo before >&3
         seq 3 | { "$@" bash inner <(echo a) <(echo b) 16>&1; echo stdin: $(cat); }

@@ -35,37 +35,41 @@ fn assert_whole(vm: &Vm, trace: &str) {
 }
 
 /// perf runs below a shell that SIGTERM ends at once, beside a file that stays open.
-const RECORDING: &str = "exec 3> open
+const RECORDING: &str = "exec 3> open; echo 2 >/proc/sys/kernel/kptr_restrict
     perf record -q -e intel_pt//u -- sh -c 'echo ready; while :; do sleep 0.2; done' &
     trap 'echo last >&3; exit' TERM; wait";
 
 #[test]
 fn a_signal_lets_perf_finish_and_completes_every_output() {
-    for signal in [Signal::TERM, Signal::HUP] {
-        let vm = [
-            "--flight-recorder=flight",
-            "--record=record,user",
-            "--stats=stats",
-            "--console=console",
-        ];
-        let vm = vm.into_iter().fold(Vm::new(), Vm::arg).arg("--sample=event=ptvmm:msr");
-        let child = started(vm.command(&["sh", "-c", RECORDING]));
-        // As timeout(1) does.
-        send(&child, signal);
-        send(&child, signal);
-        let output = child.wait_with_output().unwrap();
-        assert_eq!(output.status.signal(), Some(signal.as_raw()), "{output:?}");
-        assert_eq!(vm.read("open"), "last\n");
-        ["perf.data", "flight", "record"].iter().for_each(|it| assert_whole(&vm, it));
-        assert!(vm.stats()["samplers"][0]["samples"].as_u64() > Some(0));
-        assert!(vm.read("console").ends_with("reboot: Power down\n"));
-    }
+    assert_every_output_completes(Signal::TERM);
+}
+
+#[test]
+#[ignore = "second signal: make test-all"]
+fn so_does_a_hang_up() {
+    assert_every_output_completes(Signal::HUP);
+}
+
+fn assert_every_output_completes(signal: Signal) {
+    let vm =
+        ["--flight-recorder=flight", "--record=record,user", "--stats=stats", "--console=console"];
+    let vm = vm.into_iter().fold(Vm::new(), Vm::arg).arg("--sample=event=ptvmm:msr");
+    let child = started(vm.command(&["sh", "-c", RECORDING]));
+    // As timeout(1) does.
+    send(&child, signal);
+    send(&child, signal);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.signal(), Some(signal.as_raw()), "{output:?}");
+    assert_eq!(vm.read("open"), "last\n");
+    ["perf.data", "flight", "record"].iter().for_each(|it| assert_whole(&vm, it));
+    assert!(vm.stats()["samplers"][0]["samples"].as_u64() > Some(0));
+    assert!(vm.read("console").ends_with("reboot: Power down\n"));
 }
 
 /// The limit doubles until the command has started within it, however slow the host is.
 #[test]
 fn a_timeout_lets_perf_finish() {
-    for seconds in [8, 16, 32, 64] {
+    for seconds in [4, 8, 16, 32, 64] {
         let vm = Vm::new().time_limit(seconds).arg("--stats=stats");
         let output = vm.run(&["sh", "-c", RECORDING]).expect_status(124);
         assert_eq!(vm.stats()["accel"], "soft");

@@ -2,10 +2,10 @@
 
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::exactness::{self, PROGRAMS, assert_same, build_and_step};
-use crate::tracing::{Recording, script};
+use crate::tracing::{RECORD, Recording, script};
 
 fn assert_exact(kernel: &str, options: &str, programs: &[&str]) -> Vec<Recording> {
-    exactness::assert_exact(&Vm::new().kernel(kernel).time_limit(180), options, programs, "")
+    exactness::assert_exact(&Vm::shared(kernel).time_limit(180), options, programs, "")
 }
 
 fn with_the_default_settings(kernel: &str) {
@@ -44,10 +44,9 @@ fn through_a_buffer_a_tenth_of_the_trace() {
 
 #[test]
 fn between_stretches_of_traced_kernel() {
-    let vm = Vm::new().time_limit(180);
+    let vm = Vm::shared("6.12");
     let native = build_and_step(&vm, &["signal"]).remove(0);
-    vm.shell("perf record --kcore -e intel_pt// -o /tmp/data -- ./signal; cp -r /tmp/data .")
-        .success();
+    vm.shell(&format!("{RECORD} record data --kcore -e intel_pt// -- ./signal")).success();
     let decoded = script(&vm, "data", "--itrace=i1ie -F ip");
     let (kernel, user): (Vec<_>, Vec<_>) =
         decoded.lines().partition(|line| line.trim_start().starts_with("ffff"));

@@ -1,27 +1,41 @@
-//! `ptvmm image`, with the real apt on a small archive of the test's own.
+//! `ptvmm image`, with the real apt and the real curl, on a small archive of the test's own.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use images::Packages;
 use tempfile::TempDir;
 
-use crate::common::{Output, PTVMM};
+use crate::common::{Output, PTVMM, tools};
 
-/// A machine whose apt has never fetched a list, and one of whose two sources is unreachable. The
-/// other offers `tool`, which needs `library` and the C library. Another version of `library` is installed.
-struct Host(TempDir);
+const DOWNLOADERS: [&str; 2] = ["apt-get", "curl"];
+
+/// A machine that has one of [`DOWNLOADERS`] and has never fetched a list. One of apt's two sources
+/// is unreachable. The archive offers `tool`, which needs `library` and the C library. Another
+/// version of `library` is installed.
+struct Host {
+    directory: TempDir,
+    downloader: &'static str,
+    tools: Packages,
+}
 
 impl Host {
-    fn new() -> Self {
-        let host = Self(TempDir::with_prefix("ptvmm-test-").unwrap());
-        let top = host.0.path().display();
+    fn new(downloader: &'static str) -> Self {
+        let directory = TempDir::with_prefix("ptvmm-test-").unwrap();
+        let host =
+            Self { directory, downloader, tools: tools(&["apt", "curl", "dpkg", "xz-utils"]) };
+        let (top, tools) = (host.directory.path().display(), host.tools.root().display());
         host.write(
             "apt.conf",
             &format!(
-                "Dir::Etc \"{top}/etc\"; Dir::State::status \"{top}/status\";
-             APT::Update::Pre-Invoke {{ \"touch {top}/hook-ran\"; }};"
+                r#"Dir::Etc "{top}/etc"; Dir::State::status "{top}/status";
+                Dir::Bin::Methods "{tools}/usr/lib/apt/methods"; APT::Architectures "amd64";
+                Dir::dpkg::cputable "{tools}/usr/share/dpkg/cputable";
+                Dir::dpkg::tupletable "{tools}/usr/share/dpkg/tupletable";
+                APT::System "Debian dpkg interface"; APT::Sandbox::User "root";
+                APT::Update::Pre-Invoke {{ "/bin/touch {top}/hook-ran"; }};"#
             ),
         );
         let sources =
@@ -31,6 +45,8 @@ impl Host {
             "status",
             &format!("{}Status: install ok installed\n", control("library", "9", "")),
         );
+        host.install("apt-cache", ":");
+        host.after_each_download(":");
         host.publish("1");
         host
     }
@@ -49,7 +65,8 @@ impl Host {
             self.write(&format!("{name}/usr/share/{name}"), version);
             let path = self.path("archive").join(&deb);
             succeed(
-                Command::new("dpkg-deb")
+                self.tools
+                    .command("dpkg-deb")
                     .args(["--nocheck", "--build"])
                     .arg(self.path(name))
                     .arg(&path),
@@ -59,10 +76,13 @@ impl Host {
             index += &format!("{control}Filename: {deb}\nSize: {size}\nSHA256: {hash}\n\n");
         }
         self.write("archive/Packages", &index);
+        let for_curl = "archive/dists/oldstable/main/binary-amd64/Packages";
+        self.write(for_curl, &index);
+        succeed(self.tools.command("xz").arg(self.path(for_curl)));
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
     fn write(&self, name: &str, contents: &str) {
@@ -74,6 +94,9 @@ impl Host {
         let mut command = Command::new(PTVMM);
         command.arg("image").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
+            .env("PATH", self.path("bin"))
+            .env("LD_LIBRARY_PATH", self.tools.library_path())
+            .env("PTVMM_DEBIAN_MIRROR", format!("file://{}", self.path("archive").display()))
             .env("APT_CONFIG", self.path("apt.conf"))
             .env("XDG_CACHE_HOME", self.path("the cache"));
         command
@@ -83,11 +106,18 @@ impl Host {
         self.image(&["build", "--package", package])
     }
 
-    /// A PATH on which `script` runs after each `dpkg-deb`.
-    fn path_with_hook(&self, script: &str) -> String {
-        self.write("bin/dpkg-deb", &format!("#!/bin/sh\n/usr/bin/dpkg-deb \"$@\" && {script}\n"));
-        fs::set_permissions(self.path("bin/dpkg-deb"), fs::Permissions::from_mode(0o755)).unwrap();
-        format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap())
+    fn after_each_download(&self, script: &str) {
+        self.install(
+            self.downloader,
+            &format!(r#"case "$*" in *download*|*.deb) {script};; esac"#),
+        );
+    }
+
+    /// Puts one of the tools on the host's PATH, so that `script` runs after it.
+    fn install(&self, tool: &str, script: &str) {
+        let (real, name) = (self.tools.path("usr/bin").join(tool), format!("bin/{tool}"));
+        self.write(&name, &format!("#!/bin/sh\n{real:?} \"$@\" || exit\n{script}\n"));
+        fs::set_permissions(self.path(&name), fs::Permissions::from_mode(0o755)).unwrap();
     }
 }
 
@@ -117,52 +147,55 @@ fn contents(printed: &str) -> Vec<String> {
 }
 
 #[test]
-fn unpacks_a_package_with_its_dependencies_whatever_is_installed_and_then_needs_no_apt() {
-    let host = Host::new();
-    let tree = succeed(&mut host.build("tool"));
-    assert_eq!(contents(&tree), ["library 1", "tool 1"]);
-    assert!(!host.path("hook-ran").exists());
-    assert_eq!(succeed(host.build("tool").env("PATH", "/nonexistent")), tree);
+fn unpacks_a_package_with_its_dependencies_whatever_is_installed_and_then_needs_no_downloader() {
+    for host in DOWNLOADERS.map(Host::new) {
+        let tree = succeed(&mut host.build("tool"));
+        assert_eq!(contents(&tree), ["library 1", "tool 1"]);
+        assert!(!host.path("hook-ran").exists());
+        assert_eq!(succeed(host.build("tool").env("PATH", "/nonexistent")), tree);
 
-    let output = run(host.build("base").env("PATH", "/nonexistent")).expect_status(125);
-    assert!(output.stderr.contains("this machine has no apt"), "{output:?}");
-    assert_eq!(contents(&succeed(&mut host.build("base"))), ["base 1"]);
+        let output = run(host.build("base").env("PATH", "/nonexistent")).expect_status(125);
+        assert!(output.stderr.contains("neither apt nor curl; install curl"), "{output:?}");
+        assert_eq!(contents(&succeed(&mut host.build("base"))), ["base 1"]);
+    }
 }
 
 #[test]
 fn lists_that_the_archive_has_outrun_are_fetched_again() {
-    let host = Host::new();
-    succeed(&mut host.build("library"));
-    host.publish("2");
-    assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 2", "tool 2"]);
+    for host in DOWNLOADERS.map(Host::new) {
+        succeed(&mut host.build("library"));
+        host.publish("2");
+        assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 2", "tool 2"]);
+    }
 }
 
 #[test]
 fn a_killed_build_leaves_nothing_and_the_next_is_whole() {
-    let host = Host::new();
-    let path = host.path_with_hook("kill -KILL $PPID");
-    run(host.build("tool").env("PATH", path)).expect_status(128 + 9);
-    assert_eq!(succeed(&mut host.image(&["list"])), "");
-    assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 1", "tool 1"]);
-    assert!(!host.path("the cache/ptvmm/scratch").exists());
+    for host in DOWNLOADERS.map(Host::new) {
+        host.after_each_download("kill -KILL $PPID");
+        run(&mut host.build("tool")).expect_status(128 + 9);
+        assert_eq!(succeed(&mut host.image(&["list"])), "");
+        host.after_each_download(":");
+        assert_eq!(contents(&succeed(&mut host.build("tool"))), ["library 1", "tool 1"]);
+        assert!(!host.path("the cache/ptvmm/scratch").exists());
+    }
 }
 
 #[test]
 fn concurrent_builds_do_the_work_once() {
-    let host = Host::new();
-    let path = host.path_with_hook(&format!("echo >> '{}'", host.path("unpacked").display()));
-    let builds: Vec<_> =
-        (0..6).map(|_| host.build("tool").env("PATH", &path).spawn().unwrap()).collect();
+    let host = Host::new("curl");
+    host.after_each_download(&format!("echo >>{:?}", host.path("downloads")));
+    let builds: Vec<_> = (0..6).map(|_| host.build("tool").spawn().unwrap()).collect();
     for build in builds {
         let tree = Output::from(build.wait_with_output().unwrap()).success();
         assert_eq!(contents(&tree), ["library 1", "tool 1"]);
     }
-    assert_eq!(fs::read_to_string(host.path("unpacked")).unwrap().lines().count(), 2);
+    assert_eq!(fs::read_to_string(host.path("downloads")).unwrap(), "\n");
 }
 
 #[test]
 fn list_shows_entries_and_clean_removes_only_them() {
-    let host = Host::new();
+    let host = Host::new("apt-get");
     let tree = succeed(&mut host.build("tool"));
     assert_eq!(succeed(&mut host.image(&["list"])), format!("packages  tool         2 B  {tree}"));
     host.write("the cache/ptvmm/notes", "the user's");
@@ -176,7 +209,7 @@ fn list_shows_entries_and_clean_removes_only_them() {
 
 #[test]
 fn failures_name_their_cause() {
-    let host = Host::new();
+    let host = Host::new("apt-get");
     for (argument, causes) in [
         ("--package=absent", &["cannot fetch absent", "unreachable"][..]),
         ("--package=../tool", &["not the name of a Debian package"]),
@@ -185,5 +218,17 @@ fn failures_name_their_cause() {
         let output = run(host.image(&["build", argument]).env("LC_ALL", "C")).expect_status(125);
         assert!(causes.iter().all(|cause| output.stderr.contains(cause)), "{output:?}");
     }
+    assert_eq!(succeed(&mut host.image(&["list"])), "");
+}
+
+#[test]
+fn without_apt_failures_name_their_cause_and_nothing_comes_unencrypted() {
+    let host = Host::new("curl");
+    let refusal = |command: &mut Command| run(command).expect_status(125).stderr;
+    assert!(refusal(&mut host.build("absent")).contains("Debian oldstable has no package absent"));
+    let plain = refusal(host.build("tool").env("PTVMM_DEBIAN_MIRROR", "http://localhost/debian"));
+    assert!(plain.contains("must start with https://"), "{plain}");
+    fs::write(host.path("archive/library_1_all.deb"), "!<arch>\n").unwrap();
+    assert!(refusal(&mut host.build("tool")).contains("it has no data.tar"));
     assert_eq!(succeed(&mut host.image(&["list"])), "");
 }

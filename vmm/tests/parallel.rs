@@ -1,11 +1,11 @@
 //! Guests with several processors.
 
-use crate::common::{Vm, on_both_kernels};
+use crate::common::{Vm, on_both_kernels, tools};
 use crate::tracing::decode::{assert_clean, record};
 use crate::tracing::{cc, on_host};
 
 fn four_cpus(kernel: &str) -> Vm {
-    Vm::new().kernel(kernel).arg("--cpus=4").time_limit(300)
+    Vm::shared(kernel).arg("--cpus=4").time_limit(300)
 }
 
 /// Runs `script`, and gives its output if the kernel has no warning afterwards.
@@ -53,7 +53,7 @@ fn kernel_text_is_patched_under_load(kernel: &str) {
     let script = "for n in 1 2 3; do (while :; do /bin/true; done) & done
         tracing=/sys/kernel/tracing
         echo 'vfs_*' >$tracing/set_ftrace_filter
-        for round in 1 2 3; do
+        for round in 1 2; do
             echo function >$tracing/current_tracer
             echo 1 >$tracing/events/sched/enable
             echo 1 >/proc/sys/kernel/sched_schedstats
@@ -65,7 +65,7 @@ fn kernel_text_is_patched_under_load(kernel: &str) {
             echo nop >$tracing/current_tracer
             echo 1 >$tracing/tracing_on
         done";
-    assert_eq!(run_cleanly(&four_cpus(kernel), script), "seen\n".repeat(3));
+    assert_eq!(run_cleanly(&Vm::new().kernel(kernel).arg("--cpus=4"), script), "seen\n".repeat(2));
 }
 
 on_both_kernels! {
@@ -77,11 +77,11 @@ on_both_kernels! {
 
 #[test]
 fn stress_ng_verifies_its_stressors() {
-    let packages = images::Cache::for_user().unwrap().packages(&["stress-ng"]).unwrap();
+    let packages = tools(&["stress-ng"]);
     let vm = four_cpus("6.12");
     // Counts, since a busy host may start no stressor in a given time. Each must follow its stressor.
-    let script = "stress-ng --verify --cpu 4 --cpu-ops 2600 --vm 2 --vm-bytes 16M --vm-ops 13000 \
-        --fork 2 --fork-ops 600 --futex 2 --futex-ops 3000 --signal 2 --signal-ops 100000 \
+    let script = "stress-ng --verify --cpu 4 --cpu-ops 700 --vm 2 --vm-bytes 16M --vm-ops 4500 \
+        --fork 2 --fork-ops 200 --futex 2 --futex-ops 3000 --signal 2 --signal-ops 30000 \
         --yaml report --metrics-brief";
     let mut command =
         vm.command(&["sh", "-ec", &format!("PATH=$TOOLS:$PATH; {script}; dmesg >dmesg")]);

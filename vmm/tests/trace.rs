@@ -6,7 +6,7 @@ use crate::tracing::{build_bursts, script};
 
 fn dynamic_programs_decode(kernel: &str) {
     let [ls, gzip, python] = record(
-        Vm::new().kernel(kernel),
+        Vm::shared(kernel),
         [
             "-e intel_pt//u -- ls -l /",
             "-e intel_pt//u -- gzip -c input",
@@ -29,7 +29,7 @@ fn dynamic_programs_decode(kernel: &str) {
 
 fn the_kernel_decodes(kernel: &str) {
     let [both, system_wide, kernel_only] = record(
-        Vm::new().kernel(kernel),
+        Vm::shared(kernel),
         [
             "--kcore -e intel_pt// -m,32M -- sh -c 'ls -l / | gzip; sleep 0.01'",
             "--kcore -e intel_pt// -m,32M -a -- sleep 0.05",
@@ -57,7 +57,7 @@ fn the_kernel_decodes_with_its_mitigations(kernel: &str) {
 }
 
 fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
-    let vm = Vm::new().kernel(kernel);
+    let vm = Vm::shared(kernel);
     build_bursts(&vm);
     // perf shares the one vCPU. It preempts the program in the first run, and cannot in the second.
     let [small, tiny] = record(
@@ -76,7 +76,7 @@ fn small_buffers_wrap_and_tiny_ones_lose_data(kernel: &str) {
 fn the_newest_trace_can_be_sampled(kernel: &str) {
     // An overwritten buffer of one page is the driver's only use of single-range output.
     let runs = record(
-        Vm::new().kernel(kernel),
+        Vm::shared(kernel),
         [
             "-e intel_pt/psb_period=0/u -m,4K --snapshot=e -- gzip -c input",
             "--aux-sample -e '{intel_pt//u,cpu-clock/period=10000000/u}' -- gzip -c input",
@@ -89,7 +89,7 @@ fn the_newest_trace_can_be_sampled(kernel: &str) {
 }
 
 fn perf_can_convert_time(kernel: &str) {
-    let vm = Vm::new().kernel(kernel);
+    let vm = Vm::shared(kernel);
     vm.shell("perf record -e intel_pt//u -- true").success();
     let dump = script(&vm, "perf.data", "-D");
     let line = dump.lines().find(|line| line.trim_start().starts_with("Cap Time Zero")).unwrap();

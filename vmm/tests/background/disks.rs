@@ -5,8 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
-use images::Cache;
-
+use crate::common::{root_file_system, tools};
 use crate::tracing::on_host;
 
 const SITE: [(&str, &str); 2] = [
@@ -63,7 +62,7 @@ pub fn systemd(image: &Path, more_packages: &[&str]) {
 
 fn make(image: &Path, packages: &[&str], files: &[(&str, &str)], links: &[(&str, &str)]) {
     let root = image.with_extension("root");
-    let tree = Cache::for_user().unwrap().packages_with_libc(packages).unwrap();
+    let tree = root_file_system(packages);
     on_host(Command::new("cp").arg("-a").arg(tree.root()).arg(&root));
     let place = |name: &str| {
         fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
@@ -81,7 +80,7 @@ fn make(image: &Path, packages: &[&str], files: &[(&str, &str)], links: &[(&str,
 
 /// A program of e2fsprogs.
 pub fn e2fs(program: &str) -> Command {
-    let tools = Cache::for_user().unwrap().packages(&["e2fsprogs"]).unwrap();
+    let tools = tools(&["e2fsprogs"]);
     let mut command = Command::new(tools.path(format!("sbin/{program}")));
     command.env("LD_LIBRARY_PATH", tools.library_path());
     command

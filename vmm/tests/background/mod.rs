@@ -57,17 +57,24 @@ impl BackgroundVm {
     /// Boots BusyBox from `disk.raw`, and waits until it serves.
     pub fn serving(vm: Vm) -> Self {
         disks::busybox(&vm.dir().join("disk.raw"));
-        Self::serving_from_disk(vm)
+        let mut guest = Self::from_disk(vm);
+        guest.until("the guest serves", |it| it.vm.read("stdout").contains("serving\r\n"));
+        guest
     }
 
     /// Likewise, with whatever is in that file.
     pub fn serving_from_disk(vm: Vm) -> Self {
+        let mut guest = Self::from_disk(vm);
+        guest.await_service();
+        guest
+    }
+
+    fn from_disk(vm: Vm) -> Self {
         let port = free_port();
         let vm =
             vm.arg("--disk=path=disk.raw").arg("--net=user").arg(format!("--publish={port}:80"));
         let mut guest = Self::start(vm, &[]);
         guest.port = port;
-        guest.await_service();
         guest
     }
 

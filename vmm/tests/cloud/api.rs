@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use serde_json::{Value, json};
 
 use crate::background::{BackgroundVm, free_port, http};
-use crate::common::Vm;
+use crate::common::{Vm, tools};
 use crate::tracing::on_host;
 
 const OPENAPI: &str = include_str!("../../openapi.json");
@@ -143,8 +143,7 @@ fn promtool_accepts_the_metrics_and_they_agree_with_the_stats() {
     guest.ctl(&["record", "stop"]);
 
     let metrics = String::from_utf8(http(port, "/metrics", None).unwrap()).unwrap();
-    let mut promtool =
-        images::Cache::for_user().unwrap().packages(&["prometheus"]).unwrap().command("promtool");
+    let mut promtool = tools(&["prometheus"]).command("promtool");
     on_host(
         promtool
             .args(["check", "metrics"])

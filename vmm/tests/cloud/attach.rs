@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{report, under_load};
 use crate::background::{BackgroundVm, disks};
-use crate::common::{Output, PTVMM, Vm, on_both_kernels};
+use crate::common::{Output, PTVMM, Vm, on_both_kernels, root_file_system};
 use crate::tracing::script;
 
 /// Stock perf must find the server's system calls, by name, and no error.
@@ -39,8 +39,7 @@ fn a_serving_guest_is_recorded_and_no_request_fails(kernel: &str) {
     under_load(guest.port, || {
         let status = guest.ctl(&["record", "start", "trace"]);
         assert_eq!(status["held_by"], json!(["no_kvm", "host_tracing"]));
-        sleep(Duration::from_secs(2));
-        guest.shell("true");
+        (0..5).for_each(|_| _ = guest.shell("true"));
         assert_eq!(guest.ctl(&["record", "stop"])["stopped"], status["tracing"]);
     });
     assert_eq!(guest.ctl(&["status"])["held_by"], json!(["no_kvm"]));
@@ -52,7 +51,7 @@ on_both_kernels!(new: a_serving_guest_is_recorded_and_no_request_fails);
 
 #[test]
 fn all_three_kinds_come_and_go_independently() {
-    let mut guest = BackgroundVm::serving(Vm::new().arg("--flight-recorder=flight,size=8M"));
+    let mut guest = BackgroundVm::serving(Vm::new().arg("--flight-recorder=flight,size=2M"));
     guest.ctl(&["sample", "start", "event=guest:inet_csk_accept", "event=cpu-clock,size=0"]);
     guest.ctl(&["record", "start", "brief,duration=50ms"]);
     (0..3).for_each(|_| _ = guest.shell("true"));
@@ -211,8 +210,7 @@ fn in_the_lab_the_guest_returns_to_kvm() {
         .fold(Vm::new().time_limit(900), Vm::arg)
         .in_lab(&[], &["sh", "-ec", SCRIPT, "sh"]);
     disks::busybox(&vm.dir().join("disk.raw"));
-    let busybox =
-        images::Cache::for_user().unwrap().packages_with_libc(&["busybox-static"]).unwrap();
+    let busybox = root_file_system(&["busybox-static"]);
     std::fs::copy(busybox.path("bin/busybox"), vm.dir().join("busybox")).unwrap();
     vm.boot().success();
 

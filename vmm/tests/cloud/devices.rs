@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use super::report;
 use crate::background::disks::{self, e2fs};
 use crate::background::{BackgroundVm, http};
-use crate::common::{PTVMM, Vm, on_both_kernels};
+use crate::common::{PTVMM, Vm, on_both_kernels, root_file_system};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::on_host;
 
@@ -165,8 +165,7 @@ fn a_tap_carries_frames_both_ways() {
         $busybox ip link set t0 up
         $busybox wget -Y off -q -O - --post-data='seq 30000' http://10.0.2.15/cgi-bin/sh
         kill $!; wait $!"#;
-    let busybox =
-        images::Cache::for_user().unwrap().packages_with_libc(&["busybox-static"]).unwrap();
+    let busybox = root_file_system(&["busybox-static"]);
     let vm = Vm::new().arg("--disk=disk.raw").arg("--net=tap=t0");
     disks::busybox(&vm.dir().join("disk.raw"));
     let mut apart = std::process::Command::new("unshare");

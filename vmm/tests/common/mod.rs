@@ -1,5 +1,7 @@
 //! The one way in which tests start a guest.
 
+mod shared_guest;
+
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
@@ -8,7 +10,8 @@ use std::process::{self, Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 
-use images::{Cache, Kernel, KernelChoice};
+use images::{Cache, Kernel, KernelChoice, Libc, Packages};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use tempfile::TempDir;
 
 /// The binary under test.
@@ -19,6 +22,17 @@ pub const KERNELS: [&str; 2] = ["6.1", "7.3"];
 
 pub fn packaged(version: &str) -> Kernel {
     Cache::for_user().unwrap().kernel(&KernelChoice::Version(version.into())).unwrap()
+}
+
+/// The tests' tools are Debian 12's on every host. They run with any later C library.
+const SUITE: &str = "bookworm";
+
+pub fn tools(packages: &[&str]) -> Packages {
+    Cache::for_user().unwrap().suite_packages(SUITE, packages, Libc::Host).unwrap()
+}
+
+pub fn root_file_system(packages: &[&str]) -> Packages {
+    Cache::for_user().unwrap().suite_packages(SUITE, packages, Libc::Included).unwrap()
 }
 
 pub fn release_of(kernel: &Kernel) -> &str {
@@ -98,7 +112,7 @@ fn stop_ignoring_signals() {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         let ignored = status.lines().find_map(|it| it.strip_prefix("SigIgn:")).unwrap();
         let ignored = u64::from_str_radix(ignored.trim(), 16).unwrap();
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2] {
             if ignored >> (signal - 1) & 1 != 0 {
                 signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false))).unwrap();
             }
@@ -121,6 +135,8 @@ pub struct Vm {
 /// Where ptvmm runs. The words are the host's options, `--`, and whatever starts ptvmm there.
 enum Host {
     This,
+    /// This one, in a guest that other tests use too.
+    Shared,
     Lab(Vec<String>),
     /// A guest with VMX.
     Guest(Vec<String>),
@@ -136,6 +152,13 @@ impl Vm {
         stop_ignoring_signals();
         let dir = TempDir::with_prefix("ptvmm-test-").expect("a temporary directory");
         Self { dir, args: Vec::new(), time_limit: 120, host: Host::This, has_overlays: true }
+    }
+
+    /// For a test that needs no boot of its own: [`Self::shell`] uses a guest that has the same
+    /// options and is running already.
+    pub fn shared(kernel: &str) -> Self {
+        let dir = TempDir::with_prefix_in("ptvmm-test-", shared_guest::DIRECTORY).unwrap();
+        Self { dir, host: Host::Shared, ..Self::new() }.kernel(kernel)
     }
 
     /// A version or a file.
@@ -204,7 +227,7 @@ impl Vm {
     /// `ptvmm run OPTIONS -- guest_command`, not yet started, with nothing on its stdin.
     pub fn command(&self, guest_command: &[&str]) -> Command {
         let (mut command, accel) = match &self.host {
-            Host::This => (Command::new(PTVMM), "--accel=soft"),
+            Host::This | Host::Shared => (Command::new(PTVMM), "--accel=soft"),
             Host::Guest(words) => {
                 let mut outer = Command::new(PTVMM);
                 outer.args([
@@ -262,7 +285,10 @@ impl Vm {
 
     /// Runs a script in the guest. The first command that fails ends it.
     pub fn shell(&self, script: &str) -> Output {
-        self.run(&["sh", "-ec", script])
+        match self.host {
+            Host::Shared => shared_guest::run(self, script),
+            _ => self.run(&["sh", "-ec", script]),
+        }
     }
 
     /// Runs the guest with no command.

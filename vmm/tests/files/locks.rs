@@ -2,11 +2,9 @@
 
 use std::process::Command;
 
-use images::Cache;
-
 use super::caller::Caller;
 use super::natively;
-use crate::common::{Vm, on_both_kernels};
+use crate::common::{Vm, on_both_kernels, tools};
 
 on_both_kernels! {
     old: locks_cross_and_guard_their_data,
@@ -142,7 +140,7 @@ fn sqlite_keeps_every_acknowledged_row(kernel: &str) {
             done
             [ $side = host ] || : >$mode.60
         done"#;
-    let package = Cache::for_user().unwrap().packages(&["sqlite3"]).unwrap();
+    let package = tools(&["sqlite3"]);
     let vm = Vm::new().kernel(kernel).with_default_mounts().time_limit(300);
     let sql = |mode: &str, sql: &str| {
         let mut command = package.command("sqlite3");

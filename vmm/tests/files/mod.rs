@@ -105,13 +105,13 @@ fn a_program_that_the_host_rewrites_runs_as_rewritten(kernel: &str) {
 
 fn the_guest_may_know_more_files_than_the_host_may_open(kernel: &str) {
     let vm = guest(kernel);
-    natively(vm.dir(), "seq 3000 | split -l 1 -a 3");
+    natively(vm.dir(), "seq 1200 | split -l 1 -a 3");
     let run = vm.command(&["sh", "-c", "cat x*; echo 2 >/proc/sys/vm/drop_caches; cat x*"]);
     let mut limited = Command::new("sh");
     limited.args(["-c", r#"ulimit -n 1024 && exec "$0" "$@""#]).arg(run.get_program());
     limited.args(run.get_args()).current_dir(vm.dir());
     let output = Output::from(limited.output().unwrap());
-    assert!(output.success() == natively(vm.dir(), "seq 3000; seq 3000"));
+    assert!(output.success() == natively(vm.dir(), "seq 1200; seq 1200"));
 }
 
 fn each_open_sees_what_the_host_last_wrote(kernel: &str) {

@@ -9,12 +9,18 @@ use std::process::{Command, Stdio};
 use images::Cache;
 use tempfile::TempDir;
 
-use crate::common::{Output, PTVMM, packaged, release_of};
+use crate::common::{Output, PTVMM, packaged, release_of, tools};
 use crate::tracing::on_host;
 
 /// What `make run` does.
 const TRACE: &str = "ptvmm run --timeout 300 --overlay /tmp -- \
     sh -c 'uname -r; cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'";
+
+/// What the README asks for besides Rust.
+const TEST_NEEDS: [&str; 4] = ["gcc", "libc6-dev", "make", "python3"];
+
+/// A root trusts the servers that this host does.
+const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 struct Root(TempDir);
 
@@ -51,28 +57,24 @@ impl Root {
 
     /// It also sees the `shared` directories of this host, each at the path that is given with it.
     fn run_with(&self, shared: &[(&Path, &str)], script: &str) -> Output {
-        let mut bwrap =
-            Cache::for_user().unwrap().packages(&["bubblewrap"]).unwrap().command("bwrap");
-        bwrap.args([
-            "--unshare-user",
-            "--uid",
-            "1000",
-            "--gid",
-            "1000",
-            "--cap-drop",
-            "ALL",
-            "--bind",
-        ]);
-        bwrap.arg(self.path("")).args(["/", "--dev", "/dev", "--bind", "/proc", "/proc"]);
-        bwrap.args(["--ro-bind", "/sys", "/sys", "--chdir", "/home/user", "--clearenv"]);
+        let mut bwrap = self.bwrap();
         for (directory, path) in shared {
             bwrap.arg("--ro-bind").arg(directory).arg(path);
         }
-        bwrap.args(["--setenv", "HOME", "/home/user", "--setenv", "PATH", "/usr/bin"]);
-        bwrap.args(["sh", "-ec", script]).stdin(Stdio::null()).output().unwrap().into()
+        bwrap.args(["--chdir", "/home/user", "sh", "-ec", script]).output().unwrap().into()
     }
 
-    /// Twice: the second time, apt must not be started.
+    fn bwrap(&self) -> Command {
+        let mut bwrap = tools(&["bubblewrap"]).command("bwrap");
+        bwrap.args(["--unshare-user", "--uid", "1000", "--gid", "1000", "--cap-drop", "ALL"]);
+        bwrap.arg("--bind").arg(self.path("")).args(["/", "--dev", "/dev"]);
+        bwrap.args(["--bind", "/proc", "/proc", "--ro-bind", "/sys", "/sys", "--clearenv"]);
+        bwrap.args(["--setenv", "HOME", "/home/user", "--setenv", "PATH", "/usr/bin"]);
+        bwrap.stdin(Stdio::null());
+        bwrap
+    }
+
+    /// Twice: the second time, neither apt nor curl may be started.
     #[track_caller]
     fn assert_traces_on(&self, series: &str) {
         for round in 0..2 {
@@ -80,7 +82,9 @@ impl Root {
             assert!(stdout.starts_with(series), "{stdout}");
             assert!(stdout.contains("ld-linux-x86-64.so"), "{stdout}");
             assert!(!self.path("home/user/apt-ran").exists());
-            for tool in ["usr/bin/apt-get", "usr/bin/apt-cache"].map(|it| self.path(it)) {
+            for tool in
+                ["usr/bin/apt-get", "usr/bin/apt-cache", "usr/bin/curl"].map(|it| self.path(it))
+            {
                 if round == 0 && tool.exists() {
                     fs::write(&tool, "#!/bin/sh\ntouch /home/user/apt-ran; exit 1\n").unwrap();
                 }
@@ -102,6 +106,28 @@ impl Root {
             "PATH=/opt/rust/bin:$PATH CARGO_HOME=/opt/cargo CARGO_NET_OFFLINE=true make run";
         let stdout = self.run_with(&shared, script).success();
         assert!(stdout.contains("ld-linux-x86-64.so"), "{stdout}");
+    }
+
+    /// Runs this program's default tests there, as built here, with an empty cache.
+    #[track_caller]
+    fn assert_tests_pass(&self) {
+        let (checkout, tests) =
+            (Path::new(env!("CARGO_MANIFEST_DIR")), std::env::current_exe().unwrap());
+        let scratch = TempDir::new().unwrap();
+        let mut bwrap = self.bwrap();
+        for directory in [checkout.parent().unwrap(), Path::new(PTVMM).parent().unwrap()] {
+            bwrap.arg("--ro-bind").args([directory, directory]);
+        }
+        bwrap.arg("--bind").arg(scratch.path()).arg(env!("CARGO_TARGET_TMPDIR"));
+        for name in ["PTVMM_TEST_SEED", "RUST_TEST_THREADS"] {
+            std::env::var(name).iter().for_each(|value| _ = bwrap.args(["--setenv", name, value]));
+        }
+        let output = bwrap.arg("--chdir").args([checkout, &tests]).output().unwrap();
+        assert!(
+            Output::from(output)
+                .success()
+                .contains("test exact::with_the_default_settings::on_6_1 ... ok")
+        );
     }
 
     /// Gives it Linux 6.1 as if this host ran that, with the image beside the modules.
@@ -147,7 +173,8 @@ END
     fn without_apt(id: &str, packages: &[&str]) -> Self {
         let root = Self::debian("bookworm", packages);
         root.change(&format!(
-            "echo ID={id} >root/usr/lib/os-release; rm root/usr/bin/apt* root/usr/bin/dpkg*"
+            "echo ID={id} >root/usr/lib/os-release; rm root/usr/bin/apt* root/usr/bin/dpkg*
+            if [ -e root/usr/bin/curl ]; then cp -L {CERTIFICATES} root{CERTIFICATES}; fi"
         ));
         root
     }
@@ -178,6 +205,31 @@ fn debian_sid() {
 #[ignore = "slow: make test-all"]
 fn make_run_builds_and_traces_on_debian_13() {
     Root::debian("trixie", &["gcc", "libc6-dev", "make"]).assert_make_run_works();
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn the_tests_pass_on_debian_13() {
+    Root::debian("trixie", &TEST_NEEDS).assert_tests_pass();
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn the_tests_pass_on_debian_sid() {
+    Root::debian("sid", &TEST_NEEDS).assert_tests_pass();
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn the_tests_pass_without_apt() {
+    let packages = [&TEST_NEEDS[..], &["curl", "ca-certificates"]].concat();
+    Root::without_apt("fedora", &packages).assert_tests_pass();
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
+fn fedora_and_arch_get_debians_kernel_and_perf_with_curl() {
+    Root::without_apt("arch", &["curl", "ca-certificates"]).assert_traces_on("6.12.");
 }
 
 #[test]
@@ -224,7 +276,7 @@ fn ubuntu_without_debians_keys_gets_its_own_kernel_or_the_cure() {
 
 #[test]
 #[ignore = "slow: make test-all"]
-fn fedora_and_arch_get_their_own_kernel_or_the_cure() {
+fn without_curl_they_get_their_own_kernel_or_the_cure() {
     for (id, cure, compress) in [
         ("fedora", "`sudo dnf install kernel-core kernel-modules`", "xz -0 --check=crc32"),
         ("arch", "`sudo pacman -S linux`", "zstd -q --rm"),

@@ -2,28 +2,24 @@
 
 use std::process::{Command, Stdio};
 
-use images::Cache;
+use crate::common::{Output, PTVMM, Vm, packaged, tools};
 
-use crate::common::{Output, PTVMM, Vm, packaged};
-
-/// The host is a guest here, so that it can be given any /boot.
+/// A mount namespace gives the host another /boot, and hides its modules.
 #[test]
-fn without_apt_the_hosts_kernel_and_perf_serve() {
-    const SCRIPT: &str = r#"mount -t tmpfs boot /boot; mkdir /run/bin
-        ptvmm() { PATH=/run/bin XDG_CACHE_HOME=/run/cache "$PTVMM" "$@"; }
-        ptvmm run --timeout 200 /bin/true 2>no-kernel || echo $?
-        ln -s "$KERNEL" /boot
-        ptvmm run --timeout 200 /bin/uname -r 2>no-perf
-        ln -s "$PERF" /run/bin
-        ptvmm test --timeout 200 --format tap perf::pipe | grep ^ok"#;
-    let (vm, kernel) = (
-        Vm::new().kernel("6.1").arg("--memory=3G").arg("--cpu=vmx=on").time_limit(600),
-        packaged("6.1"),
-    );
-    let perf = Cache::for_user().unwrap().perf_package().unwrap();
-    let mut command = vm.command(&["sh", "-ec", SCRIPT]);
-    command.env("PTVMM", PTVMM).env("KERNEL", kernel.original());
-    command.env("PERF", perf.path("usr/bin/perf")).env("LD_LIBRARY_PATH", perf.library_path());
+fn without_apt_or_curl_the_hosts_kernel_and_perf_serve() {
+    const SCRIPT: &str = r#"mount -t tmpfs boot /boot; mkdir bin
+        test ! -e /lib/modules || mount -t tmpfs modules /lib/modules
+        ptvmm() { PATH=$PWD/bin XDG_CACHE_HOME=$PWD/cache "$PTVMM" "$@"; }
+        ptvmm run --accel soft --timeout 200 /bin/true 2>no-kernel || echo $?
+        ln -s "$KERNEL" /boot/vmlinuz-$(uname -r)
+        ptvmm run --accel soft --timeout 200 /bin/uname -r 2>no-perf
+        ln -s "$PERF" bin
+        LD_LIBRARY_PATH=$LIBRARIES ptvmm test --accel soft --timeout 200 --format tap perf::pipe | grep ^ok"#;
+    let (vm, perf) = (Vm::new(), tools(&["linux-perf"]));
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-ec", SCRIPT]).current_dir(vm.dir());
+    command.env("PTVMM", PTVMM).env("KERNEL", packaged("6.1").original());
+    command.env("PERF", perf.path("usr/bin/perf")).env("LIBRARIES", perf.library_path());
     let stdout = Output::from(command.output().unwrap()).success();
     let lines: Vec<_> = stdout.lines().collect();
     assert!(
@@ -32,7 +28,7 @@ fn without_apt_the_hosts_kernel_and_perf_serve() {
     );
     for (file, cure) in [("no-kernel", "--kernel"), ("no-perf", "--perf")] {
         assert!(
-            vm.read(file).contains("no apt") && vm.read(file).contains(cure),
+            vm.read(file).contains("neither apt nor curl") && vm.read(file).contains(cure),
             "{}",
             vm.read(file)
         );
@@ -41,7 +37,7 @@ fn without_apt_the_hosts_kernel_and_perf_serve() {
 
 #[test]
 fn a_processor_that_is_too_old_is_named_as_the_cause() {
-    let qemu = Cache::for_user().unwrap().packages(&["qemu-user"]).unwrap();
+    let qemu = tools(&["qemu-user"]);
     packaged("6.12");
     let on_an_old_processor = |arguments: &[&str]| -> Output {
         let mut command: Command = qemu.command("qemu-x86_64");

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use images::{Cache, Kernel, KernelChoice, Kind};
 
-use crate::common::{KERNELS, Vm, generic_kernel, packaged, release_of};
+use crate::common::{KERNELS, Vm, generic_kernel, packaged, release_of, tools};
 use crate::tracing::decode::record_in;
 use crate::tracing::on_host;
 
@@ -33,7 +33,7 @@ pub fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
 #[test]
 fn a_version_boots_that_series_and_the_default_is_6_12() {
     for version in KERNELS {
-        let release = Vm::new().kernel(version).run(&["uname", "-r"]).success();
+        let release = Vm::shared(version).shell("uname -r").success();
         assert!(release.starts_with(&format!("{version}.")), "{release}");
     }
     assert!(Vm::new().run(&["uname", "-r"]).success().starts_with("6.12."));
@@ -75,7 +75,7 @@ fn a_rebuilt_bzimage_replaces_its_cached_vmlinux() {
 
 /// `program` is one of Debian's compressors, with its options.
 fn compress(program: &str, from: &Path, to: &Path) {
-    let tools = Cache::for_user().unwrap().packages(&["gzip", "lz4", "xz-utils", "zstd"]).unwrap();
+    let tools = tools(&["gzip", "lz4", "xz-utils", "zstd"]);
     let mut tool = Command::new("sh");
     tool.args(["-c", r#"PATH=$3/usr/bin:$3/bin:$PATH; $0 -c <"$1" >"$2""#, program]);
     on_host(tool.args([from, to, tools.root()]).env("LD_LIBRARY_PATH", tools.library_path()));
@@ -86,13 +86,14 @@ fn compress(program: &str, from: &Path, to: &Path) {
 fn a_kernel_may_be_compressed_in_any_of_four_ways() {
     const SETUP_SECTS: usize = 0x1F1;
     const PAYLOAD_OFFSET: usize = 0x248;
-    let (kernel, vm) = (packaged("6.1"), Vm::new().kernel("tree"));
-    let file = build_tree(&kernel, &vm.dir().join("tree")).join("arch/x86/boot/bzImage");
-    let size = fs::metadata(kernel.path()).unwrap().len() as u32;
-    let mut setup = fs::read(&file).unwrap();
+    let (kernel, vm) = (packaged("6.1"), Vm::new());
+    let (cache, file) = (Cache::at(vm.dir().join("cache")).unwrap(), vm.dir().join("bzImage"));
+    let start = &fs::read(kernel.path()).unwrap()[..3 << 20];
+    let size = start.len() as u32;
+    let mut setup = fs::read(kernel.original()).unwrap();
     setup.truncate((usize::from(setup[SETUP_SECTS]) + 1) * 512);
     for program in ["gzip -1", "xz --check=crc32 --x86 --lzma2=preset=0", "lz4 -l", "zstd -1"] {
-        compress(program, kernel.path(), &file);
+        compress(program, &vm.write("start", start), &file);
         let mut payload = fs::read(&file).unwrap();
         if !program.starts_with("gzip") {
             payload.extend(size.to_le_bytes());
@@ -100,7 +101,8 @@ fn a_kernel_may_be_compressed_in_any_of_four_ways() {
         let place = [0, payload.len() as u32].map(u32::to_le_bytes).concat();
         setup[PAYLOAD_OFFSET..][..place.len()].copy_from_slice(&place);
         fs::write(&file, [&setup[..], &payload].concat()).unwrap();
-        assert_eq!(vm.run(&["uname", "-r"]).success().trim_end(), release_of(&kernel), "{program}");
+        let unpacked = cache.kernel(&KernelChoice::Path(file.clone())).unwrap();
+        assert!(fs::read(unpacked.path()).unwrap() == start, "{program}");
     }
 }
 

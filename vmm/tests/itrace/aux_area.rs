@@ -67,10 +67,10 @@ fn loss_has_its_offset_and_tracing_recovers(kernel: &str) {
 fn the_kernel_refuses_what_it_does_on_hardware(kernel: &str) {
     let guest = Guest::new(kernel);
     let [second, inherited, _] = guest.run([
-        "mkfifo /tmp/go
-        perf record -q -o /tmp/first --per-thread -e intel_pt//u sh -c 'echo $$ >/tmp/go; read _ </tmp/go' &
-        ! record second --per-thread -e intel_pt//u -p $(cat /tmp/go) true 2>&1
-        echo >/tmp/go; wait",
+        "mkfifo $scratch/go
+        record first --per-thread -e intel_pt//u sh -c 'echo $$ >$0; read _ <$0' $scratch/go &
+        ! record second --per-thread -e intel_pt//u -p $(cat $scratch/go) true 2>&1
+        echo >$scratch/go; wait",
         "! record inherited --per-thread -e intel_pt/inherit/u true 2>&1",
         "record per_cpu -e intel_pt/inherit/u sh -c './workload calls 3; true'",
     ]);
@@ -92,9 +92,10 @@ fn a_pipe_and_an_unprivileged_user_get_the_trace(kernel: &str) {
             setpriv --reuid=65534 --regid=65534 --clear-groups \
                 --inh-caps=+dac_read_search --ambient-caps=+dac_read_search "$@"
         }
-        nobody perf record -q -N -o /tmp/data -e intel_pt//u ./workload calls 5
-        cp /tmp/data ."#,
-        "! nobody perf record -o /tmp/other -a -e intel_pt//k true 2>&1",
+        chmod 777 $scratch
+        nobody perf record -q -N -o $scratch/data -e intel_pt//u ./workload calls 5
+        cp $scratch/data ."#,
+        "! nobody perf record -o $scratch/other -a -e intel_pt//k true 2>&1",
     ]);
     assert_eq!([&piped, &guest.calls("data")].map(|it| calls_of_middle(it)), [8, 10]);
     assert!(refused.contains("perf_event_paranoid"), "{refused}");
@@ -110,10 +111,10 @@ on_both_kernels! {
 
 #[test]
 fn other_events_pause_and_resume_the_trace_on_6_12() {
-    let vm = Vm::new().kernel("6.12");
+    let vm = Vm::shared("6.12");
     let program = vm.dir().join("pause");
     on_host(cc("itrace/pause.c", &program).args(["-static", "-fno-strict-aliasing"]));
-    vm.run(&["./pause"]).success();
+    vm.shell("./pause").success();
     let decoded =
         on_host(Command::new(build_libipt_judge(&vm)).arg(&program).arg(vm.dir().join("raw")));
     let symbols = on_host(Command::new("nm").arg(&program));

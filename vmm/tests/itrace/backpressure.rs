@@ -3,7 +3,7 @@
 use crate::common::{Vm, on_both_kernels};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::perf_data::{Record, records};
-use crate::tracing::{Recording, report};
+use crate::tracing::{RECORD, Recording, report};
 
 const RING: usize = 4 << 20;
 
@@ -17,9 +17,8 @@ fn late(options: &str) -> String {
 
 /// Records each in one boot, and gives the truncations and the places that do not decode.
 fn record<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [(usize, u64); N] {
-    let scripts =
-        (0..).zip(arguments).map(|(n, it)| format!("perf record -o {n}.data {it} >/dev/null\n"));
-    assert_clean(&vm.shell(&(scripts.collect::<String>() + "dmesg")).success());
+    let scripts = (0..).zip(arguments).map(|(n, it)| format!("record {n}.data {it} >/dev/null\n"));
+    assert_clean(&vm.shell(&format!("{RECORD}{}dmesg", scripts.collect::<String>())).success());
     std::array::from_fn(|n| {
         let recording = Recording::read(&vm.dir().join(format!("{n}.data")));
         assert!(recording.trace.len() >= 3 * RING / 4, "{n}: {}", recording.trace.len());

@@ -1,7 +1,7 @@
 //! gdb's recording and its hardware breakpoints.
 
 use super::guest::Guest;
-use crate::common::on_both_kernels;
+use crate::common::{on_both_kernels, tools};
 
 const COMMANDS: &str = r#"
 break *outer
@@ -28,7 +28,7 @@ continue
 "#;
 
 fn gdb_records_and_watches(kernel: &str) {
-    let packages = images::Cache::for_user().unwrap().packages(&["gdb"]).unwrap();
+    let packages = tools(&["gdb"]);
     let guest = Guest::new(kernel);
     guest.0.write("commands", COMMANDS);
     let (root, libraries) = (packages.root().display(), packages.library_path());

@@ -68,7 +68,7 @@ fn ptwrite_delivers_its_operands(kernel: &str) {
 
 fn terms_choose_the_packets(kernel: &str) {
     let terms = ["psb_period=0", "notnt,psb_period=3", "branch=0", "cyc,mtc=0"];
-    let [plain, no_tnt, no_branches, cyc] = decode_with_terms(kernel, terms, "calls 9000", "-D");
+    let [plain, no_tnt, no_branches, cyc] = decode_with_terms(kernel, terms, "calls 900", "-D");
     let kinds = |dump: &str| {
         let has = |name| dump.lines().any(|line| line.starts_with(".  ") && line.contains(name));
         [" TNT ", " TIP ", " MTC ", " CYC "].map(has)

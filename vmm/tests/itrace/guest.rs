@@ -2,13 +2,13 @@
 
 use crate::common::Vm;
 use crate::tracing::decode::assert_clean;
-use crate::tracing::{BRANCH_FIELDS, Branch, PERF_RECORD, build_workload, script};
+use crate::tracing::{BRANCH_FIELDS, Branch, RECORD, build_workload, script};
 
 pub struct Guest(pub Vm);
 
 impl Guest {
     pub fn new(kernel: &str) -> Self {
-        Self::on(Vm::new().kernel(kernel))
+        Self::on(Vm::shared(kernel))
     }
 
     pub fn on(vm: Vm) -> Self {
@@ -16,17 +16,15 @@ impl Guest {
         Self(vm.time_limit(300))
     }
 
-    /// Runs the scripts in one boot, and gives the output of each. The kernel must log no warning.
-    /// In them, `record NAME ARGUMENTS` records into the guest's own memory, and then leaves the file for the host.
+    /// Runs the scripts in one guest, and gives the output of each. The kernel must log no warning.
+    /// They may use [`RECORD`].
     pub fn run<const N: usize>(&self, scripts: [&str; N]) -> [String; N] {
         let parts: String = scripts
             .iter()
             .enumerate()
             .map(|(n, script)| format!("{{ {script}\n}} >{n}.out\n"))
             .collect();
-        let record =
-            format!(r#"name=$1; shift; {PERF_RECORD} -o /tmp/$name "$@" && cp -r /tmp/$name ."#);
-        assert_clean(&self.0.shell(&format!("record() {{ {record}; }}\n{parts}dmesg")).success());
+        assert_clean(&self.0.shell(&format!("{RECORD}{parts}dmesg")).success());
         std::array::from_fn(|n| self.0.read(&format!("{n}.out")))
     }
 

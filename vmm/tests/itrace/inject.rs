@@ -1,9 +1,15 @@
 //! `--inject`, `--strict`, `--log rtit` and `--fail-on`.
 
-use crate::common::{Vm, on_both_kernels};
-use crate::tracing::{FREESTANDING, cc, exactness, on_host, script};
+use std::collections::BTreeSet;
+use std::process::Command;
 
-const RECORD: &str = "perf record --no-bpf-event -o /tmp/data --per-thread -e intel_pt//u";
+use crate::common::{Vm, on_both_kernels, packaged, tools};
+use crate::tracing::{FREESTANDING, RECORD, cc, exactness, on_host, script};
+
+/// A script that records one thread's user code into `data`.
+fn record(arguments: &str) -> String {
+    format!("{RECORD} record data --per-thread -e intel_pt//u {arguments}")
+}
 
 /// What `--log rtit` says besides the accesses to registers.
 fn events(stderr: &str) -> Vec<&str> {
@@ -14,7 +20,7 @@ fn events(stderr: &str) -> Vec<&str> {
 #[test]
 fn rare_packets_leave_a_trace_exact() {
     let vm = Vm::new().arg("--inject=long-tnt").arg("--inject=padding").arg("--inject=cbr");
-    let then = "perf record -o rare.data -e intel_pt//u ls -l / >/dev/null";
+    let then = "record rare.data -e intel_pt//u ls -l / >/dev/null";
     exactness::assert_exact(&vm, "-e intel_pt//u", &["recursion", "signal", "jump_table"], then);
 
     let dump = script(&vm, "rare.data", "-D");
@@ -22,13 +28,13 @@ fn rare_packets_leave_a_trace_exact() {
     assert!(lines(" TNT ").count() > 100 && lines(" TNT ").all(|it| it.contains(":  02 a3")));
     assert!(lines(" PAD").count() > 500);
     let speeds = lines(" CBR ").filter_map(|line| line.split_whitespace().last());
-    assert!(speeds.collect::<std::collections::BTreeSet<_>>().len() > 5);
+    assert!(speeds.collect::<BTreeSet<_>>().len() > 5);
 }
 
 #[test]
 fn injected_loss_is_in_the_ledger_and_in_the_trace() {
     let vm = Vm::new().arg("--inject=overflow,every=2K,count=5").arg("--stats=stats");
-    let output = vm.shell(&format!("{RECORD} ls -l / >/dev/null; cp /tmp/data .")).expect_status(0);
+    let output = vm.shell(&record("ls -l / >/dev/null")).expect_status(0);
     assert!(output.stderr.contains("trace was lost: injected (5 gaps"), "{output:?}");
     let errors = script(&vm, "data", "--itrace=e");
     assert_eq!(errors.lines().count(), 5, "{errors}");
@@ -40,8 +46,7 @@ fn injected_loss_is_in_the_ledger_and_in_the_trace() {
 fn a_seed_repeats_its_faults() {
     let drops = |seed: &str| {
         let vm = Vm::new().arg("--inject=pmi-drop,chance=0.5").arg("--log=rtit").arg(seed);
-        let output =
-            vm.shell(&format!("{RECORD} -m,64K --realtime=1 gzip -1 </bin/bash >/dev/null"));
+        let output = vm.shell(&record("-m,16K --realtime=1 gzip -1 </bin/ls >/dev/null"));
         let pmis =
             events(&output.stderr).into_iter().filter(|it| it.to_lowercase().contains("pmi"));
         let drops: Vec<_> = pmis.take(12).map(|it| it == "injected pmi-drop").collect();
@@ -55,7 +60,7 @@ fn a_seed_repeats_its_faults() {
 
 fn a_stock_driver_breaks_no_rule(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--strict").arg("--fail-on=warn").arg("--log=rtit");
-    let output = vm.shell(&format!("{RECORD} -m,16K ls -l / >/dev/null")).expect_status(0);
+    let output = vm.shell(&record("-m,16K ls -l / >/dev/null")).expect_status(0);
     assert!(!output.stderr.contains("strict:"), "{output:?}");
     let enables = |line: &str| line.contains("write RTIT_CTL") && line.contains("pt_event_");
     assert!(output.stderr.lines().any(enables), "{output:?}");
@@ -66,17 +71,15 @@ fn a_stock_driver_breaks_no_rule(kernel: &str) {
 /// The driver trusts its copy of the output registers, which a suspend makes wrong.
 fn a_reset_in_sleep_sends_output_to_page_0(kernel: &str) {
     let vm = Vm::new().kernel(kernel).arg("--strict").arg("--fail-on=warn");
-    let output =
-        vm.arg("--inject=msr-reset").shell(&format!("{RECORD} sleep 0.1")).expect_status(123);
+    let output = vm.arg("--inject=msr-reset").shell(&record("sleep 0.1")).expect_status(123);
     let is_report = |it: &str| it.contains("strict: output to page 0") && it.contains("pt_event_");
     assert!(output.stderr.lines().any(is_report), "{output:?}");
 }
 
 /// When it starts again after a sample, the driver notes that it traces only after it has begun to.
 fn a_crash_just_after_the_start_writes_while_tracing(kernel: &str) {
-    let cache = images::Cache::for_user().unwrap();
-    let kexec = cache.packages(&["kexec-tools"]).unwrap();
-    let image = cache.kernel(&std::ffi::OsString::from(kernel).into()).unwrap();
+    let kexec = tools(&["kexec-tools"]);
+    let image = packaged(kernel);
     let vm = Vm::new()
         .kernel(kernel)
         .arg("--strict")
@@ -114,14 +117,20 @@ fn an_nmi_comes_at_the_very_instruction() {
     }
 }
 
+/// The judge is a recording of the same run.
 #[test]
 fn a_sweep_meets_each_instruction_once() {
+    let next = "sort /proc/kallsyms | grep -A1 ' pt_config_start$' | cut -c -16";
+    let bounds = Vm::shared("6.12").shell(next).success().replacen('\n', "-", 1);
     let vm = Vm::new().arg("--inject=nmi,pmi,sweep=pt_config_start");
-    let output = vm.shell(&format!("{RECORD} sh -c 'for n in $(seq 80); do sleep 0.001; done'"));
-    let summary =
-        output.stderr.split_once("injected an NMI at ").unwrap_or_else(|| panic!("{output:?}"));
-    let count: usize = summary.1.split(' ').next().unwrap().parse().unwrap();
-    assert!((10..80).contains(&count), "{}", summary.1);
+    let vm = vm.arg(format!("--record=trace,range={}", bounds.trim_end()));
+    on_host(Command::new("mkfifo").arg(vm.dir().join("silent")));
+    let output =
+        vm.shell(&record("bash -c 'for n in {1..80}; do read -t 0.001 <>silent; done; :'"));
+    let listing = script(&vm, "trace", "--itrace=i1ie -F ip,sym");
+    let ran: BTreeSet<_> = listing.lines().filter(|it| it.ends_with(" pt_config_start")).collect();
+    let summary = format!("injected an NMI at {} ", ran.len());
+    assert!(ran.len() >= 10 && output.stderr.contains(&summary), "{summary}\n{output:?}");
 }
 
 #[test]
@@ -135,8 +144,8 @@ fn a_function_that_is_missing_is_named() {
 fn fail_on_fires_at_its_level_and_above() {
     for (level, line, status) in [
         ("warn", "WARNING: CPU: 0 PID: 1 at f", 123),
-        ("warn", "BUG: unable to handle", 123),
         ("oops", "WARNING: CPU: 0 PID: 1 at f", 0),
+        ("warn", "BUG: unable to handle", 123),
         ("oops", "BUG: unable to handle", 123),
         ("panic", "BUG: unable to handle", 0),
     ] {

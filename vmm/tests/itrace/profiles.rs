@@ -15,8 +15,8 @@ const PROFILES: [(&str, &str); 6] = [
     ("alderlake", "1 1 0 2 249 3f 3f 1 0"),
 ];
 
-fn each_profile_offers_its_capabilities_and_traces(kernel: &str) {
-    for (profile, expected) in PROFILES {
+fn assert_capabilities_and_trace(kernel: &str, profiles: &[(&str, &str)]) {
+    for &(profile, expected) in profiles {
         let guest = Guest::on(Vm::new().kernel(kernel).arg("--cpu").arg(profile));
         let [capabilities, _, ptwrite] = guest.run([
             &format!(
@@ -31,7 +31,18 @@ fn each_profile_offers_its_capabilities_and_traces(kernel: &str) {
     }
 }
 
-on_both_kernels!(new: each_profile_offers_its_capabilities_and_traces);
+fn the_oldest_and_the_newest_profile_offer_their_capabilities_and_trace(kernel: &str) {
+    assert_capabilities_and_trace(kernel, &[PROFILES[1], PROFILES[5]]);
+}
+
+fn each_profile_offers_its_capabilities_and_traces(kernel: &str) {
+    assert_capabilities_and_trace(kernel, &PROFILES);
+}
+
+on_both_kernels! {
+    new: the_oldest_and_the_newest_profile_offer_their_capabilities_and_trace,
+    slow: each_profile_offers_its_capabilities_and_traces,
+}
 
 #[test]
 fn the_unit_and_the_counters_can_be_hidden() {

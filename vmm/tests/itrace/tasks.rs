@@ -20,7 +20,7 @@ fn calls_by_task(announced: &str, decoded: &str) -> [BTreeMap<i32, usize>; 2] {
 }
 
 fn children_inherit_the_trace_and_the_samples(kernel: &str) {
-    let guest = Guest::on(Vm::new().kernel(kernel).arg("--cpus=2"));
+    let guest = Guest::on(Vm::shared(kernel).arg("--cpus=2"));
     let [announced, sampled] = guest.run([
         "record trace -e intel_pt//u ./workload family 1000",
         "record samples --aux-sample -e '{intel_pt//u,instructions/period=200003/u}' ./workload family 5000",

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use images::{Cache, Packages};
 use tempfile::TempDir;
 
-use crate::common::PTVMM;
+use crate::common::{PTVMM, tools};
 
 pub struct Home {
     directory: TempDir,
@@ -16,8 +16,8 @@ pub struct Home {
 }
 
 impl Home {
-    pub fn new(parent: impl AsRef<Path>, tools: &[&str]) -> Self {
-        let tools = Cache::for_user().unwrap().packages(tools).unwrap();
+    pub fn new(parent: impl AsRef<Path>, packages: &[&str]) -> Self {
+        let tools = tools(packages);
         let home = Self { directory: TempDir::new_in(parent).unwrap(), tools };
         let limited = format!("#!/bin/sh\nexec timeout --foreground 1800 {PTVMM} \"$@\"\n");
         fs::write(home.path("ptvmm"), limited).unwrap();

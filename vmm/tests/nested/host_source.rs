@@ -106,8 +106,11 @@ fn a_kernel_trace_decodes_and_shows_nothing_of_the_host() {
 #[test]
 #[ignore = "slow: make test-all"]
 fn the_guest_and_all_the_hosts_consumers_share_one_event() {
-    let options =
-        ["--record=trace", "--flight-recorder=flight", "--sample=event=kvm:kvm_exit,period=50"];
+    let options = [
+        "--record=trace,kernel",
+        "--flight-recorder=flight,kernel",
+        "--sample=event=kvm:kvm_exit,period=50,kernel",
+    ];
     let vm = options.iter().fold(inner(&[], &[]), Vm::arg);
     assert_exact(&vm, "-e intel_pt//u", &["jump_table"], "");
     let stats = vm.stats();
@@ -116,8 +119,7 @@ fn the_guest_and_all_the_hosts_consumers_share_one_event() {
     for file in ["trace", "flight", "samples.data"] {
         let report = report(&vm, file);
         assert!(report["instructions"].as_u64() > Some(100_000), "{file}: {report}");
-        // A fork may have run another program by the time that this source reads its code.
-        assert!(report["decode_errors"].as_u64().unwrap() < 20, "{file}: {report}");
+        assert_eq!(report["decode_errors"], 0, "{file}: {report}");
     }
     let calls = script(&vm, "flight", "--itrace=c -F ip,sym");
     assert!(calls.contains("do_syscall_64"));

@@ -5,7 +5,7 @@ use std::fs;
 use images::{Cache, Initramfs};
 use pt::packet::{Packet, Reader};
 
-use crate::common::{Vm, on_both_kernels};
+use crate::common::{Vm, on_both_kernels, root_file_system, tools};
 use crate::tracing::decode::assert_clean;
 use crate::tracing::{Recording, on_host, perf};
 
@@ -32,10 +32,7 @@ fn kcore(text: &[u8]) -> Vec<u8> {
 /// Boots the guest's own kernel in QEMU, whose symbols are then the same, and records `perf.data.kvm`.
 fn record(vm: &Vm, kernel: &str) {
     let cache = Cache::for_user().unwrap();
-    let (qemu, busybox) = (
-        cache.packages(&["qemu-system-x86"]).unwrap(),
-        cache.packages_with_libc(&["busybox-static"]).unwrap(),
-    );
+    let (qemu, busybox) = (tools(&["qemu-system-x86"]), root_file_system(&["busybox-static"]));
     let mut initramfs = Initramfs::with_suite();
     initramfs.add("/bin/busybox", &fs::read(busybox.path("bin/busybox")).unwrap());
     initramfs.add("/start", INIT.as_bytes());

@@ -22,19 +22,22 @@ fn size(path: &Path) -> u64 {
     }
 }
 
-/// The offsets of the instructions that ran in the function at `start`, by our decoder and by perf's.
-fn offsets(vm: &Vm, file: &str, start: &str) -> [Vec<u64>; 2] {
-    let number = |text: &str| u64::from_str_radix(text.trim(), 16).expect(text);
+fn address(text: &str) -> u64 {
+    u64::from_str_radix(text.trim(), 16).expect(text)
+}
+
+/// The instructions that ran, by our decoder and by perf's.
+fn listings(vm: &Vm, file: &str) -> [Vec<u64>; 2] {
     let ours = on_host(&mut ptvmm_report(vm, &[file, "--instructions"]));
     // Only at this period does perf walk each instruction by itself, so its cache is checked by the errors.
     assert_eq!(script(vm, file, "--itrace=e"), "");
-    [ours, script(vm, file, "--itrace=i1ie -F ip")].map(|listing| {
-        listing
-            .lines()
-            .map(|it| number(it).wrapping_sub(number(start)))
-            .filter(|&it| it < 16)
-            .collect()
-    })
+    [ours, script(vm, file, "--itrace=i1ie -F ip")].map(|it| it.lines().map(address).collect())
+}
+
+/// The offsets of those in the function at `start`.
+fn offsets(listing: &[u64], start: &str) -> Vec<u64> {
+    let start = address(start);
+    listing.iter().map(|it| it.wrapping_sub(start)).filter(|&it| it < 16).collect()
 }
 
 fn expected(versions: usize) -> Vec<u64> {
@@ -49,8 +52,9 @@ fn each_rewrite_costs_its_bytes_and_every_version_decodes() {
     let starts = vm
         .shell(&format!("for at in 0 2000 4093 '100 stepped'; do ./jit {VERSIONS} $at; done"))
         .success();
-    for start in starts.lines() {
-        assert!(offsets(&vm, "trace", start) == [expected(VERSIONS), expected(VERSIONS)]);
+    assert_eq!(starts.lines().count(), 4);
+    for listing in listings(&vm, "trace") {
+        assert!(starts.lines().all(|start| offsets(&listing, start) == expected(VERSIONS)));
     }
     let code = size(&vm.dir().join("trace/ptvmm-code/pages"));
     assert!(code < 4 * VERSIONS as u64 * 100, "{code}");
@@ -77,7 +81,7 @@ fn a_flight_recording_has_the_code_for_all_of_its_trace() {
     let report = report(&vm, "flight");
     assert!(report["decode_errors"] == 0 && number(&report["trace_bytes"]) > 512 << 10, "{report}");
     assert!(size(&vm.dir().join("flight")) < 10 << 20);
-    for offsets in offsets(&vm, "flight", &start) {
+    for offsets in listings(&vm, "flight").map(|it| offsets(&it, &start)) {
         assert!(offsets.len() > 10_000 && expected(100_000).ends_with(&offsets));
     }
 }

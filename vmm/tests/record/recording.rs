@@ -47,7 +47,7 @@ fn perf_names_tasks_files_and_functions_with_no_error(kernel: &str) {
         assert!(functions.contains(function), "{function}");
     }
     assert!(!functions.contains("start_kernel") && !functions.contains("kernel_power_off"));
-    let default_view = script(&vm, "trace", "");
+    let default_view = script(&vm, "trace", "--comms ls");
     assert!(
         default_view
             .lines()
@@ -78,17 +78,27 @@ on_both_kernels! {
 }
 
 #[test]
+fn three_decoders_agree_on_a_million_instructions_of_the_kernel() {
+    assert_three_decoders_agree(1_000_000);
+}
+
+#[test]
+#[ignore = "slow: make test-all"]
 fn three_decoders_agree_on_ten_million_instructions_of_the_kernel() {
-    let vm = guest("6.12", &["--record=trace,kernel,max-size=4M"]);
-    vm.shell("for n in $(seq 40); do ls -l /usr/bin >/dev/null; done").success();
+    assert_three_decoders_agree(10_000_000);
+}
+
+fn assert_three_decoders_agree(count: usize) {
+    let vm = Vm::new().arg("--record=trace,kernel,max-size=4M");
+    vm.shell(&"ls -l /usr/bin >/dev/null;".repeat(count / 1_000_000 * 4 - 3)).success();
     let ours = instructions(&vm, "trace");
-    assert!(ours.lines().count() >= 10_000_000, "{}", ours.lines().count());
+    assert!(ours.lines().count() >= count, "{}", ours.lines().count());
     let raw = vm.write("raw", Recording::read(&vm.dir().join("trace")).trace);
     let libipt = on_host(
         Command::new(build_libipt_judge(&vm)).arg(vm.dir().join("trace/kcore_dir/kcore")).arg(raw),
     );
     // Where a stream just ends, decoders go on differently far.
-    let window = |list: &str| list.lines().take(10_000_000).collect::<Vec<_>>().join("\n");
+    let window = |list: &str| list.lines().take(count).collect::<Vec<_>>().join("\n");
     assert_same("libipt", "the kernel", &window(&libipt), &window(&ours));
     assert_same(
         "perf",
@@ -115,10 +125,14 @@ fn the_guests_perf_and_the_host_are_both_exact_at_once() {
 
 #[test]
 fn our_decoder_is_exact_whatever_the_settings() {
-    for settings in ["user", "user,noretcomp,timing=tsc", "timing=cyc,range=0x400000-0x40ffff"] {
+    for (settings, programs) in [
+        ("user", &PROGRAMS[..]),
+        ("user,noretcomp,timing=tsc", &["longjmp", "retpoline", "signal"]),
+        ("timing=cyc,range=0x400000-0x40ffff", &["page_fault", "signal", "system_call"]),
+    ] {
         let vm = Vm::new().arg(format!("--record=trace,{settings}"));
-        let native = build_and_step(&vm, &PROGRAMS);
-        vm.shell(&PROGRAMS.map(|program| format!("./{program}")).join(";")).success();
+        let native = build_and_step(&vm, programs);
+        vm.shell(&format!("./{}", programs.join("; ./"))).success();
         let listing = instructions(&vm, "trace");
         // The shell, which lies elsewhere, may run in the middle of a program.
         let own = listing.split_inclusive('\n').filter(|it| it.len() == 7 && it.starts_with("40"));

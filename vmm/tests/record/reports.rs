@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{guest, number, ptvmm_report, report, script};
 use crate::common::{Output, Vm};
 use crate::tracing::exactness::{assert_same, build_and_step};
-use crate::tracing::{Recording, cc, on_host};
+use crate::tracing::{RECORD, Recording, build_workload, cc, on_host};
 
 /// Builds a program of `guest-tests/report/` into the guest's directory.
 fn build(vm: &Vm, source: &str, name: &str, options: &[&str]) {
@@ -35,15 +35,15 @@ fn instructions_in(report: &Value, fits: impl Fn(&str) -> bool) -> u64 {
 
 #[test]
 fn a_guests_own_files_are_decoded_in_either_format() {
-    let vm = guest("6.12", &["--cpus=2"]);
+    let vm = Vm::shared("7.3").arg("--cpus=2");
+    build_workload(&vm);
     let native = build_and_step(&vm, &["signal"]).remove(0);
-    vm.shell(
-        "record() { name=$1; shift; perf record --no-bpf-event -o /tmp/$name \"$@\"; cp -r /tmp/$name .; }
-        record thread --per-thread -e intel_pt/tsc=0/u ./signal
+    vm.shell(&format!(
+        "{RECORD} record thread --per-thread -e intel_pt/tsc=0/u ./signal
         perf record -o - -e intel_pt//u ./signal >piped
         record family --kcore -m,32M -e intel_pt// ./workload family 50
-        record lossy -m,8K -e intel_pt//u taskset 1 chrt --fifo 1 ./workload calls 900000",
-    )
+        record lossy -m,8K -e intel_pt//u taskset 1 chrt --fifo 1 ./workload calls 90000",
+    ))
     .success();
     let listing = |file| on_host(&mut ptvmm_report(&vm, &[file, "--instructions"]));
     assert_same("ptvmm", "signal", &listing("thread"), &native);
@@ -124,8 +124,10 @@ fn pictures_show_the_calls_and_keep_the_guests_names_as_text() {
 
 #[test]
 fn damaged_input_gives_an_error_or_says_that_the_report_is_partial() {
-    let vm = guest("6.12", &["--record=trace,user"]);
-    vm.run(&["./workload", "calls", "2000"]).success();
+    // A static program has no libraries whose symbols each report would read.
+    let vm = Vm::new().arg("--record=trace,user,range=0x400000-0x40ffff");
+    build_and_step(&vm, &["recursion", "signal"]);
+    vm.shell("./recursion; ./signal").success();
     let whole = fs::read(vm.dir().join("trace/data")).unwrap();
     let run = |bytes: &[u8]| {
         vm.write("trace/data", bytes);

@@ -2,7 +2,7 @@
 
 use super::{account, guest, number, report, script};
 use crate::common::{Vm, on_both_kernels};
-use crate::tracing::build_workload;
+use crate::tracing::{RECORD, build_workload};
 
 /// The event and the function of each sample.
 fn samples(vm: &Vm) -> Vec<(String, String)> {
@@ -71,25 +71,36 @@ on_both_kernels! {
     old: without_trace_a_sample_has_the_kernels_stack,
 }
 
+/// The two functions take turns hundreds of times, so load slows both alike.
 #[test]
 fn a_function_gets_its_share_of_the_samples() {
     let vm = guest(
         "6.12",
-        &["--sample=event=cpu-clock,user", "--sample=event=task-clock,freq=997,size=0"],
+        &[
+            "--sample=event=cpu-clock,freq=3001,size=2K,user",
+            "--sample=event=task-clock,freq=2999,size=0",
+        ],
     );
-    vm.run(&["./workload", "shares", "300"]).success();
-    let samples = samples(&vm);
-    for event in ["cpu-clock", "task-clock"] {
-        let [busy, other] = ["busy", "other"].map(|function| count(&samples, event, function));
-        assert!(busy > 300 && (65..=75).contains(&(100 * busy / (busy + other))), "{busy} {other}");
+    let counts_after = |rounds: u32| {
+        vm.run(&["./workload", "shares", &rounds.to_string()]).success();
+        let samples = samples(&vm);
+        ["cpu-clock", "task-clock"]
+            .map(|it| ["busy", "other"].map(|name| count(&samples, it, name)))
+    };
+    // However fast the host is, there are enough samples for a band of three standard deviations.
+    let mut runs = [150, 600, 2400].into_iter().map(counts_after);
+    for [busy, other] in runs.find(|it| it.iter().all(|it| it[0] + it[1] > 800)).unwrap() {
+        assert!((65..=75).contains(&(100 * busy / (busy + other))), "{busy} {other}");
     }
 }
 
 #[test]
 fn pmis_and_loss_are_tracepoints_and_other_settings_get_another_tracer() {
     let vm = guest("6.12", &["--sample=event=ptvmm:pmi", "--sample=event=ptvmm:loss,user"]);
-    vm.shell("perf record -o /tmp/data -m,16K -e intel_pt//u chrt --fifo 1 ./workload calls 9000")
-        .success();
+    vm.shell(&format!(
+        "{RECORD} record data -m,16K -e intel_pt//u chrt --fifo 1 ./workload calls 9000"
+    ))
+    .success();
     let stats = vm.stats();
     let [pmis, losses] = [0, 1].map(|index| &stats["samplers"][index]);
     assert!(number(&pmis["samples"]) >= 2 && pmis["tracer"] != losses["tracer"], "{stats}");

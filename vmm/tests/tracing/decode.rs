@@ -1,6 +1,6 @@
 //! Records with the guest's perf, and decodes with the same perf on the host, which is far quicker.
 
-use super::{PERF_RECORD, Recording, script};
+use super::{RECORD, Recording, script};
 use crate::common::Vm;
 
 /// Instructions between two of the samples that show where a decoded trace went.
@@ -29,21 +29,16 @@ impl Run {
     }
 }
 
-/// Boots once, gives each of `arguments` to `perf record`, and decodes. The kernel must log no warning.
+/// In one guest, gives each of `arguments` to `perf record`, and decodes. The kernel must log no warning.
 pub fn record<const N: usize>(vm: Vm, arguments: [&str; N]) -> [Run; N] {
     record_in(&vm.time_limit(300), arguments)
 }
 
 /// Likewise, within the limit that `vm` has.
 pub fn record_in<const N: usize>(vm: &Vm, arguments: [&str; N]) -> [Run; N] {
-    let mut commands = format!(
-        "{MAKE_INPUT}\nscratch=$PWD/scratch; mkdir -p scratch; mount -t tmpfs tmpfs scratch\n"
-    );
+    let mut commands = format!("{RECORD}{MAKE_INPUT}\n");
     for (n, arguments) in arguments.iter().enumerate() {
-        commands += &format!(
-            "{PERF_RECORD} -o $scratch/{n}.data {arguments} >/dev/null
-            cp -r $scratch/{n}.data .\n"
-        );
+        commands += &format!("record {n}.data {arguments} >/dev/null\n");
     }
     assert_clean(&vm.shell(&(commands + "dmesg")).success());
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{FREESTANDING, PERF_RECORD, Recording, cc, on_host, script};
-use crate::common::Vm;
+use super::{FREESTANDING, RECORD, Recording, cc, on_host, script};
+use crate::common::{Vm, tools};
 
 pub const PROGRAMS: [&str; 8] = [
     "call_next",
@@ -26,8 +26,7 @@ pub fn build_libipt_judge(vm: &Vm) -> PathBuf {
 
 /// Builds one of `guest-tests/judges/` in `directory`.
 pub fn build_with_libipt(name: &str, directory: &Path) -> PathBuf {
-    let cache = images::Cache::for_user().unwrap();
-    let libipt = cache.packages(&["libipt-dev", "libipt2"]).unwrap();
+    let libipt = tools(&["libipt-dev", "libipt2"]);
     let library = libipt.path("usr/lib/x86_64-linux-gnu/libipt.so.2");
     let judge = directory.join(name);
     let mut build = cc(&format!("judges/{name}.c"), &judge);
@@ -94,11 +93,8 @@ pub fn assert_exact(vm: &Vm, options: &str, programs: &[&str], then: &str) -> Ve
     let native = build_and_step_with(vm, programs, &["without-int"]);
     // libipt reads the stream of one CPU, so the program must stay on one: the last.
     vm.shell(&format!(
-        "for program in {}; do
-            taskset -c $(($(nproc) - 1)) \
-                {PERF_RECORD} --no-buildid {options} -o /tmp/$program.data -- ./$program
-            mv /tmp/$program.data .
-        done
+        "{RECORD} taskset -pc $(($(nproc) - 1)) $$
+        for program in {}; do record $program.data --no-buildid {options} -- ./$program; done
         {then}",
         programs.join(" ")
     ))

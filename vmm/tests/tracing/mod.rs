@@ -25,8 +25,17 @@ pub const FREESTANDING: [&str; 7] = [
     "-fcf-protection=none",
 ];
 
-/// Without BPF events, perf takes less than half as long: it reads the kernel's symbols once less.
-pub const PERF_RECORD: &str = "perf record --no-bpf-event";
+/// Defines `record NAME ARGUMENTS`, which records into `$scratch`, in the guest's own memory, and then
+/// leaves the file for the host.
+///
+/// perf spends most of its time reading the kernel's symbols: for BPF events, and whenever it may.
+pub const RECORD: &str = r#"scratch=$(mktemp -d /run/scratch.XXXXXX)
+record() {
+    name=$1; shift
+    case "$*" in *--kcore*) echo 0;; *) echo 2;; esac >/proc/sys/kernel/kptr_restrict
+    perf record --no-bpf-event -o "$scratch/$name" "$@" && cp -r "$scratch/$name" .
+}
+"#;
 
 /// A command that builds `source`, a path in `guest-tests/`.
 pub fn cc(source: &str, output: &Path) -> Command {

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use super::{build, instructions_in, number, report, run_report, script};
 use crate::common::Vm;
-
-const PRELUDE: &str = r#"record() { name=$1; shift; perf record -q -o $name "$@"; }"#;
+use crate::tracing::RECORD;
 
 /// The report on `file`, which must have every instruction that perf decodes, and no other.
 #[track_caller]
@@ -32,12 +31,11 @@ fn spins(report: &Value) -> u64 {
 
 #[test]
 fn user_code_is_found_wherever_it_is_and_never_mistaken() {
-    let vm = Vm::new().time_limit(300);
+    let vm = Vm::shared("6.12").time_limit(300);
     build(&vm, "code", "code", &[]);
     build(&vm, "code", "anonymous", &["-Wl,--build-id=none"]);
     vm.shell(&format!(
-        "{PRELUDE}
-        record plain -e intel_pt//u ./code
+        "{RECORD} record plain -e intel_pt//u ./code
         record nameless -e intel_pt//u ./anonymous
         record compressed -z -e intel_pt//u ./code
         record dumped -e intel_pt//u ./code jit
@@ -97,13 +95,12 @@ fn user_code_is_found_wherever_it_is_and_never_mistaken() {
 
 #[test]
 fn the_kernels_code_is_found_with_ebpf_and_modules() {
-    let vm = Vm::new().kernel("6.1").time_limit(300);
+    let vm = Vm::shared("6.1").time_limit(300);
     build(&vm, "code", "code", &[]);
-    vm.shell(&format!(
-        "{PRELUDE}
-        record whole --kcore -m,32M -e intel_pt// ./code bpf
-        record coreless -m,32M -e intel_pt// true"
-    ))
+    vm.shell(
+        "perf record -o whole --kcore -m,32M -e intel_pt// ./code bpf
+        perf record -o coreless -m,32M -e intel_pt// true",
+    )
     .success();
     let whole = report_as_perf_does(&vm, "whole");
     assert!(
@@ -125,10 +122,10 @@ fn snapshots_and_samples_that_overlap_count_once() {
     let sampled = report_as_perf_does(&vm, "samples.data");
     assert!(number(&sampled["repeated_bytes"]) > 0, "{sampled}");
 
-    let vm = super::guest("6.12", &[]).time_limit(300);
+    let vm = Vm::shared("6.12").time_limit(300);
     build(&vm, "code", "code", &[]);
     vm.shell(&format!(
-        r#"{PRELUDE}
+        r#"{RECORD}
         # Little runs between the two snapshots of a round, since the pause starts no program.
         mkfifo silent; record snapshots -S -m,64K -e intel_pt//u bash -c 'for i in 1 2 3; do ./code
             for j in 1 2; do kill -USR2 $PPID; read -t 0.5 <>silent || :; done; done'

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::{build, run_report};
 use crate::common::Vm;
+use crate::tracing::RECORD;
 
 /// Each function that marks a place, and its callers from `outer` on.
 const PLACES: [(&str, &str); 10] = [
@@ -91,26 +92,26 @@ fn assert_stacks_survive(vm: &Vm, file: &str) {
     assert_eq!(cpus.len(), 2);
 }
 
-fn guest() -> Vm {
-    let vm = Vm::new().arg("--cpus=2").time_limit(300);
+fn guest(vm: Vm) -> Vm {
+    let vm = vm.arg("--cpus=2").time_limit(300);
     build(&vm, "stacks", "stacks", &["-fexceptions"]);
     vm
 }
 
 #[test]
 fn they_survive_every_way_out_of_a_function_in_a_recording() {
-    let vm = guest().arg("--record=trace");
+    let vm = guest(Vm::new()).arg("--record=trace");
     vm.run(&["./stacks"]).success();
     assert_stacks_survive(&vm, "trace");
 }
 
 #[test]
 fn they_survive_every_way_out_of_a_function_in_perfs_files() {
-    let vm = guest();
-    vm.shell(
-        "perf record -q -o user -m,8M -e intel_pt//u ./stacks
-        perf record -q -o all -a --kcore -m,32M -e intel_pt// ./stacks",
-    )
+    let vm = guest(Vm::shared("7.3"));
+    vm.shell(&format!(
+        "{RECORD} record user -m,8M -e intel_pt//u ./stacks
+        record all -a --kcore -m,32M -e intel_pt// ./stacks",
+    ))
     .success();
     assert_stacks_survive(&vm, "user");
     assert_stacks_survive(&vm, "all");
