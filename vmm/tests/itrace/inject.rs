@@ -120,7 +120,7 @@ fn an_nmi_comes_at_the_very_instruction() {
 /// The judge is a recording of the same run.
 #[test]
 fn a_sweep_meets_each_instruction_once() {
-    let next = "sort /proc/kallsyms | grep -A1 ' pt_config_start$' | cut -c -16";
+    let next = "grep -m1 -A1 ' pt_config_start$' /proc/kallsyms | cut -c -16";
     let bounds = Vm::shared("6.12").shell(next).success().replacen('\n', "-", 1);
     let vm = Vm::new().arg("--inject=nmi,pmi,sweep=pt_config_start");
     let vm = vm.arg(format!("--record=trace,range={}", bounds.trim_end()));

@@ -79,18 +79,21 @@ on_both_kernels! {
 
 #[test]
 fn three_decoders_agree_on_a_million_instructions_of_the_kernel() {
-    assert_three_decoders_agree(1_000_000);
+    assert_three_decoders_agree(1_000_000, &["true"]);
 }
 
 #[test]
 #[ignore = "slow: make test-all"]
 fn three_decoders_agree_on_ten_million_instructions_of_the_kernel() {
-    assert_three_decoders_agree(10_000_000);
+    assert_three_decoders_agree(
+        10_000_000,
+        &["sh", "-c", "for n in $(seq 40); do ls -l /usr/bin; done"],
+    );
 }
 
-fn assert_three_decoders_agree(count: usize) {
+fn assert_three_decoders_agree(count: usize, command: &[&str]) {
     let vm = Vm::new().arg("--record=trace,kernel,max-size=4M");
-    vm.shell(&"ls -l /usr/bin >/dev/null;".repeat(count / 1_000_000 * 4 - 3)).success();
+    vm.run(command).success();
     let ours = instructions(&vm, "trace");
     assert!(ours.lines().count() >= count, "{}", ours.lines().count());
     let raw = vm.write("raw", Recording::read(&vm.dir().join("trace")).trace);
