@@ -87,8 +87,9 @@ extern volatile unsigned nmis, fixed_interrupts;
 /* Runs inside the handler of either, unless null. */
 extern void (*volatile on_interrupt)(void);
 
+/* GCC 14 drops a handler's stores to its frame unless they are volatile. */
 struct frame {
-	uint64_t ip, cs, flags, sp, ss;
+	volatile uint64_t ip, cs, flags, sp, ss;
 };
 
 /* With RELENTLESS defined, it runs again and again after the report. */

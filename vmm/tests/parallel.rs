@@ -36,7 +36,7 @@ fn threads_agree_on_memory_code_and_mappings(kernel: &str) {
 }
 
 fn every_processor_is_traced(kernel: &str) {
-    let programs = ["gzip -1", "sha256sum", "sort", "wc"];
+    let programs = ["gzip -1", "base64", "sort", "wc"];
     let jobs: String =
         (0..).zip(programs).map(|(cpu, it)| format!("taskset -c {cpu} {it} <input & ")).collect();
     let [run] = record(
@@ -44,7 +44,7 @@ fn every_processor_is_traced(kernel: &str) {
         [&format!("-a --kcore -e intel_pt// -m,32M -- sh -c '{jobs} wait'")],
     );
     run.assert_whole();
-    for file in ["/gzip", "/sha256sum", "/sort", "/wc", "[kernel.kallsyms]"] {
+    for file in ["/gzip", "/base64", "/sort", "/wc", "[kernel.kallsyms]"] {
         assert!(run.instructions_in(file) >= 100_000, "{file}: {}", run.instructions_in(file));
     }
 }

@@ -39,6 +39,12 @@ pub fn release_of(kernel: &Kernel) -> &str {
     kernel.original().to_str().unwrap().rsplit_once("vmlinuz-").unwrap().1
 }
 
+pub fn modules_of(kernel: &Kernel) -> PathBuf {
+    let root = kernel.original().ancestors().nth(2).unwrap();
+    let paths = ["lib/modules", "usr/lib/modules"].map(|it| root.join(it).join(release_of(kernel)));
+    paths.into_iter().find(|path| path.exists()).unwrap()
+}
+
 /// Debian's kernel for all machines, of the same release as the cloud's.
 pub fn generic_kernel(version: &str) -> PathBuf {
     let release = release_of(&packaged(version)).replace("-cloud", "");

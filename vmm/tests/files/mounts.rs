@@ -7,7 +7,7 @@ use rustix::fs::XattrFlags;
 use tempfile::{TempDir, tempdir, tempdir_in};
 
 use super::caller::Caller;
-use crate::common::{Output, Vm, on_both_kernels, packaged, release_of};
+use crate::common::{Output, Vm, modules_of, on_both_kernels, packaged, release_of, tools};
 
 on_both_kernels! {
     both: a_write_reaches_the_host_or_is_refused,
@@ -151,15 +151,15 @@ fn the_kernels_modules_load(kernel: &str) {
 #[test]
 fn a_build_trees_modules_load() {
     let (kernel, vm) = (packaged("6.12"), Vm::new().kernel("tree").with_default_mounts());
-    let installed = kernel.original().ancestors().nth(2).unwrap().join("lib/modules");
     // As a tree has them: not compressed, and listed by their objects.
     let script = format!(
-        "mkdir -p tree/arch/x86/boot; cd tree; from={:?}
+        "PATH={:?}:$PATH; mkdir -p tree/arch/x86/boot; cd tree; from={:?}
         cp {:?} vmlinux; cp $from/modules.builtin .
         for it in drivers/block/loop fs/overlayfs/overlay; do
             mkdir -p ${{it%/*}}; xz -dc $from/kernel/$it.ko.xz >$it.ko; echo $it.o >>modules.order
         done",
-        installed.join(release_of(&kernel)),
+        tools(&["xz-utils"]).path("usr/bin"),
+        modules_of(&kernel),
         kernel.path()
     );
     super::natively(vm.dir(), &script);

@@ -16,8 +16,8 @@ use crate::tracing::on_host;
 const TRACE: &str = "ptvmm run --timeout 300 --overlay /tmp -- \
     sh -c 'uname -r; cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'";
 
-/// What the README asks for besides Rust.
-const TEST_NEEDS: [&str; 4] = ["gcc", "libc6-dev", "make", "python3"];
+/// What the README asks for besides Rust, and what only a minimal root lacks.
+const TEST_NEEDS: [&str; 6] = ["g++", "gcc", "libc6-dev", "make", "mount", "python3"];
 
 /// A root trusts the servers that this host does.
 const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -118,6 +118,9 @@ impl Root {
         for directory in [checkout.parent().unwrap(), Path::new(PTVMM).parent().unwrap()] {
             bwrap.arg("--ro-bind").args([directory, directory]);
         }
+        let traces = checkout.join("../../shared/traces");
+        bwrap.arg("--ro-bind-try").args([&traces, &traces]);
+        bwrap.args(["--dev-bind", "/dev/net/tun", "/dev/net/tun"]);
         bwrap.arg("--bind").arg(scratch.path()).arg(env!("CARGO_TARGET_TMPDIR"));
         for name in ["PTVMM_TEST_SEED", "RUST_TEST_THREADS"] {
             std::env::var(name).iter().for_each(|value| _ = bwrap.args(["--setenv", name, value]));

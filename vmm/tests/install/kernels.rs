@@ -7,16 +7,13 @@ use std::process::Command;
 
 use images::{Cache, Kernel, KernelChoice, Kind};
 
-use crate::common::{KERNELS, Vm, generic_kernel, packaged, release_of, tools};
+use crate::common::{KERNELS, Vm, generic_kernel, modules_of, packaged, release_of, tools};
 use crate::tracing::decode::record_in;
 use crate::tracing::on_host;
 
 /// The layout that `make` leaves, from a packaged kernel's files.
 pub fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
-    let root = kernel.original().ancestors().nth(2).unwrap();
-    let modules =
-        ["lib/modules", "usr/lib/modules"].map(|it| root.join(it).join(release_of(kernel)));
-    let modules = modules.iter().find(|path| path.exists()).unwrap();
+    let modules = modules_of(kernel);
     fs::create_dir_all(tree.join("arch/x86/boot")).unwrap();
     fs::copy(kernel.original(), tree.join("arch/x86/boot/bzImage")).unwrap();
     for directory in ["drivers", "fs"] {

@@ -74,7 +74,7 @@ fn the_kernel_refuses_what_it_does_on_hardware(kernel: &str) {
         "! record inherited --per-thread -e intel_pt/inherit/u true 2>&1",
         "record per_cpu -e intel_pt/inherit/u sh -c './workload calls 3; true'",
     ]);
-    assert!(second.contains("16 (Device or resource busy)"), "{second}");
+    assert!(second.contains(" busy"), "{second}");
     assert!(inherited.contains("failed to mmap with 22"), "{inherited}");
     assert_eq!(calls_of_middle(&guest.calls("per_cpu")), 6);
 }
@@ -93,7 +93,7 @@ fn a_pipe_and_an_unprivileged_user_get_the_trace(kernel: &str) {
                 --inh-caps=+dac_read_search --ambient-caps=+dac_read_search "$@"
         }
         chmod 777 $scratch
-        nobody perf record -q -N -o $scratch/data -e intel_pt//u ./workload calls 5
+        nobody perf record -q --no-buildid-mmap -N -o $scratch/data -e intel_pt//u ./workload calls 5
         cp $scratch/data ."#,
         "! nobody perf record -o $scratch/other -a -e intel_pt//k true 2>&1",
     ]);

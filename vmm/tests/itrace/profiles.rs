@@ -46,13 +46,13 @@ on_both_kernels! {
 
 #[test]
 fn the_unit_and_the_counters_can_be_hidden() {
-    let script = "perf stat -x, -e instructions:u true 2>&1 | cut -c1; grep -c intel_pt /proc/cpuinfo || true";
+    let script = "perf stat -x, -e instructions:u true 2>&1 | grep -c ^[0-9] || true; grep -c intel_pt /proc/cpuinfo || true";
     for (choice, counts, traces) in
         [("pt=off", true, "0"), ("counters=off", false, "1"), ("pt=off,counters=off", false, "0")]
     {
         let output = Vm::new().arg(format!("--cpu=default,{choice}")).shell(script).success();
         let lines: Vec<_> = output.lines().collect();
-        assert_eq!((lines[0] != "<", lines[1]), (counts, traces), "{choice}");
+        assert_eq!((lines[0] == "1", lines[1]), (counts, traces), "{choice}");
     }
 }
 

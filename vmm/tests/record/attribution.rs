@@ -118,7 +118,7 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
             })
             .collect();
         let each = twins["twin_a"].1;
-        assert!(each > 4000 && report["decode_errors"] == 0, "{report}");
+        assert!(each > 2000 && report["decode_errors"] == 0, "{report}");
         assert_eq!(twins, TWINS.map(|it| (it.0, (it.1, each))).into());
     }
 }

@@ -37,7 +37,8 @@ impl Branch {
         Some(Self {
             tid: tid.parse().ok()?,
             nanoseconds: time.replace(['.', ':'], "").parse().ok()?,
-            kind: kind.join(" "),
+            // Newer versions of perf add to the start of a trace what kind of branch it is.
+            kind: if kind.starts_with(&["tr", "strt"]) { &kind[..2] } else { kind }.join(" "),
             from: end(from, from_symbol)?,
             to: end(to, to_symbol)?,
         })

@@ -29,11 +29,12 @@ pub const FREESTANDING: [&str; 7] = [
 /// leaves the file for the host.
 ///
 /// perf spends most of its time reading the kernel's symbols: for BPF events, and whenever it may.
+/// With build-ids in its mappings, as newer versions have by default, it saves no vDSO for the host's perf.
 pub const RECORD: &str = r#"scratch=$(mktemp -d /run/scratch.XXXXXX)
 record() {
     name=$1; shift
     case "$*" in *--kcore*) echo 0;; *) echo 2;; esac >/proc/sys/kernel/kptr_restrict
-    perf record --no-bpf-event -o "$scratch/$name" "$@" && cp -r "$scratch/$name" .
+    perf record --no-bpf-event --no-buildid-mmap -o "$scratch/$name" "$@" && cp -r "$scratch/$name" .
 }
 "#;
 

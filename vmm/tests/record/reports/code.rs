@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{build, instructions_in, number, report, run_report, script};
+use super::{build, instructions_in, number, on_host, ptvmm_report, report, run_report, script};
 use crate::common::Vm;
 use crate::tracing::RECORD;
 
@@ -74,8 +74,8 @@ fn user_code_is_found_wherever_it_is_and_never_mistaken() {
     build(&vm, "code", "anonymous", &["-DREBUILT", "-Wl,--build-id=none"]);
     touch("anonymous");
     assert_eq!(report(&vm, "plain"), plain);
-    let mut homeless = super::ptvmm_report(&vm, &["plain", "--json"]);
-    let homeless = serde_json::from_str(&super::on_host(homeless.env("HOME", vm.dir()))).unwrap();
+    let mut homeless = ptvmm_report(&vm, &["plain", "--json"]);
+    let homeless = serde_json::from_str(&on_host(homeless.env("HOME", vm.dir()))).unwrap();
     for (report, name, reason) in [
         (homeless, "code", "another build-id"),
         (report(&vm, "nameless"), "anonymous", "has changed"),
@@ -98,7 +98,7 @@ fn the_kernels_code_is_found_with_ebpf_and_modules() {
     let vm = Vm::shared("6.1").time_limit(300);
     build(&vm, "code", "code", &[]);
     vm.shell(
-        "perf record -o whole --kcore -m,32M -e intel_pt// ./code bpf
+        "perf record --no-buildid-mmap -o whole --kcore -m,32M -e intel_pt// ./code bpf
         perf record -o coreless -m,32M -e intel_pt// true",
     )
     .success();
@@ -113,6 +113,26 @@ fn the_kernels_code_is_found_with_ebpf_and_modules() {
     assert_eq!(report(&vm, "whole/data"), whole);
     let text = run_report(&vm, &["coreless"]).success();
     assert!(text.contains("in [kernel.kallsyms]: the kernel's code was not saved"), "{text}");
+}
+
+/// Newer versions of perf record this way by default, and then save no vDSO.
+#[test]
+fn the_vdso_is_found_though_perf_has_not_saved_it() {
+    let vm = Vm::new();
+    build(&vm, "code", "code", &[]);
+    let mut run = vm.command(&[
+        "perf",
+        "record",
+        "--buildid-mmap",
+        "--no-bpf-event",
+        "-e",
+        "intel_pt//u",
+        "./code",
+    ]);
+    let cache = images::Cache::for_user().unwrap();
+    on_host(run.env("HOME", vm.dir()).env("XDG_CACHE_HOME", cache.root().parent().unwrap()));
+    let text = on_host(ptvmm_report(&vm, &["perf.data"]).env("HOME", vm.dir()));
+    assert!(text.contains("undecodable   none") && text.contains("unverified    [vdso]"), "{text}");
 }
 
 #[test]
