@@ -19,6 +19,7 @@
 
 mod descriptors;
 mod mounts;
+mod vdso;
 mod wire;
 
 use std::os::fd::RawFd;
@@ -26,9 +27,10 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
+pub use self::vdso::own_vdso;
+pub use self::wire::{receive, send};
 pub use descriptors::*;
 pub use mounts::*;
-pub use wire::{receive, send};
 
 /// The bytes of an argument, a path or another OS string, which need not be UTF-8.
 pub type OsBytes = Vec<u8>;

@@ -3,12 +3,12 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{LittleEndian, Object, ReadCache};
+use protocol::own_vdso;
 use recording::format::{CODE_DIR, KALLSYMS, KCORE};
 
 use crate::input::perf_data::BuildId;
@@ -98,17 +98,6 @@ pub fn debug_file(id: BuildId) -> Option<File> {
     open(&paths.find(|path| has_build_id(path, id))?)
 }
 
-/// The vDSO of this process.
-fn own_vdso() -> Option<Vec<u8>> {
-    let maps = fs::read_to_string("/proc/self/maps").ok()?;
-    let range = maps.lines().find(|line| line.ends_with(VDSO))?.split(' ').next()?;
-    let (start, end) = range.split_once('-')?;
-    let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).ok());
-    let mut bytes = vec![0; (end? - start?) as usize];
-    File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, start?).ok()?;
-    Some(bytes)
-}
-
 /// The prefix of the kernel releases that a vDSO may belong to, such as `6.12.`.
 fn linux_version(vdso: &Path) -> Option<String> {
     let cache = ReadCache::new(open(vdso)?);
@@ -147,8 +136,8 @@ impl DsoFinder {
         }
     }
 
-    /// Finds the traced vDSO: this process's own, if it is the same. With `-z` or a pipe perf
-    /// records no build-id, and then its cache may have one from a kernel of the same version.
+    /// Finds the traced vDSO: this process's own, if it is the same. With `-z`, a pipe or
+    /// `--buildid-mmap` perf records no build-id, and then its cache may have one from a kernel of the same version.
     fn vdso(&self, id: Option<BuildId>) -> Option<Found> {
         let fits = |own: &Vec<u8>| {
             id.map_or(self.ran_on_this_release(), |id| matches_build_id(&own[..], id))

@@ -4,6 +4,7 @@ pub mod drivers;
 pub mod modules;
 pub mod mounts;
 mod network;
+mod vdso;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub fn prepare(job: &Job) -> Result<()> {
     set_clock(job.time_ns)?;
     mounts::enter_host_root(&job.mounts)?;
     job.perf.iter().try_for_each(|perf| command::link_perf(perf))?;
+    vdso::save(job);
     command::raise_nofile_limit(job);
     sethostname(&job.hostname).context("set the host name")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(job.umask));
