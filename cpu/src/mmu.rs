@@ -270,6 +270,7 @@ impl<'a> Core<'a> {
 
     #[inline]
     fn write_fragment(&mut self, fragment: Fragment<'_>, data: &[u8]) {
+        let _store = self.begin_store(fragment);
         match fragment {
             Fragment::Ram(bytes) | Fragment::WatchedRam { bytes, .. } => bytes.write(data),
             Fragment::Mmio { physical, .. } => {
@@ -280,6 +281,13 @@ impl<'a> Core<'a> {
             }
         }
         self.mark_written(fragment);
+    }
+
+    /// To be held from before a store until after [`Self::mark_written`].
+    #[inline]
+    pub fn begin_store(&self, fragment: Fragment<'_>) -> Option<impl Sized + use<'a>> {
+        let ram = self.ram;
+        matches!(fragment, Fragment::WatchedRam { .. }).then(|| ram.code_watch().begin_store())
     }
 
     #[inline]

@@ -93,6 +93,8 @@ impl Core<'_> {
         let has_new = !self.trace.new_code_pages.is_empty();
         if has_new {
             self.flush_flow();
+            // The bus notes the time, and then reads the page. What it reads must hold from then on.
+            let _stores = self.ram.code_watch().exclude_stores();
             for page in self.trace.new_code_pages.drain(..) {
                 self.bus.on_code_page(self.state, page);
             }

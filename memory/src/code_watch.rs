@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use x86::PAGE_SIZE;
 
 use crate::bus_lock::BusLock;
@@ -82,6 +82,8 @@ impl InvalidationQueue {
 pub struct CodeWatch {
     lines: Box<[AtomicU64]>,
     queues: Mutex<Vec<Weak<InvalidationQueue>>>,
+    /// Held for reading from a store to a page with code until that is reported.
+    stores: RwLock<()>,
     pub(crate) bus_lock: BusLock,
 }
 
@@ -95,7 +97,12 @@ impl CodeWatch {
     /// Covers the physical addresses below `end`.
     pub(crate) fn new(end: u64) -> Self {
         let lines = (0..end / PAGE_SIZE).map(|_| AtomicU64::new(0)).collect();
-        Self { lines, queues: Mutex::default(), bus_lock: BusLock::default() }
+        Self {
+            lines,
+            queues: Mutex::default(),
+            stores: RwLock::default(),
+            bus_lock: BusLock::default(),
+        }
     }
 
     /// The number of pages covered.
@@ -150,6 +157,17 @@ impl CodeWatch {
             own.set_running(true);
             self.yield_to_bus_lock(own);
         }
+    }
+
+    /// To be held while a vCPU stores to a page with code, and reports that.
+    pub fn begin_store(&self) -> impl Sized {
+        self.stores.read()
+    }
+
+    /// While this is held, no vCPU changes a page with code, and every vCPU has been told of all
+    /// earlier changes. So none will start a translation of other bytes than can now be read.
+    pub fn exclude_stores(&self) -> impl Sized {
+        self.stores.write()
     }
 
     /// Stops watching every page. Each vCPU must drop its translations before it runs again.

@@ -2,7 +2,7 @@
 
 use crate::common::{Vm, on_both_kernels, tools};
 use crate::tracing::decode::{assert_clean, record};
-use crate::tracing::{cc, on_host};
+use crate::tracing::{cc, on_host, report};
 
 fn four_cpus(kernel: &str) -> Vm {
     Vm::shared(kernel).arg("--cpus=4").time_limit(300)
@@ -68,7 +68,21 @@ fn kernel_text_is_patched_under_load(kernel: &str) {
     assert_eq!(run_cleanly(&Vm::new().kernel(kernel).arg("--cpus=4"), script), "seen\n".repeat(2));
 }
 
+/// Each change of the switch patches the scheduler, which the other processors are running.
+fn a_recording_has_the_code_that_each_processor_ran(kernel: &str) {
+    let vm = Vm::new().kernel(kernel).arg("--cpus=4").arg("--record=trace,kernel");
+    vm.shell(
+        "for n in 1 2 3; do (while :; do /bin/true; done) & done
+        for on in $(seq 20); do echo $((on % 2)) >/proc/sys/kernel/sched_schedstats; done",
+    )
+    .success();
+    let report = report(&vm, "trace");
+    assert_eq!(report["undecodable"], serde_json::json!([]));
+    assert!(report["instructions"].as_u64() > Some(1_000_000));
+}
+
 on_both_kernels! {
+    new: a_recording_has_the_code_that_each_processor_ran,
     old: processors_go_offline_and_come_back,
     new: threads_agree_on_memory_code_and_mappings,
     old: every_processor_is_traced,

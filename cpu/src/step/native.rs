@@ -111,6 +111,7 @@ impl Core<'_> {
             return self.jit.run_stub(instruction, StubOperand::None, self.state, self.fpu);
         };
         if let (Some(bytes), None) = (span.first.ram(), span.second) {
+            let _store = self.begin_store(span.first);
             self.jit.run_stub(instruction, StubOperand::Ram(bytes), self.state, self.fpu)?;
             if writes {
                 self.mark_written(span.first);

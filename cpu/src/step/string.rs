@@ -141,6 +141,7 @@ impl Core<'_> {
             _ => None,
         };
         let to = self.span(target, len, true, accessor)?.first;
+        let _store = self.begin_store(to);
         match (to.ram(), from.map(Fragment::ram)) {
             (Some(to), Some(Some(from))) => to.rep_movs(from, size),
             (Some(to), None) => to.rep_stos(self.state[Gpr::Rax], size),
