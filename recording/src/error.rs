@@ -3,23 +3,21 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use util::error::FileError;
+
 /// Why a recording could not be made.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A file operation failed.
-    #[error("cannot {action} {path:?}")]
-    File {
-        /// The operation.
-        action: &'static str,
-        /// The file.
-        path: PathBuf,
-        /// The cause.
-        source: io::Error,
-    },
+    #[error(transparent)]
+    File(#[from] FileError),
     /// A recording would replace something else.
     #[error("{0:?} is in the way, and is not a recording; remove it or choose another name")]
     InTheWay(PathBuf),
+    /// The path is something else.
+    #[error("{0:?} is not a recording of ptvmm's; name its directory")]
+    NotARecording(PathBuf),
     /// A recording would replace one that is not finished.
     #[error("{0:?} is still being written, by this run or another; choose another name")]
     InUse(PathBuf),
@@ -54,13 +52,6 @@ impl Error {
         action: &'static str,
         path: &Path,
     ) -> impl FnOnce(io::Error) -> Self + use<> {
-        let path = path.into();
-        move |source| Self::File { action, path, source }
-    }
-
-    /// The message, followed by those of its sources.
-    pub(crate) fn message_chain(&self) -> String {
-        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |it| it.source());
-        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        FileError::of(action, path)
     }
 }

@@ -23,7 +23,7 @@ mod sideband;
 mod tracer;
 mod vm_info;
 
-pub use consumers::flight_recorder::CRASH_FUNCTIONS;
+pub use consumers::flight_recorder::{CRASH_FUNCTIONS, FrozenAt};
 pub use consumers::sampler::SamplerStats;
 pub use destination::{
     ClientDestination, Destination, LocalDestination, Outcome, receive_with_descriptor,
@@ -33,6 +33,7 @@ pub use error::Error;
 pub use options::{
     FlightRecorderOptions, Format, OnFull, RecordOptions, SampleOptions, Timing, TraceSettings,
 };
+pub use output::perf_data::relocate;
 pub use output::stream::receive;
 pub use session::{Phase, SessionState, TraceSession};
 pub use tracer::{VcpuRequests, VcpuTracer};

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::consumers::flight_recorder::FlightRecorder;
+use crate::consumers::flight_recorder::{FlightRecorder, FrozenAt};
 use crate::consumers::recorder::Recording;
 use crate::consumers::sampler::{SamplerStats, Samplers};
 use crate::destination::{Destination, OpenRecording, Outcome};
@@ -88,7 +88,9 @@ impl TraceSession {
         let failed = Error::file("write in", &path);
         let output = if options.format == Format::Perf {
             let mut header_info = HeaderInfo::new(&vm, Some(config), Vec::new());
-            header_info.omits_unused_symbols |= options.max_size.is_some();
+            if options.max_size.is_some() {
+                header_info.save_space();
+            }
             let sink = PerfDirectory::create(directory, header_info).map_err(failed)?;
             Output::start(sink, &path, options.buffering(), &vm)?
         } else {
@@ -197,10 +199,10 @@ impl TraceSession {
         self.generation.fetch_add(1, SeqCst);
     }
 
-    /// Freezes the flight recorder at a vCPU's crash. The next poll dumps it.
-    pub(crate) fn on_crash(&self, cpu: u8) {
+    /// Freezes the flight recorder at a crash. The next poll dumps it.
+    pub(crate) fn on_crash(&self, at: FrozenAt) {
         if let Some(flight) = &self.consumers.flight {
-            flight.freeze(&self.sideband, cpu);
+            flight.freeze(&self.sideband, at);
             (self.vm.notify)();
         }
     }
@@ -220,8 +222,13 @@ impl TraceSession {
         }
     }
 
-    /// Dumps the flight recorder, unless it has already dumped a crash.
+    /// Dumps the flight recorder, unless it has already dumped a crash of the kernel.
     pub fn dump(&self) -> Result<(), Error> {
+        self.consumers.flight.iter().for_each(FlightRecorder::release_process_crash);
+        self.dump_unless_frozen()
+    }
+
+    fn dump_unless_frozen(&self) -> Result<(), Error> {
         self.consumers.flight.iter().try_for_each(|it| it.dump(&self.sideband, self.outcome(true)))
     }
 
@@ -229,7 +236,7 @@ impl TraceSession {
     /// and never on a vCPU thread, because it may write files.
     pub fn poll(&self) -> SessionState {
         if self.consumers.flight.as_ref().is_some_and(FlightRecorder::is_due) {
-            self.dump().unwrap_or_else(|error| self.fail(error));
+            self.dump_unless_frozen().unwrap_or_else(|error| self.fail(error));
         }
         let recording = self.consumers.recording.as_deref();
         let deadline = recording.and_then(Recording::deadline);
@@ -244,8 +251,8 @@ impl TraceSession {
         self.failure.lock().get_or_insert(error);
     }
 
-    /// If the flight recorder has caught a crash: its recording, and the vCPU that crashed.
-    pub fn crash(&self) -> Option<(&Path, u8)> {
+    /// If the flight recorder has caught a crash: its recording, and whose crash it was.
+    pub fn crash(&self) -> Option<(&Path, FrozenAt)> {
         let flight = self.consumers.flight.as_ref()?;
         Some((&flight.options.path, flight.crashed()?))
     }
@@ -261,7 +268,7 @@ impl TraceSession {
 
     /// Completes every file. The vCPUs' tracers should have [finished](crate::VcpuTracer::finish).
     pub fn finish(&self) -> Result<(), Error> {
-        self.dump().unwrap_or_else(|error| self.fail(error));
+        self.dump_unless_frozen().unwrap_or_else(|error| self.fail(error));
         let Consumers { recording, samplers, .. } = &self.consumers;
         let from_boot = recording.iter().any(|it| it.options.from_boot)
             || samplers.list.iter().any(|it| it.options.from_boot);

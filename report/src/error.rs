@@ -3,19 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use util::error::FileError;
+
 /// Why a trace could not be read, or a report not written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file operation failed.
-    #[error("cannot {action} {path:?}")]
-    File {
-        /// The operation.
-        action: &'static str,
-        /// The file.
-        path: PathBuf,
-        /// The cause.
-        source: io::Error,
-    },
+    #[error(transparent)]
+    File(#[from] FileError),
     /// The file cannot be reported on.
     #[error("{path:?} {problem}")]
     Unreadable {
@@ -23,6 +18,16 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong with it.
         problem: &'static str,
+    },
+    /// Two traces agree as far as they go, but one lacks a part.
+    #[error(
+        "the runs agree where both were traced, but {path:?} is incomplete: {problem}; see ptvmm report"
+    )]
+    Incomplete {
+        /// That trace.
+        path: PathBuf,
+        /// What it lacks.
+        problem: String,
     },
 }
 
@@ -32,7 +37,6 @@ impl Error {
         action: &'static str,
         path: &Path,
     ) -> impl FnOnce(io::Error) -> Self + use<> {
-        let path = path.into();
-        move |source| Self::File { action, path, source }
+        FileError::of(action, path)
     }
 }

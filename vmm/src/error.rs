@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use util::error::FileError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Options that cannot go together.
@@ -46,8 +48,8 @@ pub enum Error {
     KvmExit(String),
     #[error("cannot {action}")]
     Host { action: &'static str, source: io::Error },
-    #[error("cannot {action} {path:?}")]
-    File { action: &'static str, path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    File(#[from] FileError),
     /// A request that conflicts with the VM's state.
     #[error("{0}")]
     Conflict(&'static str),
@@ -75,14 +77,7 @@ impl Error {
 
     /// For `map_err`: the host refused to do `action` to `path`.
     pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
-        let path = path.into();
-        move |source| Self::File { action, path, source }
-    }
-
-    /// The message, followed by those of its causes.
-    pub fn with_causes(&self) -> String {
-        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |it| it.source());
-        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        FileError::of(action, path)
     }
 }
 

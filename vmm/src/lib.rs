@@ -29,6 +29,7 @@ pub use boot::kernel_command_line;
 use cli::Cli;
 use error::Error;
 #[doc(hidden)]
+use util::error::with_causes;
 use util::{status, text};
 
 /// Runs the `ptvmm` command, and returns its exit status.
@@ -36,7 +37,7 @@ pub fn main() -> ExitCode {
     // With SIGXFSZ caught, a write beyond `ulimit -f` fails with EFBIG instead of killing ptvmm.
     _ = signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)));
     ExitCode::from(commands::execute(Cli::read().command).unwrap_or_else(|error| {
-        text::report(&error.with_causes());
+        text::report(&with_causes(&error));
         if matches!(error, Error::Usage(_) | Error::SameFile(_)) {
             status::USAGE
         } else {

@@ -7,6 +7,7 @@ mod background;
 mod common;
 mod tracing;
 
+mod answers;
 mod bare_metal;
 mod boot;
 mod cloud;

@@ -96,8 +96,8 @@ fn perf_can_stream_a_recording_to_stdout() {
     let vm = Vm::new();
     let mut record = vm.command(&["perf", "record", "-e", "intel_pt//u", "-o", "-", "true"]);
     output_of(record.stdout(File::create(vm.dir().join("stream")).unwrap())).success();
-    // Some versions of perf crash on such a stream in a file.
-    let mut decode = vm.command(&["sh", "-c", "cat | perf script --itrace=b -F comm"]);
+    // Newer versions of perf crash unless they are told that the stream is on stdin.
+    let mut decode = vm.command(&["sh", "-c", "cat | perf script -i - --itrace=b -F comm"]);
     let decoded = output_of(decode.stdin(File::open(vm.dir().join("stream")).unwrap())).success();
     assert!(decoded.lines().filter(|line| line.trim() == "true").count() > 1000, "{decoded}");
 }

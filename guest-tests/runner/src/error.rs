@@ -1,8 +1,9 @@
 //! Why the suite could not be run. A failed test is a result, not an error.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use util::error::FileError;
 use util::programs::BadPerf;
 
 /// Why the suite could not be run.
@@ -18,8 +19,8 @@ pub enum Error {
     #[error("cannot {0}")]
     Host(&'static str, #[source] io::Error),
     /// The host refused to do this with a file.
-    #[error("cannot {0} {1:?}")]
-    File(&'static str, PathBuf, #[source] io::Error),
+    #[error(transparent)]
+    File(#[from] FileError),
     /// `ptvmm run` failed, or the kernel cannot run the suite, for this reason.
     #[error("{0}")]
     Guest(String),
@@ -34,6 +35,6 @@ impl Error {
     }
 
     pub(crate) fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self::File(action, path.into(), source)
+        FileError::of(action, path)
     }
 }

@@ -51,6 +51,7 @@ fn init() -> Result<()> {
         modules::load_all()?;
         return disk_boot::boot();
     }
+    rustix::thread::set_name(protocol::INIT_NAME).context("name the init")?;
     let watcher = PortWatcher::new()?;
     modules::load_all()?;
     let port: &'static Port = Box::leak(Box::new(watcher.open()?));

@@ -35,6 +35,8 @@ pub use mounts::*;
 /// The bytes of an argument, a path or another OS string, which need not be UTF-8.
 pub type OsBytes = Vec<u8>;
 
+/// The `comm` of the init while it runs a command. Reports leave it out by this name.
+pub const INIT_NAME: &std::ffi::CStr = c"ptvmm-init";
 /// The name of the virtio console port.
 pub const PORT: &str = "ptvmm.session";
 /// The initramfs directory whose files the init loads as modules, in the order of their names.

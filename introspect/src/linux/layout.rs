@@ -33,6 +33,7 @@ const OPTIONAL_MEMBERS: &[(&str, &[&str])] = &[
     ("inode", &["i_mtime_nsec"]),
     ("backing_file", &["user_path"]),
     ("module", &["list", "name", "kallsyms"]),
+    ("bpf_ksym", &["start", "name", "lnode"]),
     ("mod_kallsyms", &["symtab", "num_symtab", "strtab"]),
 ];
 

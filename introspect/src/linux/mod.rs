@@ -31,6 +31,7 @@ const ROOT_TABLE: &str = "init_top_pgt";
 
 const MAX_MODULES: usize = 1024;
 const MAX_MODULE_SYMBOLS: usize = 1 << 18;
+const MAX_BPF_SYMBOLS: usize = 4096;
 const MAX_VDSO: u64 = 64 << 10;
 const ELF_SYMBOL_SIZE: u64 = 24;
 
@@ -239,15 +240,39 @@ impl Linux {
         Some(bytes).filter(|it| it.starts_with(&object::elf::ELFMAG))
     }
 
+    /// The structures in the list whose head is a symbol, and which `member` links.
+    fn list_entries(
+        &self,
+        head: &str,
+        structure: &'static str,
+        member: &'static str,
+    ) -> Option<impl Iterator<Item = u64>> {
+        let (head, offset) = (self.symbol(head)?, self.member_address(0, structure, member)?);
+        let links = std::iter::successors(self.word(head), |&link| self.word(link));
+        Some(links.take_while(move |&it| it != head).map(move |link| link.wrapping_sub(offset)))
+    }
+
+    /// Lists eBPF programs and trampolines in the format of /proc/kallsyms. `is_new` selects them, by
+    /// name and address.
+    pub fn bpf_symbols(&self, mut is_new: impl FnMut(&str, u64) -> bool) -> Option<String> {
+        let mut listing = String::new();
+        for symbol in self.list_entries("bpf_kallsyms", "bpf_ksym", "lnode")?.take(MAX_BPF_SYMBOLS)
+        {
+            let name = self.read_string(self.member_address(symbol, "bpf_ksym", "name")?)?;
+            let (name, address) =
+                (sanitize_name(&name), self.read_member(symbol, "bpf_ksym", "start")?);
+            if address >= self.image.end && is_new(&name, address) {
+                _ = writeln!(listing, "{address:016x} t {name}\t[bpf]");
+            }
+        }
+        Some(listing)
+    }
+
     /// Lists modules' functions in the format of /proc/kallsyms. `is_new` selects the modules, by
     /// name and by the address of their symbol table.
     pub fn module_symbols(&self, mut is_new: impl FnMut(&str, u64) -> bool) -> Option<String> {
-        let (list, link_offset) =
-            (self.symbol("modules")?, self.member_address(0, "module", "list")?);
-        let links = std::iter::successors(self.word(list), |&link| self.word(link))
-            .take_while(|&it| it != list);
         let (mut listing, mut budget) = (String::new(), MAX_MODULE_SYMBOLS);
-        for module in links.take(MAX_MODULES).map(|link| link.wrapping_sub(link_offset)) {
+        for module in self.list_entries("modules", "module", "list")?.take(MAX_MODULES) {
             let name =
                 sanitize_name(&self.read_string(self.member_address(module, "module", "name")?)?);
             let table = self.read_member(module, "module", "kallsyms")?;

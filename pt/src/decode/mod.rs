@@ -66,6 +66,8 @@ pub struct Run<'a> {
     pub function: u32,
     /// What the last is.
     pub ending: BranchKind,
+    /// Whether that is a conditional branch that a TNT bit shows as taken.
+    pub is_taken: bool,
 }
 
 /// Why a stretch of trace cannot be decoded.

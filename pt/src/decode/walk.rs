@@ -82,7 +82,7 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
                 }
                 _ => break Ok(left),
             };
-            self.visit(ip, &block);
+            self.visit_branch(ip, &block, taken && block.ending == BranchKind::Conditional);
             (ip, left, without_packet) = (next, left - 1, 0);
             if left == 0 {
                 break Ok(0);
@@ -172,8 +172,13 @@ impl<'a, C: Code, V: Visitor> Walker<'a, C, V> {
 
     #[inline(always)]
     fn visit(&mut self, ip: u64, block: &Block) {
-        let lengths = self.blocks.lengths(block);
-        self.visitor.run(Run { ip, lengths, function: block.function, ending: block.ending });
+        self.visit_branch(ip, block, false);
+    }
+
+    #[inline(always)]
+    fn visit_branch(&mut self, ip: u64, block: &Block, is_taken: bool) {
+        let (lengths, &Block { function, ending, .. }) = (self.blocks.lengths(block), block);
+        self.visitor.run(Run { ip, lengths, function, ending, is_taken });
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use pt::packet::{PSB, find_psb};
 use super::ring::TraceRing;
 use crate::Error;
 use crate::destination::{Destination, OpenRecording, Outcome};
-use crate::format::psb_tsc;
+use crate::format::{CrashKind, psb_tsc};
 use crate::options::FlightRecorderOptions;
 use crate::output::perf_data::{HeaderInfo, PerfDirectory};
 use crate::output::{self, Item, Sink};
@@ -17,7 +17,24 @@ use crate::sideband::Sideband;
 use crate::sideband::history::History;
 
 /// The functions with which Linux begins to die, before it prints anything.
-pub const CRASH_FUNCTIONS: [&str; 4] = ["panic", "vpanic", "oops_begin", "oops_enter"];
+pub const CRASH_FUNCTIONS: [(&str, CrashKind); 4] = [
+    ("panic", CrashKind::Panic),
+    ("vpanic", CrashKind::Panic),
+    ("oops_begin", CrashKind::Oops),
+    ("oops_enter", CrashKind::Oops),
+];
+
+/// The crash whose trace a flight recorder keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrozenAt {
+    /// The kernel's. Its dump is never overwritten.
+    Kernel {
+        /// The vCPU that crashed.
+        cpu: u8,
+    },
+    /// That of the process with this pid. It gives way to the kernel's, and to a dump on request.
+    Process(u32),
+}
 
 /// The sideband history may take this multiple of the rings' memory, and at least the minimum.
 const HISTORY_FACTOR: usize = 3;
@@ -38,8 +55,7 @@ pub struct FlightRecorder {
 struct State {
     /// An empty recording that reserves the path until the first dump.
     reservation: Option<OpenRecording>,
-    /// The vCPU that crashed. A crash's dump is never overwritten.
-    crashed: Option<u8>,
+    crashed: Option<FrozenAt>,
     /// The trace up to that crash, until it is dumped.
     frozen: Option<Items>,
 }
@@ -70,16 +86,24 @@ impl FlightRecorder {
         History::new((HISTORY_FACTOR * self.options.size * self.rings.len()).max(MIN_HISTORY))
     }
 
-    pub fn crashed(&self) -> Option<u8> {
+    pub fn crashed(&self) -> Option<FrozenAt> {
         self.state.lock().crashed
     }
 
     /// Snapshots the rings at a crash. It opens no file, because a vCPU's sandbox forbids that.
-    pub fn freeze(&self, sideband: &Mutex<Sideband>, cpu: u8) {
+    pub fn freeze(&self, sideband: &Mutex<Sideband>, at: FrozenAt) {
         let mut state = self.state.lock();
-        if state.crashed.is_none() {
-            (state.crashed, state.frozen) = (Some(cpu), Some(self.contents(sideband)));
+        if let (None, _) | (Some(FrozenAt::Process(_)), FrozenAt::Kernel { .. }) =
+            (state.crashed, at)
+        {
+            (state.crashed, state.frozen) = (Some(at), Some(self.contents(sideband)));
         }
+    }
+
+    /// Lets the next dump replace that of a process's crash, once that is written.
+    pub fn release_process_crash(&self) {
+        let state = &mut *self.state.lock();
+        state.crashed.take_if(|it| matches!(it, FrozenAt::Process(_)) && state.frozen.is_none());
     }
 
     /// Whether a crash is waiting to be dumped.

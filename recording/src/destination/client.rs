@@ -20,6 +20,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use util::error::with_causes;
 
 use super::{Destination, LocalDestination, Outcome};
 use crate::Error;
@@ -97,7 +98,7 @@ pub fn serve_destination(socket: impl AsFd, path: &Path) {
         };
         let (reply, file) = match result {
             Ok((path, file)) => (Ok(path.into_vec()), file),
-            Err(error) => (Err(error.message_chain()), None),
+            Err(error) => (Err(with_causes(&error)), None),
         };
         if send(&socket, &reply, file).is_err() {
             return;

@@ -128,7 +128,7 @@ fn replace(previous: LockedDir, new: &LockedDir) -> Result<(), Error> {
 fn relocate(from: &LockedDir, to: &LockedDir) -> Result<(), Error> {
     from.move_to(to)?;
     let data = to.open(DATA, OFlags::RDWR).ok().filter(|_| to.is_current_format());
-    let renamed = data.map_or(Ok(()), |data| mmap::relocate(&data, &from.path, &to.path));
+    let renamed = data.map_or(Ok(()), |data| mmap::replace_prefix(&data, &from.path, &to.path));
     renamed.map_err(Error::file("write in", &to.path))
 }
 

@@ -15,6 +15,7 @@ pub use self::client::{
     ClientDestination, receive_with_descriptor, send_with_descriptor, serve_destination,
 };
 pub use self::local::LocalDestination;
+pub(crate) use self::locked_dir::LockedDir;
 use crate::Error;
 
 /// How the writing of a recording ended.

@@ -65,7 +65,7 @@ pub fn read_page(file: &File, offset: u64) -> Option<[u8; PAGE]> {
     matches!(file.read_at(&mut bytes, offset), Ok(1..)).then_some(bytes)
 }
 
-pub(super) fn build_id<'a>(data: impl ReadRef<'a>) -> Option<Vec<u8>> {
+pub fn build_id<'a>(data: impl ReadRef<'a>) -> Option<Vec<u8>> {
     let id = object::File::parse(data).ok()?.build_id().ok()??;
     (1..=MAX_BUILD_ID).contains(&id.len()).then(|| id.into())
 }

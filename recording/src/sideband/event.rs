@@ -7,6 +7,7 @@ use introspect::Task;
 use x86::PAGE_SIZE;
 
 use super::dso::Dso;
+use crate::format::CrashKind;
 
 pub const PAGE: usize = PAGE_SIZE as usize;
 
@@ -64,6 +65,11 @@ pub enum EventKind {
     Comm {
         task: Task,
         is_exec: bool,
+    },
+    Crash {
+        pid: u32,
+        tid: u32,
+        kind: CrashKind,
     },
 }
 

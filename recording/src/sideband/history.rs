@@ -73,9 +73,10 @@ impl History {
                 let running = self.running.values_mut().find(|it| it.tid == task.tid);
                 running.map(|it| *it = task).is_some()
             }
-            EventKind::Kernel { .. } | EventKind::ModuleSymbols(_) | EventKind::Warnings(_) => {
-                false
-            }
+            EventKind::Kernel { .. }
+            | EventKind::ModuleSymbols(_)
+            | EventKind::Warnings(_)
+            | EventKind::Crash { .. } => false,
         };
         if invalidates_older_trace {
             self.horizon = self.horizon.max(event.tsc);

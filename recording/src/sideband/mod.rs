@@ -25,6 +25,7 @@ use self::host_files::HostFiles;
 use self::pages::TrackedPage;
 use crate::VmInfo;
 use crate::consumers::recorder::Recording;
+use crate::format::{Crash, CrashKind};
 use crate::output::{Item, Output};
 
 const MAX_MODULE_LISTINGS: usize = 64 << 20;
@@ -61,6 +62,8 @@ pub struct Sideband {
     dsos: DsoCache,
     /// The process on each vCPU.
     running: HashMap<u8, u32>,
+    /// The dying processes whose crash is recorded, and whether that was the kernel's.
+    crashed: HashMap<u32, bool>,
     history: Option<History>,
     /// Sideband counts towards this recording's `max-size`.
     recording: Option<Arc<Recording>>,
@@ -93,6 +96,7 @@ impl Sideband {
             next_id: 0,
             dsos: DsoCache::new(host_files, history.is_some()),
             running,
+            crashed: HashMap::new(),
             history,
             outputs: recording.iter().map(|it| it.output.clone()).chain(samples).collect(),
             recording,
@@ -129,6 +133,7 @@ impl Sideband {
         }
         (self.linux, self.permanent, self.modules, self.pages, self.page_count) =
             Default::default();
+        self.crashed.clear();
         self.history.iter_mut().for_each(|history| history.restart(tsc));
         true
     }
@@ -149,11 +154,38 @@ impl Sideband {
         }
     }
 
+    /// Records a crash, and says whether it is new. Each thread of a process dies of its signal, and
+    /// an oops is followed by a signal or a panic.
+    pub fn record_crash(
+        &mut self,
+        &Task { pid, tid, .. }: &Task,
+        kind: CrashKind,
+        tsc: u64,
+    ) -> bool {
+        if self.crashed.len() == Crash::MAX_COUNT {
+            self.crashed.clear();
+        }
+        let is_new =
+            self.crashed.get(&pid).is_none_or(|&was_kernel| kind.is_kernel() && !was_kernel);
+        if is_new {
+            self.crashed.insert(pid, kind.is_kernel());
+            self.publish(tsc, EventKind::Crash { pid, tid, kind });
+        }
+        is_new
+    }
+
+    /// The last thread of a process is exiting.
+    pub fn record_exit(&mut self, pid: u32, tsc: u64) {
+        self.crashed.remove(&pid);
+        self.evict(Some(pid), tsc);
+    }
+
     fn record_modules(&mut self, linux: &Linux) {
         if self.module_listings + self.modules.len() * 256 < MAX_MODULE_LISTINGS {
-            let listing =
-                linux.module_symbols(|name, table| self.modules.insert((name.into(), table)));
-            if let Some(listing) = listing.filter(|it| !it.is_empty()) {
+            let mut is_new = |name: &str, address| self.modules.insert((name.into(), address));
+            let listing = linux.module_symbols(&mut is_new).unwrap_or_default()
+                + &linux.bpf_symbols(is_new).unwrap_or_default();
+            if !listing.is_empty() {
                 self.module_listings += listing.len();
                 self.publish_permanent(EventKind::ModuleSymbols(listing.into()));
             }

@@ -23,6 +23,7 @@ use self::current_task::CurrentTask;
 use self::probes::Probe;
 use self::return_probes::{ReturnProbe, ReturnProbes};
 use crate::TraceSession;
+use crate::consumers::flight_recorder::FrozenAt;
 use crate::consumers::recorder::Recorder;
 use crate::consumers::ring::TraceRing;
 use crate::output::{Item, Sample};
@@ -201,7 +202,7 @@ impl VcpuTracer {
 
     /// Freezes the flight recorder, because this vCPU has crashed.
     pub fn crash(&self) {
-        self.session.on_crash(self.cpu);
+        self.session.on_crash(FrozenAt::Kernel { cpu: self.cpu });
     }
 
     /// Takes one sample, and counts the rest of those `due` as lost. All flow must have been

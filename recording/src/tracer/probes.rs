@@ -1,18 +1,23 @@
 //! Probes on the entries of guest kernel functions, for crashes, task changes and function
 //! samplers.
 
-use introspect::{Linux, SymbolError};
+use introspect::{Linux, Memory, SymbolError};
 use x86::{Gpr, VcpuState};
 
 use super::VcpuTracer;
 use super::current_task::CurrentTask;
-use crate::consumers::flight_recorder::CRASH_FUNCTIONS;
+use crate::consumers::flight_recorder::{CRASH_FUNCTIONS, FrozenAt};
 use crate::consumers::sampler::Sampler;
+use crate::format::CrashKind;
 use crate::{Error, TraceSession};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probe {
-    Crash,
+    Crash(CrashKind),
+    /// The first argument points to the number of the signal for which this thread dumps core.
+    CoreDump,
+    /// The first argument is the thread's exit status, as wait(2) has it.
+    ExitStatus,
     /// The second argument is the next task. perf, too, takes this call for the switch.
     Switch,
     /// The first argument is a task with a new name, and the second says whether that is from an exec.
@@ -26,7 +31,10 @@ pub enum Probe {
     },
 }
 
-const TASK_FUNCTIONS: [(&str, Probe); 3] = [
+const TASK_FUNCTIONS: [(&str, Probe); 6] = [
+    ("do_coredump", Probe::CoreDump),
+    ("vfs_coredump", Probe::CoreDump),
+    ("do_exit", Probe::ExitStatus),
     ("__switch_to", Probe::Switch),
     ("perf_event_comm", Probe::Comm),
     ("perf_event_exit_task", Probe::Exit),
@@ -41,9 +49,8 @@ pub fn resolve(
     old: &[(u64, Probe)],
 ) -> Result<Vec<(u64, Probe)>, Error> {
     let symbol = |name: &str| linux?.symbol(name);
-    let crashes =
-        session.consumers.flight.iter().flat_map(|_| CRASH_FUNCTIONS.map(|it| (it, Probe::Crash)));
-    let named = crashes.chain(TASK_FUNCTIONS.into_iter().filter(|_| follows_tasks));
+    let crashes = CRASH_FUNCTIONS.map(|(name, kind)| (name, Probe::Crash(kind)));
+    let named = crashes.into_iter().chain(TASK_FUNCTIONS).filter(|_| follows_tasks);
     let mut probes: Vec<_> =
         named.filter_map(|(name, probe)| Some((symbol(name)?, probe))).collect();
     for (index, Sampler { options, .. }) in
@@ -67,7 +74,15 @@ impl VcpuTracer {
         for index in 0..self.probes.len() {
             match &mut self.probes[index] {
                 (address, _) if *address != state.rip => {}
-                (_, Probe::Crash) => self.crash(),
+                (_, Probe::Crash(kind)) => {
+                    let kind = *kind;
+                    self.on_crash(kind, tsc);
+                }
+                (_, Probe::CoreDump) => {
+                    let signal = self.linux().and_then(|it| it.word(state[Gpr::Rdi]));
+                    self.on_fatal_signal(signal.unwrap_or(0), tsc);
+                }
+                (_, Probe::ExitStatus) => self.on_fatal_signal(state[Gpr::Rdi], tsc),
                 (_, Probe::Switch) => self.on_switch(state[Gpr::Rsi], tsc),
                 (_, Probe::Comm) => self.on_comm(state[Gpr::Rdi], state[Gpr::Rsi] as u8 != 0, tsc),
                 (_, Probe::Exit) => self.on_exit(state[Gpr::Rdi], tsc),
@@ -78,6 +93,25 @@ impl VcpuTracer {
                     self.sample(sampler, 1, state, tsc);
                 }
             }
+        }
+    }
+
+    fn on_fatal_signal(&mut self, status: u64, tsc: u64) {
+        const SIGNAL_MASK: u8 = 0x7F;
+        if let signal @ 1.. = status as u8 & SIGNAL_MASK {
+            self.on_crash(CrashKind::Signal(signal), tsc);
+        }
+    }
+
+    fn on_crash(&mut self, kind: CrashKind, tsc: u64) {
+        let is_new = self.session.sideband.lock().record_crash(&self.current.task, kind, tsc);
+        if is_new && self.is_traced {
+            self.write_psb(tsc);
+        }
+        if kind.is_kernel() {
+            self.crash();
+        } else if is_new && kind.is_fault() {
+            self.session.on_crash(FrozenAt::Process(self.current.task.pid));
         }
     }
 
@@ -103,7 +137,7 @@ impl VcpuTracer {
         if let Some(task) =
             self.linux().filter(|it| it.has_exited(task)).and_then(|it| it.task(task))
         {
-            self.session.sideband.lock().evict(Some(task.pid), tsc);
+            self.session.sideband.lock().record_exit(task.pid, tsc);
         }
     }
 }

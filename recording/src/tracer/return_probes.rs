@@ -36,7 +36,7 @@ pub struct ReturnProbes {
 
 impl ReturnProbes {
     pub fn of(linux: &Linux) -> Self {
-        let crashes = CRASH_FUNCTIONS.map(|name| (name, ReturnProbe::Crash));
+        let crashes = CRASH_FUNCTIONS.map(|(name, _)| (name, ReturnProbe::Crash));
         let named = crashes.into_iter().chain([(SYNC_CORE, ReturnProbe::Patch)]);
         let always = named.filter_map(|(name, it)| Some((linux.function(name)?, it))).collect();
         let mut return_probes = Self { always, poke: linux.function(TEXT_POKE), ..Self::default() };

@@ -1,6 +1,7 @@
-//! Rebuilds every thread's call stack from the steps of all streams, merged in time order, and
-//! feeds the flame graph and the timeline.
+//! Rebuilds every thread's call stack from the steps of all streams, merged in time order, and shows
+//! it to an [`Observer`] at each step.
 
+pub mod history;
 mod suspended;
 mod thread_stack;
 
@@ -8,42 +9,46 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use introspect::is_kernel_address;
 use pt::decode::BranchKind;
 
 use self::suspended::SuspendedStacks;
+pub use self::thread_stack::Frame;
 use self::thread_stack::{Target, ThreadStack, Transfer};
 use crate::decode::collector::{Event, Step};
 use crate::decode::functions::{Functions, Site, StackRole};
 use crate::input::Input;
 use crate::machine::threads::{CommState, PidTid};
-use crate::output::flame_graph::{FlameGraph, MAX_DEPTH};
-use crate::output::timeline::{Timeline, Track};
 
 /// Linux's `PID_MAX_LIMIT`. A higher tid is synthetic, and may run on several CPUs at once.
-const MAX_TID: u32 = 1 << 22;
-
-/// A stack frame that is open in the flame graph and the timeline.
-struct EmittedFrame {
-    /// Its label, if the timeline has room for it.
-    timeline_label: Option<u32>,
-    start_time: u64,
-    node: u32,
-}
+pub const MAX_TID: u32 = 1 << 22;
 
 #[derive(Default)]
-struct Thread {
-    stack: ThreadStack,
-    emitted: Vec<EmittedFrame>,
-    pid: u32,
-    comm_state: CommState,
-    /// Where and when it ran last, and under which name.
-    track: Track,
-    time: u64,
-    /// The flame graph's root for that name.
-    root: Option<u32>,
+pub struct Thread {
+    /// Its number among the tracker's threads, which count from 0.
+    pub index: usize,
+    pub stack: ThreadStack,
+    pub pid: u32,
+    pub tid: u32,
+    pub comm_state: CommState,
+    pub name: Arc<str>,
+    /// Whether the filter selects it, at the times that it selects.
+    pub is_selected: bool,
+    /// Where and when it ran last.
+    pub cpu: u32,
+    pub time: u64,
     late_starts: u32,
+}
+
+/// Makes an output of the threads' stacks.
+pub trait Observer {
+    /// `thread` has taken a step, which has left its outermost `unchanged` frames as they were.
+    fn step(&mut self, thread: &Thread, step: &Step, unchanged: usize) -> io::Result<()>;
+
+    /// The stack of `thread` is about to be forgotten, at `time`.
+    fn end(&mut self, thread: &Thread, time: u64) -> io::Result<()>;
 }
 
 /// The replay position in one stream.
@@ -59,7 +64,7 @@ struct Cursor {
     switches: usize,
 }
 
-pub struct CallTracker<'a> {
+pub struct CallTracker<'a, O> {
     input: &'a Input,
     functions: &'a Functions,
     sites: Vec<Site>,
@@ -74,12 +79,11 @@ pub struct CallTracker<'a> {
     /// How many streams have started. Any thread may have run untraced before one starts, so its
     /// stack is stale when this changes.
     late_starts: u32,
-    pub flame_graph: FlameGraph,
-    pub timeline: Option<Timeline>,
+    pub observer: O,
 }
 
-impl<'a> CallTracker<'a> {
-    pub fn new(input: &'a Input, functions: &'a Functions, timeline: Option<Timeline>) -> Self {
+impl<'a, O: Observer> CallTracker<'a, O> {
+    pub fn new(input: &'a Input, functions: &'a Functions, observer: O) -> Self {
         let cursor = |_| Cursor {
             steps: Default::default(),
             time: 0,
@@ -89,7 +93,7 @@ impl<'a> CallTracker<'a> {
             valid_during: 0..0,
             switches: 0,
         };
-        let (sites, queue, threads, by_tid, suspended, flame_graph) = Default::default();
+        let (sites, queue, threads, by_tid, suspended) = Default::default();
         Self {
             input,
             functions,
@@ -101,8 +105,7 @@ impl<'a> CallTracker<'a> {
             last_thread: None,
             suspended,
             late_starts: 0,
-            flame_graph,
-            timeline,
+            observer,
         }
     }
 
@@ -118,15 +121,11 @@ impl<'a> CallTracker<'a> {
         Ok(())
     }
 
-    /// Replays the remaining steps, and returns the stack of the thread that ran last, innermost
-    /// frame last.
-    pub fn finish(&mut self) -> io::Result<Vec<String>> {
+    /// Replays the remaining steps, and returns the thread that ran last.
+    pub fn finish(&mut self) -> io::Result<Option<&Thread>> {
         self.replay_while(|_, _| true)?;
-        for thread in &mut self.threads {
-            thread.close_frames(0, thread.time, self.functions, &mut self.timeline)?;
-        }
-        let frames = self.last_thread.iter().flat_map(|&it| self.threads[it].stack.frames());
-        Ok(frames.filter_map(|it| Some(self.functions.names(it.label()?).0.to_string())).collect())
+        self.threads.iter().try_for_each(|it| self.observer.end(it, u64::MAX))?;
+        Ok(self.last_thread.map(|it| &self.threads[it]))
     }
 
     fn replay_while(&mut self, condition: impl Fn(&Self, u64) -> bool) -> io::Result<()> {
@@ -167,33 +166,33 @@ impl<'a> CallTracker<'a> {
                 let last = std::mem::replace(&mut cursor.transfer, transfer);
                 let Some(thread) = cursor.thread.take() else { return Ok(()) };
                 self.threads[thread].stack.leave(last);
-                return self.emit_stack(stream, thread, 0);
+                return self.notify(stream, thread, &step);
             }
         };
         self.late_starts += u32::from(!has_started);
         let index = self.thread_for(stream, step, ip, site)?;
-        let (cursor, Thread { stack, pid, .. }) =
-            (&mut self.cursors[stream], &mut self.threads[index]);
+        let Thread { stack, pid, .. } = &mut self.threads[index];
         stack.arrive(
-            cursor.transfer,
+            self.cursors[stream].transfer,
             &mut Target { ip, site, pid: *pid, suspended: &mut self.suspended },
         );
-        let (instructions, ending, next) = match step.event {
-            Event::Block { instructions, ending, next, .. } => (instructions, ending, next),
-            _ => (0, BranchKind::FarCall, ip),
+        self.notify(stream, index, &step)?;
+        let (ending, next) = match step.event {
+            Event::Block { ending, next, .. } => (ending, next),
+            _ => (BranchKind::FarCall, ip),
         };
-        cursor.transfer = match ending {
+        self.cursors[stream].transfer = match ending {
             BranchKind::None | BranchKind::Conditional | BranchKind::Jump => Transfer::Jump,
             BranchKind::IndirectJump | BranchKind::FarJump => Transfer::IndirectJump,
             BranchKind::Call | BranchKind::IndirectCall => Transfer::Call(next),
             BranchKind::Return => Transfer::Return,
             BranchKind::FarReturn => Transfer::FarReturn,
             BranchKind::FarCall => {
-                stack.push_kernel_entry(next);
+                self.threads[index].stack.push_kernel_entry(next, site.is_none());
                 Transfer::Entry
             }
         };
-        self.emit_stack(stream, index, instructions)
+        Ok(())
     }
 
     /// Finds the thread that ran a step.
@@ -255,7 +254,7 @@ impl<'a> CallTracker<'a> {
         let (cursor, cpu) = (&mut self.cursors[stream], self.input.streams[stream].origin.cpu);
         let key = (tid, cpu.filter(|_| !(1..MAX_TID).contains(&tid)));
         let index = *self.by_tid.entry(key).or_insert_with(|| {
-            self.threads.push(Thread::default());
+            self.threads.push(Thread { index: self.threads.len(), tid, ..Thread::default() });
             self.threads.len() - 1
         });
         let (thread, was_running) =
@@ -265,61 +264,24 @@ impl<'a> CallTracker<'a> {
             != self.late_starts
             && !was_running;
         if is_stale || old.generation != comm_state.generation {
+            self.observer.end(thread, cursor.time)?;
             thread.stack.clear();
-            thread.close_frames(0, thread.time, self.functions, &mut self.timeline)?;
         } else if old.execs != comm_state.execs {
             thread.stack.drop_user_frames();
         }
-        let cpu = cpu.unwrap_or(0);
-        if thread.root.is_none() || (old.name, thread.track.cpu) != (comm_state.name, cpu) {
-            let time = if was_running { cursor.time } else { thread.time };
-            thread.close_frames(0, time, self.functions, &mut self.timeline)?;
-            let name = self.input.machine.threads.name(comm_state.name);
-            thread.track = Track { cpu, tid, name: name.into() };
-            thread.root = Some(self.flame_graph.root(name));
-            self.timeline.iter_mut().try_for_each(|timeline| timeline.name_track(&thread.track))?;
+        if thread.name.is_empty() || (old.name, thread.pid) != (comm_state.name, pid) {
+            thread.name = self.input.machine.threads.name(comm_state.name).into();
+            thread.is_selected = self.input.filter.selects_task(pid, &thread.name);
         }
-        thread.pid = pid;
+        (thread.pid, thread.cpu) = (pid, cpu.unwrap_or(0));
         Ok(index)
     }
 
-    /// Updates the outputs to a thread's stack, and counts `instructions` for its top frame.
-    fn emit_stack(&mut self, stream: usize, index: usize, instructions: u32) -> io::Result<()> {
+    fn notify(&mut self, stream: usize, index: usize, step: &Step) -> io::Result<()> {
         let thread = &mut self.threads[index];
         thread.time = thread.time.max(self.cursors[stream].time);
         let unchanged = thread.stack.take_unchanged();
-        thread.close_frames(unchanged, thread.time, self.functions, &mut self.timeline)?;
-        let (frames, root) = (thread.stack.frames(), thread.root.unwrap_or(0));
-        let mut node = thread.emitted.last().map_or(root, |it| it.node);
-        for label in frames.iter().take(MAX_DEPTH).skip(thread.emitted.len()).map(|it| it.label()) {
-            node = label.map_or(node, |label| self.flame_graph.callee(node, label));
-            let timeline_label =
-                label.filter(|_| self.timeline.as_mut().is_some_and(Timeline::reserve_call));
-            thread.emitted.push(EmittedFrame { timeline_label, start_time: thread.time, node });
-        }
-        let is_truncated = frames.iter().skip(MAX_DEPTH).take(2).any(|it| it.label().is_some());
-        self.flame_graph.count(node, instructions, is_truncated);
         self.last_thread = Some(index);
-        Ok(())
-    }
-}
-
-impl Thread {
-    /// Ends all emitted frames but the outermost `keep`.
-    fn close_frames(
-        &mut self,
-        keep: usize,
-        time: u64,
-        functions: &Functions,
-        timeline: &mut Option<Timeline>,
-    ) -> io::Result<()> {
-        for EmittedFrame { timeline_label, start_time, .. } in
-            self.emitted.drain(keep.min(self.emitted.len())..).rev()
-        {
-            if let (Some(label), Some(timeline)) = (timeline_label, timeline.as_mut()) {
-                timeline.add(&self.track, &functions.names(label).0, start_time..time)?;
-            }
-        }
-        Ok(())
+        self.observer.step(thread, step, unchanged)
     }
 }

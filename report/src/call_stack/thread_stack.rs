@@ -56,7 +56,12 @@ pub struct Frame {
     pub site: Option<Site>,
     /// The function that jumped to this one, whose cold part this may be.
     jumped_from: Option<u32>,
-    in_kernel: bool,
+    pub in_kernel: bool,
+    /// How many kernel entries the stack has, up to and including this frame.
+    pub entries: u32,
+    /// It is the kernel entry of an interrupt or an exception, so it returns to an instruction that
+    /// has not run.
+    pub is_interrupt: bool,
     pub returns_to: Option<u64>,
     /// Where a `longjmp` would resume it.
     pub longjmp_target: Option<u64>,
@@ -68,7 +73,7 @@ impl Frame {
         self.site.filter(|_| self.kind != Kind::Local).map(|site| site.label)
     }
 
-    fn is_kernel_entry(&self) -> bool {
+    pub fn is_kernel_entry(&self) -> bool {
         matches!(self.kind, Kind::KernelEntry(_))
     }
 
@@ -106,6 +111,11 @@ impl ThreadStack {
         &self.frames
     }
 
+    /// How many system calls, interrupts and signal handlers are under way.
+    pub fn entries(&self) -> u32 {
+        self.frames.last().map_or(0, |it| it.entries)
+    }
+
     /// How many of the outermost frames are unchanged since the last call.
     pub fn take_unchanged(&mut self) -> usize {
         std::mem::replace(&mut self.unchanged, self.frames.len())
@@ -122,9 +132,10 @@ impl ThreadStack {
     }
 
     /// Pushes the frame of a system call or an interrupt that will return to `address`.
-    pub fn push_kernel_entry(&mut self, address: u64) {
+    pub fn push_kernel_entry(&mut self, address: u64, is_interrupt: bool) {
         let kind = Kind::KernelEntry(self.deferred.take());
         self.push(kind, None, address, Some(address));
+        self.frames.last_mut().into_iter().for_each(|it| it.is_interrupt = is_interrupt);
     }
 
     /// Applies a transfer whose target the trace does not show.
@@ -374,6 +385,8 @@ impl ThreadStack {
             site,
             jumped_from: None,
             in_kernel,
+            entries: self.entries().saturating_add(matches!(kind, Kind::KernelEntry(_)).into()),
+            is_interrupt: false,
             returns_to,
             longjmp_target: None,
         });

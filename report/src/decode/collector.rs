@@ -1,15 +1,17 @@
-//! Collects what the decoder finds in a chunk: counts, errors and, if asked for, steps or a
-//! listing.
+//! Collects what the decoder finds in a chunk: counts, errors and, if asked for, steps, a
+//! profile or a listing.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
+use std::ops::Range;
 
 use pt::decode::{BranchKind, DecodeError, DecodeEvent, Run, Visitor};
 use pt::packet::Packet;
 use recording::format::TscConversion;
 
-use super::image::LookupContext;
+use super::image::{LookupContext, Task};
+use super::profile::Profile;
 use crate::input::Input;
 use crate::machine::Machine;
 
@@ -52,12 +54,34 @@ pub struct ErrorSpan {
     pub bytes: u64,
 }
 
-/// What to collect besides the counts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detail {
+/// What to collect besides the counts of instructions.
+#[derive(Clone, Copy, Default)]
+pub struct Detail<'a> {
+    pub steps: Steps<'a>,
+    pub listing: bool,
+    /// For the [`Profile`].
+    pub blocks: bool,
+    pub fall_throughs: bool,
+}
+
+/// Which steps to collect.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Steps<'a> {
+    #[default]
     None,
-    Steps,
-    Listing,
+    /// One for each run of blocks in one function.
+    Merged,
+    /// One for each block.
+    Blocks,
+    /// Likewise, but only for these processes.
+    BlocksOf(&'a BTreeSet<u32>),
+}
+
+impl Detail<'_> {
+    /// Whether a chunk's result is much larger than its trace.
+    pub fn is_large(&self) -> bool {
+        self.steps != Steps::None || self.listing
+    }
 }
 
 /// The result of decoding one chunk.
@@ -69,6 +93,11 @@ pub struct ChunkResult {
     pub packets: BTreeMap<&'static str, u64>,
     /// By the site's number.
     pub instructions: Vec<u64>,
+    /// The instructions of each task, selected or not.
+    pub tasks: BTreeMap<Task, u64>,
+    /// Its first and its last time, in nanoseconds.
+    pub time: Option<Range<u64>>,
+    pub profile: Profile,
     pub spans: Vec<ErrorSpan>,
     /// The bytes of trace in unavailable code, by the DSO that was mapped there.
     pub missing: BTreeMap<Option<u32>, u64>,
@@ -85,7 +114,10 @@ const COMMON_PACKETS: [Packet; 5] =
 pub struct Collector<'a> {
     result: ChunkResult,
     common: [u64; COMMON_PACKETS.len()],
-    detail: Detail,
+    detail: Detail<'a>,
+    keeps_steps: bool,
+    task: Task,
+    task_instructions: u64,
     start: u64,
     conversion: Option<TscConversion>,
     machine: &'a Machine,
@@ -99,7 +131,7 @@ impl<'a> Collector<'a> {
     /// For the chunk at offset `start` of its stream.
     pub fn new(
         input: &'a Input,
-        detail: Detail,
+        detail: Detail<'a>,
         start: u64,
         context: &'a Cell<LookupContext>,
     ) -> Self {
@@ -107,6 +139,9 @@ impl<'a> Collector<'a> {
             result: ChunkResult::default(),
             common: Default::default(),
             detail,
+            keeps_steps: detail.steps != Steps::None,
+            task: Task::default(),
+            task_instructions: 0,
             start,
             conversion: input.trace_info.conversion,
             machine: &input.machine,
@@ -118,6 +153,8 @@ impl<'a> Collector<'a> {
 
     /// `bytes` is how much trace the decoder consumed.
     pub fn finish(mut self, bytes: u64) -> ChunkResult {
+        self.detail.steps = Steps::None;
+        self.switch_task();
         let common =
             COMMON_PACKETS.map(Packet::name).into_iter().zip(self.common).filter(|it| it.1 > 0);
         common.for_each(|(name, count)| *self.result.packets.entry(name).or_default() += count);
@@ -125,7 +162,15 @@ impl<'a> Collector<'a> {
     }
 
     fn step(&mut self, event: Event) {
-        if self.detail == Detail::Steps {
+        if self.task != self.context.get().task {
+            self.switch_task();
+        }
+        self.result.profile.interrupt();
+        self.push_step(event);
+    }
+
+    fn push_step(&mut self, event: Event) {
+        if self.keeps_steps {
             self.result.steps.push(Step {
                 event,
                 time: self.time,
@@ -134,17 +179,37 @@ impl<'a> Collector<'a> {
         }
     }
 
+    /// Credits the instructions so far to the task that has run them.
+    #[inline(never)]
+    fn switch_task(&mut self) {
+        let count = std::mem::take(&mut self.task_instructions);
+        if count > 0 {
+            *self.result.tasks.entry(self.task).or_default() += count;
+        }
+        self.task = self.context.get().task;
+        self.result.profile.interrupt();
+        if let Steps::BlocksOf(pids) = self.detail.steps
+            && self.keeps_steps != pids.contains(&self.task.pid)
+        {
+            self.push_step(Event::Paused);
+            self.keeps_steps = !self.keeps_steps;
+            self.push_step(Event::Resumed);
+        }
+    }
+
     #[inline(never)]
     fn record_block(&mut self, run: Run<'_>) {
+        let lists = self.detail.listing && self.task.is_selected;
         let mut end = run.ip;
         for &len in run.lengths {
-            if self.detail == Detail::Listing {
+            if lists {
                 _ = writeln!(self.result.listing, "{end:x}");
             }
             end = end.wrapping_add(len.into());
         }
         let count = run.lengths.len() as u32;
-        if let Some(Step { event, lookup_time, .. }) = self.result.steps.last_mut()
+        if self.detail.steps == Steps::Merged
+            && let Some(Step { event, lookup_time, .. }) = self.result.steps.last_mut()
             && let Event::Block { site, instructions, ending, next, .. } = event
             && let BranchKind::None
             | BranchKind::Conditional
@@ -156,13 +221,13 @@ impl<'a> Collector<'a> {
             (*instructions, *ending, *next) = (*instructions + count, run.ending, end);
         } else {
             let Run { ip, function: site, ending, .. } = run;
-            self.step(Event::Block { ip, site, instructions: count, ending, next: end });
+            self.push_step(Event::Block { ip, site, instructions: count, ending, next: end });
         }
     }
 
     fn object_at(&self, address: u64) -> Option<u32> {
-        let LookupContext { pid, time } = self.context.get();
-        Some(self.machine.locate(pid, address, time)?.1.dso)
+        let LookupContext { task, time } = self.context.get();
+        Some(self.machine.locate(task.pid, address, time)?.1.dso)
     }
 
     fn count_missing(&mut self, until: usize) -> bool {
@@ -186,22 +251,34 @@ impl Visitor for Collector<'_> {
 
     #[inline(always)]
     fn run(&mut self, run: Run<'_>) {
-        let (counts, site) = (&mut self.result.instructions, run.function as usize);
-        if site >= counts.len() {
-            counts.resize(site + 1, 0);
+        if self.task != self.context.get().task {
+            self.switch_task();
         }
-        counts[site] += run.lengths.len() as u64;
-        if self.detail != Detail::None {
+        self.task_instructions += run.lengths.len() as u64;
+        if self.task.is_selected {
+            let (counts, site) = (&mut self.result.instructions, run.function as usize);
+            if site >= counts.len() {
+                counts.resize(site + 1, 0);
+            }
+            counts[site] += run.lengths.len() as u64;
+            if self.detail.blocks {
+                self.result.profile.count_block(&run);
+            }
+            if self.detail.fall_throughs {
+                self.result.profile.count_fall_through(&run);
+            }
+        }
+        if self.keeps_steps || self.detail.listing {
             self.record_block(run);
         }
     }
 
     fn event(&mut self, event: DecodeEvent) {
         match event {
-            DecodeEvent::Time(tsc) if self.detail == Detail::Steps => {
+            DecodeEvent::Time(tsc) => {
                 self.time = self.time.max(self.conversion.map_or(tsc, |it| it.nanoseconds(tsc)));
+                self.result.time.get_or_insert(self.time..0).end = self.time;
             }
-            DecodeEvent::Time(_) => {}
             DecodeEvent::Interrupt(address) => self.step(Event::Interrupt(address)),
             DecodeEvent::Paused => self.step(Event::Paused),
             DecodeEvent::Resumed => self.step(Event::Resumed),

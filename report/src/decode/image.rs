@@ -8,12 +8,17 @@ use std::ops::Range;
 use pt::decode::Code;
 use recording::format::TscConversion;
 
-use super::functions::Functions;
+use super::functions::{BlockStart, Functions};
+use crate::Filter;
 use crate::input::Input;
 use crate::input::perf_data::SampleId;
+use crate::machine::threads::count_until;
 use crate::machine::{CodeRange, Machine};
 
 const MAX_OPEN_FILES: usize = 8;
+
+/// The time of a trace that has none.
+pub const NO_TIME: u64 = u64::MAX - 1;
 
 /// The code ranges that a decoder has seen. Their indexes here are its IDs for them.
 #[derive(Default)]
@@ -24,16 +29,34 @@ pub struct CodeCache {
     files: HashMap<u32, Option<File>>,
 }
 
+impl CodeCache {
+    fn file(&mut self, dso: u32) -> &mut Option<File> {
+        if self.files.len() > MAX_OPEN_FILES {
+            self.files.clear();
+        }
+        self.files.entry(dso).or_default()
+    }
+}
+
+/// A process under one name, and whether the filter selects what it runs now.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Task {
+    pub pid: u32,
+    pub name: u32,
+    pub is_selected: bool,
+}
+
 /// The process and the time that code is looked up for.
 #[derive(Clone, Copy, Default)]
 pub struct LookupContext {
-    pub pid: u32,
+    pub task: Task,
     pub time: u64,
 }
 
 /// Gives the decoder its code, like libipt's `pt_image`.
 pub struct Image<'a> {
     machine: &'a Machine,
+    filter: &'a Filter,
     functions: &'a Functions,
     code_cache: &'a mut CodeCache,
     origin: SampleId,
@@ -56,6 +79,7 @@ impl<'a> Image<'a> {
         let (machine, conversion) = (&input.machine, input.trace_info.conversion);
         Self {
             machine,
+            filter: &input.filter,
             functions,
             code_cache,
             origin,
@@ -71,21 +95,28 @@ impl<'a> Image<'a> {
 impl Code for Image<'_> {
     /// A trace without time is decoded against the machine as it was left.
     fn seek(&mut self, tsc: Option<u64>) -> bool {
-        let time = tsc.zip(self.conversion).map_or(u64::MAX - 1, |(tsc, it)| it.nanoseconds(tsc));
+        let time = tsc.zip(self.conversion).map_or(NO_TIME, |(tsc, it)| it.nanoseconds(tsc));
         if self.valid_during.contains(&time) {
             self.context.update(|it| LookupContext { time, ..it });
             return false;
         }
         self.valid_during = 0..u64::MAX;
-        let (pid, _) = self.machine.threads.running(self.origin, time, &mut self.valid_during);
-        self.context.set(LookupContext { pid, time });
+        let (threads, filter) = (&self.machine.threads, self.filter);
+        let ids @ (pid, _) = threads.running(self.origin, time, &mut self.valid_during);
+        let name = threads.comm_state(ids, time, &mut self.valid_during).name;
+        filter
+            .time
+            .iter()
+            .for_each(|it| _ = count_until(&[it.start, it.end], time, &mut self.valid_during));
+        let is_selected = filter.selects_task(pid, threads.name(name)) && filter.selects_time(time);
+        self.context.set(LookupContext { task: Task { pid, name, is_selected }, time });
         let epoch = self.machine.epoch(pid, time, &mut self.valid_during);
         self.epoch.replace(epoch) != Some(epoch)
     }
 
     fn extent(&mut self, ip: u64) -> (u64, usize) {
-        let LookupContext { pid, time } = self.context.get();
-        let located = self.machine.locate(pid, ip, time);
+        let LookupContext { task, time } = self.context.get();
+        let located = self.machine.locate(task.pid, ip, time);
         self.located = located.map(|it| it.1);
         located.map_or((ip, 1), |(start, range)| (start, range.len))
     }
@@ -100,18 +131,15 @@ impl Code for Image<'_> {
     }
 
     fn read(&mut self, id: u64) -> Vec<u8> {
-        let (range, files) = (self.code_cache.ranges[id as usize], &mut self.code_cache.files);
-        if files.len() > MAX_OPEN_FILES {
-            files.clear();
-        }
-        self.machine.read(range, files.entry(range.dso).or_default())
+        let range = self.code_cache.ranges[id as usize];
+        self.machine.read(range, self.code_cache.file(range.dso))
     }
 
-    fn function(&mut self, id: u64, offset: usize) -> u32 {
+    fn function(&mut self, id: u64, index: usize) -> u32 {
         let range = self.code_cache.ranges[id as usize];
         let dso = &self.machine.dsos[range.dso as usize];
-        let offset = range.offset.saturating_add(offset as u64);
-        let function = dso.function_at(&self.machine.finder, offset);
-        self.functions.number(range.dso, &dso.name, function, offset)
+        let function = self.machine.function(range, index, self.code_cache.file(range.dso));
+        let (file, is_in_file) = (&dso.name, dso.is_file());
+        self.functions.number(&BlockStart { range, index, file, function, is_in_file })
     }
 }

@@ -2,7 +2,8 @@
 
 pub mod collector;
 pub mod functions;
-mod image;
+pub mod image;
+pub mod profile;
 mod worker;
 
 use std::io;
@@ -13,12 +14,13 @@ use std::sync::mpsc;
 use pt::packet::find_psb;
 use recording::format::psb_tsc;
 
-use self::collector::{ChunkResult, Detail};
+use self::collector::{ChunkResult, Detail, Steps};
 use self::functions::Functions;
 use self::worker::{MAX_PSB_PLUS_SIZE, Worker};
 use crate::Error;
 use crate::input::Input;
 use crate::input::stream::Stream;
+use crate::progress::Progress;
 
 /// How much trace a thread decodes at a time. It is less when every step or address is kept.
 const CHUNK_SIZE: u64 = 512 << 10;
@@ -38,6 +40,7 @@ pub struct ParallelDecoder<'a> {
     pub input: &'a Input,
     pub functions: &'a Functions,
     pub threads: Option<NonZero<usize>>,
+    pub progress: &'a Progress<'a>,
 }
 
 impl ParallelDecoder<'_> {
@@ -46,10 +49,10 @@ impl ParallelDecoder<'_> {
     /// two ahead.
     pub fn run(
         &self,
-        detail: Detail,
+        detail: Detail<'_>,
         mut consume: impl FnMut(Chunk, ChunkResult) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let Self { path, input, functions, threads } = *self;
+        let Self { path, input, functions, threads, progress } = *self;
         let chunks = &chunks(input, detail).map_err(Error::file("read", path))?;
         let threads = threads.or_else(|| std::thread::available_parallelism().ok());
         let threads = threads.map_or(1, NonZero::get).min(chunks.len());
@@ -67,20 +70,21 @@ impl ParallelDecoder<'_> {
             let receivers: Vec<_> = (0..threads).map(start).collect();
             chunks.iter().zip(receivers.iter().cycle()).try_for_each(|(&chunk, receiver)| {
                 let result = receiver.recv().unwrap_or_else(|error| Err(io::Error::other(error)));
+                progress.advance(chunk.len);
                 consume(chunk, result.map_err(Error::file("read", path))?)
             })
         })
     }
 }
 
-fn chunks(input: &Input, detail: Detail) -> io::Result<Vec<Chunk>> {
-    let size = if detail == Detail::None { CHUNK_SIZE } else { DETAILED_CHUNK_SIZE };
+fn chunks(input: &Input, detail: Detail<'_>) -> io::Result<Vec<Chunk>> {
+    let size = if detail.is_large() { DETAILED_CHUNK_SIZE } else { CHUNK_SIZE };
     let mut chunks = Vec::new();
     for (index, stream) in input.streams.iter().enumerate() {
         let mut start_time = 0;
         for start in (0..stream.len()).step_by(size as usize) {
             let len = size.min(stream.len() - start);
-            if detail == Detail::Steps
+            if detail.steps != Steps::None
                 && input.streams.len() > 1
                 && let Some(tsc) = first_tsc(stream, start, len)?
             {

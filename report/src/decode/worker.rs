@@ -23,13 +23,13 @@ const MAX_CODE_RANGES: usize = 1 << 16;
 pub struct Worker<'a> {
     input: &'a Input,
     functions: &'a Functions,
-    detail: Detail,
+    detail: Detail<'a>,
     decoder: Decoder,
     code_cache: CodeCache,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(input: &'a Input, functions: &'a Functions, detail: Detail) -> Self {
+    pub fn new(input: &'a Input, functions: &'a Functions, detail: Detail<'a>) -> Self {
         let decoder = Decoder::new(input.trace_info.rates);
         Self { input, functions, detail, decoder, code_cache: CodeCache::default() }
     }

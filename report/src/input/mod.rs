@@ -11,21 +11,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flow::ledger::{Cause, Total};
-use recording::format::{DATA, MAGIC, MARKER, WARNINGS};
+use recording::format::{CRASHES, Crash, DATA, MAGIC, MARKER, WARNINGS};
 
 use self::perf_data::{Extent, Parser, Record, SampleId, TraceInfo, UNFINISHED};
 use self::stream::{NO_REFERENCE, Snapshot, Source, Stream};
-use crate::Error;
 use crate::machine::Machine;
+use crate::{Error, Filter, InputOptions};
 
 const NEWEST_FORMAT: u32 = 2;
-const MAX_TEXT_SIZE: u64 = 4096;
+const MAX_TEXT_SIZE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Input {
     pub streams: Vec<Stream>,
     pub trace_info: TraceInfo,
     pub machine: Machine,
+    pub filter: Filter,
+    /// Those that the filter selects, in time order.
+    pub crashes: Vec<Crash>,
     pub loss: BTreeMap<Cause, Total>,
     /// How many OVF packets those gaps explain.
     pub explained_overflows: u64,
@@ -52,11 +55,41 @@ pub fn directory(path: &Path) -> Option<PathBuf> {
 
 impl Input {
     /// `-` is the standard input.
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    pub fn open(path: &Path, options: &InputOptions<'_>) -> Result<Self, Error> {
+        if let Some(missing) = options.symfs.iter().find(|it| !it.is_dir()) {
+            return Err(Error::Unreadable {
+                path: missing.clone(),
+                problem: "is no directory, as --symfs needs",
+            });
+        }
+        let mut input = Self::read(path, &options.symfs)?;
+        let Self { machine: Machine { threads, .. }, crashes, .. } = &mut input;
+        let filter = options.filter.clone();
+        crashes.retain(|it| {
+            filter.selects_time(it.time)
+                && filter.matches_task(it.pid, threads.name_at((it.pid, it.tid), it.time))
+        });
+        crashes.sort_by_key(|it| it.time);
+        if filter.time.is_some() && input.trace_info.conversion.is_none() {
+            return Err(Error::Unreadable {
+                path: path.into(),
+                problem: "has no times; leave out --time",
+            });
+        }
+        Ok(Self { filter, ..input })
+    }
+
+    /// The size of all its streams.
+    pub fn trace_bytes(&self) -> u64 {
+        self.streams.iter().map(Stream::len).sum()
+    }
+
+    fn read(path: &Path, symfs: &[PathBuf]) -> Result<Self, Error> {
         let unreadable = |problem| Error::Unreadable { path: path.into(), problem };
         let failed = || Error::file("read", path);
         let (mut input, directory) = (Self::default(), directory(path));
-        let [marker, unknown] = [MARKER, WARNINGS].map(|name| {
+        input.machine.finder.symfs = symfs.into();
+        let [marker, unknown, crashes] = [MARKER, WARNINGS, CRASHES].map(|name| {
             directory
                 .as_ref()
                 .and_then(|it| crate::machine::dso_finder::open(&it.join(name)))
@@ -65,6 +98,8 @@ impl Input {
         marker.transpose().map_err(failed())?.inspect(|text| input.read_marker(text));
         let unknown = unknown.transpose().map_err(failed())?.unwrap_or_default();
         input.unknown = unknown.lines().map(|it| it.replace(char::is_control, " ")).collect();
+        let crashes = crashes.transpose().map_err(failed())?.unwrap_or_default();
+        input.crashes = crashes.lines().filter_map(Crash::parse).collect();
         if input.machine.format_version > Some(NEWEST_FORMAT) {
             return Err(unreadable("is a recording of a later format; read it with a newer ptvmm"));
         }
@@ -191,7 +226,7 @@ impl Input {
         for samples in samples.into_values() {
             self.streams.extend(stream::merge_snapshots(&source, &samples)?);
         }
-        self.repeated_bytes = saved - self.streams.iter().map(Stream::len).sum::<u64>();
+        self.repeated_bytes = saved - self.trace_bytes();
         Ok(())
     }
 }

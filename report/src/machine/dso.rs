@@ -3,15 +3,33 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use introspect::bytes::sanitize_name;
 use object::{Object as _, ReadCache};
+use recording::format::{ANONYMOUS_CODE, CODE_DIR};
 
 use super::dso_finder::{self, Bytes, DsoFinder, Found};
-use super::symbols::{Function, Symbols};
+use super::jit::JitSymbols;
+use super::symbols::Symbols;
 use crate::input::perf_data::BuildId;
+
+/// Whether a file's name is that of the C library, its loader or the vDSO.
+pub fn is_c_library(name: &str) -> bool {
+    const PREFIXES: [&str; 9] = [
+        "ld-linux",
+        "ld-musl",
+        "ld-2.",
+        "libc.so",
+        "libc-2.",
+        "libpthread",
+        "libdl.",
+        "vdso",
+        "[vdso",
+    ];
+    PREFIXES.iter().any(|it| name.starts_with(it))
+}
 
 #[derive(Default)]
 pub struct Dso {
@@ -24,6 +42,8 @@ pub struct Dso {
     pub was_replaced: bool,
     /// When it was loaded. Earlier patches at its addresses were to other code.
     pub loaded: u64,
+    /// For the anonymous code of a process whose JIT has named it: the pid, and those names.
+    pub jit: Option<(u32, OnceLock<JitSymbols>)>,
     /// A list of symbols in the form of /proc/kallsyms, for a file that has none.
     kallsyms: Option<PathBuf>,
     found: OnceLock<Result<Found, &'static str>>,
@@ -73,11 +93,7 @@ impl Dso {
 
     /// The files that its code is, or was, in.
     pub fn files(&self, finder: &DsoFinder) -> impl Iterator<Item = &PathBuf> {
-        let found = match self.found(finder) {
-            Ok(Found { bytes: Bytes::File(file), .. }) => Some(file),
-            _ => None,
-        };
-        found.into_iter().chain(Some(&self.path).filter(|it| it.is_absolute()))
+        self.file(finder).into_iter().chain(Some(&self.path).filter(|it| it.is_absolute()))
     }
 
     /// Marks the file that was found as not the one that ran.
@@ -108,21 +124,58 @@ impl Dso {
         }
     }
 
-    pub fn function_at(&self, finder: &DsoFinder, offset: u64) -> Option<&Function> {
-        self.symbols.get_or_init(|| self.read_symbols(finder).unwrap_or_default()).at(offset)
+    pub fn symbols(&self, finder: &DsoFinder) -> &Symbols {
+        self.symbols.get_or_init(|| self.read_symbols(finder).unwrap_or_default())
+    }
+
+    /// Whether it is a kcore, whose symbols are listed beside it.
+    pub fn is_kcore(&self) -> bool {
+        self.kallsyms.is_some()
+    }
+
+    /// Whether it is a file that was built, as opposed to code that was generated or copied.
+    pub fn is_file(&self) -> bool {
+        self.loaded == 0 && !self.path.ends_with(Path::new(CODE_DIR).join(ANONYMOUS_CODE))
+    }
+
+    /// Whether it is a user's file and not named as a shared library is.
+    pub fn is_program(&self) -> bool {
+        let is_library = self.name.ends_with(".so") || self.name.contains(".so.");
+        self.is_file() && self.path.is_absolute() && !is_library
+    }
+
+    /// The file with its code.
+    pub fn file(&self, finder: &DsoFinder) -> Option<&PathBuf> {
+        match &self.found(finder).ok()?.bytes {
+            Bytes::File(path) => Some(path),
+            Bytes::Memory(_) => None,
+        }
     }
 
     fn read_symbols(&self, finder: &DsoFinder) -> Option<Symbols> {
         match &self.found(finder).ok()?.bytes {
-            Bytes::File(path) => self.parse_symbols(&ReadCache::new(dso_finder::open(path)?)),
-            Bytes::Memory(bytes) => self.parse_symbols(&bytes[..]),
+            Bytes::File(path) => {
+                self.parse_symbols(finder, &ReadCache::new(dso_finder::open(path)?))
+            }
+            Bytes::Memory(bytes) => self.parse_symbols(finder, &bytes[..]),
         }
     }
 
-    fn parse_symbols<'a>(&self, bytes: impl object::ReadRef<'a>) -> Option<Symbols> {
+    fn parse_symbols<'a>(
+        &self,
+        finder: &DsoFinder,
+        bytes: impl object::ReadRef<'a>,
+    ) -> Option<Symbols> {
         let file = object::File::parse(bytes).ok()?;
-        let id = file.build_id().ok().flatten().map(|note| BuildId::new(note, BuildId::MAX_LEN));
-        let debug = id.filter(|_| file.symbol_table().is_none()).and_then(dso_finder::debug_file);
+        let is_stripped = file.symbol_table().is_none() && !self.is_kcore();
+        let has_symbols = |path: &PathBuf| {
+            let cache = dso_finder::open(path).map(ReadCache::new);
+            cache.is_some_and(|it| {
+                object::File::parse(&it).is_ok_and(|it| it.symbol_table().is_some())
+            })
+        };
+        let debug = is_stripped.then(|| finder.debug_files(&self.path, &file).find(has_symbols));
+        let debug = debug.flatten().and_then(|it| dso_finder::open(&it));
         Some(Symbols::read(&file, debug, self.kallsyms.as_deref()))
     }
 }

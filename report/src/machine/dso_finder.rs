@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{LittleEndian, Object, ReadCache};
 use protocol::own_vdso;
-use recording::format::{CODE_DIR, KALLSYMS, KCORE};
+use recording::format::{CODE_DIR, KALLSYMS, KCORE, copies_in_recording};
 
 use crate::input::perf_data::BuildId;
 
@@ -19,7 +19,7 @@ const KERNEL_COPIES: &str = "[kernel.kcore]";
 pub const VDSO: &str = "[vdso]";
 pub const VDSO_32: &str = "[vdso32]";
 
-const DEBUG_FILES: &str = "/usr/lib/debug";
+pub(super) const DEBUG_FILES: &str = "/usr/lib/debug";
 
 /// Reasons why code is unavailable.
 pub const NOT_FOUND: &str = "no such file, here or in perf's build-id cache";
@@ -44,6 +44,8 @@ pub struct Found {
 pub struct DsoFinder {
     /// The directory that the perf.data is part of.
     pub directory: Option<PathBuf>,
+    /// Further directories with files and debug files.
+    pub symfs: Vec<PathBuf>,
     /// When the perf.data was last written.
     pub finished: Option<SystemTime>,
     pub build_ids: HashMap<PathBuf, BuildId>,
@@ -55,7 +57,7 @@ pub fn open(path: &Path) -> Option<File> {
     path.is_file().then(|| File::open(path).ok())?
 }
 
-fn has_build_id(path: &Path, id: BuildId) -> bool {
+pub(super) fn has_build_id(path: &Path, id: BuildId) -> bool {
     open(path).map(ReadCache::new).is_some_and(|file| matches_build_id(&file, id))
 }
 
@@ -65,7 +67,7 @@ fn matches_build_id<'a>(bytes: impl object::ReadRef<'a>, id: BuildId) -> bool {
 }
 
 /// The directory of perf's build-id cache: `buildid.dir` in its configuration, or `~/.debug`.
-fn build_id_caches() -> impl Iterator<Item = PathBuf> {
+pub(super) fn build_id_caches() -> impl Iterator<Item = PathBuf> {
     let home = std::env::home_dir();
     let config = std::env::var_os("PERF_CONFIG").map(PathBuf::from);
     let configs =
@@ -80,7 +82,7 @@ fn build_id_caches() -> impl Iterator<Item = PathBuf> {
 }
 
 /// The path for a build-id, in a cache or among the distribution's debug files.
-fn link(directory: &Path, id: BuildId) -> PathBuf {
+pub(super) fn link(directory: &Path, id: BuildId) -> PathBuf {
     let id = id.to_string();
     let (first, rest) = id.split_at(id.len().min(2));
     directory.join(".build-id").join(first).join(rest)
@@ -91,11 +93,9 @@ fn cached(id: BuildId) -> impl Iterator<Item = PathBuf> {
     links.flat_map(|link| [link.join("elf"), link.join("vdso"), link])
 }
 
-/// The file with the symbols that were stripped from a build.
-pub fn debug_file(id: BuildId) -> Option<File> {
-    let packaged = link(DEBUG_FILES.as_ref(), id).with_extension("debug");
-    let mut paths = build_id_caches().map(|cache| link(&cache, id).join("debug")).chain([packaged]);
-    open(&paths.find(|path| has_build_id(path, id))?)
+/// `path` in a tree that stands for the root.
+pub(super) fn under(root: &Path, path: &Path) -> PathBuf {
+    root.join(path.strip_prefix("/").unwrap_or(path))
 }
 
 /// The prefix of the kernel releases that a vDSO may belong to, such as `6.12.`.
@@ -116,8 +116,10 @@ impl DsoFinder {
             return Ok(verified(copy));
         }
         if let Some(id) = id
-            && let Some(file) =
-                std::iter::once(path.into()).chain(cached(id)).find(|it| has_build_id(it, id))
+            && let Some(file) = std::iter::once(path.into())
+                .chain(self.symfs_paths(path))
+                .chain(cached(id))
+                .find(|it| has_build_id(it, id))
         {
             return Ok(verified(file));
         }
@@ -159,15 +161,14 @@ impl DsoFinder {
 
     /// Where the recording would have its own copy of a file, even if the recording was moved.
     fn copies(&self, path: &Path, id: Option<BuildId>) -> impl Iterator<Item = PathBuf> {
-        let by_id = id.map(|id| {
-            Path::new(CODE_DIR).join(id.to_string()).join(path.strip_prefix("/").unwrap_or(path))
-        });
-        let starts = path.iter().enumerate().filter(|it| it.1 == CODE_DIR);
-        let by_name = starts.map(|(start, _)| path.iter().skip(start).collect());
-        by_id
-            .into_iter()
-            .chain(by_name)
-            .filter_map(|inside| Some(self.directory.as_ref()?.join(inside)))
+        let inside = copies_in_recording(path, id.map(|it| it.to_string()));
+        inside.filter_map(|inside| Some(self.directory.as_ref()?.join(inside)))
+    }
+
+    /// Where `--symfs` would have a file: under its whole path, or by its name alone.
+    pub(super) fn symfs_paths(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let name = path.file_name().unwrap_or_default();
+        self.symfs.iter().flat_map(move |it| [under(it, path), it.join(name)])
     }
 
     /// Whether the file was written, or put in its place, after the perf.data.
@@ -199,15 +200,11 @@ impl DsoFinder {
 
     /// The kernel as it was built, without the patches that it applies to itself.
     pub fn vmlinux(&self) -> Option<PathBuf> {
-        let (&id, release) = (self.build_ids.get(Path::new(KERNEL))?, &self.kernel_release);
-        let usual = [
-            "vmlinux".into(),
-            "/boot/vmlinux".into(),
-            format!("/boot/vmlinux-{release}"),
-            format!("/lib/modules/{release}/build/vmlinux"),
-            format!("{DEBUG_FILES}/boot/vmlinux-{release}"),
-            format!("{DEBUG_FILES}/lib/modules/{release}/vmlinux"),
-        ];
-        cached(id).chain(usual.map(PathBuf::from)).find(|path| has_build_id(path, id))
+        let id = *self.build_ids.get(Path::new(KERNEL))?;
+        let built = format!("/lib/modules/{}/build/vmlinux", self.kernel_release);
+        cached(id)
+            .chain([built.into()])
+            .chain(self.vmlinux_candidates())
+            .find(|path| has_build_id(path, id))
     }
 }

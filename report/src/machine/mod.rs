@@ -1,8 +1,11 @@
 //! The traced machine at any point in time, as in perf's `struct machine`: its threads, their maps,
 //! the DSOs behind those, and its kernel.
 
+mod debug_file;
+pub mod demangle;
 pub mod dso;
 pub mod dso_finder;
+mod jit;
 mod kernel;
 mod maps;
 pub mod symbols;
@@ -13,17 +16,19 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use introspect::bytes::sanitize_name;
 use introspect::is_kernel_address;
-use recording::format::PAGE_TAIL;
+use recording::format::{ANONYMOUS_CODE, CODE_DIR, JIT_DIR, PAGE_TAIL, jit_file_names};
 use x86::PAGE_SIZE;
 
 use self::dso::Dso;
 use self::dso_finder::DsoFinder;
+use self::jit::JitSymbols;
 use self::kernel::Kernel;
 use self::maps::{Backing, Mapping, Maps};
+use self::symbols::Function;
 use self::threads::{Change, Threads, count_until};
 use crate::input::perf_data::{FileId, Record, SampleId};
 
@@ -36,8 +41,9 @@ pub struct CodeRange {
     pub dso: u32,
     pub offset: u64,
     pub len: usize,
-    /// For the kernel: its address, and how many patches it has had.
-    patched: Option<(u64, usize)>,
+    /// For the kernel and for a JIT's code, whose patches and names go by address.
+    address: Option<u64>,
+    patches: usize,
 }
 
 #[derive(Default)]
@@ -49,6 +55,8 @@ pub struct Machine {
     pub format_version: Option<u32>,
     /// By path and file ID: the DSO's index, and when it was last mapped.
     files: HashMap<Vec<u8>, HashMap<FileId, (u32, u64)>>,
+    /// By the pid: the DSO of its anonymous code, if a JIT has named that.
+    jits: HashMap<u32, Option<u32>>,
     processes: HashMap<u32, Maps>,
     kernel: Kernel,
 }
@@ -72,9 +80,8 @@ impl Machine {
             Record::Mmap { address, len, offset, path, id } => {
                 let is_32_bit = path == dso_finder::VDSO.as_bytes() && address < 1 << 32;
                 let path = if is_32_bit { dso_finder::VDSO_32.as_bytes() } else { path };
-                if let Some(mapping) =
-                    Mapping::of_dso(address, len, self.dso(path, id, time), offset)
-                {
+                let dso = self.jit_dso(pid, path).unwrap_or_else(|| self.dso(path, id, time));
+                if let Some(mapping) = Mapping::of_dso(address, len, dso, offset) {
                     self.processes.entry(pid).or_default().add(time, mapping);
                 }
             }
@@ -127,6 +134,19 @@ impl Machine {
                 .or_default()
                 .add(time, Mapping::of_everything(Backing::Nothing, 0));
         }
+    }
+
+    fn jit_dso(&mut self, pid: u32, name: &[u8]) -> Option<u32> {
+        let (file, directory) =
+            (Path::new(OsStr::from_bytes(name)), self.finder.directory.as_ref()?);
+        (file.ends_with(ANONYMOUS_CODE) && file.parent()?.ends_with(CODE_DIR)).then_some(())?;
+        *self.jits.entry(pid).or_insert_with(|| {
+            jit_file_names(pid).iter().find(|it| directory.join(JIT_DIR).join(it).exists())?;
+            let mut dso = Dso::new(file.into(), None);
+            (dso.name, dso.jit) = ("[JIT]".into(), Some((pid, Default::default())));
+            self.dsos.push(dso);
+            Some(self.dsos.len() as u32 - 1)
+        })
     }
 
     fn dso(&mut self, name: &[u8], id: FileId, time: u64) -> u32 {
@@ -187,8 +207,10 @@ impl Machine {
                 Backing::Dso(dso) => {
                     let (offset, len) =
                         (first.wrapping_add(mapping.bias), (last - first) as usize + 1);
-                    let patched = in_kernel.then(|| (first, self.kernel.patch_count(first, time)));
-                    return Some((first, CodeRange { dso, offset, len, patched }));
+                    let address =
+                        (in_kernel || self.dsos[dso as usize].jit.is_some()).then_some(first);
+                    let patches = if in_kernel { self.kernel.patch_count(first, time) } else { 0 };
+                    return Some((first, CodeRange { dso, offset, len, address, patches }));
                 }
             }
         }
@@ -199,9 +221,34 @@ impl Machine {
     pub fn read(&self, range: CodeRange, file: &mut Option<File>) -> Vec<u8> {
         let dso = &self.dsos[range.dso as usize];
         let mut bytes = dso.read(&self.finder, file, range.offset, range.len + PAGE_TAIL);
-        if let Some((start, count)) = range.patched {
-            self.kernel.apply_patches(start, &mut bytes, count, dso.loaded);
+        if let Some(start) = range.address {
+            self.kernel.apply_patches(start, &mut bytes, range.patches, dso.loaded);
         }
         bytes
+    }
+
+    /// The function at `index` in a range, and the distance from its start.
+    pub fn function(
+        &self,
+        range: CodeRange,
+        index: usize,
+        file: &mut Option<File>,
+    ) -> Option<(&Function, u64)> {
+        const COMPARED_BYTES: usize = 64;
+        let (dso, offset) =
+            (&self.dsos[range.dso as usize], range.offset.saturating_add(index as u64));
+        let (function, position) = match (&dso.jit, range.address) {
+            (Some((pid, symbols)), Some(start)) => {
+                let directory = self.finder.directory.as_ref()?;
+                let symbols =
+                    symbols.get_or_init(|| JitSymbols::read(&directory.join(JIT_DIR), *pid));
+                let code =
+                    dso.read(&self.finder, file, offset, COMPARED_BYTES.min(range.len - index));
+                let address = start + index as u64;
+                (symbols.at(address, &code)?, address)
+            }
+            _ => (dso.symbols(&self.finder).at(offset)?, offset),
+        };
+        Some((function, position - function.offset))
     }
 }

@@ -1,18 +1,36 @@
 //! The functions in an ELF file, by their offsets in it.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
-use introspect::bytes::sanitize_name;
+use introspect::bytes::read_le;
 use introspect::kallsyms;
-use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, ReadRef, SymbolKind};
+use object::{
+    Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache, ReadRef,
+    RelocationTarget, SymbolKind,
+};
 
+use super::demangle::printable;
+
+/// Its name is the symbol's, not demangled.
 pub struct Function {
     pub offset: u64,
     size: Option<u64>,
     /// `None` in a stripped file, where only `.eh_frame` gives the function's bounds.
     pub name: Option<String>,
+}
+
+impl Function {
+    pub fn new(offset: u64, size: Option<u64>, name: Option<&[u8]>) -> Self {
+        Self { offset, size, name: name.map(|it| printable(&String::from_utf8_lossy(it))) }
+    }
+
+    /// Whether it reaches as far as `offset`, which is not before its start.
+    pub fn holds(&self, offset: u64) -> bool {
+        self.size.is_none_or(|size| offset - self.offset < size)
+    }
 }
 
 /// A range of addresses, and its offset in the file.
@@ -39,6 +57,11 @@ pub fn offset_of(segments: &[Segment], address: u64) -> Option<u64> {
     segment.offset.checked_add(address - segment.address)
 }
 
+pub fn address_of(segments: &[Segment], offset: u64) -> Option<u64> {
+    let segment = segments.iter().find(|it| offset.wrapping_sub(it.offset) < it.size)?;
+    segment.address.checked_add(offset - segment.offset)
+}
+
 #[derive(Default)]
 pub struct Symbols(Vec<Function>);
 
@@ -55,16 +78,13 @@ impl Symbols {
     ) -> Self {
         let segments = segments(file);
         let function = |address, size, name: Option<&[u8]>| {
-            Some(Function {
-                offset: offset_of(&segments, address)?,
-                size,
-                name: name.map(sanitize_name),
-            })
+            Some(Function::new(offset_of(&segments, address)?, size, name))
         };
         let mut functions = Vec::new();
         let mut add =
             |address, size, name: &[u8]| functions.extend(function(address, size, Some(name)));
         for_each_symbol(file, &mut add);
+        for_each_plt_stub(file, &mut add);
         if let Some(debug) = debug.map(ReadCache::new) {
             object::File::parse(&debug).iter().for_each(|debug| for_each_symbol(debug, &mut add));
         }
@@ -94,9 +114,14 @@ impl Symbols {
         symbols
     }
 
+    /// In the order of their offsets.
+    pub fn functions(&self) -> &[Function] {
+        &self.0
+    }
+
     pub fn at(&self, offset: u64) -> Option<&Function> {
         let function = self.0[..self.0.partition_point(|it| it.offset <= offset)].last()?;
-        function.size.is_none_or(|size| offset - function.offset < size).then_some(function)
+        function.holds(offset).then_some(function)
     }
 }
 
@@ -118,6 +143,32 @@ fn for_each_symbol<'a>(
             add(symbol.address(), Some(symbol.size()).filter(|&size| size > 0), unversioned);
         }
     }
+}
+
+/// Visits each stub of a 64-bit PLT as `NAME@plt`. A stub jumps through a slot of the GOT, whose
+/// relocation has the name.
+fn for_each_plt_stub<'a>(
+    file: &object::File<'a, impl ReadRef<'a>>,
+    add: &mut impl FnMut(u64, Option<u64>, &[u8]),
+) -> Option<()> {
+    const STUB_SIZE: usize = 16;
+    const JMP_RIP_RELATIVE: [u8; 2] = [0xFF, 0x25];
+    let section = file.section_by_name(".plt.sec").or_else(|| file.section_by_name(".plt"))?;
+    let symbols = file.dynamic_symbol_table().filter(|_| file.is_64())?;
+    let slots: HashMap<_, _> =
+        file.dynamic_relocations()?.map(|it| (it.0, it.1.target())).collect();
+    for (index, stub) in section.data().ok()?.chunks(STUB_SIZE).enumerate() {
+        let address = section.address().wrapping_add((index * STUB_SIZE) as u64);
+        if let Some(at) = memchr::memmem::find(stub, &JMP_RIP_RELATIVE)
+            && let Some(distance) = read_le::<4>(stub, at + 2)
+            && let slot = address.wrapping_add_signed(at as i64 + 6 + i64::from(distance as i32))
+            && let Some(&RelocationTarget::Symbol(symbol)) = slots.get(&slot)
+            && let Ok(name) = symbols.symbol_by_index(symbol).and_then(|it| it.name_bytes())
+        {
+            add(address, Some(STUB_SIZE as u64), &[name, b"@plt"].concat());
+        }
+    }
+    Some(())
 }
 
 /// The address and the size of each function in `.eh_frame`. A PLT has one entry there for all its

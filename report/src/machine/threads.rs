@@ -149,6 +149,10 @@ impl Threads {
         }
     }
 
+    pub fn name_at(&self, ids: PidTid, time: u64) -> &str {
+        self.name(self.comm_state(ids, time, &mut (0..0)).name)
+    }
+
     pub fn name(&self, number: u32) -> &str {
         self.names.get((number as usize).wrapping_sub(1)).map_or("[unknown]", |name| name)
     }

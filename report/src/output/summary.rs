@@ -5,8 +5,13 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::crashes::Crash;
+use crate::source::{NoLines, shorten};
+
 /// How many functions and undecodable spans the text lists.
 const MAX_LISTED: usize = 15;
+const MAX_LISTED_TASKS: usize = 6;
+const MAX_LISTED_CRASHES: usize = 5;
 
 /// What a trace holds.
 #[derive(Debug, Default, Serialize)]
@@ -20,8 +25,20 @@ pub struct Report {
     pub skipped_bytes: u64,
     /// The number of each kind of packet, from each stream's first PSB on.
     pub packets: BTreeMap<&'static str, u64>,
-    /// The number of instructions that were decoded.
+    /// The number of instructions that were decoded, and that the filter selects.
     pub instructions: u64,
+    /// The number of the others.
+    pub filtered_instructions: u64,
+    /// The times at which the trace begins and ends, in seconds.
+    pub time: Option<[f64; 2]>,
+    /// The processes with the most instructions under each of their names, up to a hundred.
+    pub tasks: Vec<Task>,
+    /// Up to a hundred, faults first.
+    pub crashes: Vec<Crash>,
+    /// The files for which source lines were looked for in vain.
+    pub no_lines: Vec<NoLines>,
+    /// The binary that the profiles for BOLT and LLVM are of.
+    pub profiled: Option<String>,
     /// The functions with the most instructions, up to a hundred.
     pub functions: Vec<Function>,
     /// The number of spans that could not be decoded.
@@ -56,6 +73,21 @@ pub struct Function {
     /// The name of its file.
     pub file: String,
     /// How many instructions ran in it, without its callees.
+    pub instructions: u64,
+    /// The source file in which it begins.
+    pub source: Option<String>,
+    /// The line there.
+    pub line: Option<u32>,
+}
+
+/// A process under one name.
+#[derive(Debug, Serialize)]
+pub struct Task {
+    /// That name.
+    pub comm: String,
+    /// Its number.
+    pub pid: u32,
+    /// How many of its instructions the filter selects.
     pub instructions: u64,
 }
 
@@ -101,6 +133,10 @@ impl fmt::Display for Report {
         if let Some(problem) = &self.partial {
             writeln!(f, "This report is partial: {problem}.\n")?;
         }
+        self.crashes.iter().take(MAX_LISTED_CRASHES).try_for_each(|it| writeln!(f, "{it}"))?;
+        if self.crashes.len() > MAX_LISTED_CRASHES {
+            writeln!(f, "There are more crashes, which --json, --pid or --comm shows.\n")?;
+        }
         let mut packets: Vec<_> = self.packets.iter().collect();
         packets.sort_by_key(|packet| std::cmp::Reverse(packet.1));
         let packets: Vec<_> =
@@ -120,7 +156,23 @@ impl fmt::Display for Report {
         {
             writeln!(f, "{label:14}{}", line.join(", "))?;
         }
+        self.time
+            .iter()
+            .try_for_each(|[start, end]| writeln!(f, "time          {start:.6} to {end:.6} s"))?;
         writeln!(f, "instructions  {}", self.instructions)?;
+        if self.filtered_instructions > 0 {
+            writeln!(
+                f,
+                "left out      {} more, of ptvmm's init or by a filter",
+                self.filtered_instructions
+            )?;
+        }
+        let share = |count: u64| 100.0 * count as f64 / self.instructions as f64;
+        let task = |it: &Task| format!("{} {} ({:.0}%)", it.comm, it.pid, share(it.instructions));
+        let tasks: Vec<_> = self.tasks.iter().take(MAX_LISTED_TASKS).map(task).collect();
+        if !tasks.is_empty() {
+            writeln!(f, "tasks         {}", tasks.join(", "))?;
+        }
         if self.samples > 0 || self.lost_samples > 0 {
             writeln!(f, "samples       {}, and {} lost", self.samples, self.lost_samples)?;
         }
@@ -157,15 +209,22 @@ impl fmt::Display for Report {
             writeln!(f, "unverified    {file} fits its trace, but may have changed since it ran")?;
         }
         self.unknown.iter().try_for_each(|warning| writeln!(f, "unknown       {warning}"))?;
-        for (index, Function { name, file, instructions }) in
+        for group in self.no_lines.chunk_by(|a, b| a.reason == b.reason).take(MAX_LISTED) {
+            let files: Vec<_> = group.iter().take(MAX_LISTED_TASKS).map(|it| &*it.file).collect();
+            let more = if group.len() > files.len() { " and others" } else { "" };
+            writeln!(f, "no lines      {}{more}: {}", files.join(", "), group[0].reason)?;
+        }
+        self.profiled.iter().try_for_each(|it| writeln!(f, "profile       of {it}"))?;
+        for (index, Function { name, file, instructions, source, line }) in
             self.functions.iter().take(MAX_LISTED).enumerate()
         {
-            let share = 100.0 * *instructions as f64 / self.instructions as f64;
-            writeln!(
-                f,
-                "{}{share:6.2}% {instructions:>14}  {name} ({file})",
-                if index == 0 { "\n" } else { "" }
-            )?;
+            let gap = if index == 0 { "\n" } else { "" };
+            write!(f, "{gap}{:6.2}% {instructions:>14}  {name} ({file})", share(*instructions))?;
+            source
+                .iter()
+                .zip(line)
+                .try_for_each(|(source, line)| write!(f, " at {}:{line}", shorten(source)))?;
+            writeln!(f)?;
         }
         Ok(())
     }

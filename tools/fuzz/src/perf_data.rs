@@ -4,7 +4,7 @@ use std::fs;
 use std::num::NonZero;
 use std::path::Path;
 
-use report::{Options, report};
+use report::{InputOptions, Outputs, report};
 use tempfile::TempDir;
 
 use crate::{kernel_memory, scratch};
@@ -21,13 +21,15 @@ pub fn run(bytes: &[u8]) -> bool {
     let (recording, nowhere) =
         (RECORDINGS.with(|it| it.path().join("trace")), Some(Path::new("/dev/null")));
     fs::write(recording.join("data"), bytes).unwrap();
-    let options = Options {
+    let options = InputOptions { threads: NonZero::new(1), ..InputOptions::default() };
+    let outputs = Outputs {
         flame_graph: nowhere,
+        pprof: nowhere,
         timeline: nowhere,
-        threads: NonZero::new(1),
-        ..Options::default()
+        lcov: nowhere,
+        ..Outputs::default()
     };
-    report(&recording, options)
+    report(&recording, &options, outputs)
         .is_ok_and(|report| !report.to_string().is_empty() && report.instructions > 0)
 }
 

@@ -9,6 +9,7 @@ mod cloud;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/common/mod.rs"]
 mod common;
+mod coverage;
 mod inputs;
 mod platform;
 mod qemu;
@@ -46,6 +47,7 @@ const VCPUS: &str = "vcpus";
 const KVM: &str = "kvm";
 const REWRITE: &str = "rewrite";
 const DECODE: &str = "decode";
+const LCOV: &str = "lcov";
 const FLIGHT: &str = "flight";
 const SUITE: &str = "suite";
 const DEVICES: &str = "devices";
@@ -89,8 +91,8 @@ fn run(options: &Options) -> Result<()> {
         .iter()
         .map(|workload| workload.name)
         .chain([
-            BOOT, RIVALS, SCALING, VCPUS, KVM, REWRITE, DECODE, FLIGHT, SUITE, DEVICES, ATTACH,
-            MEMORY, JIT_MEMORY,
+            BOOT, RIVALS, SCALING, VCPUS, KVM, REWRITE, DECODE, LCOV, FLIGHT, SUITE, DEVICES,
+            ATTACH, MEMORY, JIT_MEMORY,
         ])
         .collect();
     let known = [&rows[..], &Platform::ALL.map(Platform::name)].concat();
@@ -138,6 +140,9 @@ fn run(options: &Options) -> Result<()> {
     }
     if rows.contains(&DECODE) {
         recording::decoders(options.rounds)?;
+    }
+    if rows.contains(&LCOV) {
+        coverage::lcov(options.rounds)?;
     }
     if rows.contains(&FLIGHT) {
         recording::flight_recorder(directory.path(), options.rounds)?;

@@ -22,7 +22,10 @@ pub fn decoders(rounds: u8) -> Result<()> {
     let raw = vm.write("raw", Recording::read(&trace).trace);
 
     let report = |threads| {
-        timed(Command::new(PTVMM).args(["report", "--json", threads]).arg(&trace), rounds)
+        timed(
+            Command::new(PTVMM).args(["report", "--json", "--with-init", threads]).arg(&trace),
+            rounds,
+        )
     };
     let ((ours, summary), (parallel, _)) = (report("--threads=1"), report("--threads=2"));
     let mut blocks = Command::new(build_with_libipt("libipt_blocks", vm.dir()));

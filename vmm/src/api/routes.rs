@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use recording::ClientDestination;
 use serde_json::{Value, json};
+use util::error::with_causes;
 
 use self::Handler::{Action, StartTrace};
 use super::ApiState;
@@ -104,7 +105,7 @@ fn handler(request: &Request, scope: Scope) -> Result<Handler, HttpError> {
 
 impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
-        Self::new(if matches!(error, Error::Conflict(_)) { 409 } else { 422 }, error.with_causes())
+        Self::new(if matches!(error, Error::Conflict(_)) { 409 } else { 422 }, with_causes(&error))
     }
 }
 
@@ -135,12 +136,10 @@ fn start(
 /// Whether a client could succeed where ptvmm failed, with other permissions or other mounts.
 fn client_might_write(error: &Error) -> bool {
     use ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem};
-    let (Error::File { source, .. } | Error::Recording(recording::Error::File { source, .. })) =
-        error
-    else {
+    let (Error::File(file) | Error::Recording(recording::Error::File(file))) = error else {
         return false;
     };
-    matches!(source.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
+    matches!(file.source.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
 }
 
 fn describe(trace: &ActiveTrace) -> Value {

@@ -3,19 +3,20 @@
 mod ctl;
 mod devices;
 mod inject;
+mod report;
 mod run;
 mod service;
 mod test;
 mod trace;
 
 use std::ffi::OsString;
-use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use util::text;
 
 pub use self::ctl::{CtlOptions, CtlRequest, FileAction, SampleAction};
+pub use self::report::{DiffOptions, ReadOptions, ReportOptions};
 pub use self::run::{Accel, RunOptions};
 pub use self::service::LogFormat;
 pub use self::test::{Format, TestOptions};
@@ -67,8 +68,16 @@ pub enum Command {
         /// The recording
         file: PathBuf,
     },
-    /// Decode a trace, and say what ran and what was lost
-    Report(ReportOptions),
+    /// Decode a trace, and say what crashed, what ran and what was lost
+    Report(Box<ReportOptions>),
+    /// Find the first branch at which two runs of a program part
+    #[command(after_help = report::DIFF_STATUSES)]
+    Diff(DiffOptions),
+    /// Make perf find a recording's code after the recording has been moved
+    Relocate {
+        /// The recording
+        file: PathBuf,
+    },
     /// Say which accelerator and trace source this host gets, and why not faster ones
     Doctor(DoctorOptions),
     /// Manage the cache of kernels and packages
@@ -84,32 +93,6 @@ pub enum Command {
         /// Where, such as ~/.local/share/man/man1
         directory: PathBuf,
     },
-}
-
-#[derive(Debug, Args)]
-pub struct ReportOptions {
-    /// A recording, a perf.data, a file of bare packets, or - for stdin
-    pub file: PathBuf,
-
-    /// Write JSON
-    #[arg(long)]
-    pub json: bool,
-
-    /// Draw the instructions in each call stack, as SVG
-    #[arg(long, value_name = "FILE")]
-    pub flamegraph: Option<PathBuf>,
-
-    /// Write a timeline of the calls, for ui.perfetto.dev
-    #[arg(long, value_name = "FILE")]
-    pub perfetto: Option<PathBuf>,
-
-    /// List the address of every instruction instead
-    #[arg(long, conflicts_with = "json")]
-    pub instructions: bool,
-
-    /// Decode on this many threads [default: one for each core]
-    #[arg(long, value_name = "N")]
-    pub threads: Option<NonZero<usize>>,
 }
 
 #[derive(Debug, Args)]

@@ -22,6 +22,8 @@ pub fn execute(command: Command) -> Result<u8, Error> {
         Command::Ctl(options) => ctl::run(&options),
         Command::Receive { file } => receive::run(&file).map(|()| 0),
         Command::Report(options) => report::run(&options).map(|()| 0),
+        Command::Diff(options) => report::diff(&options),
+        Command::Relocate { file } => Ok(recording::relocate(&file).map(|()| 0)?),
         Command::Doctor(options) => doctor::run(&options),
         Command::Image(command) => image::run(command).map(|()| 0),
         Command::Completions { shell } => manual::print_completions(shell).map(|()| 0),

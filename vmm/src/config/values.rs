@@ -1,5 +1,6 @@
 //! Parsers of counts, sizes and durations.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::{MAX_CPUS, pairs};
@@ -66,9 +67,35 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     duration.filter(|it| !it.is_zero()).ok_or("give a time above zero, such as 500ms, 30s or 5m")
 }
 
+/// `START,END` in seconds, as nanoseconds.
+pub fn time_range(text: &str) -> Result<Range<u64>, &'static str> {
+    const FORM: &str = "give START,END in seconds, as in 1.5,1.75; either may be left out";
+    let bound = |text: &str, default| match text.trim().trim_end_matches('s').trim_end() {
+        "" => Some(default),
+        seconds => {
+            Some((seconds.parse().ok().filter(|it: &f64| *it >= 0.0)? * 1e9_f64).round() as u64)
+        }
+    };
+    let (start, end) = text.split_once(',').ok_or(FORM)?;
+    let range = bound(start, 0).ok_or(FORM)?..bound(end, u64::MAX).ok_or(FORM)?;
+    if range.is_empty() { Err("END must be later than START") } else { Ok(range) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn time_ranges() {
+        assert_eq!(time_range(" 1.5s, 1.750000001"), Ok(1_500_000_000..1_750_000_001));
+        assert_eq!(
+            [time_range(",2"), time_range("2,")],
+            [Ok(0..2_000_000_000), Ok(2_000_000_000..u64::MAX)]
+        );
+        for wrong in ["1", "2,1", "1,5,2,5", "-1,2", "nan,1", "1ms,2ms", "10%,20%"] {
+            assert!(time_range(wrong).is_err(), "{wrong}");
+        }
+    }
 
     #[test]
     fn sizes() {

@@ -177,7 +177,9 @@ mod tests {
         let file = OutputFile::open("write", &at("dir/file")).unwrap();
         fs::remove_dir_all(at("dir")).unwrap();
         symlink("other", at("dir")).unwrap();
-        assert!(file.replace(b"ours").unwrap_err().with_causes().contains("was deleted"));
+        assert!(
+            util::error::with_causes(&file.replace(b"ours").unwrap_err()).contains("was deleted")
+        );
         assert_eq!(fs::read(at("other/file")).unwrap(), b"precious");
     }
 }

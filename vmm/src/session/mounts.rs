@@ -6,6 +6,7 @@ use std::{env, fs, io};
 
 use images::{Cache, Kernel, ModuleDirectory};
 use protocol::{CACHED_TAG, MountKind, ROOT_TAG, user_network};
+use util::error::with_causes;
 use util::programs;
 use virtio::{Access, FileSystem};
 
@@ -56,7 +57,7 @@ impl Mounts {
         let writable = [directory.clone()].into_iter().chain(build_id_cache()).chain(temporary);
         let writable = writable.filter(|path| !is_guest_owned(path)).collect();
         let modules = cache.module_directory(kernel).unwrap_or_else(|error| {
-            let error = Error::from(error).with_causes();
+            let error = with_causes(&Error::from(error));
             util::text::report(&format!("warning: the guest can load no modules: {error}"));
             None
         });

@@ -13,6 +13,7 @@ use recording::{
     ClientDestination, Destination, LocalDestination, Phase, SamplerStats, SessionState,
     TraceSession, VmInfo,
 };
+use util::error::with_causes;
 use util::text;
 
 use super::{TraceKind, TraceRequest, Trigger};
@@ -221,7 +222,7 @@ impl TraceManager {
         if trace.is_from_command_line {
             self.history.lock().run_failure.get_or_insert(error);
         } else {
-            text::report(&error.with_causes());
+            text::report(&with_causes(&error));
         }
     }
 
@@ -238,7 +239,7 @@ impl TraceManager {
             history.last_samplers = samplers;
         }
         if let Err(error) = &result {
-            history.last_failure = Some(error.with_causes());
+            history.last_failure = Some(with_causes(&error));
         }
         tracing::info!(kind = trace.kind.name(), file = trace.file_name(), "tracing stopped");
         result

@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal};
 use std::sync::Arc;
 
 use memory::Ram;
+use util::error::with_causes;
 use util::text;
 
 use super::kvm::{self, KvmVm, probe_host_pt, probe_kvm};
@@ -37,7 +38,7 @@ impl Accelerators {
             Err(error) if !is_required => {
                 // A redirected stderr must carry only the command's output.
                 if verbose || io::stderr().is_terminal() {
-                    text::report(&format!("using the software CPU: {}", error.with_causes()));
+                    text::report(&format!("using the software CPU: {}", with_causes(&error)));
                 }
                 return Ok(Self::default());
             }
@@ -45,7 +46,7 @@ impl Accelerators {
         };
         let report = |error: &Error| {
             if verbose {
-                let cause = error.with_causes();
+                let cause = with_causes(&error);
                 text::report(&format!("traces will come from the software CPU: {cause}"));
             }
         };

@@ -75,7 +75,10 @@ fn the_kernel_refuses_what_it_does_on_hardware(kernel: &str) {
         "record per_cpu -e intel_pt/inherit/u sh -c './workload calls 3; true'",
     ]);
     assert!(second.contains(" busy"), "{second}");
-    assert!(inherited.contains("failed to mmap with 22"), "{inherited}");
+    assert!(
+        inherited.contains("failed to mmap") && inherited.contains("Invalid argument"),
+        "{inherited}"
+    );
     assert_eq!(calls_of_middle(&guest.calls("per_cpu")), 6);
 }
 

@@ -13,9 +13,11 @@ use super::pages::{Environment, Example, distinct, examples};
 use crate::background::disks;
 use crate::common::{Output, packaged, release_of};
 use crate::install::kernels::build_tree;
+use crate::tracing::{cc, on_host};
 
 /// Replacements for placeholders, other machines, and paths outside the test's directory.
-const SUBSTITUTIONS: [(&str, &str); 8] = [
+const SUBSTITUTIONS: [(&str, &str); 9] = [
+    ("ptvmm relocate", "ptvmm run --record trace -- true && ptvmm relocate"),
     ("--kernel K", "--kernel ~/linux"),
     ("--package NAME", "--package curl"),
     ("SOCKET", "vm.sock"),
@@ -50,11 +52,13 @@ fn substitute(line: &str) -> String {
     SUBSTITUTIONS.iter().fold(line, |line, it| line.replace(it.0, it.1))
 }
 
-/// Two examples fail on purpose: one crashes the guest, and one shows a failed test.
+/// Some examples show a crash, a failed test or a difference.
 fn expected_status(line: &str) -> i32 {
     if line.contains("sysrq-trigger") {
         123
-    } else if line.contains("--fail-known") {
+    } else if line.contains("./crash") {
+        128 + 11
+    } else if line.contains("--fail-known") || line.contains("ptvmm diff") {
         1
     } else {
         0
@@ -71,6 +75,7 @@ impl Fixture {
         build_tree(&packaged("6.12"), &home.path("linux"));
         disks::busybox(&home.path("root.raw"));
         symlink("/bin/true", home.path("my-program")).unwrap();
+        on_host(cc("report/crash.c", &home.path("crash")).args(["-g", "-fno-stack-protector"]));
         fs::write(home.path("Makefile"), "all:\n\tls /\n").unwrap();
         Self(home)
     }

@@ -50,7 +50,7 @@ const NOT_COMMANDS: [&str; 8] = [
 ];
 
 /// Code in a sentence that only names a command.
-const COMMAND_NAMES: [&str; 18] = [
+const COMMAND_NAMES: [&str; 19] = [
     "cargo install",
     "git bisect run",
     "make -j",
@@ -66,6 +66,7 @@ const COMMAND_NAMES: [&str; 18] = [
     "perf test",
     "ptvmm ctl",
     "ptvmm ctl SOCKET",
+    "ptvmm diff",
     "ptvmm image",
     "ptvmm receive",
     "ptvmm report",

@@ -15,7 +15,8 @@ use crate::tracing::exactness::{
 use crate::tracing::{Recording, on_host};
 
 fn instructions(vm: &Vm, file: &str) -> String {
-    let listing = Output::from(ptvmm_report(vm, &[file, "--instructions"]).output().unwrap());
+    let listing =
+        Output::from(ptvmm_report(vm, &[file, "--instructions", "--with-init"]).output().unwrap());
     assert_eq!(listing.stderr, "");
     listing.success()
 }

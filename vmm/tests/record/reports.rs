@@ -96,8 +96,10 @@ fn pictures_show_the_calls_and_keep_the_guests_names_as_text() {
     let vm = guest("6.12", &["--record=made"]);
     vm.shell(r#"cp workload '<a>&"b;c'; './<a>&"b;c' calls 2000"#).success();
     fs::rename(vm.dir().join("made"), vm.dir().join("moved")).unwrap();
-    let text =
-        on_host(&mut ptvmm_report(&vm, &["moved", "--flamegraph=graph", "--perfetto=timeline"]));
+    let text = on_host(&mut ptvmm_report(
+        &vm,
+        &["moved", "--flamegraph=graph", "--perfetto=timeline.json"],
+    ));
     assert!(
         text.contains("undecodable   none") && text.contains("% ") && text.contains(" leaf ("),
         "{text}"
@@ -111,7 +113,7 @@ fn pictures_show_the_calls_and_keep_the_guests_names_as_text() {
             && graph.contains("&lt;a&gt;&amp;")
             && !graph.contains("<a>&")
     );
-    let timeline: Value = serde_json::from_str(&vm.read("timeline")).unwrap();
+    let timeline: Value = serde_json::from_str(&vm.read("timeline.json")).unwrap();
     let spans = |name: &'static str| {
         let calls =
             timeline["traceEvents"].as_array().unwrap().iter().filter(move |it| it["name"] == name);
@@ -131,7 +133,7 @@ fn damaged_input_gives_an_error_or_says_that_the_report_is_partial() {
     let whole = fs::read(vm.dir().join("trace/data")).unwrap();
     let run = |bytes: &[u8]| {
         vm.write("trace/data", bytes);
-        Output::from(ptvmm_report(&vm, &["trace", "--perfetto=timeline"]).output().unwrap())
+        Output::from(ptvmm_report(&vm, &["trace", "--perfetto=timeline.json"]).output().unwrap())
     };
     let mut rng = fastrand::Rng::with_seed(1);
     for len in

@@ -1,5 +1,6 @@
-//! What the `ptvmm` program and the kernel suite's runner share.
+//! What the `ptvmm` program shares with the crates that carry out its commands.
 
+pub mod error;
 pub mod oops_detector;
 pub mod programs;
 pub mod status;

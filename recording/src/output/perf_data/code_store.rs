@@ -13,8 +13,8 @@ use std::sync::Arc;
 use super::build_id_cache::{BuildIdCache, Entry, hex};
 use super::mmap::{self, MappedFile};
 use crate::destination::OpenRecording;
-use crate::format::{CODE_DIR, DATA};
-use crate::sideband::dso::{Contents, Dso, read_page};
+use crate::format::{ANONYMOUS_CODE, CODE_DIR, DATA};
+use crate::sideband::dso::{Contents, Dso, build_id, read_page};
 use crate::sideband::event::{CodePage, PAGE};
 
 /// The guest chooses which files are copied, so their number and their size have bounds.
@@ -24,6 +24,8 @@ const MAX_OFFSET: u64 = 4 << 30;
 const MAX_KNOWN_PAGES: usize = 1 << 18;
 const MAX_OPEN: usize = 32;
 const MAX_PATH: usize = 4000;
+
+const VDSO: &str = "vdso.so";
 
 /// A file of code, and an offset in it.
 pub type Location = (Arc<MappedFile>, u64);
@@ -63,7 +65,7 @@ fn create(directory: &OpenRecording, name: &str) -> io::Result<(Arc<MappedFile>,
 impl CodeStore {
     pub fn add_vdso(&mut self, directory: &OpenRecording, bytes: Arc<[u8]>) -> io::Result<()> {
         if self.vdso.is_none() {
-            let (name, mut file) = create(directory, "vdso.so")?;
+            let (name, mut file) = create(directory, VDSO)?;
             file.write_all(&bytes)?;
             self.vdso = Some((name, bytes));
         }
@@ -181,7 +183,7 @@ impl CodeStore {
         let (name, file) = match &mut self.pages {
             Some(pages) => pages,
             none => {
-                let (name, file) = create(directory, "pages")?;
+                let (name, file) = create(directory, ANONYMOUS_CODE)?;
                 none.insert((name, BufWriter::with_capacity(64 << 10, file)))
             }
         };
@@ -223,6 +225,15 @@ impl CodeStore {
                 }
                 Some(Err(_)) => {}
             }
+        }
+        // With the vDSO in its cache, perf can read most recordings wherever they are moved. It goes
+        // into the directory in which perf looks for it on behalf of the guest's own traces.
+        if let Some((name, bytes)) = &self.vdso
+            && let Some(id) = build_id(&bytes[..])
+            && let Ok(Entry::Same) =
+                cache.add(&id, "/[vdso]".as_ref(), &directory.open(Path::new(CODE_DIR).join(VDSO))?)
+        {
+            names.insert(&name.path, MappedFile { path: name.path.clone(), build_id: Some(id) });
         }
         mmap::rename(&directory.open(DATA)?, |name| names.get(&name.path).cloned())
     }

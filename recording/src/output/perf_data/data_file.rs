@@ -8,13 +8,12 @@ use perf_event_open_sys::bindings::*;
 use pt::encoder::Config;
 
 use super::builder::ByteBuilder;
-use super::{DATA_OFFSET, HeaderInfo};
+use super::{DATA_OFFSET, FEATURES_OFFSET, HeaderInfo};
 use crate::format::{HEADER_SIZE, MAGIC, user_record};
 
 /// The largest attribute that perf 6.1 takes.
 const ATTR_SIZE: u64 = 128;
 const DATA_SIZE_OFFSET: u64 = DATA_OFFSET + 8;
-const FEATURES_OFFSET: u64 = 72;
 
 /// Any number above the kernel's fixed ones will do for the PMU.
 const PT_TYPE: u32 = 8;

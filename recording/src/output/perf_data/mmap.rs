@@ -33,7 +33,7 @@ const PROT_READ_EXEC: u32 = 5;
 const MAP_PRIVATE: u32 = 2;
 
 /// A file's path and build-id, as an MMAP2 record holds them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct MappedFile {
     pub path: PathBuf,
     pub build_id: Option<Vec<u8>>,
@@ -61,6 +61,27 @@ impl MappedFile {
             .text(&[self.path.as_os_str().as_bytes(), PATH_PADDING].concat())
     }
 
+    /// The file that a record names, if it is an MMAP2, or an MMAP as in format 1.
+    pub fn of_record(record: &[u8]) -> Option<Self> {
+        let name_offset = match read_le::<4>(record, 0)? as u32 {
+            PERF_RECORD_MMAP2 => NAME_OFFSET,
+            PERF_RECORD_MMAP => BUILD_ID_OFFSET,
+            _ => return None,
+        };
+        let field = record.get(name_offset..record.len().checked_sub(SAMPLE_ID_SIZE)?)?;
+        let (misc, id) = (read_le::<2>(record, 4)? as u32, &record[BUILD_ID_OFFSET..]);
+        let build_id = (misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0)
+            .then(|| id[4..][..usize::from(id[0]).min(MAX_BUILD_ID)].into());
+        Some(Self { path: OsStr::from_bytes(c_string(field)).into(), build_id })
+    }
+
+    /// An MMAP2 record that is as `old`, but names this file.
+    pub fn replace_in(&self, old: &[u8]) -> Vec<u8> {
+        let word = |index: usize| read_le::<8>(old, 8 * index).unwrap_or(0);
+        let record = self.map(word(1) as u32, word(2), word(3), word(4));
+        record.padded(&old[old.len() - SAMPLE_ID_SIZE..]).finish_record()
+    }
+
     /// The size of an MMAP2 record for a path of this length.
     pub fn record_size(path_len: usize) -> usize {
         NAME_OFFSET + (path_len + PATH_PADDING.len() + 1).next_multiple_of(8) + SAMPLE_ID_SIZE
@@ -68,7 +89,7 @@ impl MappedFile {
 }
 
 /// Rewrites the paths under `from` in a `data` file to be under `to`.
-pub fn relocate(data: &File, from: &Path, to: &Path) -> io::Result<()> {
+pub fn replace_prefix(data: &File, from: &Path, to: &Path) -> io::Result<()> {
     rename(data, |name| {
         Some(MappedFile { path: to.join(name.path.strip_prefix(from).ok()?), ..name.clone() })
     })
@@ -115,12 +136,8 @@ fn rename_one(
     new_name: impl FnOnce(&MappedFile) -> Option<MappedFile>,
 ) -> Option<()> {
     read_le::<4>(record, 0).filter(|&kind| kind == u64::from(PERF_RECORD_MMAP2))?;
-    let field = NAME_OFFSET..record.len().checked_sub(SAMPLE_ID_SIZE)?;
-    let path = OsStr::from_bytes(c_string(record.get(field.clone())?)).into();
-    let (misc, id) = (read_le::<2>(record, 4)? as u32, &record[BUILD_ID_OFFSET..]);
-    let build_id = (misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0)
-        .then(|| id[4..][..usize::from(id[0]).min(MAX_BUILD_ID)].into());
-    let new = new_name(&MappedFile { path, build_id })?;
+    let new = new_name(&MappedFile::of_record(record)?)?;
+    let field = NAME_OFFSET..record.len() - SAMPLE_ID_SIZE;
     let path = Some(new.path.as_os_str().as_bytes()).filter(|it| it.len() < field.len())?;
     record[field.clone()].fill(0);
     record[field][..path.len()].copy_from_slice(path);

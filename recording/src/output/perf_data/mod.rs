@@ -4,19 +4,25 @@ mod build_id_cache;
 mod builder;
 mod code_store;
 mod data_file;
+mod jit_files;
 mod kcore;
 pub mod mmap;
+mod relocate;
 mod sink;
 
+pub use self::relocate::relocate;
 pub use self::sink::PerfDirectory;
 use pt::encoder::Config;
 
 use self::build_id_cache::BuildIdCache;
+use self::jit_files::JitFiles;
 use crate::format::TscConversion;
 use crate::{SampleOptions, VmInfo};
 
 /// The offset in the file header of the data section's offset and size.
 const DATA_OFFSET: u64 = 40;
+/// And that of the bits that say which features follow the data.
+const FEATURES_OFFSET: u64 = 72;
 
 /// The inputs to a file's header, attributes and features.
 #[derive(Clone)]
@@ -28,8 +34,10 @@ pub struct HeaderInfo {
     samplers: Vec<SampleOptions>,
     /// Present for a guest that is trusted with all the host's files.
     build_id_cache: Option<BuildIdCache>,
+    /// Likewise.
+    jit_files: Option<JitFiles>,
     /// To save space, the kernel's symbols are listed only for pages that ran.
-    pub omits_unused_symbols: bool,
+    omits_unused_symbols: bool,
 }
 
 impl HeaderInfo {
@@ -40,9 +48,15 @@ impl HeaderInfo {
         Self {
             samplers,
             build_id_cache,
+            jit_files: sees_host.then(JitFiles::from_now),
             omits_unused_symbols,
             ..Self::of_trace(vm.cpus, vm.tsc_hz, config)
         }
+    }
+
+    /// Leaves out what `max-size` cannot count as it comes.
+    pub fn save_space(&mut self) {
+        (self.omits_unused_symbols, self.jit_files) = (true, None);
     }
 
     /// For a trace with no samplers and no build-id cache.
@@ -57,6 +71,7 @@ impl HeaderInfo {
             config,
             samplers: Vec::new(),
             build_id_cache: None,
+            jit_files: None,
             omits_unused_symbols: false,
         }
     }

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use flow::ledger::Cause;
 use introspect::Task;
@@ -14,11 +15,12 @@ use super::HeaderInfo;
 use super::builder::ByteBuilder;
 use super::code_store::CodeStore;
 use super::data_file::DataFile;
+use super::jit_files::JitFiles;
 use super::kcore::Kcore;
 use super::mmap::MappedFile;
 use crate::Error;
 use crate::destination::{OpenRecording, Outcome};
-use crate::format::{CAUSE_SHIFT, CODE_DIR, DATA, WARNINGS};
+use crate::format::{ANONYMOUS_CODE, CAUSE_SHIFT, CODE_DIR, CRASHES, Crash, DATA, WARNINGS};
 use crate::output::{Item, Sample, Sink};
 use crate::sideband::event::{EventKind, PAGE, SidebandEvent};
 
@@ -37,6 +39,9 @@ pub struct PerfDirectory {
     positions: Vec<u64>,
     /// The last state written for each tid.
     tasks: HashMap<u32, Task>,
+    /// How many crashes have been written, and their size.
+    crashes: (usize, u64),
+    jit_files: Option<JitFiles>,
 }
 
 /// perf's `sample_id`, which ends every record but a sample.
@@ -57,8 +62,18 @@ impl SampleId {
 impl PerfDirectory {
     pub fn create(directory: OpenRecording, header_info: HeaderInfo) -> io::Result<Self> {
         let (code, positions) = (CodeStore::default(), vec![0; header_info.cpus.into()]);
+        let jit_files = header_info.jit_files.clone();
         let data = DataFile::create(directory.open(DATA)?, header_info)?;
-        Ok(Self { directory, data, code, kcore: None, positions, tasks: HashMap::new() })
+        Ok(Self {
+            directory,
+            data,
+            code,
+            kcore: None,
+            positions,
+            tasks: HashMap::new(),
+            crashes: (0, 0),
+            jit_files,
+        })
     }
 
     /// Estimates the bytes that an event adds to a recording whose path has `path_len` bytes. User
@@ -76,9 +91,11 @@ impl PerfDirectory {
                 mapping(page.file.as_ref().map_or(8, |it| BUILD_ID + it.0.path.as_os_str().len()))
             }
             EventKind::Patch { pid: None, patch, .. } => SMALL_RECORD + patch.bytes.len(),
-            EventKind::Patch { patch, .. } => mapping("pages".len()) + patch.bytes.len(),
+            EventKind::Patch { patch, .. } => mapping(ANONYMOUS_CODE.len()) + patch.bytes.len(),
             EventKind::Evict { .. } => 0,
-            EventKind::Switch { .. } | EventKind::Comm { .. } => SMALL_RECORD,
+            EventKind::Switch { .. } | EventKind::Comm { .. } | EventKind::Crash { .. } => {
+                SMALL_RECORD
+            }
         }
     }
 
@@ -105,6 +122,9 @@ impl PerfDirectory {
             }
             EventKind::Code { pid: Some(pid), address, ref page } => {
                 let (name, offset) = self.code.add_page(&self.directory, page)?;
+                if let Some(jit_files) = self.jit_files.as_mut().filter(|_| page.file.is_none()) {
+                    jit_files.add_process(pid);
+                }
                 self.add(name.map(pid, address, PAGE_SIZE, offset), SampleId::new([pid, pid], tsc));
             }
             EventKind::Patch { pid: None, address, ref patch } => {
@@ -116,6 +136,10 @@ impl PerfDirectory {
                 self.add(name.map(pid, start, len, offset), SampleId::new([pid, pid], tsc));
             }
             EventKind::Evict { .. } => {}
+            EventKind::Crash { pid, tid, kind } => {
+                let time = self.data.header_info.conversion.nanoseconds(tsc);
+                self.add_crash(Crash { time, pid, tid, kind })?;
+            }
             EventKind::Switch { cpu, ref task } => {
                 // perf's own switch records would make it wait for one at every `__switch_to`.
                 let sample_id = SampleId { cpu, ..SampleId::new([task.pid, task.tid], tsc) };
@@ -128,6 +152,16 @@ impl PerfDirectory {
             EventKind::Comm { ref task, is_exec } => {
                 self.add_task(task, is_exec, SampleId::new([task.pid, task.tid], tsc));
             }
+        }
+        Ok(())
+    }
+
+    fn add_crash(&mut self, crash: Crash) -> io::Result<()> {
+        let (count, size) = self.crashes;
+        if count < Crash::MAX_COUNT {
+            let line = format!("{crash}\n");
+            self.directory.open(CRASHES)?.write_all_at(line.as_bytes(), size)?;
+            self.crashes = (count + 1, size + line.len() as u64);
         }
         Ok(())
     }
@@ -254,7 +288,8 @@ impl Sink for PerfDirectory {
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        self.code.flush().and_then(|()| self.data.finish())
+        self.code.flush().and_then(|()| self.data.finish())?;
+        self.jit_files.iter().try_for_each(|it| it.copy_to(&self.directory))
     }
 
     fn close(&mut self, outcome: Outcome) -> Result<(), Error> {

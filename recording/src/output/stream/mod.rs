@@ -20,7 +20,7 @@ use introspect::Task;
 pub use self::receive::receive;
 pub use self::send::StreamSink;
 use super::Item;
-use crate::format::PAGE_TAIL;
+use crate::format::{CrashKind, PAGE_TAIL};
 use crate::sideband::dso::Dso;
 use crate::sideband::event::{CodePage, EventKind, PAGE, Patch, SidebandEvent};
 
@@ -96,6 +96,12 @@ enum Message<'a> {
         is_exec: bool,
     },
     Warnings(Cow<'a, str>),
+    Crash {
+        tsc: u64,
+        pid: u32,
+        tid: u32,
+        kind: CrashKind,
+    },
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -139,6 +145,7 @@ impl<'a> Message<'a> {
                     let range = range.start as u16..range.end as u16;
                     Self::Patch { tsc, pid, address, range, bytes: Cow::Borrowed(bytes) }
                 }
+                EventKind::Crash { pid, tid, kind } => Self::Crash { tsc, pid, tid, kind },
                 EventKind::Evict { .. } => return None,
                 EventKind::Comm { task: Task { pid, tid, ref name }, is_exec } => {
                     Self::Comm { tsc, pid, tid, name: Cow::Borrowed(name), is_exec }
@@ -215,6 +222,9 @@ impl<'a> Message<'a> {
                 tsc,
                 EventKind::Comm { task: Task { pid, tid, name: name.into() }, is_exec },
             ),
+            Self::Crash { tsc, pid, tid, kind } => {
+                sideband(tsc, EventKind::Crash { pid, tid, kind })
+            }
             _ => return None,
         })
     }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use suite_runner::{Status, TestResult};
+use util::error::with_causes;
 use util::text;
 
 use super::{HostSupport, host_info, print};
@@ -124,7 +125,7 @@ impl Check {
         let (tests, boot_error) = match test::collect(&config) {
             Ok(tests) => (tests, None),
             Err(error @ Error::Suite(suite_runner::Error::Guest(_))) => {
-                (Vec::new(), Some(error.with_causes()))
+                (Vec::new(), Some(with_causes(&error)))
             }
             Err(error) => return Err(error),
         };

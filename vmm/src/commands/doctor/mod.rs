@@ -4,6 +4,7 @@ mod check;
 mod host_info;
 
 use serde_json::{Value, json};
+use util::error::with_causes;
 
 use crate::cli::DoctorOptions;
 use crate::error::{Error, Unavailable};
@@ -37,7 +38,7 @@ impl HostSupport {
         let kvm = host::open_kvm().and_then(|kvm| match probe_kvm(&kvm) {
             Ok(()) => Ok(kvm),
             Err(error) => Err(Unavailable {
-                reason: error.with_causes(),
+                reason: with_causes(&error),
                 cure: "stop any other hypervisor, and see the host's kernel log",
             }),
         });

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use images::Cache;
+use util::error::with_causes;
 use util::text;
 use virtio::{Access, Block, FileSystem, Network, WritebackStatus};
 
@@ -110,7 +111,7 @@ impl Backends {
             .map(|it| writeback_error(it.0, it.1))
             .collect();
         let last = errors.pop();
-        errors.iter().for_each(|writeback_error| text::report(&writeback_error.with_causes()));
+        errors.iter().for_each(|writeback_error| text::report(&with_causes(&writeback_error)));
         last.map_or(Ok(()), Err)
     }
 }
@@ -120,7 +121,7 @@ fn file_system(share: &Share, session: Option<&mut Session>) -> Result<FileSyste
         let file_system = FileSystem::new(&share.tag, &share.path, access(share.writable))?;
         // The run may last for months, so report each error at once.
         file_system.writes().on_writeback_error(|path, error| {
-            text::report(&writeback_error(path, error).with_causes())
+            text::report(&with_causes(&writeback_error(path, error)))
         });
         return Ok(file_system);
     };
@@ -133,7 +134,7 @@ fn file_system(share: &Share, session: Option<&mut Session>) -> Result<FileSyste
 }
 
 fn writeback_error(path: PathBuf, source: io::Error) -> Error {
-    Error::File { action: "store what the guest wrote to", path, source }
+    Error::file("store what the guest wrote to", &path)(source)
 }
 
 /// A locally administered address that is the same in each run, and differs between taps and hosts.

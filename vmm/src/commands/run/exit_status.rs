@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 
 use libc::{SIGINT, SIGTERM, c_int};
-use recording::CRASH_FUNCTIONS;
+use recording::FrozenAt;
+use util::error::with_causes;
 use util::{status, text};
 
 use crate::config::VmConfig;
@@ -65,7 +66,7 @@ impl FinishedRun {
         report_last_functions(vm);
         let status = status.map_err(|error| errors.push(error));
         let last = errors.pop();
-        errors.iter().for_each(|error| text::report(&error.with_causes()));
+        errors.iter().for_each(|error| text::report(&with_causes(&error)));
         let code = match status {
             Ok(Status::Code(code)) if last.is_none() => code,
             Ok(Status::Signal(signal)) if last.is_none() => status::killed_by(signal),
@@ -130,10 +131,17 @@ impl FinishedRun {
 
 fn report_last_functions(vm: &VmHandle) {
     let traces = vm.traces().active();
-    let Some((recording, cpu)) = traces.iter().find_map(|it| it.session.crash()) else { return };
-    let Ok(mut stack) = report::last_functions(recording, cpu) else { return };
-    // The host's PT shows a crash only some instructions after it began.
-    stack.truncate(stack.iter().take_while(|it| !CRASH_FUNCTIONS.contains(&it.as_str())).count());
+    let (recording, cpu) = match traces.iter().find_map(|it| it.session.crash()) {
+        Some((recording, FrozenAt::Kernel { cpu })) => (recording, cpu),
+        Some((recording, FrozenAt::Process(pid))) => {
+            let file = text::printable(recording.as_os_str().as_encoded_bytes());
+            return text::report(&format!(
+                "the flight recording ends at the crash of process {pid}; see `ptvmm report {file}`"
+            ));
+        }
+        None => return,
+    };
+    let Ok(stack) = report::last_functions(recording, cpu) else { return };
     let last = &stack[stack.len().saturating_sub(LAST_FUNCTIONS)..];
     let path = if last.is_empty() { "an unknown place".into() } else { last.join(" > ") };
     text::report(&format!("the flight recording ends in {path}"));

@@ -3,6 +3,7 @@
 use std::mem;
 
 use libc::{SIGINT, SIGUSR1, SIGUSR2, SIGWINCH, c_int};
+use util::error::with_causes;
 use util::text;
 
 use crate::session::Control;
@@ -19,7 +20,7 @@ pub fn handler(
     move |signal| match (signal, command.as_ref().filter(|it| it.has_started()), &dump_target) {
         (SIGWINCH, command, _) => command.into_iter().for_each(Control::resize),
         (SIGUSR1, _, Some(vm)) => {
-            _ = vm.traces().dump().map_err(|error| text::report(&error.with_causes()));
+            _ = vm.traces().dump().map_err(|error| text::report(&with_causes(&error)));
         }
         (SIGUSR1 | SIGUSR2, Some(command), _) => command.signal(signal),
         // Pass the first SIGINT on as Ctrl-C. A raw terminal sends the key itself instead.

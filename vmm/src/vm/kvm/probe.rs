@@ -8,6 +8,7 @@ use kvm_ioctls::{Kvm, VcpuExit};
 use memory::Ram;
 use perf_host::Chunk;
 use pt::host::{ClockSample, HostFormat, Rewriter, TipOrder};
+use util::error::with_causes;
 use vm_memory::{Bytes, GuestAddress};
 use x86::cpuid::{Clock, Table};
 
@@ -35,7 +36,7 @@ pub fn probe_host_pt(kvm: &Kvm) -> Result<HostPt, Unavailable> {
         }
         Err(Error::NoHostPt(unavailable)) => Err(unavailable),
         Err(error) => {
-            Err(Unavailable { reason: error.with_causes(), cure: "see the host's kernel log" })
+            Err(Unavailable { reason: with_causes(&error), cure: "see the host's kernel log" })
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use cpu::{Bus, FlowSink, Probes};
 use flow::TraceContext;
 use introspect::{AddressSpace, Memory};
+use util::error::with_causes;
 use util::text;
 use x86::{DeviceBus, MAX_INSTRUCTION_LENGTH, VcpuState};
 
@@ -112,7 +113,7 @@ impl KvmRunner {
             match HostSource::open(vcpu.vm.accel.host_pt.as_ref()?, vcpu) {
                 Ok(source) => self.source = Some(source),
                 Err(error) => {
-                    let (id, cause) = (vcpu.id, error.with_causes());
+                    let (id, cause) = (vcpu.id, with_causes(&error));
                     text::report(&format!("vCPU {id} is traced on the software CPU: {cause}"));
                     vcpu.perfmon.set_host_source(None);
                     vcpu.update_blockers();

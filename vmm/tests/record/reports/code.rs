@@ -14,12 +14,9 @@ use crate::tracing::RECORD;
 fn report_as_perf_does(vm: &Vm, file: &str) -> Value {
     let (report, listing) =
         (report(vm, file), script(vm, file, "--itrace=i1ie -F event --hide-call-graph"));
+    let all = number(&report["instructions"]) + number(&report["filtered_instructions"]);
     assert!(!listing.contains("trace error"), "{file}");
-    assert_eq!(
-        report["instructions"],
-        listing.matches("instructions:").count(),
-        "{file}: {report}"
-    );
+    assert_eq!(all, listing.matches("instructions:").count() as u64, "{file}: {report}");
     let lacks = ["decode_errors", "missing", "partial"].map(|it| report[it].clone());
     assert_eq!(lacks, [json!(0), json!([]), Value::Null], "{file}");
     report

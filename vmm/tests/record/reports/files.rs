@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::{instructions_in, report, run_report};
-use crate::common::Vm;
+use crate::common::{PTVMM, Vm};
 use crate::tracing::on_host;
 
 const INSTRUCTIONS: u64 = 1429;
@@ -32,6 +32,17 @@ fn a_recording_of_format_1_opens_whole() {
         assert!(report["instructions"] == INSTRUCTIONS && report["decode_errors"] == 0);
         assert_eq!(report["partial"], Value::Null);
     }
+}
+
+#[test]
+fn perf_reads_a_recording_of_format_1_once_it_is_relocated() {
+    let vm = with_old_recording();
+    on_host(Command::new(PTVMM).args(["relocate", "old"]).current_dir(vm.dir()));
+    assert_eq!(report(&vm, "old")["instructions"], INSTRUCTIONS);
+    assert_eq!(
+        super::script(&vm, "old", "--itrace=i1ie -F ip").lines().count() as u64,
+        INSTRUCTIONS
+    );
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn stacks(svg: &str) -> Vec<String> {
 }
 
 fn assert_stacks_survive(vm: &Vm, file: &str) {
-    let text = run_report(vm, &[file, "--flamegraph=graph", "--perfetto=timeline"]).success();
+    let text = run_report(vm, &[file, "--flamegraph=graph", "--perfetto=timeline.json"]).success();
     assert!(text.starts_with("trace ") && text.contains("undecodable   none"), "{text}");
     let stacks = stacks(&vm.read("graph"));
     let only = |mark: &str| {
@@ -73,7 +73,7 @@ fn assert_stacks_survive(vm: &Vm, file: &str) {
     // The name has U+FFFF, which XML forbids.
     assert_eq!(only("after_rename"), format!("a\u{FFFD} {outer} renames"), "{file}");
 
-    let timeline: Value = serde_json::from_str(&vm.read("timeline")).unwrap();
+    let timeline: Value = serde_json::from_str(&vm.read("timeline.json")).unwrap();
     let mut calls = BTreeMap::<_, Vec<_>>::new();
     for call in timeline["traceEvents"].as_array().unwrap() {
         calls.entry(call["name"].as_str().unwrap()).or_default().push(call);

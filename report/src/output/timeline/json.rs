@@ -10,16 +10,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::json;
 
-/// A viewer cannot load many more calls than this.
-const MAX_CALLS: u64 = 2_000_000;
-
-/// A thread on a CPU, under one name.
-#[derive(Clone, Default)]
-pub struct Track {
-    pub cpu: u32,
-    pub tid: u32,
-    pub name: Arc<str>,
-}
+use super::Track;
 
 #[derive(Serialize)]
 struct Call<'a> {
@@ -38,18 +29,17 @@ struct Arguments<'a> {
     comm: &'a str,
 }
 
-pub struct Timeline {
+pub struct JsonWriter {
     file: BufWriter<File>,
-    calls: u64,
     /// By the CPU and the tid.
     names: HashMap<u32, HashMap<u32, Arc<str>>>,
 }
 
-impl Timeline {
+impl JsonWriter {
     pub fn new(file: File) -> io::Result<Self> {
         let mut file = BufWriter::new(file);
         write!(file, r#"{{"displayTimeUnit":"ns","traceEvents":[{{"ph":"M","name":"ptvmm"}}"#)?;
-        Ok(Self { file, calls: 0, names: HashMap::new() })
+        Ok(Self { file, names: HashMap::new() })
     }
 
     fn write(&mut self, event: &impl Serialize) -> io::Result<()> {
@@ -57,7 +47,7 @@ impl Timeline {
         Ok(serde_json::to_writer(&mut self.file, event)?)
     }
 
-    pub fn name_track(&mut self, &Track { cpu, tid, ref name }: &Track) -> io::Result<()> {
+    pub fn name_track(&mut self, &Track { cpu, tid, ref name, .. }: &Track) -> io::Result<()> {
         if !self.names.contains_key(&cpu) {
             self.write(&json!({"ph": "M", "name": "process_name", "pid": cpu, "args": {"name": format!("CPU {cpu}")}}))?;
         }
@@ -67,12 +57,6 @@ impl Timeline {
         self.write(&json!({"ph": "M", "name": "thread_name", "pid": cpu, "tid": tid, "args": {"name": &**name}}))
     }
 
-    /// Counts a call that begins, and says whether there is room for it.
-    pub fn reserve_call(&mut self) -> bool {
-        self.calls += 1;
-        self.calls <= MAX_CALLS
-    }
-
     /// `time` is in nanoseconds.
     pub fn add(&mut self, track: &Track, name: &str, time: Range<u64>) -> io::Result<()> {
         let [ts, dur] = [time.start, time.end.saturating_sub(time.start)].map(|ns| ns as f64 / 1e3);
@@ -80,11 +64,7 @@ impl Timeline {
         self.write(&Call { ph: 'X', name, pid: track.cpu, tid: track.tid, ts, dur, args })
     }
 
-    /// Ends the file, and returns a warning if calls were left out.
-    pub fn finish(mut self) -> io::Result<Option<String>> {
-        writeln!(self.file, "]}}").and_then(|()| self.file.flush())?;
-        let warning =
-            || format!("the timeline has only the first two million calls, of {}", self.calls);
-        Ok((self.calls > MAX_CALLS).then(warning))
+    pub fn finish(mut self) -> io::Result<()> {
+        writeln!(self.file, "]}}").and_then(|()| self.file.flush())
     }
 }
