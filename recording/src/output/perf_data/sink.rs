@@ -35,6 +35,7 @@ pub struct PerfDirectory {
     data: DataFile,
     code: CodeStore,
     kcore: Option<Kcore>,
+    has_poked_image: bool,
     /// Each vCPU's offset in its AUX stream.
     positions: Vec<u64>,
     /// The last state written for each tid.
@@ -69,6 +70,7 @@ impl PerfDirectory {
             data,
             code,
             kcore: None,
+            has_poked_image: false,
             positions,
             tasks: HashMap::new(),
             crashes: (0, 0),
@@ -186,8 +188,16 @@ impl PerfDirectory {
         let start = address & !(ASSUMED_IMAGE_SIZE - 1);
         self.add_kernel(start..start.saturating_add(ASSUMED_IMAGE_SIZE) & !(PAGE_SIZE - 1), "")?;
         self.add_text_poke(address, 0, bytes, tsc);
-        let kcore = self.kcore.as_mut().filter(|it| !it.has_page(address));
-        kcore.map_or(Ok(()), |it| it.add_page(address, bytes))
+        let Some(kcore) = self.kcore.as_mut().filter(|it| !it.has_page(address)) else {
+            return Ok(());
+        };
+        kcore.add_page(address, bytes)?;
+        // perf drops a TEXT_POKE in a module until it has loaded the kcore. One in the image, though
+        // it changes nothing, makes it load that.
+        if kcore.image.contains(&address) && !std::mem::replace(&mut self.has_poked_image, true) {
+            self.add_text_poke(address, 0, &bytes[..1], 0);
+        }
+        Ok(())
     }
 
     /// Writes a TEXT_POKE record, if the page is in the kcore.
