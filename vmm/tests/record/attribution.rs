@@ -1,6 +1,6 @@
 //! Each instruction belongs to the file and to the task that ran it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::Write;
 use std::process::Stdio;
@@ -151,14 +151,14 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
         let lines: Vec<_> = decoded.lines().collect();
         let marked =
             lines.iter().position(is_mark).unwrap()..lines.iter().rposition(is_mark).unwrap();
-        let (mut is_named, mut renaming) = (true, None);
+        let (mut is_named, mut renaming) = (true, BTreeSet::new());
         let call = |line: &&str| {
             // A record cannot name a task that has given up its pid. perf then goes on with the
             // last one until the next record, or has the tid -1.
             if line.contains("PERF_RECORD_SWITCH") {
                 is_named = !line.contains(" next ") || !line.contains("-1/-1");
             } else if line.contains("PERF_RECORD_COMM") {
-                renaming = None;
+                renaming.remove(line.rsplit_once('/').unwrap().1.trim());
             }
             if line.contains("PERF_RECORD_") {
                 return None;
@@ -174,9 +174,9 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
             let task = format!("{tid} {}", comm.split('-').next().unwrap());
             // A task can be preempted after it has its new name, and before the kernel records that.
             if file == "guest" && *function == "__set_task_comm" {
-                renaming = Some(tid.to_string());
+                renaming.insert(tid.to_string());
             }
-            let is_stale = is_compared && renaming.as_deref() == Some(tid);
+            let is_stale = is_compared && renaming.contains(*tid);
             Some((ip.to_string(), (is_named && !is_stale && *tid != "-1").then_some(task)))
         };
         lines[marked].iter().filter_map(call).collect::<Vec<_>>()
