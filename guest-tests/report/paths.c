@@ -1,13 +1,20 @@
-/* Two threads do the same work, but for the round that the argument names. */
+/* Two threads do the same work, but for the round that the argument names. A timer interrupts them. */
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define OPAQUE __attribute__((noipa))
 
 static long odd_round;
 static _Thread_local volatile long total;
+
+OPAQUE static void tick(int signal)
+{
+	total += signal;
+}
 
 OPAQUE static void recover(void)
 {
@@ -39,6 +46,8 @@ int main(int count, char **arguments)
 	pthread_t thread;
 
 	odd_round = atol(arguments[count - 1]);
+	signal(SIGALRM, tick);
+	ualarm(500, 500);
 	if (pthread_create(&thread, NULL, work, (void *)10000))
 		return 1;
 	work(NULL);

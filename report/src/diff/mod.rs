@@ -30,6 +30,7 @@ const LISTED_FUNCTIONS: usize = 100;
 struct Candidate {
     ids: [Option<PathId>; 2],
     segment: u64,
+    is_of_handlers: bool,
 }
 
 /// Compares two traces. `files` are the names of the files whose code counts; if there are none, all
@@ -67,6 +68,8 @@ pub fn diff(
             candidates.iter().filter_map(|it| Some((it.ids[run]?, it.segment))).collect()
         })?;
         divergence = first_divergence(&traces, &candidates, [&collected[0].0, &collected[1].0]);
+    }
+    if divergence.is_some() {
         functions = differing_functions(&traces, &hashed, &totals);
     }
 
@@ -107,16 +110,17 @@ fn candidates(hashed: &[Paths<'_>; 2]) -> Vec<Candidate> {
             pairs.entry((thread, id.handlers)).or_default()[run] = Some((id, path));
         }
     }
-    let differing = pairs.into_values().filter_map(|pair| {
+    let differing = pairs.into_iter().filter_map(|((_, handlers), pair)| {
         let [a, b] = pair.map(|it| it.map_or(&[][..], |it| &it.1.segments));
         let hash =
             |segments: &[paths::Segment], index: usize| segments.get(index).map(|it| it.hash);
         let segment = (0..a.len().max(b.len())).find(|&it| hash(a, it) != hash(b, it))?;
         let time = a.get(segment).or(a.last()).map_or(u64::MAX, |it| it.start_time);
-        Some((time, Candidate { ids: pair.map(|it| Some(it?.0)), segment: segment as u64 }))
+        let (ids, is_of_handlers) = (pair.map(|it| Some(it?.0)), handlers > 0);
+        Some((time, Candidate { ids, segment: segment as u64, is_of_handlers }))
     });
     let mut differing: Vec<_> = differing.collect();
-    differing.sort_by_key(|it| it.0);
+    differing.sort_by_key(|it| (it.1.is_of_handlers, it.0));
     differing.into_iter().take(MAX_CANDIDATES).map(|it| it.1).collect()
 }
 
@@ -137,10 +141,13 @@ fn first_divergence(
             branches[0].iter().zip(branches[1]).take_while(|(a, b)| a.hash == b.hash).count();
         let last = branches.map(|it| it[..same].last());
         let skipped = (candidate.segment * SEGMENT_LEN).saturating_sub(1);
-        (last, branches.map(|it| it.get(same)), skipped + same as u64)
+        let next = branches.map(|it| it.get(same));
+        // How many signals come, as from a timer, is no choice of the program's.
+        let is_by_chance = candidate.is_of_handlers && next.iter().any(Option::is_none);
+        (!is_by_chance).then_some((last, next, skipped + same as u64))
     };
     let (last, next, common_branches) =
-        candidates.iter().map(parting).min_by_key(|(last, next, _)| {
+        candidates.iter().filter_map(parting).min_by_key(|(last, next, _)| {
             (last[0].is_none(), last[0].or(next[0]).map_or(u64::MAX, |it| it.time))
         })?;
     let mut symbolizers = traces.each_ref().map(|it| Symbolizer::new(&it.input.machine));

@@ -17,6 +17,7 @@ use crate::call_stack::{Observer, Thread};
 use crate::decode::collector::{Event, Step};
 use crate::decode::functions::Site;
 use crate::machine::dso::is_c_library;
+use crate::machine::symbols::PLT;
 use crate::trace::Trace;
 
 /// A path is first compared by a hash for each so many branches.
@@ -124,7 +125,9 @@ impl<'a> Paths<'a> {
         &*file != "kernel"
             && !is_c_library(&file)
             && !SYSTEM_FUNCTIONS.iter().any(|it| name.starts_with(it))
+            // Whichever thread calls a function first has it bound.
             && !name.ends_with("@plt")
+            && &*name != PLT
     }
 
     fn key(&self, site: &Site) -> Option<u64> {

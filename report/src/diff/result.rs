@@ -64,9 +64,7 @@ impl fmt::Display for Diff {
         for (run, next) in RUNS.iter().zip(next) {
             match next {
                 Some(frame) => writeln!(f, "  {run} goes to    {frame}")?,
-                None if stack.is_empty() => {
-                    writeln!(f, "  {run} has no such thread or signal handler")?
-                }
+                None if stack.is_empty() => writeln!(f, "  {run} has no such thread")?,
                 None => writeln!(f, "  {run} ends there")?,
             }
         }

@@ -62,6 +62,9 @@ pub fn address_of(segments: &[Segment], offset: u64) -> Option<u64> {
     segment.address.checked_add(offset - segment.offset)
 }
 
+/// The name of the code in a PLT that belongs to no one function, such as that for lazy binding.
+pub const PLT: &str = ".plt";
+
 #[derive(Default)]
 pub struct Symbols(Vec<Function>);
 
@@ -145,27 +148,33 @@ fn for_each_symbol<'a>(
     }
 }
 
-/// Visits each stub of a 64-bit PLT as `NAME@plt`. A stub jumps through a slot of the GOT, whose
-/// relocation has the name.
+/// Visits each stub of a 64-bit PLT as `NAME@plt`, and any other as [`PLT`]. A stub jumps through a
+/// slot of the GOT, whose relocation has the name.
 fn for_each_plt_stub<'a>(
     file: &object::File<'a, impl ReadRef<'a>>,
     add: &mut impl FnMut(u64, Option<u64>, &[u8]),
 ) -> Option<()> {
     const STUB_SIZE: usize = 16;
     const JMP_RIP_RELATIVE: [u8; 2] = [0xFF, 0x25];
-    let section = file.section_by_name(".plt.sec").or_else(|| file.section_by_name(".plt"))?;
-    let symbols = file.dynamic_symbol_table().filter(|_| file.is_64())?;
+    let symbols = file.dynamic_symbol_table()?;
     let slots: HashMap<_, _> =
         file.dynamic_relocations()?.map(|it| (it.0, it.1.target())).collect();
-    for (index, stub) in section.data().ok()?.chunks(STUB_SIZE).enumerate() {
-        let address = section.address().wrapping_add((index * STUB_SIZE) as u64);
-        if let Some(at) = memchr::memmem::find(stub, &JMP_RIP_RELATIVE)
-            && let Some(distance) = read_le::<4>(stub, at + 2)
-            && let slot = address.wrapping_add_signed(at as i64 + 6 + i64::from(distance as i32))
-            && let Some(&RelocationTarget::Symbol(symbol)) = slots.get(&slot)
-            && let Ok(name) = symbols.symbol_by_index(symbol).and_then(|it| it.name_bytes())
-        {
-            add(address, Some(STUB_SIZE as u64), &[name, b"@plt"].concat());
+    for section in [".plt", ".plt.sec"].into_iter().filter_map(|it| file.section_by_name(it)) {
+        for (index, stub) in section.data().ok()?.chunks(STUB_SIZE).enumerate() {
+            let address = section.address().wrapping_add((index * STUB_SIZE) as u64);
+            let name = if file.is_64()
+                && let Some(at) = memchr::memmem::find(stub, &JMP_RIP_RELATIVE)
+                && let Some(distance) = read_le::<4>(stub, at + 2)
+                && let slot =
+                    address.wrapping_add_signed(at as i64 + 6 + i64::from(distance as i32))
+                && let Some(&RelocationTarget::Symbol(symbol)) = slots.get(&slot)
+                && let Ok(name) = symbols.symbol_by_index(symbol).and_then(|it| it.name_bytes())
+            {
+                [name, b"@plt"].concat()
+            } else {
+                PLT.into()
+            };
+            add(address, Some(stub.len() as u64), &name);
         }
     }
     Some(())

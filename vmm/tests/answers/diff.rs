@@ -21,11 +21,13 @@ fn it_sees_through_addresses_and_scheduling_and_finds_the_first_branch() {
     vm.shell(&format!(
         "{RECORD} record same -e intel_pt//u ./paths -1
         record again -e intel_pt//u env PADDING=moves-the-stack taskset 1 ./paths -01
+        (export LD_BIND_NOW=1; record bound -e intel_pt//u ./paths -1)
         record other -e intel_pt//u ./paths 12500
         record lossy -m,8K -e intel_pt//u taskset 1 chrt --fifo 1 ./paths -1"
     ))
     .success();
     assert!(diff(&vm, &["same", "again", "--comm=paths"]).success().contains("the same path"));
+    assert!(diff(&vm, &["same", "bound"]).success().contains("the same path"));
 
     let output = diff(&vm, &["same", "other", "--json"]).expect_status(1);
     let result: Value = serde_json::from_str(&output.stdout).unwrap();
