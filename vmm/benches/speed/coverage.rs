@@ -2,14 +2,15 @@
 
 use std::fs;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::common::{Vm, tools};
 use crate::tracing::{on_host, perf, ptvmm_report, report};
 use crate::{Result, timed};
 
-/// Arguments of zlib's `enough`. The second makes about ten times the trace.
+/// Arguments of zlib's `enough`. The second makes over twenty times the trace.
 const SIZES: [&str; 2] = ["108 8 13", "250 8 13"];
+const PERF_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 pub fn lcov(rounds: u8) -> Result<()> {
     let vm = Vm::new().arg("--record=trace,user").time_limit(600);
@@ -30,8 +31,18 @@ pub fn lcov(rounds: u8) -> Result<()> {
             script
                 .args(["script", "--itrace=i1i", "-F", "ip,srcline", "-i"])
                 .arg(vm.dir().join("trace"));
-            let perfs = timed(script.stdout(Stdio::null()), 1).0;
-            println!("  perf script -F srcline: {perfs:.0} s, {:.0} times as long", perfs / time);
+            let (mut child, start) = (script.stdout(Stdio::null()).spawn()?, Instant::now());
+            while start.elapsed() < PERF_TIME_LIMIT && child.try_wait()?.is_none() {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            let (perfs, status) = (start.elapsed().as_secs_f64(), child.try_wait()?);
+            child.kill()?;
+            child.wait()?;
+            let end = status.map_or("stopped".into(), |it| it.to_string());
+            println!(
+                "  perf script -F srcline: {end} after {perfs:.0} s, {:.0} times as long",
+                perfs / time
+            );
         }
     }
     Ok(())
