@@ -10,15 +10,17 @@
 #include <time.h>
 #include <unistd.h>
 
+/* Five instructions a turn, whatever the compiler. */
 static __attribute__((noipa)) void spin(void)
 {
-	for (volatile int turn = 0; turn < 1000; turn++)
+	int turns = 1000;
+
+	asm volatile("1: nop; nop; nop\n"
 #ifdef REBUILT
-		if (turn % 3 == 0)
-			turn++;
-#else
-		;
+		     "lea 2f(%%rip), %%rax; jmp *%%rax; 2:\n"
 #endif
+		     "dec %0; jnz 1b"
+		     : "+r"(turns) : : "rax");
 }
 
 /* The program counts to a hundred, and lets every packet through. */
