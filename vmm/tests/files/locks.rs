@@ -63,7 +63,10 @@ fn exclude_each_other(one: &mut Caller, other: &mut Caller, family: &str) {
     other.all(&["open 11 lock"]);
     assert_eq!(one.call(&shared), if family == "posix" { "0" } else { "EAGAIN" });
     other.all(&["close 11", "close 10"]);
-    one.all(&[&exclusive, "close 10"]);
+    // Only a POSIX lock ends with FUSE's FLUSH. The others end with RELEASE, which some kernels
+    // send in the background.
+    let wait = if family == "posix" { "" } else { "-wait" };
+    one.all(&[&format!("{family}{wait} 10 exclusive"), "close 10"]);
 }
 
 /// Both keep the locked file and another open, and neither syncs.
