@@ -32,7 +32,7 @@ fn is_recorded_with_symbols_tasks_and_stacks(kernel: &str) {
 on_both_kernels!(both: is_recorded_with_symbols_tasks_and_stacks);
 
 fn is_traced_from_inside_and_outside(kernel: &str) {
-    let vm = Vm::new().kernel(kernel).with_default_mounts();
+    let vm = Vm::new().kernel(kernel).with_default_mounts().arg("--overlay=/run");
     let release = vm.run(&["uname", "-r"]).success();
     assert!(release.starts_with(&format!("{kernel}.")), "{release}");
     let [run] = record_in(&vm, ["--kcore -m,32M -e intel_pt// -- ls /"]);
