@@ -3,7 +3,7 @@
 
 pub mod history;
 mod suspended;
-mod thread_stack;
+pub mod thread_stack;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};

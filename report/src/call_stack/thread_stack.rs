@@ -15,7 +15,7 @@ const MAX_FRAMES: usize = 1 << 18;
 const SEARCH_BUDGET: usize = 32;
 
 /// The length of SYSCALL and INT 0x80. A restarted system call returns that much earlier.
-const SYSCALL_LEN: u64 = 2;
+pub const SYSCALL_LEN: u64 = 2;
 
 /// How control reached an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -168,12 +168,8 @@ impl Dso {
     ) -> Option<Symbols> {
         let file = object::File::parse(bytes).ok()?;
         let is_stripped = file.symbol_table().is_none() && !self.is_kcore();
-        let has_symbols = |path: &PathBuf| {
-            let cache = dso_finder::open(path).map(ReadCache::new);
-            cache.is_some_and(|it| {
-                object::File::parse(&it).is_ok_and(|it| it.symbol_table().is_some())
-            })
-        };
+        let has_symbols =
+            |path: &PathBuf| dso_finder::is_object_and(path, |it| it.symbol_table().is_some());
         let debug = is_stripped.then(|| finder.debug_files(&self.path, &file).find(has_symbols));
         let debug = debug.flatten().and_then(|it| dso_finder::open(&it));
         Some(Symbols::read(&file, debug, self.kallsyms.as_deref()))

@@ -57,6 +57,14 @@ pub fn open(path: &Path) -> Option<File> {
     path.is_file().then(|| File::open(path).ok())?
 }
 
+/// Whether `path` is an object file that passes `test`.
+pub fn is_object_and(
+    path: &Path,
+    test: impl for<'a> FnOnce(object::File<'a, &'a ReadCache<File>>) -> bool,
+) -> bool {
+    open(path).map(ReadCache::new).is_some_and(|it| object::File::parse(&it).is_ok_and(test))
+}
+
 pub(super) fn has_build_id(path: &Path, id: BuildId) -> bool {
     open(path).map(ReadCache::new).is_some_and(|file| matches_build_id(&file, id))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
@@ -180,6 +181,12 @@ fn for_each_plt_stub<'a>(
     Some(())
 }
 
+/// The addresses of `.plt`, `.plt.got` and `.plt.sec`.
+pub fn plt_ranges<'a>(file: &object::File<'a, impl ReadRef<'a>>) -> Vec<Range<u64>> {
+    let plts = file.sections().filter(|it| it.name().is_ok_and(|name| name.starts_with(".plt")));
+    plts.map(|it| it.address()..it.address().saturating_add(it.size())).collect()
+}
+
 /// The address and the size of each function in `.eh_frame`. A PLT has one entry there for all its
 /// stubs, so it is given no size.
 fn eh_frame_functions<'a>(file: &object::File<'a, impl ReadRef<'a>>) -> Vec<(u64, u64)> {
@@ -187,15 +194,15 @@ fn eh_frame_functions<'a>(file: &object::File<'a, impl ReadRef<'a>>) -> Vec<(u64
     let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
     frames.set_address_size(if file.is_64() { 8 } else { 4 });
     let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let plts = file.sections().filter(|it| it.name().is_ok_and(|name| name.starts_with(".plt")));
-    let plts: Vec<_> = plts.map(|it| it.address()).collect();
+    let plts = plt_ranges(file);
     let (mut entries, mut functions) = (frames.entries(&bases), Vec::new());
     while let Ok(Some(entry)) = entries.next() {
         if let CieOrFde::Fde(partial) = entry
             && let Ok(fde) = partial.parse(EhFrame::cie_from_offset)
         {
             let address = fde.initial_address();
-            functions.push((address, if plts.contains(&address) { 0 } else { fde.len() }));
+            let is_plt = plts.iter().any(|it| it.start == address);
+            functions.push((address, if is_plt { 0 } else { fde.len() }));
         }
     }
     functions

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use object::elf::PF_X;
-use object::{Object, ObjectSection, ObjectSegment, ReadCache, SegmentFlags};
+use object::{Object, ObjectSegment, ReadCache, SegmentFlags};
 use x86::PAGE_SIZE;
 
 use crate::decode::functions::Site;
 use crate::decode::profile::{FallThrough, Profile};
-use crate::machine::symbols::{address_of, segments};
+use crate::machine::symbols::{address_of, plt_ranges, segments};
 use crate::machine::{Machine, dso_finder};
 
 /// Addresses are those at which the binary was linked.
@@ -35,10 +35,7 @@ impl BranchProfile {
         let base = file.segments().find(|it| is_code(it.flags()))?.address() & !(PAGE_SIZE - 1);
         let (segments, mut new) = (segments(&file), Self { base, ..Self::default() });
         // BOLT does not disassemble a PLT, and would warn of its ranges.
-        let plts =
-            file.sections().filter(|it| it.name().is_ok_and(|name| name.starts_with(".plt")));
-        let plts: Vec<_> =
-            plts.map(|it| it.address()..it.address().saturating_add(it.size())).collect();
+        let plts = plt_ranges(&file);
         let is_in_plt = |address| plts.iter().any(|it| it.contains(&address));
         let address = |site: u32| {
             address_of(&segments, Some(sites[site as usize]).filter(|it| it.dso == dso)?.offset?)

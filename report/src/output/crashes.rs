@@ -11,6 +11,7 @@ use serde::Serialize;
 use util::text::signal_name;
 
 use crate::call_stack::history::{History, Level, Position, positions};
+use crate::call_stack::thread_stack::SYSCALL_LEN;
 use crate::call_stack::{Observer, Thread};
 use crate::decode::collector::Step;
 use crate::decode::functions::Functions;
@@ -19,9 +20,6 @@ use crate::source::{Frame, Symbolizer};
 /// How many crashes are shown, faults first.
 pub const MAX_CRASHES: usize = 100;
 const MAX_HISTORY: usize = 12;
-
-/// The length of SYSCALL and of INT 0x80.
-const SYSCALL_LEN: u64 = 2;
 
 /// A process that has died of a signal, an oops or a panic.
 #[derive(Debug, Serialize)]

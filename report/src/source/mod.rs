@@ -239,6 +239,5 @@ fn load(machine: &Machine, dso: &Dso) -> Option<Result<DebugInfo, String>> {
 }
 
 fn has_dwarf(path: &Path) -> bool {
-    let cache = dso_finder::open(path).map(ReadCache::new);
-    cache.is_some_and(|it| object::File::parse(&it).is_ok_and(|it| it.has_debug_symbols()))
+    dso_finder::is_object_and(path, |it| it.has_debug_symbols())
 }
