@@ -26,6 +26,9 @@ pub use known_bugs::KnownBug;
 pub use registry::{SCRIPT_PREFIX, TESTS, Test};
 pub use setup::{ExtraFiles, Setup};
 
+/// Tests that never enable tracing, so that their guest stays on KVM.
+pub const UNTRACED_TESTS: &[&str] = &["events::sysfs", "flow::single_step"];
+
 /// Where the host puts the kernel's bzImage, for [`ExtraFiles::Kernel`].
 pub const KERNEL: &str = "/boot/kernel";
 /// Where it puts an initramfs with the suite alone, likewise.

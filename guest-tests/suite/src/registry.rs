@@ -171,6 +171,8 @@ pub static TESTS: &[Test] = &[
         "tracepoints pause and resume the trace"),
     test("time::sleep", time::sleep_decodes, ONE_CPU,
         "time never goes back, and a sleep decodes within 1%"),
+    test("time::bus_ratio", time::bus_ratio, ONE_CPU,
+        "sysfs gives the ratio that a CBR packet does"),
     test("time::switch_records", time::switch_records, ONE_CPU,
         "switch records fall where the trace shows the switch"),
     test("time::sched_switch", time::sched_switch, ONE_CPU,

@@ -108,6 +108,17 @@ fn a_guest_can_be_logged_recorded_and_debugged() {
     crate::tracing::on_host(Command::new(PTVMM).args(["report", "trace"]).current_dir(&directory));
 }
 
+/// `ptvmm doctor --check` would otherwise blame KVM for the hand-over.
+#[test]
+fn the_tests_that_check_kvm_enable_no_trace() {
+    let directory = TempDir::new().unwrap();
+    let enables = |tests: &[&str]| {
+        let output = test(directory.path(), &[&["-v", "--log=rtit"], tests].concat());
+        output.expect_status(0).stderr.contains("write RTIT_CTL")
+    };
+    assert_eq!([suite::UNTRACED_TESTS, &["time::bus_ratio"]].map(enables), [false, true]);
+}
+
 #[test]
 fn a_tree_that_does_not_build_and_coverage_without_lines_give_125() {
     let directory = TempDir::new().unwrap();

@@ -3,7 +3,6 @@
 use libc::{EACCES, EBUSY, EINVAL, ENOENT, EPERM};
 use perf_event_open_sys::bindings as sys;
 use perf_host::{Event, Mapping, Rings, Scope};
-use pt::packet::{Packet, Reader};
 
 use crate::intel_pt::*;
 use crate::records::{Fields, attribute};
@@ -50,15 +49,6 @@ pub fn sysfs() -> TestResult {
     // Some kernels hide the file if it would hold 0.
     let shown = system::read(&format!("{SYSFS}/nr_addr_filters")).ok().filter(|it| it != "0");
     require_eq!(shown, ranges.map(|it| it.to_string()), "nr_addr_filters");
-    // The software CPU and the plugin always run at that ratio.
-    let tracer = EventSpec::USER.trace(|| ())?;
-    let ratio = Reader::new(&tracer.pieces[0]).find_map(|it| match it {
-        Packet::Cbr(ratio) => Some(ratio.to_string()),
-        _ => None,
-    });
-    require!(ratio.is_some(), "the trace should have a CBR packet, and has none");
-    let shown = system::read(&format!("{SYSFS}/max_nonturbo_ratio"))?;
-    require_eq!(Some(shown), ratio, "max_nonturbo_ratio");
     Ok(())
 }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 use libc::EINVAL;
 use perf_event_open_sys::bindings as sys;
 use perf_host::Event;
+use pt::packet::{Packet, Reader};
 
-use crate::intel_pt::{CYC, MTC, MTC_PERIOD_SHIFT, TSC, has};
+use crate::intel_pt::{CYC, MTC, MTC_PERIOD_SHIFT, SYSFS, TSC, has};
 use crate::records::{Fields, attribute};
-use crate::result::{Context, ExpectError, TestResult, case, require};
+use crate::result::{Context, ExpectError, TestResult, case, require, require_eq};
 use crate::system::{self, raw_nanoseconds};
 use crate::tracer::{EventSpec, Tracer};
 use crate::workload::count;
@@ -52,6 +53,19 @@ pub fn sleep_decodes() -> TestResult {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+pub fn bus_ratio() -> TestResult {
+    // The software CPU and the plugin always run at that ratio.
+    let tracer = EventSpec::USER.trace(|| ())?;
+    let ratio = Reader::new(&tracer.pieces[0]).find_map(|it| match it {
+        Packet::Cbr(ratio) => Some(ratio.to_string()),
+        _ => None,
+    });
+    require!(ratio.is_some(), "the trace should have a CBR packet, and has none");
+    let shown = system::read(&format!("{SYSFS}/max_nonturbo_ratio"))?;
+    require_eq!(Some(shown), ratio, "max_nonturbo_ratio");
     Ok(())
 }
 

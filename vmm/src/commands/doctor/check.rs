@@ -49,7 +49,7 @@ const CHECKS: [Check; 4] = [
     Check {
         name: "KVM",
         options: ["--accel=kvm", "--trace-source=emulated"],
-        tests: &["events::sysfs", "flow::single_step"],
+        tests: suite::UNTRACED_TESTS,
         hands_over: false,
         missing: |support| support.kvm.as_ref(),
     },
