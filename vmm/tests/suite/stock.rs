@@ -1,5 +1,7 @@
 //! Debian's kernels pass, but for their known bugs.
 
+use std::thread;
+
 use super::Report;
 use crate::common::{for_each_series, on_both_kernels};
 
@@ -72,7 +74,25 @@ fn on_every_profile(kernel: &str) {
     assert_passes(kernel, "all");
 }
 
-on_both_kernels!(new: on_the_default_profile);
+fn under_twenty_seeds(kernel: &str) {
+    for seed in 1..=20 {
+        eprintln!("seed {seed}");
+        assert_outcome(&Report::of(&["--kernel", kernel, &format!("--seed={seed}")]), kernel, &[]);
+    }
+}
+
+fn beside_two_busy_loops(kernel: &str) {
+    thread::scope(|scope| {
+        let run = scope.spawn(|| on_the_default_profile(kernel));
+        let spin = || while !run.is_finished() {};
+        thread::scope(|loops| {
+            loops.spawn(spin);
+            loops.spawn(spin);
+        });
+    });
+}
+
+on_both_kernels!(new: on_the_default_profile, slow: under_twenty_seeds, slow: beside_two_busy_loops);
 for_each_series!(on_every_profile);
 
 #[test]
