@@ -100,6 +100,12 @@ pub trait FlowSink {
         self.flow(batch);
     }
 
+    /// Whether all that it wants of a [deterministic](crate::Cpu::make_deterministic) vCPU's flow is the
+    /// number of steps. A batch then goes on across far transfers and changes of CR3.
+    fn only_counts(&self) -> bool {
+        false
+    }
+
     /// Called when a [deterministic](crate::Cpu::make_deterministic) vCPU has done a part of a repeated
     /// string instruction, which flow does not show. A batch follows.
     fn count_string_part(&mut self) {}

@@ -7,6 +7,8 @@
 //! interrupts come, never on the host or on the translator, and a replay goes the same way anywhere.
 //! Its numbers are therefore a part of the replay log's format.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 use memory::Ram;
 use x86::PAGE_SIZE;
@@ -29,6 +31,9 @@ const MAX_REGIONS: usize = 4096;
 
 /// The source of a region whose entries were read at different times. No walk finds it.
 const MIXED: UserRegion = UserRegion::Table(u64::MAX);
+
+/// A fill reads so many entries of a table that it has read before, since each page fault causes one.
+const FILL_PAGES: usize = 32;
 
 type Entries = [u64; REGION_PAGES];
 
@@ -63,21 +68,27 @@ impl Region {
         })
     }
 
-    /// Takes from `new` the entry at `own`, and all that are not in use. Says whether that was all.
-    fn fill(&mut self, new: &Entries, own: usize) -> bool {
-        // Each page fault comes here, and has changed few entries.
-        const PART: usize = 32;
-        let mut is_whole = true;
-        let parts = self.entries.chunks_exact_mut(PART).zip(new.chunks_exact(PART));
-        for (part, (old, new)) in parts.enumerate().filter(|(_, (old, new))| old != new) {
-            for (page, (entry, &new)) in (part * PART..).zip(old.iter_mut().zip(new)) {
-                if page == own || user_mapping(*entry).is_none() {
-                    *entry = new;
-                }
-                is_whole &= *entry == new;
+    /// Of the `new` entries from `first` on, takes the one at `own`, and all that are not in use.
+    fn fill(&mut self, first: usize, new: &[u64], own: usize) {
+        for (page, (entry, &new)) in (first..).zip(self.entries[first..].iter_mut().zip(new)) {
+            if *entry != new && (page == own || user_mapping(*entry).is_none()) {
+                *entry = new;
+            } else if *entry != new {
+                self.source = MIXED;
             }
         }
-        is_whole
+    }
+
+    /// Likewise, with the entries of `source`.
+    fn fill_from(&mut self, ram: &Ram, source: UserRegion, own: usize) {
+        match (std::mem::replace(&mut self.source, source), source) {
+            (old, UserRegion::Table(table)) if old == source => {
+                let (first, mut new) = (own - own % FILL_PAGES, [0u64; FILL_PAGES]);
+                ram.read_page(table + (first * size_of::<u64>()) as u64, new.as_mut_bytes());
+                self.fill(first, &new, own);
+            }
+            _ => self.fill(0, &read_entries(ram, source), own),
+        }
     }
 
     /// The most that a window may have at the page with this `index`.
@@ -244,20 +255,20 @@ impl Core<'_> {
         let Some(index) = self.shadow.current.filter(|_| address >> 47 == 0) else { return };
         let (start, own) = (region_start(address), page_index(address));
         let source = UserRegion::at(self.ram, self.state.cr3, start);
-        let new = read_entries(self.ram, source);
-        let regions = self.regions(index);
+        let regions = &mut self.shadow.spaces[index].as_mut().expect("it is current").regions;
         let is_full = regions.len() == MAX_REGIONS;
-        let mut region = match regions.remove(&start) {
-            None if is_full => return,
-            region => region.unwrap_or_else(|| Region { source, entries: Box::new([0; _]) }),
+        let region = match regions.entry(start) {
+            Entry::Vacant(_) if is_full => return,
+            entry => entry.or_insert_with(|| Region { source: MIXED, entries: Box::new([0; _]) }),
         };
         let was_in_use = user_mapping(region.entries[own]).is_some();
-        region.source = if region.fill(&new, own) { source } else { MIXED };
+        region.fill_from(self.ram, source, own);
         if was_in_use {
+            let region = self.regions(index).remove(&start).expect("it has just been filled");
             self.jit.flush_tlb_slot(address);
             self.restrict_window(index, start, &region);
+            self.regions(index).insert(start, region);
         }
-        self.regions(index).insert(start, region);
     }
 
     fn regions(&mut self, index: usize) -> &mut HashMap<u64, Region> {

@@ -194,6 +194,8 @@ impl Core<'_> {
             Outcome::Call { .. } if kind == Call => {
                 self.log(none, Conditional, self.linear_ip(), 0)
             }
+            Outcome::FarJump | Outcome::FarCallOrReturn | Outcome::NewCr3
+                if self.is_deterministic() && self.bus.only_counts() => {}
             Outcome::FarJump => self.end_batch(Event::FarJump(self.trace_context())),
             Outcome::FarCallOrReturn => {
                 self.end_batch(Event::FarCallOrReturn(self.trace_context()))

@@ -97,15 +97,22 @@ impl TurnBus<'_> {
         self.turn.batch_end = if demand.is_off() { u64::MAX } else { self.turn.steps + steps };
     }
 
-    /// Counts a batch, and passes it to the host's sinks.
+    /// Counts a batch, and passes it on.
     #[inline]
-    fn count(&mut self, mut batch: Batch<'_>) {
+    fn count(&mut self, batch: &Batch<'_>) {
         self.turn.steps +=
             batch.instructions() + u64::from(matches!(batch.end, Event::Interrupt { .. }));
         self.vcpu.tsc.set_elapsed(self.turn.now());
-        batch.tsc = self.vcpu.tsc.now();
+        let tsc = self.vcpu.tsc.now();
         // The timer runs out at its own step, and not when somebody looks.
-        self.vcpu.apic.has_interrupt(batch.tsc);
+        self.vcpu.apic.has_interrupt(tsc);
+        if !self.only_counts() {
+            self.pass_on(Batch { tsc, ..*batch });
+        }
+    }
+
+    #[inline(never)]
+    fn pass_on(&mut self, batch: Batch<'_>) {
         if self.turn.batch_end != u64::MAX {
             self.turn
                 .flow
@@ -312,15 +319,22 @@ impl FlowSink for TurnBus<'_> {
     }
 
     fn flow(&mut self, batch: Batch<'_>) {
-        self.count(batch);
+        self.count(&batch);
         self.deliver(batch.end);
     }
 
     fn flow_so_far(&mut self, batch: Batch<'_>) {
-        self.count(batch);
+        self.count(&batch);
         if self.turn.steps >= self.turn.batch_end {
             self.deliver(batch.end);
         }
+    }
+
+    #[inline]
+    fn only_counts(&self) -> bool {
+        self.turn.batch_end == u64::MAX
+            && self.btrace.is_none()
+            && self.vcpu.tracing.demand().is_off()
     }
 
     fn count_string_part(&mut self) {
