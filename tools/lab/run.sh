@@ -91,10 +91,7 @@ start_qemu() {
     virtfs=local,security_model=none,multidevs=remap
     # The kernel's timer checks and crypto self-tests are unreliable or slow under TCG.
     cmdline='console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check cryptomgr.notests'
-    LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu:$qemu/lib/x86_64-linux-gnu:$qemu/usr/lib \
-        QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
-        timeout --foreground --kill-after 5 "$time_limit" "$qemu/usr/bin/qemu-system-x86_64" \
-        -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
+    timeout --foreground --kill-after 5 "$time_limit" "$qemu" \
         -accel tcg -cpu "max,la57=off$cpu_flags" -smp "$cpus" -m 3G \
         -nodefaults -no-user-config -no-reboot -display none -serial "file:$scratch/console" \
         -kernel "$vmlinux" -initrd "$scratch/initramfs.cpio" -append "$cmdline npt=$npt $extra_cmdline" \
@@ -146,7 +143,8 @@ fi
 
 # The lab has no network, so ptvmm's own kernels are fetched here too.
 "$ptvmm" image build >/dev/null
-qemu=$(package qemu-system-x86)
+# Under SVM, QEMU 7.2 may lose the interrupt of the lab's timer, and then halts for good.
+qemu=$("$ptvmm" image build --qemu) || fail 125 'cannot fetch QEMU'
 busybox=$(find "$(package busybox-static)" -type f -path '*/bin/busybox')
 [ -n "$busybox" ] || fail 125 'found no busybox in busybox-static'
 # The cloud kernel lacks 9p. QEMU boots the unpacked one through PVH, which saves seconds.
