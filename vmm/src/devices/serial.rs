@@ -1,10 +1,12 @@
 //! COM1, a 16550.
 
+use std::cell::Cell;
 use std::io::{ErrorKind, Read};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use vm_superio::Trigger;
 use vm_superio::serial::{NoEvents, Serial, SerialState};
 
 use super::IrqLine;
@@ -16,7 +18,10 @@ pub const LAST_PORT: u16 = 0x3FF;
 pub const PIN: u8 = 4;
 
 const DATA: u8 = 0;
+const MODEM_CONTROL: u8 = 4;
 const REQUEST_TO_SEND: u8 = 1 << 1;
+const OUT2: u8 = 1 << 3;
+const NO_INTERRUPT: u8 = 1 << 0;
 
 /// How soon a client sees the guest's output.
 const CLIENT_PERIOD: Duration = Duration::from_millis(10);
@@ -30,8 +35,33 @@ pub struct SerialPort {
     can_receive: Condvar,
 }
 
+/// As on a PC, OUT2 connects the UART's interrupt to its pin.
+///
+/// Linux probes the UART before it sets OUT2. If another CPU took the probe's interrupt, Linux would
+/// distrust the UART, and send programs' output from a timer, in the way that marks kernel messages.
+struct Out2Gate {
+    pin: IrqLine,
+    is_open: Cell<bool>,
+}
+
+impl Trigger for Out2Gate {
+    type E = <IrqLine as Trigger>::E;
+
+    fn trigger(&self) -> Result<(), Self::E> {
+        if self.is_open.get() { self.pin.trigger() } else { Ok(()) }
+    }
+}
+
+type Uart = Serial<Out2Gate, NoEvents, Vec<u8>>;
+
+/// Fails if `state` has more input than a FIFO holds.
+fn uart_in(state: &SerialState, pin: &IrqLine) -> Option<Uart> {
+    let gate = Out2Gate { pin: pin.clone(), is_open: Cell::new(state.modem_control & OUT2 != 0) };
+    Serial::from_state(state, gate, NoEvents, Vec::new()).ok()
+}
+
 struct Inner {
-    uart: Serial<IrqLine, NoEvents, Vec<u8>>,
+    uart: Uart,
     console: Console,
     client: ConsoleClient,
     input_waits: bool,
@@ -46,12 +76,23 @@ impl Inner {
             && state.interrupt_enable != 0
             && state.in_buffer.is_empty()
     }
+
+    fn follow_out2(&self) {
+        let (state, gate) = (self.uart.state(), self.uart.interrupt_evt());
+        let was_open = gate.is_open.replace(state.modem_control & OUT2 != 0);
+        if !was_open
+            && state.interrupt_enable != 0
+            && state.interrupt_identification & NO_INTERRUPT == 0
+        {
+            _ = gate.trigger();
+        }
+    }
 }
 
 impl SerialPort {
     pub fn new(pin: IrqLine, console: Console) -> Self {
-        let (uart, client) = (Serial::new(pin, Vec::new()), ConsoleClient::default());
-        let inner = Inner { uart, console, client, input_waits: false };
+        let uart = uart_in(&SerialState::default(), &pin).expect("its FIFO is empty");
+        let inner = Inner { uart, console, client: ConsoleClient::default(), input_waits: false };
         Self { inner: Mutex::new(inner), can_receive: Condvar::new() }
     }
 
@@ -67,6 +108,9 @@ impl SerialPort {
         let register = (port - FIRST_PORT) as u8;
         // Neither the interrupt line nor the `Vec` can fail.
         _ = inner.uart.write(register, value);
+        if register == MODEM_CONTROL {
+            inner.follow_out2();
+        }
         if let Some(byte) = inner.uart.writer_mut().pop() {
             let polled = inner.uart.state().interrupt_enable == 0;
             inner.client.put(byte);
@@ -115,8 +159,7 @@ impl SerialPort {
     }
 
     pub fn reset(&self) {
-        let uart = &mut self.inner.lock().uart;
-        *uart = Serial::new(uart.interrupt_evt().clone(), Vec::new());
+        self.restore(&SerialState::default());
     }
 
     pub fn save(&self) -> SerialState {
@@ -126,9 +169,7 @@ impl SerialPort {
     /// A state with more input than a FIFO holds is ignored.
     pub fn restore(&self, state: &SerialState) {
         let uart = &mut self.inner.lock().uart;
-        if let Ok(new) =
-            Serial::from_state(state, uart.interrupt_evt().clone(), NoEvents, Vec::new())
-        {
+        if let Some(new) = uart_in(state, &uart.interrupt_evt().pin) {
             *uart = new;
         }
     }
@@ -145,5 +186,49 @@ impl SerialPort {
             inner.input_waits = false;
             self.can_receive.notify_one();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use apic::IoApic;
+
+    use super::*;
+    use crate::devices::console::ConsoleOutput;
+    use crate::shutdown::ShutdownRequest;
+
+    #[derive(Default)]
+    struct Count(AtomicUsize);
+
+    impl virtio::MsiSink for Count {
+        fn send(&self, _: u64, _: u32) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    #[test]
+    fn an_interrupt_waits_for_out2() {
+        const INTERRUPT_ENABLE: u8 = 1;
+        const TRANSMITTER_EMPTY: u8 = 1 << 1;
+        let (mut io_apic, count) = (IoApic::default(), Arc::new(Count::default()));
+        // Unmasks the pin.
+        io_apic.write(0, 0x10 + 2 * u32::from(PIN));
+        io_apic.write(0x10, 0x30);
+        let pin =
+            IrqLine { number: PIN, io_apic: Arc::new(io_apic.into()), interrupts: count.clone() };
+        let port = SerialPort::new(
+            pin,
+            Console::new(ConsoleOutput::None, false, ShutdownRequest::new().0),
+        );
+        let writes =
+            [(MODEM_CONTROL, 0), (INTERRUPT_ENABLE, TRANSMITTER_EMPTY), (MODEM_CONTROL, OUT2)];
+        let counts = writes.map(|(register, value)| {
+            port.write(FIRST_PORT + u16::from(register), value);
+            count.0.load(Relaxed)
+        });
+        assert_eq!(counts, [0, 0, 1]);
     }
 }
