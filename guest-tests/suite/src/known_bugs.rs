@@ -81,6 +81,12 @@ static KNOWN_BUGS: &[KnownBug] = &[
         evidence: "perf_mmap_aux raises the mmap_count of an event that has no mapping from 0",
     },
     KnownBug {
+        test: "mappings::redirected_at_a_switch",
+        symptoms: &["but AUX records reach"],
+        affects: |_| true,
+        evidence: "ring_buffer_attach can be preempted after it stops the event, which then starts again in the old ring",
+    },
+    KnownBug {
         test: "memory::first_page",
         symptoms: &["should give all memory back"],
         affects: |_| true,

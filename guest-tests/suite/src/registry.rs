@@ -69,6 +69,8 @@ pub static TESTS: &[Test] = &[
         "rings count as locked memory to the page, and no longer than they last"),
     test("mappings::redirected", mappings::redirected, ONE_CPU,
         "trace goes to the AUX ring of the event that output is set to"),
+    test("mappings::redirected_at_a_switch", mappings::redirected_at_a_switch, ONE_CPU,
+        "a trace ends in its old ring although its task is preempted as the output is set"),
     test("flow::single_step", flow::single_step, ONE_CPU,
         "single-stepping, by which traces are judged, gives one path each time"),
     test("flow::exact", flow::exact, ONE_CPU,

@@ -167,6 +167,22 @@ pub fn with_yielding_thread<T>(work: impl FnOnce() -> T) -> (T, i64) {
     })
 }
 
+/// Repeats `work` until it fails, or until a real-time thread has preempted this one `count` times, at
+/// whatever instruction the kernel allows that. Only on one CPU.
+pub fn under_preemption(count: u32, mut work: impl FnMut() -> TestResult) -> TestResult {
+    thread::scope(|scope| {
+        let other = scope.spawn(|| {
+            let mut random = random();
+            let sleep = |_| thread::sleep(Duration::from_nanos(random.u64(50_000..250_000)));
+            become_realtime().map(|()| (0..count).for_each(sleep))
+        });
+        while !other.is_finished() {
+            work()?;
+        }
+        other.join().expect("it cannot panic")
+    })
+}
+
 fn usage() -> libc::rusage {
     // SAFETY: zero is valid for every field, and the call writes one `rusage`.
     unsafe {

@@ -27,17 +27,26 @@ fn test(directory: &Path, arguments: &[&str]) -> Output {
 }
 
 /// A run's report in JSON.
-struct Report(Value);
+struct Report(Value, TempDir);
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.1.disable_cleanup(true);
+            eprintln!("the consoles and replay logs stay in {:?}", self.1.path());
+        }
+    }
+}
 
 impl Report {
     fn of(arguments: &[&str]) -> Self {
-        let output =
-            test(TempDir::new().unwrap().path(), &[&["--format=json"], arguments].concat());
+        let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let output = test(directory.path(), &[&["--format=json"], arguments].concat());
         let report: Value =
             serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         let has_not_booted = report["kernel"].is_null() && report["failed"] != 0;
         output.expect_status(if has_not_booted { 125 } else { (report["success"] != true).into() });
-        Self(report)
+        Self(report, directory)
     }
 
     /// `name: reason` of each test with this status.

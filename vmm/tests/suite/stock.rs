@@ -46,7 +46,8 @@ pub fn assert_outcome(report: &Report, kernel: &str, other_skips: &[&str]) {
         known.extend(["races::pmi_in_resume", "races::sample_in_restart", "shared::one_source"]);
     }
     if series >= [6, 16] {
-        known.push("aux::failed_start");
+        // Debian's older kernels are not preemptible, and so never meet the second.
+        known.extend(["aux::failed_start", "mappings::redirected_at_a_switch"]);
     }
     if ([6, 16]..[7, 2]).contains(&series) {
         known.push("shared::throttled");

@@ -165,6 +165,8 @@ fn ring_owner(spec: EventSpec) -> TestResult<Event> {
 }
 
 pub fn redirected() -> TestResult {
+    // A switch would meet the bug that the next test is for.
+    system::become_realtime()?;
     let spec = EventSpec { scope: Scope::this_thread_on(0), ..EventSpec::USER };
     let (event, owner) = (spec.event()?, ring_owner(spec)?);
     event.set_output(&owner).must_fail_with(&[EINVAL], "output to an event without a ring")?;
@@ -197,6 +199,19 @@ pub fn redirected() -> TestResult {
     tracer.disable()?;
     require_eq!(tracer.head(), head, "aux_head after the AUX ring has gone");
     Ok(())
+}
+
+pub fn redirected_at_a_switch() -> TestResult {
+    let spec = EventSpec { scope: Scope::this_thread_on(0), ..EventSpec::USER };
+    let (event, owner) = (spec.event()?, ring_owner(spec)?);
+    let rings = spec.map(&owner).context("map the rings")?;
+    let dummy = Event::open(page_faults(), spec.scope, None).context("open a software event")?;
+    let _without_aux = base_of(&dummy)?;
+    let mut tracer = spec.attach(event, rings)?;
+    system::under_preemption(1500, || {
+        tracer.event.set_output(&owner).context("set the output")?;
+        tracer.during(|it| it.event.set_output(&dummy).context("set the output elsewhere"))
+    })
 }
 
 pub fn through_redirection() -> TestResult {
