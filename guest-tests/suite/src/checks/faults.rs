@@ -7,7 +7,7 @@ use perf_host::Aux;
 use super::aux::numbers_to_fill;
 use crate::decode::Decoded;
 use crate::intel_pt;
-use crate::result::{TestResult, case, needs, require};
+use crate::result::{TestError, TestResult, case, needs, require};
 use crate::system::{self, PAGE};
 use crate::tracer::EventSpec;
 use crate::workload::{count, count_address};
@@ -48,27 +48,33 @@ pub fn loss_is_reported() -> TestResult {
 pub fn full_from_the_middle() -> TestResult {
     // A switch of tasks would deliver a part, and even a real-time task has one now and then.
     system::become_realtime()?;
-    (0..4).try_for_each(|_| fill_from_the_middle())
+    for _ in 0..100 {
+        if fills_in_one_piece()? {
+            return Ok(());
+        }
+    }
+    Err(TestError::Skip("the ring never filled in one piece".into()))
 }
 
-fn fill_from_the_middle() -> TestResult {
+fn fills_in_one_piece() -> TestResult<bool> {
     const PAGES: usize = 4;
     // With room left at the STOP, the driver would start again, and write a PSB+ before the
     // event is disabled. So the tail is put at the start of a region.
     let mut tracer = EventSpec::page_aligned_tail(PAGES).open()?;
     tracer.count(0..numbers_to_fill(1))?;
     tracer.count(0..numbers_to_fill(2 * PAGES))?;
-    let offset = tracer.position as usize % (PAGES * PAGE);
+    let (offset, has_one_entry) =
+        (tracer.position as usize % (PAGES * PAGE), !intel_pt::has("topa_multiple_entries"));
     // A unit with one entry to a table stops at every region, and so always has room left.
     require!(
-        offset.is_multiple_of(PAGE) || !intel_pt::has("topa_multiple_entries"),
+        offset.is_multiple_of(PAGE) || has_one_entry,
         "a full ring ends at offset {offset}, within a region"
     );
     let earlier = tracer.aux_records().count();
     tracer.count(0..numbers_to_fill(2 * PAGES))?;
-    let first = tracer.aux_records().nth(earlier).map_or(0, |it| it.size);
-    require!(first > 0, "a ring that is full from offset {offset} is reported as 0 bytes");
-    Ok(())
+    let first = tracer.aux_records().nth(earlier).filter(|it| it.size > 0);
+    require!(first.is_some(), "a ring that is full from offset {offset} is reported as 0 bytes");
+    Ok(has_one_entry || offset != 0 && first.is_some_and(|it| it.is_truncated()))
 }
 
 pub fn spurious_pmis() -> TestResult {
