@@ -4,6 +4,7 @@
 //! holds a whole address, because QEMU runs one translation wherever its page is mapped.
 
 use bitfield_struct::bitfield;
+use flow::{Branch, Kind, Outcomes};
 use x86::{CodeSize, PAGE_SIZE};
 
 /// Declares an enum that a bitfield can hold. An unused value reads as the first variant.
@@ -50,6 +51,17 @@ packed_enum! {
     }
 }
 
+impl Ending {
+    /// Whether the code alone says where it may lead.
+    pub fn is_direct(self) -> bool {
+        matches!(self, Self::FallThrough | Self::Conditional | Self::Jump | Self::Call)
+    }
+
+    fn is_near(self) -> bool {
+        self.is_direct() || matches!(self, Self::IndirectJump | Self::IndirectCall | Self::Return)
+    }
+}
+
 packed_enum! {
     /// The instructions at which the plugin acts.
     Opcode {
@@ -90,52 +102,69 @@ impl Mode {
     }
 }
 
-/// A translation block. All its instructions begin in one page.
+/// A translation block.
 #[bitfield(u64)]
 pub struct Block {
-    /// Where in that page it begins.
-    #[bits(12)]
-    pub offset: u64,
-    #[bits(4)]
-    pub mode: Mode,
+    /// The low bits of a direct branch's displacement, and else 0.
+    #[bits(14)]
+    displacement: u64,
+    /// 64-bit code that ends with a near branch or none.
+    pub is_simple: bool,
+    /// Such a block that makes a single record.
+    pub is_plain: bool,
     #[bits(13)]
     pub size: u64,
-    #[bits(4)]
-    pub ending: Ending,
-    #[bits(10)]
-    pub instructions: u16,
-    /// 64-bit code that ends with a near branch or none, and whose instructions one record can count.
-    pub is_simple: bool,
-    /// Such a block, with known successors and no call. Its record needs no address.
-    pub is_plain: bool,
     /// Its last instruction sets [`last_length`](crate::api::Slot::last_length).
     ///
     /// QEMU leaves a block in the middle, and unannounced, to run an access to a device or an
     /// unaligned atomic one by itself. That must be told from a branch back into the block.
     pub marks_last: bool,
-    /// That of a direct branch, if it fits and the two successors have different offsets. Else 0.
-    #[bits(18)]
-    pub displacement: i64,
+    #[bits(4)]
+    pub mode: Mode,
+    #[bits(4)]
+    pub ending: Ending,
+    #[bits(10)]
+    pub instructions: u16,
+    /// The [tag](Branch::tag) of a plain block's record, if it takes no conditional branch, at the same place.
+    pub tag: u16,
 }
 
 impl Block {
-    /// Whether the offset of the next block tells where this one has led.
-    #[inline]
-    pub fn has_known_successors(self) -> bool {
-        self.displacement() != 0 || self.ending() == Ending::FallThrough
+    /// Displacements are compared modulo this.
+    pub const DISPLACEMENTS: u64 = 1 << Self::DISPLACEMENT_BITS;
+    pub const MAX_SIZE: u64 = (1 << Self::SIZE_BITS) - 1;
+    pub const SIZE_SHIFT: i32 = Self::SIZE_OFFSET as i32;
+
+    /// The rest must have been set. `displacement` is that of a direct branch, and else 0.
+    pub fn with_branch(self, displacement: u64) -> Self {
+        let (ending, size) = (self.ending(), self.size());
+        let looks_inside = size.wrapping_add(displacement) % Self::DISPLACEMENTS < size;
+        let is_simple = self.mode().is_64_bit() && ending.is_near();
+        let is_plain = is_simple && self.extra_records() == 0 && ending != Ending::IndirectCall;
+        let (outcomes, kind) = match ending {
+            Ending::Conditional => (Outcomes::NONE.then(false), Kind::Conditional),
+            Ending::Call => (Outcomes::NONE, Kind::Call),
+            Ending::Return => (Outcomes::NONE, Kind::Return),
+            Ending::IndirectJump | Ending::IndirectCall => (Outcomes::NONE, Kind::Jump),
+            _ => (Outcomes::NONE, Kind::Conditional),
+        };
+        let counted = if is_plain { self.instructions() as u8 } else { 0 };
+        self.with_displacement(displacement % Self::DISPLACEMENTS)
+            .with_marks_last(self.instructions() > 1 && (looks_inside || !ending.is_direct()))
+            .with_is_simple(is_simple)
+            .with_is_plain(is_plain)
+            .with_tag(Branch::tag(outcomes, kind, counted))
     }
 
-    /// The same as a test of `ending`, in fewer instructions.
+    /// How many records it takes only to count its instructions.
     #[inline]
-    pub fn is_conditional(self) -> bool {
-        let mask = 0xF << Self::ENDING_OFFSET;
-        self.0 & mask == Self::new().with_ending(Ending::Conditional).0
+    pub fn extra_records(self) -> usize {
+        usize::from(self.instructions().saturating_sub(1) / u16::from(Branch::MAX_INSTRUCTIONS))
     }
 
-    /// Whether it could be at `address`.
-    #[inline]
-    pub fn can_be_at(self, address: u64) -> bool {
-        (address ^ self.0).is_multiple_of(PAGE_SIZE)
+    /// Whether its direct branch can lead `distance` bytes beyond its end.
+    pub fn can_branch_by(self, distance: u64) -> bool {
+        distance % Self::DISPLACEMENTS == self.displacement()
     }
 }
 

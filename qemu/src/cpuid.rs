@@ -32,6 +32,7 @@ impl Cpuid {
         const PROCESSOR_TRACE: u32 = 1 << 25;
         const FIVE_LEVEL_PAGING: u32 = 1 << 16;
         const ARCH_CAPABILITIES: u32 = 1 << 29;
+        const LINEAR_BITS: u32 = 0xFF << 8;
         const SVM: u32 = 1 << 2;
         const CACHE_SHARERS_SHIFT: u32 = 14;
 
@@ -68,6 +69,10 @@ impl Cpuid {
             // Given the crystal's rate, Linux would take it for that of QEMU's APIC timer.
             (TSC_RATIO, _) => Leaf { ecx: 0, ..own },
             (0x8000_0000, _) => Leaf { eax: qemu.eax, ..own },
+            // Linux takes the width of a filter's address from here.
+            (0x8000_0008, _) => {
+                Leaf { eax: qemu.eax & !LINEAR_BITS | own.eax & LINEAR_BITS, ..qemu }
+            }
             (0x8000_0001, _) => Leaf { eax: own.eax, ecx: qemu.ecx & !SVM, ..qemu },
             // Under ptvmm's hypervisor signature, Linux starts no watchdog on a counter, which would
             // need a callback at every block for good.

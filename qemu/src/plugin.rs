@@ -121,7 +121,14 @@ extern "C" fn vcpu_init(index: u32, _: u64) {
 
 extern "C" fn translate(tb: Tb, _: u64) {
     thread_local!(static REGISTERS: RefCell<Registers> = Registers::new().into());
-    const HOOKS: Hooks = Hooks { reset, block, legacy_block: any_block, before, after };
+    const HOOKS: Hooks = Hooks {
+        reset,
+        block,
+        simple_block: simple_block::<false>,
+        ordinary_block: simple_block::<true>,
+        before,
+        after,
+    };
     REGISTERS.with_borrow_mut(|registers| translate::instrument(&tb, registers, &HOOKS));
 }
 
@@ -129,30 +136,32 @@ extern "C" fn reset(_: u32, _: u64) {
     plugin().machine.note_reset();
 }
 
-/// Most of what tracing costs. Each path is a function of its own, so that this one saves no register.
+/// Most of what tracing costs.
+extern "C" fn simple_block<const ORDINARY: bool>(index: u32, word: u64) {
+    if with_vcpu(index, |vcpu, slot| vcpu.queue_block::<ORDINARY>(word.into(), slot)) == Some(false)
+    {
+        block(index, word);
+    }
+}
+
+/// A function of its own, so that [`simple_block`] saves no register.
+#[inline(never)]
 extern "C" fn block(index: u32, block: u64) {
-    if with_vcpu(index, |vcpu, slot| vcpu.after_plain_block(block.into(), slot)) == Some(false) {
-        other_block(index, block);
-    }
-}
-
-#[inline(never)]
-extern "C" fn other_block(index: u32, block: u64) {
-    if with_vcpu(index, |vcpu, slot| vcpu.after_simple_block(block.into(), slot)) == Some(false) {
-        any_block(index, block);
-    }
-}
-
-#[inline(never)]
-extern "C" fn any_block(index: u32, block: u64) {
     if let Some(Some(rip)) = with_vcpu(index, |vcpu, slot| vcpu.on_block(block.into(), slot)) {
         // SAFETY: nothing in this frame needs to be dropped.
         unsafe { api::jump(rip) }
     }
 }
 
+/// Passes on the register in which QEMU's generated code keeps `env`.
+// SAFETY: it only adds a third argument, and then jumps to a function that takes three.
+#[unsafe(naked)]
 extern "C" fn before(index: u32, instruction: u64) {
-    with_vcpu(index, |vcpu, slot| vcpu.before_instruction(instruction.into(), slot));
+    std::arch::naked_asm!("mov rdx, rbp", "jmp {}", sym before_with_env)
+}
+
+extern "C" fn before_with_env(index: u32, instruction: u64, env: usize) {
+    with_vcpu(index, |vcpu, slot| vcpu.before_instruction(instruction.into(), env, slot));
 }
 
 extern "C" fn after(index: u32, _: u64) {

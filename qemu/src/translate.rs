@@ -1,6 +1,5 @@
 //! Describes each block that QEMU translates, and attaches the callbacks to it.
 
-use flow::Branch;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use x86::{CodeSize, MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
 
@@ -16,8 +15,10 @@ pub struct Hooks {
     pub reset: VcpuCallback,
     /// At the start of a block, while the vCPU wants that. It takes a [`Block`].
     pub block: VcpuCallback,
-    /// Instead of that, in code of 16 or 32 bits. QEMU may enter such a block unannounced.
-    pub legacy_block: VcpuCallback,
+    /// Instead of that, for a simple block.
+    pub simple_block: VcpuCallback,
+    /// Instead of that, for a plain one that does not mark its last instruction.
+    pub ordinary_block: VcpuCallback,
     /// Before an instruction with an [`Opcode`]. It takes an [`Instruction`].
     pub before: VcpuCallback,
     /// After one, unless the block ends there.
@@ -43,8 +44,12 @@ pub fn instrument(tb: &Tb, registers: &mut Registers, hooks: &Hooks) {
     }
     let (mode, mut buffer) = (Mode::of((cpl, code_size)), Default::default());
     let size = last.address().wrapping_sub(start) + last.len() as u64;
-    let block = describe(start, size, tb.instructions().len(), mode, last.bytes(&mut buffer));
-    let hook = if mode.is_64_bit() { hooks.block } else { hooks.legacy_block };
+    let block = describe(size, tb.instructions().len(), mode, last.bytes(&mut buffer));
+    let hook = match block.is_simple() {
+        true if block.is_plain() && !block.marks_last() => hooks.ordinary_block,
+        true => hooks.simple_block,
+        false => hooks.block,
+    };
     tb.call_if(Field::WantsBlocks, hook, block.into());
     if block.marks_last() {
         last.store(Field::LastLength, last.len() as u64);
@@ -99,41 +104,21 @@ fn opcode(bytes: &[u8], size: CodeSize) -> Option<Opcode> {
     }
 }
 
-/// A block of `size` bytes at `start`, whose `last` instruction has these bytes.
-pub fn describe(start: u64, size: u64, instructions: usize, mode: Mode, last: &[u8]) -> Block {
+/// A block of `size` bytes, whose `last` instruction has these bytes.
+pub fn describe(size: u64, instructions: usize, mode: Mode, last: &[u8]) -> Block {
     let last = decode(last, mode.code_size());
-    let displacement = last.near_branch_target().wrapping_sub(last.next_ip()) as i64;
+    let displacement = last.near_branch_target().wrapping_sub(last.next_ip());
     let ending = ending(&last, displacement);
-    let mut block = Block::new()
-        .with_offset(start % PAGE_SIZE)
+    let has_displacement = ending.is_direct() && ending != Ending::FallThrough;
+    Block::new()
         .with_mode(mode)
         .with_size(size)
         .with_instructions(instructions as u16)
-        .with_ending(ending);
-
-    let is_direct = matches!(ending, Ending::Conditional | Ending::Jump | Ending::Call);
-    let wraps = !mode.is_64_bit() || last.op0_kind() != iced_x86::OpKind::NearBranch64;
-    if is_direct && !wraps && displacement % PAGE_SIZE as i64 != 0 {
-        block = block.with_displacement_checked(displacement).unwrap_or(block);
-    }
-    let looks_inside = |distance: u64| distance % PAGE_SIZE < size;
-    let is_ambiguous = !block.has_known_successors()
-        || looks_inside(size)
-        || looks_inside(size.wrapping_add_signed(block.displacement()));
-    let is_near = is_direct
-        || matches!(
-            ending,
-            Ending::FallThrough | Ending::IndirectJump | Ending::IndirectCall | Ending::Return
-        );
-    let is_short = instructions <= Branch::MAX_INSTRUCTIONS.into();
-    let is_simple = mode.is_64_bit() && is_near && is_short;
-    block
-        .with_marks_last(instructions > 1 && is_ambiguous)
-        .with_is_simple(is_simple)
-        .with_is_plain(is_simple && block.has_known_successors() && ending != Ending::Call)
+        .with_ending(ending)
+        .with_branch(if has_displacement { displacement } else { 0 })
 }
 
-fn ending(last: &iced_x86::Instruction, displacement: i64) -> Ending {
+fn ending(last: &iced_x86::Instruction, displacement: u64) -> Ending {
     match last.flow_control() {
         FlowControl::Next if last.op0_register() == iced_x86::Register::CR3 => Ending::MovToCr3,
         // QEMU has no transactions.

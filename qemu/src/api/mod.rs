@@ -8,6 +8,7 @@
 mod byte_array;
 mod memory;
 mod registers;
+mod rip_field;
 mod scoreboard;
 mod translation;
 
@@ -17,6 +18,7 @@ use std::sync::OnceLock;
 use self::byte_array::GArray;
 pub use self::memory::{PhysicalMemory, read_virtual};
 pub use self::registers::{Register, Registers};
+pub use self::rip_field::RipField;
 use self::scoreboard::Entry;
 pub use self::scoreboard::{Field, Slot, SlotPointer};
 pub use self::translation::{Insn, Tb, VcpuCallback};

@@ -8,8 +8,8 @@ use crate::block::Ending;
 const MAX_RECORDS: u64 = 512;
 /// Batches do not shrink below this, however little room the unit has.
 const MIN_RECORDS: u64 = 8;
-/// Leaves room for the records of the longest block, and is a power of two.
-const CAPACITY: usize = 1024;
+/// Leaves room for two records of each block, and for those of the longest.
+const CAPACITY: usize = 2 * MAX_RECORDS as usize + 64;
 
 /// A block that has run to its end.
 #[derive(Clone, Copy)]
@@ -66,9 +66,9 @@ impl BranchLog {
         }
     }
 
-    /// Logs a block, with as many of its `instructions` as one record can count.
-    #[inline]
-    pub fn push_block(&mut self, Retired { ending, end, to }: Retired, instructions: u8) {
+    pub fn push_block(&mut self, Retired { ending, end, to }: Retired, all: u16) {
+        let instructions = all.min(Branch::MAX_INSTRUCTIONS.into()) as u8;
+        self.push_count(all - u16::from(instructions));
         const NONE: Outcomes = Outcomes::NONE;
         let target = if self.has_targets { to } else { 0 };
         match ending {
@@ -94,10 +94,19 @@ impl BranchLog {
         }
     }
 
+    /// The places after the last record.
+    pub fn unused(&mut self) -> &mut [Branch] {
+        &mut self.records[self.len..]
+    }
+
+    /// Logs what is in the first `count` of those.
+    pub fn extend_by(&mut self, count: usize) {
+        self.len += count;
+    }
+
     #[inline]
-    pub fn push(&mut self, outcomes: Outcomes, kind: Kind, address: u64, instructions: u8) {
-        let tag = Branch::tag(outcomes, kind, instructions);
-        self.records[self.len % CAPACITY] = Branch::tagged(tag, address);
+    fn push(&mut self, outcomes: Outcomes, kind: Kind, address: u64, instructions: u8) {
+        self.records[self.len] = Branch::tagged(Branch::tag(outcomes, kind, instructions), address);
         self.len += 1;
     }
 }

@@ -1,15 +1,16 @@
 //! The source of flow: works out from the start of each block how the one before it ended.
 
 mod log;
+mod queue;
 #[cfg(test)]
 mod tests;
+mod wide;
 
 use std::ops::Range;
 
-use flow::{Branch, Kind, Outcomes};
-
 pub use self::log::BranchLog;
 use self::log::Retired;
+pub use self::queue::BlockQueue;
 use crate::block::{Block, Ending, Mode};
 
 /// How a block was left.
@@ -34,24 +35,17 @@ pub struct Arrival {
 }
 
 pub struct Source {
-    /// The block that is running, less any instructions that have been logged, and its address.
+    /// The block that is running, less any instructions that have been logged, and the address after it.
     block: Block,
-    start: u64,
+    end: u64,
     pub log: BranchLog,
-    /// The log's length from which [`Self::advance_plain`] and [`Self::advance_simple`] refuse.
-    plain_limit: usize,
-    simple_limit: usize,
+    /// Simple blocks that have begun after that one. All else here is behind until they are taken.
+    pub queue: BlockQueue,
 }
 
 impl Source {
     pub fn new() -> Self {
-        Self {
-            block: Block::new(),
-            start: 0,
-            log: BranchLog::new(),
-            plain_limit: 0,
-            simple_limit: 0,
-        }
+        Self { block: Block::new(), end: 0, log: BranchLog::new(), queue: BlockQueue::new() }
     }
 
     /// The mode of the block that is running.
@@ -65,87 +59,66 @@ impl Source {
     }
 
     /// Says that `block` is running at `start`.
+    #[inline]
     pub fn enter(&mut self, block: Block, start: u64) {
-        (self.block, self.start) = (block, start);
+        (self.block, self.end) = (block, start.wrapping_add(block.size()));
     }
 
-    /// Says whether blocks may take the two short paths below, up to the log's present limit.
-    pub fn allow_short_paths(&mut self, is_allowed: bool) {
-        self.simple_limit = if is_allowed { self.log.limit() } else { 0 };
-        self.plain_limit = if self.log.has_targets { 0 } else { self.simple_limit };
+    /// Empties the queue. If it `is_allowed`, blocks may wait there up to the log's present limit.
+    pub fn restart_queue(&mut self, is_allowed: bool) {
+        let room = self.log.limit().saturating_sub(self.log.len() + self.block.extra_records());
+        self.queue.restart(if is_allowed && self.block.is_simple() { room } else { 0 });
     }
 
-    /// Does the work of [`leave`](Self::leave) and [`enter`](Self::enter), if it can, for the most
-    /// frequent blocks. The last instruction must have been reached, and `next` be 64-bit code.
+    /// Does the work of [`leave`](Self::leave) and [`enter`](Self::enter) for the queued blocks from
+    /// `next` on. Gives the index of the first to which the running block cannot have led by its end.
+    pub fn advance(&mut self, mut next: usize) -> Option<usize> {
+        while next < self.queue.len() {
+            let (block, to) = (self.block, self.queue.get(next).1);
+            if !self.can_lead_to(to) {
+                return Some(next);
+            }
+            let retired = Retired { ending: block.ending(), end: self.end, to };
+            self.log.push_block(retired, block.instructions());
+            if !self.log.has_targets {
+                next = wide::log_plain_blocks(&self.queue, next, &mut self.log);
+            }
+            let (block, start) = self.queue.get(next);
+            self.enter(block, start);
+            next += 1;
+        }
+        None
+    }
+
     #[inline]
-    pub fn advance_plain(&mut self, next: Block) -> bool {
-        let block = self.block;
-        if !block.is_plain() || self.log.len() >= self.plain_limit {
-            return false;
+    fn can_lead_to(&self, to: u64) -> bool {
+        let distance = to.wrapping_sub(self.end);
+        match self.block.ending() {
+            Ending::FallThrough | Ending::MovToCr3 => distance == 0,
+            Ending::Conditional if distance == 0 => true,
+            ending => !ending.is_direct() || self.block.can_branch_by(distance),
         }
-        let end = self.start.wrapping_add(block.size());
-        let target = end.wrapping_add_signed(block.displacement());
-        let taken = next.can_be_at(target);
-        if !taken && !next.can_be_at(end) {
-            return false;
-        }
-        let to = if taken { target } else { end };
-        let outcomes =
-            if block.is_conditional() { Outcomes::NONE.then(taken) } else { Outcomes::NONE };
-        self.log.push(outcomes, Kind::Conditional, 0, block.instructions() as u8);
-        self.enter(next, to);
-        true
-    }
-
-    /// Likewise for most other blocks. Reading `rip` costs more than all the rest.
-    #[inline]
-    pub fn advance_simple(&mut self, next: Block, rip: impl FnOnce() -> u64) -> bool {
-        let block = self.block;
-        if !block.is_simple() || self.log.len() >= self.simple_limit {
-            return false;
-        }
-        let end = self.start.wrapping_add(block.size());
-        let to = if block.has_known_successors() {
-            let target = end.wrapping_add_signed(block.displacement());
-            if next.can_be_at(target) { target } else { end }
-        } else {
-            rip()
-        };
-        if !next.can_be_at(to) {
-            return false;
-        }
-        let retired = Retired { ending: block.ending(), end, to };
-        self.log.push_block(retired, block.instructions() as u8);
-        self.enter(next, to);
-        true
     }
 
     /// Logs what has run of the block. `count` gives the number of instructions between two addresses.
     pub fn leave(&mut self, arrival: Arrival, count: impl FnOnce(Range<u64>) -> u16) -> Exit {
         let (block, to) = (self.block, arrival.ip);
-        let (ending, end) = (block.ending(), self.start.wrapping_add(block.size()));
-        let target = end.wrapping_add_signed(block.displacement());
+        let (ending, end) = (block.ending(), self.end);
         let last_length = if block.marks_last() { arrival.last_length } else { block.size() };
         let is_exception_at_last = arrival.has_faulted && to == end.wrapping_sub(last_length);
-        let can_lead_there = match ending {
-            Ending::FallThrough | Ending::MovToCr3 => to == end,
-            Ending::Int => is_exception_at_last,
-            _ if !block.has_known_successors() => true,
-            _ => to == target || ending == Ending::Conditional && to == end,
-        };
+        let can_lead_there =
+            if ending == Ending::Int { is_exception_at_last } else { self.can_lead_to(to) };
         // A branch that only moves RIP cannot fault, so an exception at it is the trap after it.
         let last_has_faulted = is_exception_at_last
             && !matches!(ending, Ending::Conditional | Ending::Jump | Ending::Int);
         let has_ended = can_lead_there && arrival.last_length != 0 && !last_has_faulted;
 
-        if !has_ended && to.wrapping_sub(self.start) < block.size() {
+        if !has_ended && to.wrapping_sub(self.logged_until()) < block.size() {
             self.run_until(to, count);
             Exit::Early
         } else if can_lead_there {
-            let last = block.instructions().min(Branch::MAX_INSTRUCTIONS.into());
-            self.log.push_count(block.instructions() - last);
-            if last > 0 {
-                self.log.push_block(Retired { ending, end, to }, last as u8);
+            if block.instructions() > 0 {
+                self.log.push_block(Retired { ending, end, to }, block.instructions());
             }
             Exit::Ended(ending)
         } else {
@@ -155,9 +128,9 @@ impl Source {
 
     /// Logs the instructions before the one at `address`, which is within the block.
     pub fn run_until(&mut self, address: u64, count: impl FnOnce(Range<u64>) -> u16) {
-        let (block, distance) = (self.block, address.wrapping_sub(self.start));
+        let (block, distance) = (self.block, address.wrapping_sub(self.logged_until()));
         if (1..block.size()).contains(&distance) {
-            let done = count(self.start..address).min(block.instructions() - 1);
+            let done = count(self.logged_until()..address).min(block.instructions() - 1);
             self.log.push_count(done);
             let rest = block.with_size(block.size() - distance);
             self.enter(rest.with_instructions(block.instructions() - done), address);
@@ -166,6 +139,6 @@ impl Source {
 
     /// The address up to which the flow has been logged.
     pub fn logged_until(&self) -> u64 {
-        self.start
+        self.end.wrapping_sub(self.block.size())
     }
 }

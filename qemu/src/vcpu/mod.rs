@@ -16,7 +16,7 @@ use x86::cpuid::Clock;
 use self::instructions::Pending;
 use self::rdpmc::Rdpmcs;
 use self::tracing::Smm;
-use crate::api::{PhysicalMemory, Register, Registers, Slot};
+use crate::api::{PhysicalMemory, Register, Registers, RipField, Slot};
 use crate::block::{Block, Instruction};
 use crate::config::Config;
 use crate::cpuid::Cpuid;
@@ -52,6 +52,7 @@ pub struct Vcpu {
     machine: &'static Machine,
     index: u8,
     registers: Registers,
+    rip: RipField,
     cpuid: Cpuid,
     tsc: GuestTsc,
     lvtpc: Lvtpc,
@@ -81,6 +82,7 @@ impl Vcpu {
             machine,
             index,
             registers: Registers::new(),
+            rip: RipField::new(),
             cpuid: Cpuid::new(config, *clock),
             tsc: GuestTsc::default(),
             lvtpc: Lvtpc::new(),
@@ -97,19 +99,19 @@ impl Vcpu {
         }
     }
 
-    /// At the start of a block of 64-bit code: does all that is to be done, if the last was a plain one.
+    /// At the start of a simple block: queues it, if nothing else is to be done. Most blocks are
+    /// `ORDINARY`, which spares them the rest.
     #[inline]
-    pub fn after_plain_block(&mut self, block: Block, slot: &Slot) -> bool {
-        let is_done = slot.last_length.get() != 0 && self.source.advance_plain(block);
-        is_done.then(|| tracing::expect_last(block, slot)).is_some()
-    }
-
-    /// Likewise, if the last was a simple one.
-    #[inline]
-    pub fn after_simple_block(&mut self, block: Block, slot: &Slot) -> bool {
-        let rip = || self.registers.get(Register::Rip);
-        let is_done = slot.last_length.get() != 0 && self.source.advance_simple(block, rip);
-        is_done.then(|| tracing::expect_last(block, slot)).is_some()
+    pub fn queue_block<const ORDINARY: bool>(&mut self, block: Block, slot: &Slot) -> bool {
+        let is_queued = slot.last_length.get() != 0
+            && self.rip.read().is_some_and(|rip| self.source.queue.push(block, rip));
+        if is_queued && !ORDINARY {
+            tracing::expect_last(block, slot);
+            if !block.is_plain() {
+                self.source.queue.reserve(block.extra_records());
+            }
+        }
+        is_queued
     }
 
     /// At the start of any block. Returns the RIP at which to go on, if that block is not to run.
@@ -127,7 +129,11 @@ impl Vcpu {
         })
     }
 
-    pub fn before_instruction(&mut self, instruction: Instruction, slot: &Slot) {
+    /// `env` is as for [`RipField::search`].
+    pub fn before_instruction(&mut self, instruction: Instruction, env: usize, slot: &Slot) {
+        if instruction.mode().is_64_bit() {
+            self.rip.search(env, || self.registers.get(Register::Rip));
+        }
         self.handle(slot, |vcpu| {
             if let Some(pending) = vcpu.begin_instruction(instruction, slot) {
                 vcpu.pending = Some((instruction, pending));
@@ -161,9 +167,12 @@ impl Vcpu {
         if std::mem::replace(&mut self.resets, resets) != resets {
             self.reset();
         }
+        if self.is_tracing {
+            self.trace_queued_blocks();
+        }
         let result = work(self);
         let is_busy = self.pending.is_some() || !self.rdpmcs.is_empty() || self.smm.is_some();
-        self.source.allow_short_paths(self.is_tracing && !is_busy && !self.is_halted);
+        self.source.restart_queue(self.is_tracing && !is_busy && !self.is_halted);
         slot.wants_blocks.set((self.is_tracing || is_busy).into());
         result
     }

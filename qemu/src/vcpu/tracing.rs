@@ -50,10 +50,24 @@ impl Vcpu {
         self.smm.as_mut().map(|it| it.is_over = block.ending() == Ending::Rsm).is_some()
     }
 
+    /// Each has reached its last instruction or cannot tell, and none has changed the context.
+    pub(super) fn trace_queued_blocks(&mut self) {
+        let mut next = 0;
+        while let Some(index) = self.source.advance(next) {
+            let (block, ip) = self.source.queue.get(index);
+            let to = TraceContext { ip, ..self.contexts[usize::from(block.mode().cpl())] };
+            if let Some(event) = self.leave(to, false, 1) {
+                self.deliver(event);
+            }
+            self.source.enter(block, ip);
+            next = index + 1;
+        }
+    }
+
     pub(super) fn trace_block(&mut self, block: Block, slot: &Slot) {
         let to = self.context(block.mode(), slot);
         let is_due = self.source.log.len() >= self.source.log.limit();
-        let event = self.leave(to, false, slot);
+        let event = self.leave(to, false, slot.last_length.get());
         if let Some(event) = event.or(is_due.then_some(Event::At(to.ip))) {
             self.deliver(event);
             self.stall_for_backpressure();
@@ -83,7 +97,7 @@ impl Vcpu {
             };
             TraceContext { ip: from, cpl, cr3, ..self.contexts[usize::from(cpl)] }
         });
-        if let Some(event) = self.leave(from, fault_cpl.is_some(), slot) {
+        if let Some(event) = self.leave(from, fault_cpl.is_some(), slot.last_length.get()) {
             self.deliver(event);
         }
         self.deliver(Event::Interrupt { from: from.ip, to });
@@ -121,7 +135,7 @@ impl Vcpu {
     }
 
     /// Logs the block from which the vCPU has come `to` here, and gives the event that ended it.
-    fn leave(&mut self, to: TraceContext, has_faulted: bool, slot: &Slot) -> Option<Event> {
+    fn leave(&mut self, to: TraceContext, has_faulted: bool, last_length: u64) -> Option<Event> {
         if std::mem::take(&mut self.is_halted) {
             self.perfmon.wake(self.tsc.now());
         }
@@ -131,7 +145,7 @@ impl Vcpu {
         if !keeps_mode && !self.source.is_far() {
             return Some(Event::Interrupt { from, to });
         }
-        let arrival = Arrival { ip: to.ip, last_length: slot.last_length.get(), has_faulted };
+        let arrival = Arrival { ip: to.ip, last_length, has_faulted };
         match self.source.leave(arrival, self.instruction_counter()) {
             Exit::Ended(Ending::MovToCr3) => Some(Event::Cr3(to)),
             Exit::Ended(Ending::FarJump | Ending::Rsm) => Some(Event::FarJump(to)),
