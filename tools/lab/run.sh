@@ -87,6 +87,23 @@ prepare_exchange() {
     } >"$exchange/command"
 }
 
+# Prints the path of a program that starts QEMU.
+find_qemu() {
+    # Under SVM, QEMU 7.2 now and then loses the interrupt of the lab's timer, and halts for good.
+    if [ "$npt" = 1 ]; then
+        "$ptvmm" image build --qemu || fail 125 'cannot fetch QEMU'
+        return
+    fi
+    # But under 11.1, a guest with shadow paging halts at its first page fault.
+    root=$(package qemu-system-x86)
+    libraries=$root/usr/lib/x86_64-linux-gnu
+    printf '#!/bin/sh\nexec env%s "$@"\n' "$(quote \
+        "LD_LIBRARY_PATH=$libraries:$root/lib/x86_64-linux-gnu:$root/usr/lib" "QEMU_MODULE_DIR=$libraries/qemu" \
+        "$root/usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios")" >"$scratch/old-qemu"
+    chmod +x "$scratch/old-qemu"
+    echo "$scratch/old-qemu"
+}
+
 start_qemu() {
     virtfs=local,security_model=none,multidevs=remap
     # The kernel's timer checks and crypto self-tests are unreliable or slow under TCG.
@@ -143,8 +160,6 @@ fi
 
 # The lab has no network, so ptvmm's own kernels are fetched here too.
 "$ptvmm" image build >/dev/null
-# Under SVM, QEMU 7.2 may lose the interrupt of the lab's timer, and then halts for good.
-qemu=$("$ptvmm" image build --qemu) || fail 125 'cannot fetch QEMU'
 busybox=$(find "$(package busybox-static)" -type f -path '*/bin/busybox')
 [ -n "$busybox" ] || fail 125 'found no busybox in busybox-static'
 # The cloud kernel lacks 9p. QEMU boots the unpacked one through PVH, which saves seconds.
@@ -159,6 +174,7 @@ trap 'exit 129' HUP
 trap 'exit 130' INT
 trap 'exit 143' TERM
 
+qemu=$(find_qemu)
 build_initramfs
 prepare_exchange "$@"
 start_qemu
