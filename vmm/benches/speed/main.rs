@@ -65,7 +65,7 @@ const REVERSE: &str = "reverse";
 
 #[derive(Parser)]
 struct Options {
-    /// Run only these rows (gzip, boot, ...) and columns (native, qemu, ptvmm, traced)
+    /// Run only these rows (gzip, boot, ...) and columns (native, qemu, ptvmm, traced, recorded)
     only: Vec<String>,
     /// Show the median of this many runs
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]

@@ -1,4 +1,4 @@
-//! The four ways of running the workloads.
+//! The five ways of running the workloads.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -29,17 +29,20 @@ pub enum Platform {
     Qemu,
     Untraced,
     Traced,
+    Recorded,
 }
 
 impl Platform {
-    pub const ALL: [Self; 4] = [Self::Native, Self::Qemu, Self::Untraced, Self::Traced];
+    pub const ALL: [Self; 5] =
+        [Self::Native, Self::Qemu, Self::Untraced, Self::Traced, Self::Recorded];
 
     pub fn name(self) -> &'static str {
-        ["native", "qemu", "ptvmm", "traced"][self as usize]
+        ["native", "qemu", "ptvmm", "traced", "recorded"][self as usize]
     }
 
     pub fn heading(self) -> &'static str {
-        ["native", "QEMU, untraced", "ptvmm, untraced", "ptvmm, traced"][self as usize]
+        ["native", "QEMU, untraced", "ptvmm, untraced", "ptvmm, traced", "ptvmm, recorded"]
+            [self as usize]
     }
 }
 
@@ -62,7 +65,7 @@ impl<'a> Bench<'a> {
     /// The time from launch to exit, on the platforms that have such a row.
     pub fn boot(&self, platform: Platform) -> Result<Option<Duration>> {
         let mut command = match platform {
-            Platform::Native | Platform::Traced => return Ok(None),
+            Platform::Native | Platform::Traced | Platform::Recorded => return Ok(None),
             Platform::Qemu => self.qemu()?.power_off(),
             Platform::Untraced => ptvmm(&[], ["true"]),
         };
@@ -89,6 +92,10 @@ impl<'a> Bench<'a> {
                 &[],
                 ["/bin/sh", "-ec", TRACE, "sh", group.event(), "--"].into_iter().chain(server),
             ),
+            Platform::Recorded if group == Group::User => {
+                ptvmm(&["--record=recording,user"], server)
+            }
+            Platform::Recorded => ptvmm(&["--record=recording"], server),
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
         shell.run(workload::ENVIRONMENT)?;
@@ -101,6 +108,13 @@ impl<'a> Bench<'a> {
         let size = whole_trace::size(&File::open(&path)?)?;
         fs::remove_file(path)?;
         Ok(size)
+    }
+
+    /// Checks that the last recording is whole, and deletes it.
+    pub fn take_recording(&self) -> Result<()> {
+        let path = self.directory.join("recording");
+        whole_trace::check_recording(&File::open(path.join("data"))?)?;
+        Ok(fs::remove_dir_all(path)?)
     }
 
     pub fn qemu(&self) -> Result<&Qemu> {

@@ -45,8 +45,10 @@ impl Results {
             }
         }
         shell.exit()?;
-        if platform == Platform::Traced {
-            self.trace_bytes[group as usize] = bench.take_trace()?;
+        match platform {
+            Platform::Traced => self.trace_bytes[group as usize] = bench.take_trace()?,
+            Platform::Recorded => bench.take_recording()?,
+            _ => {}
         }
         Ok(())
     }

@@ -22,3 +22,16 @@ pub fn size(file: &File) -> Result<u64> {
     }
     Ok(written as u64)
 }
+
+/// A recording of the host's has an AUX record only for a gap.
+pub fn check_recording(file: &File) -> Result<()> {
+    let mut has_trace = false;
+    for record in records(file) {
+        match record {
+            Record::Lost | Record::Aux { .. } => return Err("the recording has a gap".into()),
+            Record::Trace { .. } => has_trace = true,
+            Record::Other => {}
+        }
+    }
+    if has_trace { Ok(()) } else { Err("the recording has no trace".into()) }
+}
