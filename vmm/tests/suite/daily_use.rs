@@ -24,7 +24,7 @@ fn tests_are_excluded_by_a_part_of_their_name() {
     let list = test(directory.path(), &["--list", "time::", "--exclude", "switch"]).success();
     assert_eq!(
         list.lines().map(|it| it.split(' ').next().unwrap()).collect::<Vec<_>>(),
-        ["time::sleep"]
+        ["time::sleep", "time::bus_ratio"]
     );
     for arguments in
         [["--exclude=misspelt", "time::"], ["--exclude=::", "time::"], ["--gdb=1234", "faults::"]]
