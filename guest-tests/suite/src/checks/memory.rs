@@ -172,7 +172,8 @@ impl FailNth {
         const MANY: u32 = 1 << 20;
         // A page fault that fails would end the process.
         drop(call());
-        let count = MANY - self.run(MANY, || drop(call()))?.1;
+        // Each result is dropped afterwards, since an munmap that fails would keep the event.
+        let count = MANY - self.run(MANY, &call)?.1;
         require!(count > 0, "the call allocates nothing");
         // A large ring is there for its tables, and would meet the leak of `first_page`.
         let chosen: Vec<_> = (1..=count).filter(|&nth| count < 100 || nth + 8 > count).collect();
@@ -184,7 +185,7 @@ impl FailNth {
             })?;
         }
         expect_no_leak(16, 12, || {
-            chosen.iter().try_for_each(|&nth| self.run(nth, || drop(call())).map(drop))
+            chosen.iter().try_for_each(|&nth| self.run(nth, &call).map(drop))
         })?;
         check(call().context("make the call again")?)
     }
