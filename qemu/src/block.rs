@@ -57,6 +57,20 @@ impl Ending {
         matches!(self, Self::FallThrough | Self::Conditional | Self::Jump | Self::Call)
     }
 
+    /// The kind of its first record.
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Call | Self::IndirectCall => Kind::Call,
+            Self::IndirectJump => Kind::Jump,
+            Self::Return => Kind::Return,
+            _ => Kind::Conditional,
+        }
+    }
+
+    pub fn outcomes(self, is_taken: bool) -> Outcomes {
+        if self == Self::Conditional { Outcomes::NONE.then(is_taken) } else { Outcomes::NONE }
+    }
+
     fn is_near(self) -> bool {
         self.is_direct() || matches!(self, Self::IndirectJump | Self::IndirectCall | Self::Return)
     }
@@ -141,19 +155,12 @@ impl Block {
         let looks_inside = size.wrapping_add(displacement) % Self::DISPLACEMENTS < size;
         let is_simple = self.mode().is_64_bit() && ending.is_near();
         let is_plain = is_simple && self.extra_records() == 0 && ending != Ending::IndirectCall;
-        let (outcomes, kind) = match ending {
-            Ending::Conditional => (Outcomes::NONE.then(false), Kind::Conditional),
-            Ending::Call => (Outcomes::NONE, Kind::Call),
-            Ending::Return => (Outcomes::NONE, Kind::Return),
-            Ending::IndirectJump | Ending::IndirectCall => (Outcomes::NONE, Kind::Jump),
-            _ => (Outcomes::NONE, Kind::Conditional),
-        };
         let counted = if is_plain { self.instructions() as u8 } else { 0 };
         self.with_displacement(displacement % Self::DISPLACEMENTS)
             .with_marks_last(self.instructions() > 1 && (looks_inside || !ending.is_direct()))
             .with_is_simple(is_simple)
             .with_is_plain(is_plain)
-            .with_tag(Branch::tag(outcomes, kind, counted))
+            .with_tag(Branch::tag(ending.outcomes(false), ending.kind(), counted))
     }
 
     /// How many records it takes only to count its instructions.

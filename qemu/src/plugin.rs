@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use options::loss::LossStats;
 use util::text;
 
-use crate::api::{self, Callbacks, Info, Registers, Slot, SlotPointer, Tb};
+use crate::api::{self, Callbacks, Info, Register, Registers, Slot, SlotPointer, Tb};
+use crate::block::Instruction;
 use crate::config::Config;
 use crate::translate::{self, Hooks};
 use crate::vcpu::{Machine, Vcpu};
@@ -161,7 +162,14 @@ extern "C" fn before(index: u32, instruction: u64) {
 }
 
 extern "C" fn before_with_env(index: u32, instruction: u64, env: usize) {
-    with_vcpu(index, |vcpu, slot| vcpu.before_instruction(instruction.into(), env, slot));
+    let instruction = Instruction::from(instruction);
+    with_vcpu(index, |vcpu, slot| {
+        if instruction.mode().is_64_bit() {
+            // SAFETY: a word that follows this vCPU's RIP is a part of its state, which outlives its callbacks.
+            unsafe { vcpu.rip.search(env, || vcpu.registers.get(Register::Rip)) };
+        }
+        vcpu.before_instruction(instruction, slot);
+    });
 }
 
 extern "C" fn after(index: u32, _: u64) {

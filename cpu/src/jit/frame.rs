@@ -34,6 +34,18 @@ pub enum Home {
     Frame(usize),
 }
 
+impl Home {
+    /// The number of the general register that is kept here. A scratch register has none.
+    pub fn gpr(self) -> Option<u8> {
+        HOMES.iter().position(|&home| home == self).map(|number| number as u8)
+    }
+
+    /// That register's bit in a set of registers.
+    pub fn bit(self) -> u16 {
+        self.gpr().map_or(0, |number| 1 << number)
+    }
+}
+
 /// The homes of the general registers. The switch moves them accordingly.
 pub const HOMES: [Home; 16] = {
     const fn spill(index: usize) -> Home {

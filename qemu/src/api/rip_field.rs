@@ -32,8 +32,12 @@ impl RipField {
         self.found.map(|field| unsafe { field.read_volatile() })
     }
 
-    /// Goes on with the search, unless that is over. `env` may be any value.
-    pub fn search(&mut self, env: usize, rip: impl FnOnce() -> u64) {
+    /// Goes on with the search, unless that is over.
+    ///
+    /// # Safety
+    ///
+    /// A word near `env` that follows `rip` must outlive `self`. Otherwise `env` may be any value.
+    pub unsafe fn search(&mut self, env: usize, rip: impl FnOnce() -> u64) {
         if self.found.is_some() || self.candidates == 0 {
             return;
         }
@@ -76,7 +80,8 @@ mod tests {
         let (env, mut field) = ([const { Cell::new(3) }; WORDS], RipField::new());
         for rip in rips {
             places.iter().for_each(|&at| env[at].set(rip));
-            field.search(env.as_ptr().expose_provenance(), || rip);
+            // SAFETY: `env` outlives `field`.
+            unsafe { field.search(env.as_ptr().expose_provenance(), || rip) };
         }
         places.iter().for_each(|&at| env[at].set(0xABC));
         field.read()
@@ -93,8 +98,11 @@ mod tests {
     #[test]
     fn an_address_that_is_not_mapped_ends_the_search() {
         let mut field = RipField::new();
-        field.search(8, || 1);
-        field.search(8, || unreachable!());
+        // SAFETY: no word is there.
+        unsafe {
+            field.search(8, || 1);
+            field.search(8, || unreachable!());
+        }
         assert_eq!(field.read(), None);
     }
 }

@@ -69,28 +69,18 @@ impl BranchLog {
     pub fn push_block(&mut self, Retired { ending, end, to }: Retired, all: u16) {
         let instructions = all.min(Branch::MAX_INSTRUCTIONS.into()) as u8;
         self.push_count(all - u16::from(instructions));
-        const NONE: Outcomes = Outcomes::NONE;
-        let target = if self.has_targets { to } else { 0 };
+        let address = match ending {
+            Ending::Call | Ending::IndirectCall => end,
+            Ending::IndirectJump | Ending::Return => to,
+            Ending::Conditional if self.has_targets && to != end => to,
+            Ending::Jump if self.has_targets => to,
+            _ => 0,
+        };
+        self.push(ending.outcomes(to != end), ending.kind(), address, instructions);
         match ending {
-            Ending::Conditional => {
-                let taken = to != end;
-                let target = if taken { target } else { 0 };
-                self.push(NONE.then(taken), Kind::Conditional, target, instructions);
-            }
-            Ending::Jump => self.push(NONE, Kind::Conditional, target, instructions),
-            Ending::Call => {
-                self.push(NONE, Kind::Call, end, instructions);
-                if self.has_targets {
-                    self.push(NONE, Kind::Conditional, to, 0);
-                }
-            }
-            Ending::IndirectJump => self.push(NONE, Kind::Jump, to, instructions),
-            Ending::IndirectCall => {
-                self.push(NONE, Kind::Call, end, instructions);
-                self.push(NONE, Kind::Jump, to, 0);
-            }
-            Ending::Return => self.push(NONE, Kind::Return, to, instructions),
-            _ => self.push(NONE, Kind::Conditional, 0, instructions),
+            Ending::Call if self.has_targets => self.push(Outcomes::NONE, Kind::Conditional, to, 0),
+            Ending::IndirectCall => self.push(Outcomes::NONE, Kind::Jump, to, 0),
+            _ => {}
         }
     }
 

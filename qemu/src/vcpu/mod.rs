@@ -51,8 +51,8 @@ impl Machine {
 pub struct Vcpu {
     machine: &'static Machine,
     index: u8,
-    registers: Registers,
-    rip: RipField,
+    pub registers: Registers,
+    pub rip: RipField,
     cpuid: Cpuid,
     tsc: GuestTsc,
     lvtpc: Lvtpc,
@@ -129,11 +129,7 @@ impl Vcpu {
         })
     }
 
-    /// `env` is as for [`RipField::search`].
-    pub fn before_instruction(&mut self, instruction: Instruction, env: usize, slot: &Slot) {
-        if instruction.mode().is_64_bit() {
-            self.rip.search(env, || self.registers.get(Register::Rip));
-        }
+    pub fn before_instruction(&mut self, instruction: Instruction, slot: &Slot) {
         self.handle(slot, |vcpu| {
             if let Some(pending) = vcpu.begin_instruction(instruction, slot) {
                 vcpu.pending = Some((instruction, pending));

@@ -155,8 +155,7 @@ impl Emitter<'_> {
 
     /// Leaves the addend for the bytes at `address` in R15.
     fn check(&mut self, address: Register, check: Check) {
-        let gpr = HOMES.iter().position(|&home| home == Home::Host(address));
-        let reason = ExitReason::TlbMiss { check, gpr: gpr.map(|number| number as u8) };
+        let reason = ExitReason::TlbMiss { check, gpr: Home::Host(address).gpr() };
         self.probe(address, check.size, if check.write { Tlb::WRITE } else { Tlb::READ }, reason);
     }
 

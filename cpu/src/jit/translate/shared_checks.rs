@@ -109,7 +109,7 @@ impl CheckPlanner {
         }
         self.groups.push(Group {
             base,
-            base_bit: HOMES.iter().position(|&home| home == base).map_or(0, |it| 1 << it),
+            base_bit: base.bit(),
             open: true,
             moved: 0,
             bytes: displacement..displacement + size,

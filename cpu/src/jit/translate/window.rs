@@ -8,7 +8,7 @@ use super::assembler::indexed;
 use super::decode::{Class, Decoded};
 use super::emitter::{Emitter, STACK};
 use super::shared_checks::constant_step;
-use crate::jit::frame::{HOMES, Home};
+use crate::jit::frame::Home;
 use crate::jit::window::GUARD_SIZE;
 
 /// An addend serves a base that has moved by steps of up to this size, and displacements up to this.
@@ -79,10 +79,7 @@ impl Addends {
             return;
         }
         let stepped = constant_step(decoded).filter(|it| it.1.abs() <= MAX_STEP).map(|it| it.0);
-        let has_changed = |base: Home| {
-            let number = HOMES.iter().position(|&home| home == base);
-            stepped != Some(base) && number.is_some_and(|it| decoded.written >> it & 1 != 0)
-        };
+        let has_changed = |base: Home| stepped != Some(base) && decoded.written & base.bit() != 0;
         for held in &mut self.held {
             held.take_if(|it| matches!(*it, Addend::Window(base) if has_changed(base)));
         }
@@ -113,9 +110,7 @@ impl Emitter<'_> {
     pub fn window_operand(&mut self, decoded: &Decoded, address: &Address) -> MemoryOperand {
         let may_use_rcx = matches!(decoded.class, Class::Native(_));
         let is_near = address.displacement.unsigned_abs() <= MAX_DISPLACEMENT;
-        let is_small = |home| {
-            HOMES.iter().position(|&it| it == home).is_some_and(|it| self.small >> it & 1 != 0)
-        };
+        let is_small = |home: Home| self.small & home.bit() != 0;
         match (address.base, address.index) {
             _ if !is_near || !address.is_plain() => {}
             (Some(base), None) => {

@@ -164,23 +164,30 @@ fn ring_owner(spec: EventSpec) -> TestResult<Event> {
     EventSpec { scope: Scope { pid: 1, cpu: 0 }, ..spec }.event()
 }
 
+const REDIRECTED: EventSpec = EventSpec { scope: Scope::this_thread_on(0), ..EventSpec::USER };
+
+/// An event with only a data ring, which lasts as long as the pages.
+fn event_without_aux() -> TestResult<(Event, Pages)> {
+    let event = Event::open(page_faults(), REDIRECTED.scope, None);
+    let event = event.context("open a software event")?;
+    base_of(&event).map(|ring| (event, ring))
+}
+
 pub fn redirected() -> TestResult {
     // A switch would meet the bug that the next test is for.
     system::become_realtime()?;
-    let spec = EventSpec { scope: Scope::this_thread_on(0), ..EventSpec::USER };
-    let (event, owner) = (spec.event()?, ring_owner(spec)?);
+    let (event, owner) = (REDIRECTED.event()?, ring_owner(REDIRECTED)?);
     event.set_output(&owner).must_fail_with(&[EINVAL], "output to an event without a ring")?;
-    let rings = spec.map(&owner).context("map the rings")?;
+    let rings = REDIRECTED.map(&owner).context("map the rings")?;
     owner
         .set_output(&event)
         .must_fail_with(&[EINVAL, EBUSY], "output from an event that is mapped")?;
     event.set_output(&owner).context("set the output")?;
-    let mut tracer = spec.attach(event, rings)?;
+    let mut tracer = REDIRECTED.attach(event, rings)?;
     tracer.count(0..100)?;
 
     // Setting the output ends the trace in the old ring, and the event starts again at its next switch.
-    let dummy = Event::open(page_faults(), spec.scope, None).context("open a software event")?;
-    let _without_aux = base_of(&dummy)?;
+    let (dummy, _ring) = event_without_aux()?;
     tracer.during(|tracer| {
         count(100..200);
         tracer.event.set_output(&dummy).context("set the output elsewhere")?;
@@ -202,12 +209,10 @@ pub fn redirected() -> TestResult {
 }
 
 pub fn redirected_at_a_switch() -> TestResult {
-    let spec = EventSpec { scope: Scope::this_thread_on(0), ..EventSpec::USER };
-    let (event, owner) = (spec.event()?, ring_owner(spec)?);
-    let rings = spec.map(&owner).context("map the rings")?;
-    let dummy = Event::open(page_faults(), spec.scope, None).context("open a software event")?;
-    let _without_aux = base_of(&dummy)?;
-    let mut tracer = spec.attach(event, rings)?;
+    let (event, owner) = (REDIRECTED.event()?, ring_owner(REDIRECTED)?);
+    let rings = REDIRECTED.map(&owner).context("map the rings")?;
+    let (dummy, _ring) = event_without_aux()?;
+    let mut tracer = REDIRECTED.attach(event, rings)?;
     system::under_preemption(1500, || {
         tracer.event.set_output(&owner).context("set the output")?;
         tracer.during(|it| it.event.set_output(&dummy).context("set the output elsewhere"))
