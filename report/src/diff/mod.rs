@@ -57,10 +57,6 @@ pub fn diff(
     let [(a, a_totals), (b, b_totals)] = pass(&|_| HashMap::new())?;
     let (hashed, totals) = ([a, b], [a_totals, b_totals]);
     let branches = hashed.each_ref().map(|it| it.paths.values().map(|it| it.len).sum());
-    if branches == [0, 0] {
-        let problem = "has no branch to compare, and nor has the other; check the filters, and that user code was traced";
-        return Err(Error::Unreadable { path: paths[0].into(), problem });
-    }
 
     let (candidates, mut divergence, mut functions) = (candidates(&hashed), None, Vec::new());
     if !candidates.is_empty() {
@@ -84,6 +80,11 @@ pub fn diff(
                 trace.path
             ));
         }
+    }
+    // Only now, since loss is the likelier cause.
+    if branches == [0, 0] {
+        let problem = "has no branch to compare, and nor has the other; check the filters, and that user code was traced";
+        return Err(Error::Unreadable { path: paths[0].into(), problem });
     }
     Ok(Diff { branches, divergence, functions, warnings })
 }
