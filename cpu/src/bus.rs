@@ -1,6 +1,6 @@
 //! Everything outside the processor's core, as one vCPU sees it.
 
-use flow::{Batch, Demand, Nesting, TraceContext};
+use flow::{Batch, Demand, MappedCode, Nesting, TraceContext};
 use x86::cpuid::Leaf;
 use x86::{DeviceBus, GeneralProtection, VcpuState};
 
@@ -140,9 +140,14 @@ pub trait Probes {
     /// Called straight after the bus has handled a read or a write of an MSR.
     fn after_msr(&mut self, _state: &VcpuState) {}
 
-    /// Called, [if enabled](crate::Cpu::report_code_pages), before code in the linear `page` runs:
-    /// at least when it is newly mapped or has changed. All flow has been delivered.
-    fn on_code_page(&mut self, _state: &VcpuState, _page: u64) {}
+    /// Called, [if enabled](crate::Cpu::report_code_pages), before code in a page runs: at least when
+    /// it is newly mapped or has changed. All flow has been delivered.
+    fn on_code_page(&mut self, _state: &VcpuState, _code: MappedCode) {}
+
+    /// Whether that call can be left out. Every switch of tasks maps their pages anew, so this must be cheap.
+    fn knows_code(&self, _state: &VcpuState, _code: MappedCode) -> bool {
+        false
+    }
 
     /// Called for each physical page of RAM that enters a data TLB or a window, so it must be cheap. If the entry
     /// is `writable`, writes to the page go unreported from now on.

@@ -70,14 +70,14 @@ impl<'a> Core<'a> {
         self.ram.read_page(physical, &mut bytes[..head]);
         let used = self.jit.decode(table, &bytes[..head], start, variant);
         if variant == Variant::Normal {
-            self.trace.note_code_page(self.state.rip);
+            self.note_new_code(table, self.state.rip);
         }
         let unchanged = if used > 0 {
             self.watch(physical, &bytes[..used])
         } else if variant == Variant::Normal {
             let next_page = self.state.rip.wrapping_add(head as u64);
             let Ok(Some(next)) = self.code_page(next_page) else { return false };
-            self.trace.note_code_page(next_page);
+            self.note_new_code(next, next_page);
             let variant = Variant::Straddling { next_generation: self.jit.generation(next) };
             let next_physical = self.jit.physical(next);
             self.ram.read_page(next_physical, &mut bytes[head..MAX_INSTRUCTION_LENGTH]);

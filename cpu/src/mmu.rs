@@ -210,7 +210,7 @@ impl<'a> Core<'a> {
         if self.has_breakpoints() || !self.probes.is_empty() {
             self.mark_breakpoints(address, table);
         }
-        self.trace.note_code_page(address);
+        self.note_mapped_code(table, address);
         Ok(Some(table))
     }
 

@@ -1,9 +1,8 @@
 //! Time slices, and the delivery of flow. A full branch log ends the slice.
 
-use flow::{Batch, Branch, Detail, Event, Kind, Outcomes, TraceContext};
-use x86::PAGE_SIZE;
+use flow::{Batch, Branch, Detail, Event, Kind, MappedCode, Outcomes, TraceContext};
 
-use crate::jit::LOG_RECORDS;
+use crate::jit::{LOG_RECORDS, TableId};
 use crate::vcpu::Core;
 
 /// Slices do not shrink below this, however little room a sink has.
@@ -38,17 +37,8 @@ pub struct TraceState {
     targets_timeout: u32,
     /// Whether the bus wants to be told of pages with code.
     pub reports_code_pages: bool,
-    /// The linear pages that it has not been told of yet.
-    new_code_pages: Vec<u64>,
-}
-
-impl TraceState {
-    pub fn note_code_page(&mut self, address: u64) {
-        let page = address & !(PAGE_SIZE - 1);
-        if self.reports_code_pages && !self.new_code_pages.contains(&page) {
-            self.new_code_pages.push(page);
-        }
-    }
+    /// Those that it has not been told of yet.
+    new_code_pages: Vec<MappedCode>,
 }
 
 impl Core<'_> {
@@ -102,6 +92,24 @@ impl Core<'_> {
         self.end_batch(Event::At(self.linear_ip()));
     }
 
+    /// Must be called when a table's page enters the TLB at `address`.
+    #[inline]
+    pub fn note_mapped_code(&mut self, table: TableId, address: u64) {
+        if self.trace.reports_code_pages {
+            let code = self.jit.mapped_code(table, address);
+            self.trace.new_code_pages.retain(|it| it.address != code.address);
+            if !self.bus.knows_code(self.state, code) {
+                self.trace.new_code_pages.push(code);
+            }
+        }
+    }
+
+    /// Must be called when more of its bytes are translated or stepped.
+    pub fn note_new_code(&mut self, table: TableId, address: u64) {
+        self.jit.renew_version(table);
+        self.note_mapped_code(table, address);
+    }
+
     /// Tells the bus of the pages with code that are new to it, and says whether there were any.
     #[inline]
     pub fn report_code_pages(&mut self) -> bool {
@@ -110,8 +118,8 @@ impl Core<'_> {
             self.end_slice();
             // The bus notes the time, and then reads the page. What it reads must hold from then on.
             let _stores = self.ram.code_watch().exclude_stores();
-            for page in self.trace.new_code_pages.drain(..) {
-                self.bus.on_code_page(self.state, page);
+            for code in self.trace.new_code_pages.drain(..) {
+                self.bus.on_code_page(self.state, code);
             }
         }
         has_new

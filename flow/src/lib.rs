@@ -21,6 +21,18 @@ pub struct Batch<'a> {
     pub tsc: u64,
 }
 
+/// A page in which the software CPU is about to run code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MappedCode {
+    /// Its linear address.
+    pub address: u64,
+    /// Its physical address.
+    pub frame: u64,
+    /// Under one version, a vCPU runs only bytes that the page held when that was first reported.
+    /// No two pages or vCPUs share one.
+    pub version: u64,
+}
+
 /// Where a vCPU is, and all the state that a trace filter tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceContext {

@@ -5,6 +5,9 @@
 //! the oldest would make a loop over slightly too much code translate all of it on every round. A part
 //! whose code has nearly all been dropped is used again first, so a JIT's rewrites do not fill the cache.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use foldhash::HashMap;
 use iced_x86::Instruction;
 use x86::PAGE_SIZE;
@@ -104,6 +107,13 @@ struct Page {
     exceptions: Exceptions,
     /// A bit for each line from which an instruction has been stepped.
     stepped_lines: u64,
+    /// As [`flow::MappedCode::version`].
+    version: u64,
+}
+
+fn new_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 pub struct CodeCache {
@@ -189,6 +199,7 @@ impl CodeCache {
             waiting_calls: Vec::new(),
             exceptions: Exceptions::default(),
             stepped_lines: 0,
+            version: new_version(),
         };
         let index = self.free_tables.pop().unwrap_or(self.pages.len());
         match self.pages.get_mut(index) {
@@ -230,6 +241,14 @@ impl CodeCache {
     #[inline]
     pub fn kind(&self, table: TableId) -> TableKind {
         self.pages[table.index()].kind
+    }
+
+    pub fn version(&self, table: TableId) -> u64 {
+        self.pages[table.index()].version
+    }
+
+    pub fn renew_version(&mut self, table: TableId) {
+        self.pages[table.index()].version = new_version();
     }
 
     pub fn is_near_hole(&self, table: TableId) -> bool {

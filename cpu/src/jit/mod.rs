@@ -26,6 +26,7 @@ mod translate;
 mod traps;
 mod window;
 
+use flow::MappedCode;
 use iced_x86::{Instruction, OpAccess};
 use memory::{Ram, RamSlice};
 use x86::PAGE_SIZE;
@@ -208,6 +209,16 @@ impl Jit<'_> {
     /// The physical address of a table's page.
     pub fn physical(&self, table: TableId) -> u64 {
         self.cache.physical(table)
+    }
+
+    /// A table's page, as it is mapped at `address`.
+    pub fn mapped_code(&self, table: TableId, address: u64) -> MappedCode {
+        let (frame, version) = (self.physical(table), self.cache.version(table));
+        MappedCode { address: address & !(PAGE_SIZE - 1), frame, version }
+    }
+
+    pub fn renew_version(&mut self, table: TableId) {
+        self.cache.renew_version(table);
     }
 
     /// Changes whenever the table's blocks are dropped.

@@ -213,7 +213,7 @@ impl Core<'_> {
     fn watch_stepped(&mut self, table: TableId, address: u64, bytes: Range<u64>) {
         if self.jit.add_stepped_lines(table, line_mask(&bytes)) {
             self.ram.code_watch().watch(bytes, self.invalidations);
-            self.trace.note_code_page(address);
+            self.note_new_code(table, address);
             self.apply_invalidations();
         }
     }

@@ -17,7 +17,7 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::per_cpu_files::PerCpuFiles;
 use crate::destination::Outcome;
-use crate::sideband::event::SidebandEvent;
+use crate::sideband::event::{EventKind, SidebandEvent};
 use crate::{Error, Notify, OnFull, VmInfo};
 
 pub enum Item {
@@ -58,6 +58,10 @@ pub struct Sample {
 }
 
 impl Item {
+    fn is_switch(&self) -> bool {
+        matches!(self, Self::Sideband(SidebandEvent { kind: EventKind::Switch { .. }, .. }))
+    }
+
     /// About how much memory it holds.
     fn memory_size(&self) -> usize {
         size_of::<Self>()
@@ -139,6 +143,8 @@ pub struct Output(Arc<Shared>);
 impl Output {
     /// The capacity for sideband, which does not depend on the trace buffer's size.
     const SIDEBAND_CAPACITY: usize = 64 << 20;
+    /// So many switches may wait in the queue while the writer sleeps.
+    const MAX_UNANNOUNCED: usize = 1024;
 
     pub fn start(
         mut sink: impl Sink + 'static,
@@ -215,8 +221,11 @@ impl Output {
         }
         if !queue.closed {
             queue.queued_bytes[Self::class(&item)] += item.memory_size();
+            // A switch is of no use without the trace after it, and a wake-up takes longer than one does.
+            if !item.is_switch() || queue.items.len() >= Self::MAX_UNANNOUNCED {
+                self.0.changed.notify_all();
+            }
             queue.items.push_back(item);
-            self.0.changed.notify_all();
         }
         waited
     }
@@ -225,6 +234,7 @@ impl Output {
     pub fn wait_for_sideband(&self) {
         let is_behind =
             |queue: &mut Queue| self.0.waits_for_sideband && queue.queued_bytes[SIDEBAND] > 0;
+        self.0.changed.notify_all();
         self.0.changed.wait_while(&mut self.0.queue.lock(), is_behind);
     }
 

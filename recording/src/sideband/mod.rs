@@ -12,10 +12,11 @@ mod page_version;
 mod pages;
 pub mod partial_elf;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::RandomState;
 use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
 use introspect::{KERNEL_MAP, KernelCache, Linux, Ram, Task, kernel_warnings};
 use x86::VcpuState;
 
@@ -102,7 +103,7 @@ impl Sideband {
             next_id: 0,
             dsos: DsoCache::new(host_files, history.is_some()),
             running,
-            crashed: HashMap::new(),
+            crashed: HashMap::default(),
             history,
             outputs: recording.iter().map(|it| it.output.clone()).chain(samples).collect(),
             recording,

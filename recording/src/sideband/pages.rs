@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use flow::MappedCode;
 use introspect::{AddressSpace, Inode, Memory, is_kernel_address};
 use x86::{PAGE_SIZE, VcpuState};
 
@@ -20,6 +21,9 @@ const MAX_PAGES: usize = 1 << 16;
 /// A file-backed page that differs in more bytes than this is treated as new code, not as patched.
 const MAX_PATCHED_BYTES: usize = 256;
 
+/// Further vCPUs share slots, and at worst have a page compared again.
+const VERSION_SLOTS: usize = 4;
+
 /// A code page as it was last recorded.
 pub(super) struct TrackedPage {
     version: PageVersion,
@@ -28,6 +32,8 @@ pub(super) struct TrackedPage {
     /// Its inode and offset in the guest's page cache.
     page_cache: Option<(Inode, u64)>,
     has_tail: bool,
+    /// The [versions](MappedCode::version) that it is known to hold, by the vCPU's number.
+    holds: [Option<u64>; VERSION_SLOTS],
 }
 
 impl Sideband {
@@ -51,6 +57,31 @@ impl Sideband {
         )
     }
 
+    /// Notes that the user page which has just been recorded for `pid` holds this `code`.
+    pub fn note_version(&mut self, state: &VcpuState, cpu: u8, pid: u32, code: MappedCode) {
+        // The vCPU's TLB may be behind the page tables.
+        let frame = AddressSpace { ram: &*self.ram, state }.translate(code.address);
+        let tracked = self.pages.get_mut(&Some(pid)).and_then(|it| it.get_mut(&code.address));
+        if let Some(tracked) = tracked.filter(|_| frame == Some(code.frame)) {
+            tracked.holds[usize::from(cpu) % VERSION_SLOTS] = Some(code.version);
+        }
+    }
+
+    /// What [`record_code`](Self::record_code) would return, if the version alone shows that there is no change.
+    pub fn unchanged_since(&self, cpu: u8, pid: u32, code: MappedCode) -> Option<u64> {
+        let pages = self.pages.get(&Some(pid))?;
+        let tracked = pages.get(&code.address)?;
+        (tracked.holds[usize::from(cpu) % VERSION_SLOTS] == Some(code.version)).then_some(())?;
+        match pages.get(&code.address.wrapping_sub(PAGE_SIZE)) {
+            Some(previous) if !previous.version.is_in_file() => {
+                let has_tail =
+                    tracked.version.bytes().starts_with(&previous.version.bytes()[PAGE..]);
+                has_tail.then_some(tracked.since.max(previous.since))
+            }
+            _ => Some(tracked.since),
+        }
+    }
+
     fn tracked_page(&self, pid: Option<u32>, address: u64) -> Option<&TrackedPage> {
         self.pages.get(&pid)?.get(&address)
     }
@@ -66,7 +97,13 @@ impl Sideband {
             .map(|(&at, it)| (at, it.version.clone()))
             .collect();
         for (address, version) in inherited {
-            let tracked = TrackedPage { version, since: tsc, page_cache: None, has_tail: false };
+            let tracked = TrackedPage {
+                version,
+                since: tsc,
+                page_cache: None,
+                has_tail: false,
+                holds: [None; _],
+            };
             self.add_page(Some(pid), address, tracked);
         }
     }
@@ -155,7 +192,11 @@ impl Sideband {
         }
         let new_file = file.clone().filter(|it| is_new_file && it.0.is_copied_whole).map(|it| it.0);
         let version = PageVersion::new(self.intern(&bytes, file, pid.is_none()));
-        self.add_page(pid, address, TrackedPage { version, since: tsc, page_cache, has_tail });
+        self.add_page(
+            pid,
+            address,
+            TrackedPage { version, since: tsc, page_cache, has_tail, holds: [None; _] },
+        );
         new_file.inspect(|file| self.wait_for_copy(file));
         Some(tsc)
     }
@@ -182,7 +223,7 @@ impl Sideband {
         }
         let version = &mut tracked.version;
         let patches = if pid.is_some() { version.remap(&bytes) } else { version.text_poke(&bytes) };
-        tracked.page_cache = page_cache;
+        (tracked.page_cache, tracked.holds) = (page_cache, [None; _]);
         tracked.since = if patches.is_empty() { tracked.since } else { tsc };
         let since = tracked.since;
         patches

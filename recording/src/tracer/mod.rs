@@ -1,10 +1,11 @@
 //! One vCPU's tracer: it passes flow to the session's consumers, and keeps the sideband up to date.
 //!
-//! `refresh` starts and stops the consumers. The software CPU reports code pages and `probes`
+//! `refresh` starts and stops the consumers. The software CPU reports `code_pages` and `probes`
 //! directly. With the host's PT, `host_source` derives both from the flow.
 
 mod cgroup_filter;
 mod code_capture;
+mod code_pages;
 mod current_task;
 mod host_source;
 mod probes;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use flow::{Batch, Demand, Event, TraceContext};
-use introspect::{KERNEL_MAP, Linux, Task, is_kernel_address};
+use introspect::{Linux, Task};
 use pt::encoder::Config;
 use x86::{PAGE_SIZE, VcpuState};
 
@@ -63,6 +64,8 @@ pub struct VcpuTracer {
     /// Ring 0 code has run in the lower half, which may mean a reboot.
     has_left_kernel: bool,
     current: CurrentTask,
+    /// The pid and the CR3 with which user code last ran.
+    last_user_context: (u32, u64),
     cgroup: Option<CgroupFilter>,
     /// The task last recorded for this vCPU, and whether it may have switched since.
     recorded_task: Option<Task>,
@@ -96,6 +99,7 @@ impl VcpuTracer {
             reboots: 0,
             has_left_kernel: false,
             current: CurrentTask::default(),
+            last_user_context: (0, 0),
             recorded_task: None,
             has_switched: true,
             configs: Vec::new(),
@@ -162,41 +166,6 @@ impl VcpuTracer {
                 );
             }
         }
-    }
-
-    /// Records the code in `page`, which is about to run. All flow must have been delivered.
-    pub fn on_code_page(&mut self, state: &VcpuState, page: u64, tsc: u64) {
-        // A kernel starts in the lower half, as does each further processor.
-        if state.cpl() == 0 && !is_kernel_address(page) {
-            self.has_left_kernel = true;
-        } else if page >= KERNEL_MAP
-            && std::mem::take(&mut self.has_left_kernel)
-            && self.session.sideband.lock().reset_if_rebooted(state, tsc)
-        {
-            self.session.on_reboot();
-        }
-        if self.session.ended_by_reboot.load(Relaxed) {
-            return self.finish_recorder();
-        }
-        self.find_linux(state);
-        // Record kernel pages even in an untraced context, because they are reported only once.
-        let may_be_traced = |it: &Config| if state.cpl() == 0 { it.kernel } else { it.user };
-        if !self.configs.iter().any(may_be_traced) || state.cpl() != 0 && !self.is_traced {
-            return;
-        }
-        let since = self.record_code(state, page, tsc);
-        if since.is_some_and(|since| since > self.last_sync_tsc || since == tsc) {
-            self.write_psb(tsc);
-        }
-    }
-
-    fn record_code(&self, state: &VcpuState, page: u64, tsc: u64) -> Option<u64> {
-        let mut sideband = self.session.sideband.lock();
-        let since = sideband.record_code(state, self.current.process(), page, tsc);
-        if sideband.take_evicted_running() {
-            self.session.generation.fetch_add(1, SeqCst);
-        }
-        since
     }
 
     /// Emits a timestamp in every consumer, at which decoders apply the sideband so far.
@@ -288,6 +257,9 @@ impl VcpuTracer {
         self.update_task(|current, linux| current.poll(linux, cpu, context));
         if let Some(context) = context {
             self.follow_context(context, tsc);
+            if context.cpl != 0 {
+                self.note_user_context(context.cr3);
+            }
         }
         if self.is_traced {
             self.record_task(tsc);
@@ -313,14 +285,7 @@ impl VcpuTracer {
     fn update_task(&mut self, update: impl FnOnce(&mut CurrentTask, Option<&Linux>) -> bool) {
         // Flow from the host's PT is late, so the kernel's current task may be a different one.
         let linux = self.linux.iter().flatten().next().filter(|_| self.code_capture.is_none());
-        let pid = self.current.task.pid;
-        if update(&mut self.current, linux.map(|it| &**it)) {
-            self.has_switched = true;
-            // A vfork child has a new pid but the same CR3, so its pages must be reported again.
-            if self.current.task.pid != pid && self.follows_tasks && self.code_capture.is_none() {
-                self.generation = 0;
-            }
-        }
+        self.has_switched |= update(&mut self.current, linux.map(|it| &**it));
     }
 
     /// Records the current task if it has changed, and says whether it has.

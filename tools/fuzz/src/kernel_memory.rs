@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use flow::{Batch, Branch, Event, Kind, Outcomes, TraceContext};
+use flow::{Batch, Branch, Event, Kind, MappedCode, Outcomes, TraceContext};
 use introspect::Symbolizer;
 use recording::{
     LocalDestination, RecordOptions, SampleOptions, TraceSession, TraceSettings, VcpuTracer, VmInfo,
@@ -83,16 +83,17 @@ pub fn observe(image: &[u8], directory: &Path) {
         let session = Arc::new(session.unwrap());
         let mut tracer = VcpuTracer::new(session.clone(), 0);
         tracer.refresh(&kernel, 1000).unwrap();
-        tracer.on_code_page(&kernel, KERNEL, 1000);
+        let page = |address| MappedCode { address, frame: 0, version: 0 };
+        tracer.on_code_page(&kernel, page(KERNEL), 1000);
         for (tsc, state) in [(2000, &user), (3000, &kernel)] {
             let branches = [Branch::new(Outcomes::NONE.then(true), Kind::Jump, FUNCTION)];
             let end = Event::FarJump(TraceContext::of(state));
             tracer.flow(Batch { branches: &branches, end, tsc });
-            tracer.on_code_page(state, state.rip & !0xFFF, tsc);
+            tracer.on_code_page(state, page(state.rip & !0xFFF), tsc);
             tracer.sample(0, 1, state, tsc);
         }
         // Code beyond the image is taken for a module's.
-        tracer.on_code_page(&kernel, KERNEL + (1 << 30), 4000);
+        tracer.on_code_page(&kernel, page(KERNEL + (1 << 30)), 4000);
         tracer.finish();
         session.finish().unwrap();
     }

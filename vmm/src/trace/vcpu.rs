@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flow::{Batch, Branch, Demand, Event};
+use flow::{Batch, Branch, Demand, Event, MappedCode};
 use pt::host::TipOrder;
 use recording::{VcpuRequests, VcpuTracer};
 use x86::VcpuState;
@@ -161,10 +161,15 @@ impl VcpuTracing {
         self.attachments.iter().for_each(|it| it.tracer.crash());
     }
 
-    pub fn on_code_page(&mut self, state: &VcpuState, page: u64, tsc: u64) {
+    pub fn on_code_page(&mut self, state: &VcpuState, code: MappedCode, tsc: u64) {
         for it in self.attachments.iter_mut().filter(|it| it.requests.code && !self.is_nested) {
-            it.tracer.on_code_page(state, page, tsc);
+            it.tracer.on_code_page(state, code, tsc);
         }
+    }
+
+    pub fn knows_code(&self, state: &VcpuState, code: MappedCode) -> bool {
+        let knows = |it: &Attachment| !it.requests.code || it.tracer.knows_code(state, code);
+        !self.is_nested && self.attachments.iter().all(knows)
     }
 
     #[inline]

@@ -5,6 +5,8 @@ use std::fs;
 use std::io::Write;
 use std::process::Stdio;
 
+use images::Cache;
+
 use super::{number, report, script};
 use crate::background::BackgroundVm;
 use crate::common::{Vm, on_both_kernels};
@@ -37,7 +39,7 @@ const RUN_TWINS: &str = "./twin_a; ./twin_b; ./twin_c ./twin_d; ./load ./twin_e 
     cp twin_g replaced; ./replaced; rm replaced; cp twin_h replaced; ./replaced
     for twin in twin_i twin_j; do cp $twin overwritten; ./overwritten; done
     mount -t tmpfs none memory; for twin in twin_k twin_l; do cp $twin memory/in_memory; memory/in_memory; done
-    ./twin_m; ./twin_n; ./rename; ./breakpoint || [ $? = 5 ]";
+    ./twin_m; ./twin_n; ./rename; ./remap; ./breakpoint || [ $? = 5 ]";
 
 /// The task's name, the function and the file of each return, as perf with this home has them.
 fn returns(vm: &Vm, file: &str, home: &str) -> Vec<[String; 3]> {
@@ -67,11 +69,14 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
     }
     on_host(cc("record/breakpoint.c", &vm.dir().join("breakpoint")).arg("-fno-toplevel-reorder"));
     on_host(&mut cc("record/load.c", &vm.dir().join("load")));
+    on_host(&mut cc("record/remap.c", &vm.dir().join("remap")));
     on_host(cc("record/rename.c", &vm.dir().join("rename")).arg("-pthread"));
     ["memory", "home", "other_home"]
         .iter()
         .for_each(|it| fs::create_dir(vm.dir().join(it)).unwrap());
-    on_host(vm.command(&["sh", "-ec", RUN_TWINS]).env("HOME", vm.dir().join("home")));
+    let (cache, mut run) = (Cache::for_user().unwrap(), vm.command(&["sh", "-ec", RUN_TWINS]));
+    run.env("HOME", vm.dir().join("home")).env("XDG_CACHE_HOME", cache.root().parent().unwrap());
+    on_host(&mut run);
 
     let check = |recording, home| {
         let returns = returns(&vm, recording, home);
@@ -97,6 +102,12 @@ fn twins_replaced_files_and_renamed_threads_keep_their_names(kernel: &str) {
                 ("worker", "as_worker"),
                 ("by another", "as_named"),
                 ("rename", "as_first"),
+                ("remap", "as_straight"),
+                ("remap", "as_loop"),
+                ("remap", "as_straight"),
+                ("remap", "as_loop"),
+                ("remap", "as_loop"),
+                ("remap", "as_loop"),
                 ("breakpoint", "as_debugged")
             ]
         );

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use apic::MpState;
 use cpu::{Accepts, Cpu, Exit, FlowSink, Probes, Signal, System};
-use flow::{Batch, Event, TraceContext};
+use flow::{Batch, Event, MappedCode, TraceContext};
 use x86::cpuid::Leaf;
 use x86::{GeneralProtection, Gpr, VcpuState};
 
@@ -259,8 +259,12 @@ impl Probes for Vcpu {
         }
     }
 
-    fn on_code_page(&mut self, state: &VcpuState, page: u64) {
-        self.tracing.on_code_page(state, page, self.tsc.now());
+    fn on_code_page(&mut self, state: &VcpuState, code: MappedCode) {
+        self.tracing.on_code_page(state, code, self.tsc.now());
+    }
+
+    fn knows_code(&self, state: &VcpuState, code: MappedCode) -> bool {
+        self.tracing.knows_code(state, code)
     }
 
     fn on_tlb_fill(&mut self, page: u64, _writable: bool) {

@@ -2,7 +2,7 @@
 
 use apic::MpState;
 use cpu::{Accepts, Bus, FlowSink, Probes, Signal, System};
-use flow::{Batch, Demand, Detail, Event, TraceContext};
+use flow::{Batch, Demand, Detail, Event, MappedCode, TraceContext};
 use protocol::countdown::Request;
 use x86::cpuid::Leaf;
 use x86::{DeviceBus, GeneralProtection, VcpuState};
@@ -370,10 +370,14 @@ impl Probes for TurnBus<'_> {
         self.vcpu.after_msr(state);
     }
 
-    fn on_code_page(&mut self, state: &VcpuState, page: u64) {
+    fn on_code_page(&mut self, state: &VcpuState, code: MappedCode) {
         if !self.is_repeat {
-            self.vcpu.on_code_page(state, page);
+            self.vcpu.on_code_page(state, code);
         }
+    }
+
+    fn knows_code(&self, state: &VcpuState, code: MappedCode) -> bool {
+        self.vcpu.knows_code(state, code)
     }
 
     #[inline]
