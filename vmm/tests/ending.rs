@@ -51,8 +51,12 @@ fn so_does_a_hang_up() {
 }
 
 fn assert_every_output_completes(signal: Signal) {
-    let vm =
-        ["--flight-recorder=flight", "--record=record,user", "--stats=stats", "--console=console"];
+    let vm = [
+        "--flight-recorder=flight,size=1M",
+        "--record=record,user",
+        "--stats=stats",
+        "--console=console",
+    ];
     let vm = vm.into_iter().fold(Vm::new(), Vm::arg).arg("--sample=event=ptvmm:msr");
     let child = started(vm.command(&["sh", "-c", RECORDING]));
     // As timeout(1) does.

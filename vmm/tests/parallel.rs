@@ -90,6 +90,7 @@ on_both_kernels! {
 }
 
 #[test]
+#[ignore = "a stress test: make test-all"]
 fn stress_ng_verifies_its_stressors() {
     let packages = tools(&["stress-ng"]);
     let vm = four_cpus("6.12");

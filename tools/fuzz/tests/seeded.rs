@@ -1,7 +1,7 @@
 //! A short run of every target, without a fuzzer.
 
 use fastrand::Rng;
-use ptvmm_fuzz::TARGETS;
+use ptvmm_fuzz::{TARGETS, Target};
 
 const ROUNDS: usize = 300;
 
@@ -16,14 +16,16 @@ fn damaged(seeds: &[Vec<u8>], rng: &mut Rng) -> Vec<u8> {
     bytes
 }
 
+fn check(target: &Target) {
+    let (name, seeds, mut rng) = (target.name, (target.seeds)(), Rng::with_seed(1));
+    for (index, seed) in seeds.iter().enumerate() {
+        assert!((target.run)(seed), "seed {index} of {name} is not well-formed");
+    }
+    let far = (0..ROUNDS).filter(|_| (target.run)(&damaged(&seeds, &mut rng))).count();
+    assert!(far >= ROUNDS / 100, "only {far} inputs of {name} got far");
+}
+
 #[test]
 fn damaged_inputs_do_no_harm_and_some_get_far() {
-    for target in TARGETS {
-        let (name, seeds, mut rng) = (target.name, (target.seeds)(), Rng::with_seed(1));
-        for (index, seed) in seeds.iter().enumerate() {
-            assert!((target.run)(seed), "seed {index} of {name} is not well-formed");
-        }
-        let far = (0..ROUNDS).filter(|_| (target.run)(&damaged(&seeds, &mut rng))).count();
-        assert!(far >= ROUNDS / 100, "only {far} inputs of {name} got far");
-    }
+    std::thread::scope(|scope| TARGETS.iter().for_each(|it| _ = scope.spawn(|| check(it))));
 }

@@ -49,7 +49,7 @@ fn every_device_works(kernel: &str) {
         &[],
     );
     guest.port = port;
-    guest.await_service();
+    guest.await_boots(1);
 
     let said = guest.shell(
         "cat /sys/block/vdb/ro /sys/block/vdb/serial; head -c 3 /dev/vdb; echo; cat /sys/class/misc/hw_random/rng_current
@@ -86,10 +86,7 @@ fn a_reboot_keeps_the_disk_and_the_run() {
     };
     let first = boot(&guest);
     guest.shell("echo kept >/note; reboot");
-    guest.until("it has booted twice", |it| {
-        it.vm.read("stdout").contains("Requesting system reboot")
-    });
-    guest.await_service();
+    guest.await_boots(2);
     assert_ne!(boot(&guest), first);
     assert_eq!(guest.shell("cat /note"), "kept\n");
 }
@@ -118,7 +115,7 @@ fn after_sigkill_what_was_flushed_is_there_and_the_recording_reads() {
     for name in ["disk.raw", "api"] {
         fs::rename(guest.vm.dir().join(name), vm.dir().join(name)).unwrap();
     }
-    assert_eq!(BackgroundVm::serving_from_disk(vm).shell("cat /note"), "flushed\n");
+    assert_eq!(BackgroundVm::serving_busybox(vm, "disk.raw").shell("cat /note"), "flushed\n");
 }
 
 #[test]

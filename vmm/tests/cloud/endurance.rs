@@ -51,6 +51,7 @@ fn attach_and_detach(guest: &BackgroundVm) {
 }
 
 #[test]
+#[ignore = "endurance: make test-all"]
 fn over_twenty_attachments() {
     assert_flat(serving(&[]), 10, 20, attach_and_detach);
 }

@@ -103,7 +103,7 @@ fn a_crash_just_after_the_start_writes_while_tracing(kernel: &str) {
 on_both_kernels! {
     old: a_stock_driver_breaks_no_rule,
     new: a_reset_in_sleep_sends_output_to_page_0,
-    new: a_crash_just_after_the_start_writes_while_tracing,
+    slow: a_crash_just_after_the_start_writes_while_tracing,
 }
 
 #[test]

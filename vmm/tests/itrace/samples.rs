@@ -20,7 +20,7 @@ enum Line {
     Sample { event: String, ip: u64 },
 }
 
-fn lines(decoded: &str) -> Vec<Line> {
+fn parse(line: &str) -> Line {
     let parse = |line: &str| {
         let mut words: Vec<_> = line.split_whitespace().collect();
         let event = words.remove(2).trim_end_matches(':');
@@ -30,19 +30,21 @@ fn lines(decoded: &str) -> Vec<Line> {
         let ip = u64::from_str_radix(words[words.len() - 2], 16).ok()?;
         Some(Line::Sample { event: event.into(), ip })
     };
-    decoded.lines().map(|line| parse(line).unwrap_or_else(|| panic!("{line}"))).collect()
+    parse(line).unwrap_or_else(|| panic!("{line}"))
 }
 
 /// Gives how many samples there are of each of [`EVENTS`].
 fn assert_traces_end_at_samples(decoded: &str) -> [usize; 3] {
     let mut counts = [0; 3];
-    for pair in lines(decoded).windows(2) {
-        let Line::Sample { event, ip } = &pair[1] else { continue };
+    // Any line that is not a branch is parsed, so an error fails the test.
+    let pairs = std::iter::once("").chain(decoded.lines()).zip(decoded.lines());
+    for (previous, line) in pairs.filter(|it| !it.1.contains(" branches")) {
+        let Line::Sample { event, ip } = parse(line) else { panic!("{line}") };
         let kind = EVENTS.iter().position(|it| it.0 == event).unwrap();
         counts[kind] += 1;
-        let Line::Branch(last) = &pair[0] else { panic!("{event} at {ip:x} has no trace") };
+        let Line::Branch(last) = parse(previous) else { panic!("{event} at {ip:x} has no trace") };
         assert!(last.kind.starts_with("tr end"), "{last:x?}");
-        assert_eq!(last.from.address + EVENTS[kind].1, *ip, "{event} {last:x?}");
+        assert_eq!(last.from.address + EVENTS[kind].1, ip, "{event} {last:x?}");
     }
     counts
 }
@@ -64,15 +66,15 @@ fn user_traces_end_at_the_sampled_instruction(kernel: &str) {
 
 fn kernel_traces_pass_the_sample_and_end_in_the_driver(kernel: &str) {
     let scripts = EVENTS.map(|(event, _)| {
- let file = &event[..4];
-       let event = event.replace("=500000", "=3000000").replace("=7", "=31");
+        let file = &event[..4];
+        let event = event.replace("=500000", "=3000000").replace("=7", "=31");
         format!("record {file} --kcore --aux-sample=8192 -m,8K -e '{{intel_pt//,{event}}}' ./workload events 12")
     });
     let guest = Guest::new(kernel);
     guest.run(scripts.each_ref().map(String::as_str));
     for (event, distance) in EVENTS {
         let (mut entry, mut sampled, mut stops) = (None, None, 0);
-        for line in lines(&guest.script(&event[..4], DECODE)) {
+        for line in guest.script(&event[..4], DECODE).lines().map(parse) {
             match line {
                 Line::Sample { ip, .. } => {
                     assert_eq!(entry.map(|from: u64| from + distance), Some(ip));

@@ -47,6 +47,7 @@ fn a_trace_is_exact() {
 }
 
 #[test]
+#[ignore = "nested KVM: make test-all"]
 fn by_default_a_recording_comes_from_the_software_cpu() {
     let vm = Vm::new().nested(&[], &[]).arg("--stats=stats").arg("--record=trace").time_limit(600);
     vm.run(&["true"]).success();
@@ -199,6 +200,7 @@ fn the_suite_passes() {
 }
 
 #[test]
+#[ignore = "nested KVM: make test-all"]
 fn on_broadwell_the_software_cpu_is_the_source() {
     let vm = Vm::new().arg("--cpu=broadwell,vmx=on").arg("--memory=2G").time_limit(300);
     let doctor = vm

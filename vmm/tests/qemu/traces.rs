@@ -11,13 +11,18 @@ fn with_two_vcpus(kernel: &str, arguments: &str) -> Vm {
     Vm::in_qemu(kernel, arguments).arg("-smp").arg("2")
 }
 
-/// One boot, as each takes long. The shell's two children run the same pages at other addresses.
-fn user_code_is_exact_and_the_kernel_decodes(kernel: &str) {
-    let vm = with_two_vcpus(kernel, ",strict=on,stats=stats");
-    let then = "record whole --kcore -e intel_pt// -- taskset 3 sh -c '/bin/true & /bin/true; wait'
-        dmesg >dmesg";
-    assert_exact(&vm, "-e intel_pt//u", &["block_ends", "signal"], then);
+fn user_code_is_exact(kernel: &str) {
+    let vm = with_two_vcpus(kernel, ",strict=on");
+    assert_exact(&vm, "-e intel_pt//u", &["block_ends", "signal"], "dmesg >dmesg");
     assert_clean(&vm.read("dmesg"));
+}
+
+/// The shell's two children run the same pages at other addresses.
+fn the_kernel_decodes(kernel: &str) {
+    let vm = with_two_vcpus(kernel, ",strict=on,stats=stats");
+    let job = "taskset 3 sh -c '/bin/true & /bin/true; wait'";
+    let commands = format!("{RECORD} record whole --kcore -e intel_pt// -- {job}; dmesg");
+    assert_clean(&vm.shell(&commands).success());
     assert_eq!(Recording::read(&vm.dir().join("whole")).truncations, 0);
     let samples = script(&vm, "whole", "--itrace=i1000ie -F cpu,ip,dso");
     assert_eq!(samples.lines().find(|it| it.contains("error")), None);
@@ -87,6 +92,7 @@ fn counters_are_exact_and_an_smi_leaves_no_mark() {
 }
 
 on_both_kernels! {
-    new: user_code_is_exact_and_the_kernel_decodes,
+    new: user_code_is_exact,
+    slow: the_kernel_decodes,
     slow: every_program_is_exact,
 }

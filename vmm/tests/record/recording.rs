@@ -60,7 +60,8 @@ fn perf_names_tasks_files_and_functions_with_no_error(kernel: &str) {
 fn a_whole_boot_decodes_through_the_kernels_patching(kernel: &str) {
     let vm = guest(kernel, &["--record=trace,from=boot", "--cpus=2"]);
     vm.shell("echo 1 >/proc/sys/kernel/sched_schedstats; sleep 0.01").success();
-    let report = report(&vm, "trace");
+    let report = on_host(&mut ptvmm_report(&vm, &["trace", "--json", "--flamegraph=graph"]));
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
     assert!(
         report["decode_errors"] == 0 && number(&report["instructions"]) > 100_000_000,
         "{report}"
@@ -69,7 +70,6 @@ fn a_whole_boot_decodes_through_the_kernels_patching(kernel: &str) {
         script(&vm, "trace", "--no-itrace --show-text-poke-events").matches("TEXT_POKE").count()
             > 100
     );
-    on_host(&mut ptvmm_report(&vm, &["trace", "--flamegraph=graph"]));
     assert!(vm.read("graph").contains("<title>start_kernel ("));
 }
 

@@ -36,10 +36,10 @@ fn a_guest_is_stopped_stepped_and_traced_and_its_own_trace_shows_none_of_it() {
         record instruction-history 1
         record stop
         delete
-        set $saved = *(long *)($sp - 512)
-        set *(long *)($sp - 512) = 42
-        printf "written %d\n", *(long *)($sp - 512)
-        set *(long *)($sp - 512) = $saved
+        set $saved = *(long *)$sp
+        set *(long *)$sp = 42
+        printf "written %d\n", *(long *)$sp
+        set *(long *)$sp = $saved
         stepi 50
         detach"#
     );
@@ -100,6 +100,7 @@ fn seeds_find_a_race_and_gdb_walks_back_to_its_write() {
 }
 
 #[test]
+#[ignore = "three boots, counted: make test-all"]
 fn gdb_goes_back_from_a_panic_in_a_kernel_at_a_random_address() {
     let vm = Vm::new().arg("--replay-log=log");
     disks::busybox(&vm.dir().join("disk.raw"));

@@ -22,7 +22,7 @@ fn a_repeated_run_skips_the_boot_and_has_nothing_stale() {
     let cache = vm.dir().join("cache/ptvmm");
     fs::create_dir_all(&cache).unwrap();
     users.perf_directory().unwrap();
-    for kind in ["kernel", "modules", "perf"] {
+    for kind in ["kernel", "modules", "packages", "perf", "vmlinux"] {
         fs::create_dir_all(users.root().join(kind)).unwrap();
         symlink(users.root().join(kind), cache.join(kind)).unwrap();
     }

@@ -20,15 +20,15 @@ const MIXED: [&str; 6] = [
     "aux::watermark",
 ];
 
-fn mixed(format: &str) -> (TempDir, String) {
+fn mixed(options: &[&str]) -> (TempDir, String) {
     let directory = TempDir::new().unwrap();
-    let output = test(directory.path(), &[&[format][..], &MIXED].concat()).expect_status(1);
+    let output = test(directory.path(), &[options, &MIXED].concat()).expect_status(1);
     (directory, output.stdout)
 }
 
 #[test]
 fn a_failure_comes_with_its_command_console_trace_and_replay_log() {
-    let (directory, table) = mixed("--format=text");
+    let (directory, table) = mixed(&["--format=text"]);
     assert!(table.ends_with("1 passed, 1 failed, 1 skipped, 1 known\n"), "{table}");
     let failure = table.split_once("FAILED: aux::watermark").unwrap_or_else(|| panic!("{table}")).1;
     let detail = |label| {
@@ -59,7 +59,7 @@ fn a_failure_comes_with_its_command_console_trace_and_replay_log() {
 
 #[test]
 fn tap_has_a_plan_and_directives() {
-    let tap = mixed("--format=tap").1;
+    let tap = mixed(&["--format=tap", "--no-replay-log"]).1;
     let lines: Vec<_> = tap.lines().filter(|line| !line.starts_with(' ')).collect();
     let beginnings = [
         "TAP version 13",
@@ -77,7 +77,7 @@ fn tap_has_a_plan_and_directives() {
 fn junit_is_xml() {
     const COUNT: &str = "import sys, xml.etree.ElementTree as x
 print([len(x.fromstring(sys.argv[1]).findall('.//' + t)) for t in ('testcase', 'failure', 'skipped')])";
-    let xml = mixed("--format=junit").1;
+    let xml = mixed(&["--format=junit", "--no-replay-log"]).1;
     assert_eq!(on_host(Command::new("python3").args(["-c", COUNT, &xml])), "[4, 1, 2]\n");
 }
 

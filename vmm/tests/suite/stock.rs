@@ -32,6 +32,14 @@ fn assert_passes(kernel: &str, cpu: &str) {
 /// The machine, and not the kernel, is the cause of `other_skips`.
 pub fn assert_outcome(report: &Report, kernel: &str, other_skips: &[&str]) {
     report.assert_success();
+    assert_eq!(known_and_skipped(report), expected(kernel, other_skips));
+}
+
+fn known_and_skipped(report: &Report) -> [Vec<String>; 2] {
+    ["known_failure", "skipped"].map(|it| report.names(it))
+}
+
+fn expected<'a>(kernel: &str, other_skips: &[&'a str]) -> [Vec<&'a str>; 2] {
     let (mut known, mut skipped) =
         (KNOWN_EVERYWHERE.to_vec(), [&NEEDS_FAULT_INJECTION, other_skips].concat());
     let (major, minor) = kernel.split_once('.').unwrap();
@@ -63,12 +71,20 @@ pub fn assert_outcome(report: &Report, kernel: &str, other_skips: &[&str]) {
     known.sort();
     skipped.sort();
     skipped.dedup();
-    assert_eq!(report.names("known_failure"), known);
-    assert_eq!(report.names("skipped"), skipped);
+    [known, skipped]
 }
 
-fn on_the_default_profile(kernel: &str) {
-    assert_passes(kernel, "default");
+/// Most tests of the other groups need a boot of their own.
+fn in_the_groups_that_share_boots(kernel: &str) {
+    const OTHERS: [&str; 5] = ["errata::", "faults::", "memory::", "perf::", "restart::"];
+    let exclusions = OTHERS.iter().flat_map(|it| ["--exclude", it]);
+    let report = Report::of(&Vec::from_iter(["--kernel", kernel].into_iter().chain(exclusions)));
+    report.assert_success();
+    let mut expected = expected(kernel, &[]);
+    for names in &mut expected {
+        names.retain(|name| !OTHERS.iter().any(|group| name.starts_with(group)));
+    }
+    assert_eq!(known_and_skipped(&report), expected);
 }
 
 fn on_every_profile(kernel: &str) {
@@ -84,7 +100,7 @@ fn under_twenty_seeds(kernel: &str) {
 
 fn beside_two_busy_loops(kernel: &str) {
     thread::scope(|scope| {
-        let run = scope.spawn(|| on_the_default_profile(kernel));
+        let run = scope.spawn(|| assert_passes(kernel, "default"));
         let spin = || while !run.is_finished() {};
         thread::scope(|loops| {
             loops.spawn(spin);
@@ -93,7 +109,11 @@ fn beside_two_busy_loops(kernel: &str) {
     });
 }
 
-on_both_kernels!(new: on_the_default_profile, slow: under_twenty_seeds, slow: beside_two_busy_loops);
+on_both_kernels! {
+    new: in_the_groups_that_share_boots,
+    slow: under_twenty_seeds,
+    slow: beside_two_busy_loops,
+}
 for_each_series!(on_every_profile);
 
 #[test]

@@ -7,8 +7,14 @@ pub mod exactness;
 pub mod host_stream;
 pub mod perf_data;
 
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::{LazyLock, Mutex};
+
+use tempfile::TempDir;
 
 pub use self::branch::{BRANCH_FIELDS, Branch};
 pub use self::perf_data::Recording;
@@ -40,9 +46,12 @@ record() {
 
 /// A command that builds `source`, a path in `guest-tests/`.
 pub fn cc(source: &str, output: &Path) -> Command {
+    static ANALYZED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let mut command = Command::new("cc");
+    // It doubles the time, so each source gets it once.
+    command.args(ANALYZED.lock().unwrap().insert(source.into()).then_some("-fanalyzer"));
     command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../guest-tests"));
-    command.args(["-O2", "-Wall", "-Wextra", "-Werror", "-fanalyzer", source, "-o"]).arg(output);
+    command.args(["-O2", "-Wall", "-Wextra", "-Werror", source, "-o"]).arg(output);
     command
 }
 
@@ -54,9 +63,18 @@ pub fn on_host(command: &mut Command) -> String {
 
 /// Puts `workload` and its library, from `guest-tests/itrace/`, into the guest's directory.
 pub fn build_workload(vm: &Vm) {
-    on_host(cc("itrace/library.c", &vm.dir().join("liblibrary.so")).args(["-shared", "-fPIC"]));
-    let mut build = cc("itrace/workload.c", &vm.dir().join("workload"));
-    on_host(build.args(["-pthread", "-llibrary", "-Wl,-rpath,$ORIGIN,-z,now", "-L"]).arg(vm.dir()));
+    const FILES: [&str; 2] = ["liblibrary.so", "workload"];
+    static BUILT: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
+        let directory = TempDir::new().unwrap();
+        let [library, workload] = FILES.map(|it| directory.path().join(it));
+        on_host(cc("itrace/library.c", &library).args(["-shared", "-fPIC"]));
+        let options = ["-pthread", "-llibrary", "-Wl,-rpath,$ORIGIN,-z,now", "-L"];
+        on_host(cc("itrace/workload.c", &workload).args(options).arg(directory.path()));
+        [library, workload].map(|it| fs::read(it).unwrap())
+    });
+    for (name, bytes) in FILES.into_iter().zip(&*BUILT) {
+        fs::set_permissions(vm.write(name, bytes), Permissions::from_mode(0o755)).unwrap();
+    }
 }
 
 /// Likewise `bursts`, whose trace overfills a small ring.

@@ -266,23 +266,29 @@ fn request() -> impl Strategy<Value = Vec<u8>> {
     )
 }
 
+/// The requests must read nothing from outside, and change nothing below `protected`.
+fn assert_confined(requests: &[Vec<u8>], access: Access, protected: &str) {
+    let mut fixture = Fixture::new(access);
+    let before = fixture.snapshot(protected);
+    fixture.mount.list(READDIRPLUS, ROOT).unwrap();
+    for request in requests {
+        fixture.mount.driver.submit(REQUESTS, request, 512);
+        let reply = fixture.mount.driver.pop_used(REQUESTS).unwrap();
+        assert!(!reply.windows(10).any(|bytes| bytes == b"classified"));
+    }
+    assert_eq!(fixture.snapshot(protected), before);
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn no_requests_reach_outside_or_change_a_read_only_share(
-        requests in prop::collection::vec(request(), 300),
-    ) {
-        for (access, protected) in [(Access::ReadOnly, ""), (Access::ReadWrite, "outside")] {
-            let mut fixture = Fixture::new(access);
-            let before = fixture.snapshot(protected);
-            fixture.mount.list(READDIRPLUS, ROOT).unwrap();
-            for request in &requests {
-                fixture.mount.driver.submit(REQUESTS, request, 512);
-                let reply = fixture.mount.driver.pop_used(REQUESTS).unwrap();
-                prop_assert!(!reply.windows(10).any(|bytes| bytes == b"classified"));
-            }
-            prop_assert_eq!(fixture.snapshot(protected), before);
-        }
+    fn no_requests_reach_outside(requests in prop::collection::vec(request(), 300)) {
+        assert_confined(&requests, Access::ReadWrite, "outside");
+    }
+
+    #[test]
+    fn no_requests_change_a_read_only_share(requests in prop::collection::vec(request(), 300)) {
+        assert_confined(&requests, Access::ReadOnly, "");
     }
 }
