@@ -128,6 +128,7 @@ fn code_in_more_pages_than_the_cache_has_tables_still_runs() {
 }
 
 #[test]
+#[ignore = "translates most of a gigabyte: make test-all"]
 fn more_code_than_the_cache_has_space_for_still_runs_round_after_round() {
     const START: u64 = 1 << 30;
     const ROUNDS: u32 = 3;

@@ -100,7 +100,7 @@ fn seeds_find_a_race_and_gdb_walks_back_to_its_write() {
 }
 
 #[test]
-#[ignore = "three boots, counted: make test-all"]
+#[ignore = "boots, replays and goes back: make test-all"]
 fn gdb_goes_back_from_a_panic_in_a_kernel_at_a_random_address() {
     let vm = Vm::new().arg("--replay-log=log");
     disks::busybox(&vm.dir().join("disk.raw"));
