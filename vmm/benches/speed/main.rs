@@ -213,5 +213,5 @@ fn timed(command: &mut Command, rounds: u8) -> (f64, String) {
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

@@ -35,20 +35,21 @@ fn measure(
 ) -> Result<[Vec<f64>; 3]> {
     let event = workload.group.event();
     let options = format!("--no-bpf-event -o {TRACE_FILE}");
-    shells[2].run(&format!("(set -- {event} {options} -- sh server; {TRACE})"))?;
     let (mut times, mut digests): ([Vec<f64>; 3], BTreeSet<_>) = Default::default();
     for _ in 0..rounds {
+        // The guest's memory holds the trace of only one round.
+        shells[2].run(&format!("(set -- {event} {options} -- sh server; {TRACE})"))?;
         for (shell, times) in shells.iter_mut().zip(&mut times) {
             times.push(shell.run(workload.script)?.0.as_secs_f64());
             digests.insert(shell.run(DIGEST_OUTPUT)?.1);
         }
+        shells[2].run("exit")?;
+        shells[2].run(&format!("mv {TRACE_FILE} perf.data"))?;
+        whole_trace::size(&File::open(directory.join("perf.data"))?)?;
     }
     if digests.len() > 1 {
         return Err(format!("{} gave another output with the plugin", workload.name).into());
     }
-    shells[2].run("exit")?;
-    shells[2].run(&format!("mv {TRACE_FILE} perf.data"))?;
-    whole_trace::size(&File::open(directory.join("perf.data"))?)?;
     Ok(times)
 }
 
