@@ -49,7 +49,7 @@ fn returns(vm: &Vm, file: &str, home: &str) -> Vec<[String; 3]> {
     assert!(
         !decoded.contains("trace error"),
         "{:?}",
-        decoded.lines().find(|it| it.contains("error"))
+        decoded.lines().find(|it| it.contains("trace error"))
     );
     let parse = |line: &str| {
         let (rest, file) = line.strip_suffix(')')?.rsplit_once(" (")?;
