@@ -21,7 +21,9 @@ fn user_code_is_exact(kernel: &str) {
 fn the_kernel_decodes(kernel: &str) {
     let vm = with_two_vcpus(kernel, ",strict=on,stats=stats");
     let job = "taskset 3 sh -c '/bin/true & /bin/true; wait'";
-    let commands = format!("{RECORD} record whole --kcore -e intel_pt// -- {job}; dmesg");
+    // It starts on the second vCPU, whose account is checked.
+    let record = format!("taskset -pc 1 $$; record whole --kcore -e intel_pt// -- {job}");
+    let commands = format!("{RECORD} {record}; dmesg");
     assert_clean(&vm.shell(&commands).success());
     assert_eq!(Recording::read(&vm.dir().join("whole")).truncations, 0);
     let samples = script(&vm, "whole", "--itrace=i1000ie -F cpu,ip,dso");
