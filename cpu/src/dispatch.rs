@@ -1,7 +1,6 @@
 //! Finds or translates the block at RIP, runs it, and handles the exit at which it ends.
 
 use flow::Kind;
-use memory::line_mask;
 use x86::{CodeSize, Exception, Gpr, MAX_INSTRUCTION_LENGTH, PAGE_SIZE, Vector, rest_of_page};
 
 use crate::fpu::Xfeatures;
@@ -64,24 +63,28 @@ impl<'a> Core<'a> {
         if !self.jit.reserve() {
             return false;
         }
-        let (generation, privilege) = (self.jit.generation(table), Privilege::of(self.state));
+        let generation = self.jit.generation(table);
         let physical = self.jit.physical(table) + u64::from(start.offset);
         let head = rest_of_page(physical).min(BLOCK_WINDOW);
         let mut bytes = [0; BLOCK_WINDOW];
         self.ram.read_page(physical, &mut bytes[..head]);
         let used = self.jit.decode(table, &bytes[..head], start, variant);
+        if variant == Variant::Normal {
+            self.note_new_code(table, self.state.rip);
+        }
         let unchanged = if used > 0 {
-            self.watch(table, self.jit.address_of(privilege, table, start), &bytes[..used])
+            self.watch(physical, &bytes[..used])
         } else if variant == Variant::Normal {
             let next_page = self.state.rip.wrapping_add(head as u64);
             let Ok(Some(next)) = self.code_page(next_page) else { return false };
+            self.note_new_code(next, next_page);
             let variant = Variant::Straddling { next_generation: self.jit.generation(next) };
             let next_physical = self.jit.physical(next);
             self.ram.read_page(next_physical, &mut bytes[head..MAX_INSTRUCTION_LENGTH]);
             let used = self.jit.decode(table, &bytes[..MAX_INSTRUCTION_LENGTH], start, variant);
             used > head
-                && self.watch(table, self.state.rip, &bytes[..head])
-                && self.watch(next, next_page, &bytes[head..used])
+                && self.watch(physical, &bytes[..head])
+                && self.watch(next_physical, &bytes[head..used])
         } else {
             false
         };
@@ -92,16 +95,9 @@ impl<'a> Core<'a> {
         unchanged && self.jit.generation(table) == generation
     }
 
-    /// Has writes to the bytes at `address` reported, and says whether they still are `expected`.
-    fn watch(&mut self, table: TableId, address: u64, expected: &[u8]) -> bool {
-        let physical = self.jit.physical(table) + address % PAGE_SIZE;
-        let bytes = physical..physical + expected.len() as u64;
-        if self.jit.add_code_lines(table, line_mask(&bytes)) {
-            self.note_mapped_code(table, address);
-        }
-        self.ram.code_watch().watch(bytes, self.invalidations);
-        // Lines that have been reported are not again, so a store that shows here must have dropped them.
-        let _stores = self.trace.reports_code_pages.then(|| self.ram.code_watch().exclude_stores());
+    /// Has writes to the bytes at `physical` reported, and says whether they still are `expected`.
+    fn watch(&self, physical: u64, expected: &[u8]) -> bool {
+        self.ram.code_watch().watch(physical..physical + expected.len() as u64, self.invalidations);
         let current = &mut [0; BLOCK_WINDOW][..expected.len()];
         self.ram.read_page(physical, current);
         current == expected

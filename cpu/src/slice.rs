@@ -92,7 +92,7 @@ impl Core<'_> {
         self.end_batch(Event::At(self.linear_ip()));
     }
 
-    /// Must be called when a table's page enters the TLB at `address`, or gets a new version.
+    /// Must be called when a table's page enters the TLB at `address`.
     #[inline]
     pub fn note_mapped_code(&mut self, table: TableId, address: u64) {
         if self.trace.reports_code_pages {
@@ -102,6 +102,12 @@ impl Core<'_> {
                 self.trace.new_code_pages.push(code);
             }
         }
+    }
+
+    /// Must be called when more of its bytes are translated or stepped.
+    pub fn note_new_code(&mut self, table: TableId, address: u64) {
+        self.jit.renew_version(table);
+        self.note_mapped_code(table, address);
     }
 
     /// Tells the bus of the pages with code that are new to it, and says whether there were any.

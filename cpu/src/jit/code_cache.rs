@@ -105,8 +105,8 @@ struct Page {
     /// For each call whose return address has no block yet: that offset, and the code offset of its jump.
     waiting_calls: Vec<(u16, u32)>,
     exceptions: Exceptions,
-    /// A bit for each line that is watched, and that its version covers.
-    code_lines: u64,
+    /// A bit for each line from which an instruction has been stepped.
+    stepped_lines: u64,
     /// As [`flow::MappedCode::version`].
     version: u64,
 }
@@ -198,7 +198,7 @@ impl CodeCache {
             entries: Vec::new(),
             waiting_calls: Vec::new(),
             exceptions: Exceptions::default(),
-            code_lines: 0,
+            stepped_lines: 0,
             version: new_version(),
         };
         let index = self.free_tables.pop().unwrap_or(self.pages.len());
@@ -247,6 +247,10 @@ impl CodeCache {
         self.pages[table.index()].version
     }
 
+    pub fn renew_version(&mut self, table: TableId) {
+        self.pages[table.index()].version = new_version();
+    }
+
     pub fn is_near_hole(&self, table: TableId) -> bool {
         self.pages[table.index()].is_near_hole
     }
@@ -257,13 +261,9 @@ impl CodeCache {
         self.evictions
     }
 
-    pub fn add_code_lines(&mut self, table: TableId, lines: u64) -> bool {
-        let page = &mut self.pages[table.index()];
-        let is_new = page.code_lines & lines != lines;
-        if is_new {
-            (page.code_lines, page.version) = (page.code_lines | lines, new_version());
-        }
-        is_new
+    pub fn add_stepped_lines(&mut self, table: TableId, lines: u64) -> bool {
+        let known = &mut self.pages[table.index()].stepped_lines;
+        std::mem::replace(known, *known | lines) & lines != lines
     }
 
     pub fn step_at(&mut self, arena: &mut Arena, table: TableId, offset: u16) {
@@ -422,7 +422,7 @@ impl CodeCache {
         }
         page.entries.drain(..).for_each(|entry| table.blocks[usize::from(entry)] = 0);
         page.waiting_calls.clear();
-        (page.segments, page.code_lines) = (0, 0);
+        (page.segments, page.stepped_lines) = (0, 0);
         self.generation = self.generation.wrapping_add(1);
         table.generation = self.generation;
     }

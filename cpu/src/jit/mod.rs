@@ -217,6 +217,10 @@ impl Jit<'_> {
         MappedCode { address: address & !(PAGE_SIZE - 1), frame, version }
     }
 
+    pub fn renew_version(&mut self, table: TableId) {
+        self.cache.renew_version(table);
+    }
+
     /// Changes whenever the table's blocks are dropped.
     pub fn generation(&self, table: TableId) -> u32 {
         self.arena.tables[table.index()].generation
@@ -286,10 +290,10 @@ impl Jit<'_> {
         self.cache.step_at(self.arena, table, offset);
     }
 
-    /// Notes that code in these `lines` of a page is to run, and says whether any is new since the
-    /// page's code last changed. The page then has a new version, and the lines must be watched.
-    pub fn add_code_lines(&mut self, table: TableId, lines: u64) -> bool {
-        self.cache.add_code_lines(table, lines)
+    /// Notes that code in these `lines` of a page has been stepped, and says whether any is new
+    /// since the page's code last changed.
+    pub fn add_stepped_lines(&mut self, table: TableId, lines: u64) -> bool {
+        self.cache.add_stepped_lines(table, lines)
     }
 
     pub fn drop_table(&mut self, table: TableId) {

@@ -211,9 +211,9 @@ impl Core<'_> {
 
     /// Stepping needs no translation, so without this nothing would tell the bus that the code has changed.
     fn watch_stepped(&mut self, table: TableId, address: u64, bytes: Range<u64>) {
-        if self.jit.add_code_lines(table, line_mask(&bytes)) {
+        if self.jit.add_stepped_lines(table, line_mask(&bytes)) {
             self.ram.code_watch().watch(bytes, self.invalidations);
-            self.note_mapped_code(table, address);
+            self.note_new_code(table, address);
             self.apply_invalidations();
         }
     }
