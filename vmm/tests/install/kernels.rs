@@ -16,7 +16,7 @@ pub fn build_tree(kernel: &Kernel, tree: &Path) -> PathBuf {
     let modules = modules_of(kernel);
     fs::create_dir_all(tree.join("arch/x86/boot")).unwrap();
     fs::copy(kernel.original(), tree.join("arch/x86/boot/bzImage")).unwrap();
-    for directory in ["drivers", "fs"] {
+    for directory in ["arch/x86/kvm", "drivers", "fs", "virt"] {
         symlink(modules.join("kernel").join(directory), tree.join(directory)).unwrap();
     }
     for (list, suffix) in [("modules.builtin", ".ko"), ("modules.order", ".o")] {
