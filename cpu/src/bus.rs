@@ -149,6 +149,10 @@ pub trait Probes {
         false
     }
 
+    /// Called, if pages are reported, before a batch that may have run code which has been overwritten
+    /// since the batch began. Translated code runs on until its next exit.
+    fn on_stale_code(&mut self) {}
+
     /// Called for each physical page of RAM that enters a data TLB or a window, so it must be cheap. If the entry
     /// is `writable`, writes to the page go unreported from now on.
     fn on_tlb_fill(&mut self, _page: u64, _writable: bool) {}

@@ -91,6 +91,10 @@ impl<'a> Core<'a> {
         if unchanged && self.jit.generation(table) == generation {
             self.jit.install();
         }
+        // This variant is not reported, so it must be of the same bytes as its block.
+        if variant == Variant::Unshared && self.trace.reports_code_pages {
+            self.ram.code_watch().wait_for_stores();
+        }
         self.apply_invalidations();
         unchanged && self.jit.generation(table) == generation
     }

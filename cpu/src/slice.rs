@@ -28,6 +28,8 @@ pub struct Slice {
     pub stops_at_probe: bool,
     /// The index of a host's watchpoint that the instruction has hit.
     pub watchpoint_hit: Option<usize>,
+    /// Translations have been dropped because their code was overwritten.
+    pub has_dropped_code: bool,
 }
 
 /// The state of tracing that lasts from one run to the next.
@@ -58,13 +60,14 @@ impl Core<'_> {
         self.slice.traced = !demand.is_off();
         self.slice.steps = allowed == 0;
         self.slice.poll_due = true;
+        self.slice.has_dropped_code = false;
     }
 
     /// Like [`flush_flow`](Self::flush_flow), at a place that the guest's instructions do not determine.
     pub fn end_slice(&mut self) {
         if self.slice.traced && self.wants_flow() {
-            let end = Event::At(self.linear_ip());
-            self.bus.flow_so_far(Batch { branches: self.jit.logged(), end, tsc: self.bus.tsc() });
+            let (end, tsc) = (Event::At(self.linear_ip()), self.end_time());
+            self.bus.flow_so_far(Batch { branches: self.jit.logged(), end, tsc });
         }
         self.start_slice();
     }
@@ -74,10 +77,24 @@ impl Core<'_> {
     pub fn end_batch(&mut self, end: Event) {
         if self.slice.traced {
             if self.wants_flow() {
-                self.bus.flow(Batch { branches: self.jit.logged(), end, tsc: self.bus.tsc() });
+                let tsc = self.end_time();
+                self.bus.flow(Batch { branches: self.jit.logged(), end, tsc });
             }
             self.start_slice();
         }
+    }
+
+    /// The time of the batch that ends now. Tells the bus if code may have changed under it.
+    #[inline]
+    fn end_time(&mut self) -> u64 {
+        // The clock is read first, so a change that is not pending yet is reported at a later time.
+        let tsc = self.bus.tsc();
+        if self.trace.reports_code_pages
+            && (self.slice.has_dropped_code || self.invalidations.has_dropped_code())
+        {
+            self.bus.on_stale_code();
+        }
+        tsc
     }
 
     /// The bus of a deterministic vCPU always does, to count its steps.

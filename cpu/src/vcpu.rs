@@ -338,6 +338,7 @@ impl Core<'_> {
     #[cold]
     fn drain_invalidations(&mut self) {
         for invalidation in self.invalidations.drain() {
+            self.slice.has_dropped_code |= invalidation.drops_code();
             match invalidation {
                 Invalidation::RevokeWrites(page) => self.jit.revoke_writes(page),
                 Invalidation::DropCode(page) => self.jit.drop_page(page),

@@ -34,6 +34,13 @@ pub enum Invalidation {
     DropEverything,
 }
 
+impl Invalidation {
+    /// Whether code has been overwritten.
+    pub fn drops_code(self) -> bool {
+        !matches!(self, Self::RevokeWrites(_))
+    }
+}
+
 /// The invalidations that wait for one vCPU.
 #[derive(Debug, Default)]
 pub struct InvalidationQueue {
@@ -49,6 +56,12 @@ impl InvalidationQueue {
     #[inline]
     pub fn has_pending(&self) -> bool {
         self.has_pending.load(SeqCst)
+    }
+
+    /// Whether any of that [drops code](Invalidation::drops_code).
+    #[inline]
+    pub fn has_dropped_code(&self) -> bool {
+        self.has_pending() && self.pending.lock().iter().any(|it| it.drops_code())
     }
 
     /// Empties the queue. The caller applies the invalidations before its next write to guest memory.
@@ -168,6 +181,14 @@ impl CodeWatch {
     /// earlier changes. So none will start a translation of other bytes than can now be read.
     pub fn exclude_stores(&self) -> impl Sized {
         self.stores.write()
+    }
+
+    /// Returns once every vCPU has been told of the stores to code that could be read so far.
+    #[inline]
+    pub fn wait_for_stores(&self) {
+        if self.stores.is_locked() {
+            drop(self.exclude_stores());
+        }
     }
 
     /// Stops watching every page. Each vCPU must drop its translations before it runs again.

@@ -54,6 +54,30 @@ fn bytes_of_a_whole_stream() {
     assert_eq!(encoder.end(), [0x3D, 0x04, 0x00, 0x01]);
 }
 
+/// The vCPU may have been descheduled at the end of such a batch, while its code was patched.
+#[test]
+fn a_batch_of_stale_code_has_no_later_time_before_its_end() {
+    let jumps = [record(Kind::Jump, KERNEL.ip); 2000];
+    let batch = |tsc| Batch { branches: &jumps, end: Event::At(KERNEL.ip), tsc };
+    let has_later_time_inside = |bytes: &[u8], start: u64| {
+        let packets: Vec<_> = Reader::new(bytes).collect();
+        let last_tip = packets.iter().rposition(|it| matches!(it, Tip(_))).unwrap();
+        assert!(packets[..last_tip].contains(&Psb));
+        assert!(packets[last_tip..].iter().any(|it| matches!(it, Mtc(_))));
+        let is_later = |it: &Packet| matches!(*it, Mtc(_)) || matches!(*it, Tsc(it) if it > start);
+        packets[..last_tip].iter().any(is_later)
+    };
+    for cyc_threshold in [None, Some(1)] {
+        let config = Config { psb_period: 2048, cyc_threshold, ..TIMED };
+        let mut encoder = Encoder::new(config, KERNEL, 0);
+        encoder.begin();
+        encoder.expect_stale_code();
+        assert!(!has_later_time_inside(encoder.encode(batch(100 * MTC_PERIOD)), 0));
+        let next = encoder.encode(batch(200 * MTC_PERIOD));
+        assert!(cyc_threshold.is_some() || has_later_time_inside(next, 100 * MTC_PERIOD));
+    }
+}
+
 #[test]
 fn user_tracing_pauses_in_the_kernel() {
     let in_kernel = [record(Kind::Jump, KERNEL.ip + 8)];

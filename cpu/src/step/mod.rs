@@ -35,6 +35,9 @@ use crate::jit::TableId;
 use crate::jit::allowlist::{is_no_op, native_xfeatures};
 use crate::vcpu::{Core, Fallible};
 
+/// A vCPU that keeps rewriting code must not hold up another for ever.
+const MAX_REFETCHES: usize = 16;
+
 /// How an instruction ended. Targets are offsets in the code segment.
 #[derive(Clone, Copy)]
 pub enum Outcome {
@@ -74,9 +77,24 @@ impl Core<'_> {
         if self.check_breakpoints()? {
             return Ok(());
         }
-        let instruction = self.fetch()?;
-        self.report_code_pages();
+        let instruction =
+            if self.trace.reports_code_pages { self.fetch_reported() } else { self.fetch() }?;
         self.run_instruction(instruction)
+    }
+
+    /// Fetches the instruction as the bus has seen it, although another vCPU may be patching it.
+    fn fetch_reported(&mut self) -> Fallible<Instruction> {
+        let mut instruction = self.fetch()?;
+        for _ in 0..MAX_REFETCHES {
+            self.report_code_pages();
+            self.ram.code_watch().wait_for_stores();
+            if !self.invalidations.has_dropped_code() {
+                break;
+            }
+            self.apply_invalidations();
+            instruction = self.fetch()?;
+        }
+        Ok(instruction)
     }
 
     /// Steps the instruction at RIP.

@@ -74,6 +74,8 @@ pub struct TestBus {
     pub device_reads: usize,
     /// RAX at each probe.
     pub probed: Vec<u64>,
+    /// The indices of the batches that may have run stale code.
+    pub stale_batches: Vec<usize>,
 }
 
 impl Default for TestBus {
@@ -87,6 +89,7 @@ impl Default for TestBus {
             device: HashMap::new(),
             device_reads: 0,
             probed: Vec::new(),
+            stale_batches: Vec::new(),
         }
     }
 }
@@ -172,6 +175,10 @@ impl FlowSink for TestBus {
 impl Probes for TestBus {
     fn on_probe(&mut self, state: &VcpuState) {
         self.probed.push(state[Gpr::Rax]);
+    }
+
+    fn on_stale_code(&mut self) {
+        self.stale_batches.push(self.batches.len());
     }
 }
 

@@ -1,5 +1,6 @@
 //! Code that is changed by itself, by a device or by another vCPU.
 
+use flow::{Branch, Kind};
 use iced_x86::code_asm::*;
 use x86::{Gpr, PAGE_SIZE};
 
@@ -31,6 +32,30 @@ fn a_store_changes_the_very_next_instruction() {
     });
     machine.run_to_halt();
     assert_eq!(machine.register(Gpr::Rbx), 5050);
+}
+
+#[test]
+fn the_bus_is_told_of_the_batch_in_which_code_that_ran_was_overwritten() {
+    let mut machine = Machine::with_kernel(|a| {
+        a.call(FUNCTION)?;
+        a.mov(dword_ptr(rdi), 7)
+    });
+    machine.write(FUNCTION, &returning(0));
+    machine.bus.demand = branches(1 << 20);
+    machine.cpu.report_code_pages(true, false);
+    machine.cpu.state[Gpr::Rdi] = KERNEL_DATA;
+    call_again(&mut machine);
+    assert!(machine.bus.stale_batches.is_empty());
+
+    // The second time, the store is no new code, so it is in one batch with the return.
+    machine.cpu.state[Gpr::Rdi] = FUNCTION + 1;
+    for _ in 0..2 {
+        machine.bus = TestBus { demand: machine.bus.demand, ..TestBus::default() };
+        call_again(&mut machine);
+    }
+    let returns = |it: &(Vec<Branch>, _)| it.0.iter().any(|it| it.kind() == Kind::Return);
+    let with_return = machine.bus.batches.iter().position(returns).unwrap();
+    assert_eq!(machine.bus.stale_batches.first(), Some(&with_return));
 }
 
 #[test]

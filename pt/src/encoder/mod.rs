@@ -46,6 +46,12 @@ impl Encoder {
         self.stream.next_nesting = Some(nesting);
     }
 
+    /// Says that the next batch may have run code that has been overwritten since. Decoders pick the
+    /// code by time, so its branches get the time at which it began, and no interpolated one.
+    pub fn expect_stale_code(&mut self) {
+        self.stream.holds_time = self.stream.in_context;
+    }
+
     /// Opens the stream with a PSB+.
     pub fn begin(&mut self) -> &[u8] {
         self.staging.write(&mut self.stream, 0, Stream::begin)

@@ -31,6 +31,8 @@ pub(super) struct Stream {
     nesting: Nesting,
     /// What that becomes at the end of the next batch.
     pub next_nesting: Option<Nesting>,
+    /// The next batch's records all get the time at which it began.
+    pub holds_time: bool,
 }
 
 impl Stream {
@@ -51,6 +53,7 @@ impl Stream {
             timing: Timing::new(&config, tsc),
             nesting: Nesting::default(),
             next_nesting: None,
+            holds_time: false,
         }
     }
 
@@ -92,8 +95,9 @@ impl Stream {
     }
 
     pub fn batch(&mut self, batch: Batch<'_>, out: &mut Writer<'_>) {
+        let tsc = if std::mem::take(&mut self.holds_time) { self.tsc } else { batch.tsc };
         if self.in_context && !batch.branches.is_empty() {
-            self.records(&batch, out);
+            self.records(&Batch { tsc, ..batch }, out);
             if self.stopped {
                 return;
             }

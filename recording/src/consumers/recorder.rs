@@ -264,6 +264,13 @@ impl Recorder {
         }
     }
 
+    pub fn expect_stale_code(&mut self) {
+        self.finish_backlog();
+        if let Encoding::Packets(encoder) = &mut self.encoding {
+            encoder.expect_stale_code();
+        }
+    }
+
     pub fn change_source(&mut self) {
         self.finish_backlog();
         if let Encoding::Packets(encoder) = &mut self.encoding {

@@ -59,6 +59,10 @@ impl TraceRing {
         }
     }
 
+    pub fn expect_stale_code(&mut self) {
+        self.encoder.expect_stale_code();
+    }
+
     pub fn change_source(&mut self) {
         self.encoder.change_source();
     }

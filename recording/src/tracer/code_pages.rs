@@ -8,6 +8,8 @@ use pt::encoder::Config;
 use x86::VcpuState;
 
 use super::VcpuTracer;
+use crate::consumers::recorder::Recorder;
+use crate::consumers::ring::TraceRing;
 
 impl VcpuTracer {
     /// Records a page of code, which is about to run. All flow must have been delivered.
@@ -38,6 +40,12 @@ impl VcpuTracer {
         if since.is_some_and(|since| since > self.last_sync_tsc || since == tsc) {
             self.write_psb(tsc);
         }
+    }
+
+    /// Says that the next batch may have run code whose change another vCPU has recorded meanwhile.
+    pub fn on_stale_code(&mut self) {
+        self.recorder.iter_mut().for_each(Recorder::expect_stale_code);
+        self.for_each_ring(TraceRing::expect_stale_code);
     }
 
     /// Whether [`on_code_page`](Self::on_code_page) would find nothing to record.

@@ -263,6 +263,13 @@ impl Probes for Vcpu {
         self.tracing.on_code_page(state, code, self.tsc.now());
     }
 
+    fn on_stale_code(&mut self) {
+        // A vCPU's own records of code fall between its batches.
+        if self.vm.cpus.count > 1 {
+            self.tracing.tracers().for_each(|it| it.on_stale_code());
+        }
+    }
+
     fn knows_code(&self, state: &VcpuState, code: MappedCode) -> bool {
         self.tracing.knows_code(state, code)
     }
