@@ -18,6 +18,9 @@ const SIGNAL_COST: i64 = 5_000;
 
 /// A window is suspended at this loss, until it would have made that good at half its gain.
 const MAX_LOSS: i64 = 20_000_000;
+/// A new window starts suspended, at this loss. Linux gives one short process after another the same
+/// CR3, and none of them would repay its mappings or the sharing of its RAM.
+const FIRST_LOSS: i64 = 3_000_000;
 /// Earlier gains make up for no more than this.
 const MAX_BALANCE: i64 = 200_000_000;
 
@@ -35,10 +38,16 @@ pub enum WindowUse {
 }
 
 /// One window's gains less its costs.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Account {
     balance: i64,
     is_suspended: bool,
+}
+
+impl Default for Account {
+    fn default() -> Self {
+        Self { balance: -FIRST_LOSS, is_suspended: true }
+    }
 }
 
 #[derive(Default)]
@@ -63,7 +72,11 @@ impl WindowPolicy {
     fn charge(&mut self, index: usize, nanoseconds: i64) {
         let account = &mut self.accounts[index];
         account.balance = (account.balance - nanoseconds).max(-2 * MAX_BALANCE);
-        account.is_suspended |= account.balance < -MAX_LOSS && self.usage != WindowUse::Always;
+        account.is_suspended |= account.balance < -MAX_LOSS;
+    }
+
+    fn is_suspended(&self, index: usize) -> bool {
+        self.accounts[index].is_suspended && self.usage != WindowUse::Always
     }
 
     fn charge_time(&mut self, index: usize, time: Duration) {
@@ -81,10 +94,8 @@ impl Core<'_> {
         // A page with a watchpoint must not be accessed unseen.
         let is_watched = self.has_breakpoints() || !self.watchpoints.is_empty();
         let is_allowed = self.windows.usage != WindowUse::Never && !is_watched;
-        let wanted = self
-            .shadow
-            .current()
-            .filter(|&it| is_allowed && !self.windows.accounts[it].is_suspended);
+        let wanted =
+            self.shadow.current().filter(|&it| is_allowed && !self.windows.is_suspended(it));
         if wanted != self.jit.selected_window() && self.jit.select_window(wanted).is_err() {
             self.windows.usage = WindowUse::Never;
         }

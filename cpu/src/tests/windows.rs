@@ -5,6 +5,7 @@ use iced_x86::code_asm::*;
 use x86::{Gpr, PAGE_SIZE};
 
 use super::machine::*;
+use super::repeat;
 use crate::{Signal, Watchpoint, WindowUse};
 
 const CODE: u64 = 0x80_0000;
@@ -290,14 +291,21 @@ fn a_watchpoint_is_hit_in_a_page_that_a_window_has() {
 }
 
 #[test]
-fn an_address_space_gets_a_window_at_its_second_interrupt() {
-    let mut machine = machine(WindowUse::WhereFaster);
-    for interrupts in 0..3 {
+fn an_address_space_gets_a_window_after_two_interrupts_and_much_work() {
+    let has_window = |machine: &mut Machine| {
         assert_eq!(machine.user_write(DATA[0], 1), Ok(()));
-        assert_eq!(machine.is_in_window(DATA[0]), interrupts == 2);
-        machine.cpu.state.rflags.set_interrupt(true);
-        machine.bus.signals.push_back((0, Signal::Interrupt(32)));
-        assert_eq!(machine.run_user_again().vector, 32);
+        machine.is_in_window(DATA[0])
+    };
+    for (interrupts, rounds) in [(1, 4_000_000), (2, 100_000), (2, 4_000_000)] {
+        let mut machine = machine(WindowUse::WhereFaster);
+        for _ in 0..interrupts {
+            assert!(!has_window(&mut machine));
+            machine.cpu.state.rflags.set_interrupt(true);
+            machine.bus.signals.push_back((0, Signal::Interrupt(32)));
+            assert_eq!(machine.run_user_again().vector, 32);
+        }
+        machine.run_user(|a| repeat(a, rounds, |a| a.nop()));
+        assert_eq!(has_window(&mut machine), (interrupts, rounds) == (2, 4_000_000));
     }
 }
 
