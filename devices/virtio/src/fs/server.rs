@@ -350,7 +350,7 @@ fn negotiate(guest: InitIn, cache_policy: CachePolicy) -> Result<InitOut> {
         .with_atomic_o_trunc(is_close_to_open)
         .with_posix_locks(is_close_to_open)
         .with_flock_locks(is_close_to_open)
-        .with_cache_symlinks(!is_close_to_open);
+        .with_cache_symlinks(true);
     Ok(InitOut {
         major: MAJOR,
         minor: MINOR,

@@ -10,6 +10,14 @@ mod rng;
 mod transport;
 
 pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..<_>::default() }
+    use proptest::test_runner::{Config, RngAlgorithm, RngSeed};
+    let seed = std::env::var("PTVMM_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(seed),
+        // The default one is slow in an unoptimised proptest.
+        rng_algorithm: RngAlgorithm::XorShift,
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -3,4 +3,5 @@
 pub mod agent;
 pub mod partial_pages;
 pub mod revalidate;
+pub mod symlink;
 pub mod writeback;

@@ -39,6 +39,8 @@ pub struct GuestCache {
     size: u64,
     /// The ctime at the last open, if it was old enough to be reliable.
     ctime: Option<Duration>,
+    /// The hash of a [symbolic link](super::symlink)'s target.
+    pub target: Option<u64>,
     /// Whether there has been a write since the last FLUSH.
     pub is_written: bool,
     pub gaps: Vec<AppendGap>,
@@ -110,7 +112,10 @@ impl PassthroughFs {
         status: &Statx,
     ) -> Result<NodeId> {
         let known = self.inodes.find(found.file_id, found.is_writable);
-        if known.is_some_and(|nodeid| self.is_stale(nodeid, status)) {
+        let has_other_target = |nodeid| {
+            self.inodes.get(nodeid).is_ok_and(|it| it.cached.target != found.cached.target)
+        };
+        if known.is_some_and(|nodeid| self.is_stale(nodeid, status) || has_other_target(nodeid)) {
             self.inodes.unhash(found.file_id, found.is_writable);
         }
         if self.cache_policy == CachePolicy::CloseToOpen

@@ -20,6 +20,7 @@ use rustix::io::{Errno, Result};
 
 use crate::fs::cache::partial_pages::PartialPages;
 use crate::fs::cache::revalidate::EstaleRetries;
+use crate::fs::cache::symlink;
 use crate::fs::cache::writeback::WritebackStatus;
 use crate::fs::host::{self, FileId, Name, PseudoFilesystems};
 use crate::fs::inode::fd_table::{FdAccess, FdTable, SharedFd};
@@ -144,9 +145,16 @@ impl PassthroughFs {
     ) -> Result<EntryOut> {
         let file_id = FileId::of(status);
         let is_writable = is_in_writable || self.mounts.is_writable(file_id);
+        let mut inode = Inode::new(file_id, is_masked, is_writable);
+        let mut attr = self.id_map.attr(status)?;
+        if file_id.kind() == FileType::Symlink {
+            let (target, hash) =
+                symlink::read_target(self.directory(dentry.parent)?, dentry.name.as_c_str())?;
+            (attr.size, inode.cached.target) = (target.len() as u64, Some(hash));
+        }
         Ok(EntryOut {
-            attr: self.id_map.attr(status)?,
-            nodeid: self.add_lookup(Inode::new(file_id, is_masked, is_writable), dentry, status)?,
+            attr,
+            nodeid: self.add_lookup(inode, dentry, status)?,
             entry_valid: self.timeout_seconds(),
             attr_valid: self.timeout_seconds(),
             ..EntryOut::default()
@@ -155,7 +163,10 @@ impl PassthroughFs {
 
     pub fn getattr(&mut self, nodeid: NodeId) -> Result<AttrOut> {
         let status = host::stat(self.resolve(nodeid)?)?;
-        let attr = self.id_map.attr(&status)?;
+        let mut attr = self.id_map.attr(&status)?;
+        if self.kind(nodeid)? == FileType::Symlink {
+            attr.size = self.readlink(nodeid)?.len() as u64;
+        }
         Ok(AttrOut { attr_valid: self.timeout_seconds(), attr, ..AttrOut::default() })
     }
 
@@ -171,10 +182,6 @@ impl PassthroughFs {
             return Err(Errno::BUSY);
         }
         self.directory(dentry.parent)
-    }
-
-    pub fn readlink(&mut self, nodeid: NodeId) -> Result<Vec<u8>> {
-        Ok(fs::readlinkat(self.file(nodeid)?, c"", Vec::new())?.into_bytes())
     }
 
     pub fn statfs(&mut self, nodeid: NodeId) -> Result<StatfsOut> {

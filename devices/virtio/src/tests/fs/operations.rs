@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use fuse::opcode::*;
 use fuse::*;
@@ -28,6 +28,30 @@ fn the_tag_is_in_the_configuration() {
     for tag in ["", "a b", &"x".repeat(37)] {
         let refusal = FileSystem::new(tag, directory.path(), Access::ReadOnly);
         assert!(matches!(refusal, Err(Error::Tag(_))));
+    }
+}
+
+/// Whether the new link gets the old one's inode number depends on the host's file system.
+#[test]
+fn a_node_id_stands_for_one_target_of_a_link() {
+    for access in [Access::ReadOnly, Access::ReadWrite] {
+        let directory = tempdir().unwrap();
+        let (mut mount, path) = (Mount::new(&directory, access), directory.path().join("link"));
+        assert!(InitFlags::from(mount.init_out.flags).cache_symlinks());
+        let mut seen = Vec::new();
+        for target in ["one", "two", "a longer one"] {
+            _ = fs::remove_file(&path);
+            symlink(target, &path).unwrap();
+            let entry = mount.lookup(ROOT, "link").unwrap();
+            assert_eq!(entry.attr.size, target.len() as u64);
+            assert_eq!(mount.walk("link"), entry.nodeid);
+            seen.push((entry.nodeid, target));
+        }
+        // Only now, since a link that has been read keeps its inode number.
+        let read = |&(nodeid, _): &_| mount.transact(&encode_request(READLINK, nodeid, &[]), 4096);
+        let targets: Vec<_> = seen.iter().map(read).collect();
+        assert_eq!(targets, [Err(Errno::STALE), Err(Errno::STALE), Ok(b"a longer one".into())]);
+        assert_eq!(mount.attr(seen[0].0).unwrap_err(), Errno::STALE);
     }
 }
 
