@@ -85,8 +85,8 @@ on_both_kernels! {
     new: a_recording_has_the_code_that_each_processor_ran,
     old: processors_go_offline_and_come_back,
     new: threads_agree_on_memory_code_and_mappings,
-    old: every_processor_is_traced,
-    new: kernel_text_is_patched_under_load,
+    slow: every_processor_is_traced,
+    slow: kernel_text_is_patched_under_load,
 }
 
 #[test]

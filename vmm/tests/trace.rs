@@ -99,7 +99,7 @@ fn perf_can_convert_time(kernel: &str) {
 on_both_kernels! {
     new: dynamic_programs_decode,
     old: the_kernel_decodes,
-    new: the_kernel_decodes_with_its_mitigations,
+    slow: the_kernel_decodes_with_its_mitigations,
     old: small_buffers_wrap_and_tiny_ones_lose_data,
     new: the_newest_trace_can_be_sampled,
     old: perf_can_convert_time,

@@ -43,6 +43,7 @@ fn on_one_vcpu(kernel: &str) {
 on_both_kernels!(new: on_one_vcpu);
 
 #[test]
+#[ignore = "slow: make test-all"]
 fn on_two_vcpus_unless_it_is_turned_off() {
     let vm = || Vm::new().arg("--cpus=2").arg("--stats=stats").time_limit(300);
     // No switch of tasks on the job's vCPU lets the driver look at its ring.

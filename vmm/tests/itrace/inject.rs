@@ -142,17 +142,20 @@ fn a_function_that_is_missing_is_named() {
 
 #[test]
 fn fail_on_fires_at_its_level_and_above() {
-    for (level, line, status) in [
-        ("warn", "WARNING: CPU: 0 PID: 1 at f", 123),
-        ("oops", "WARNING: CPU: 0 PID: 1 at f", 0),
-        ("warn", "BUG: unable to handle", 123),
-        ("oops", "BUG: unable to handle", 123),
-        ("panic", "BUG: unable to handle", 0),
+    const WARNING: &str = "WARNING: CPU: 0 PID: 1 at f";
+    const OOPS: &str = "BUG: unable to handle";
+    for (level, lines, fired) in [
+        ("warn", &[WARNING][..], Some(WARNING)),
+        ("warn", &[OOPS], Some(OOPS)),
+        ("oops", &[WARNING, OOPS], Some(OOPS)),
+        ("panic", &[OOPS], None),
     ] {
         let vm = Vm::new().arg("--fail-on").arg(level);
+        let status = if fired.is_some() { 123 } else { 0 };
+        let logs: String = lines.iter().map(|it| format!("echo '<4>{it}' >/dev/kmsg; ")).collect();
         // A guest that is to be ended waits for that.
-        let script = format!("echo '<4>{line}' >/dev/kmsg; sleep {status}");
-        let output = vm.shell(&script).expect_status(status);
-        assert_eq!(output.stderr.contains(&format!("--fail-on fired: {line}")), status != 0);
+        let output = vm.shell(&format!("{logs}sleep {status}")).expect_status(status);
+        let reported = output.stderr.lines().find_map(|it| it.split_once("--fail-on fired: "));
+        assert_eq!(reported.map(|it| it.1), fired, "{output:?}");
     }
 }

@@ -119,6 +119,6 @@ fn branch_stacks_and_call_chains_are_built_from_them(kernel: &str) {
 
 on_both_kernels! {
     old: user_traces_end_at_the_sampled_instruction,
-    new: kernel_traces_pass_the_sample_and_end_in_the_driver,
+    slow: kernel_traces_pass_the_sample_and_end_in_the_driver,
     old: branch_stacks_and_call_chains_are_built_from_them,
 }

@@ -35,10 +35,12 @@ fn a_sleep_decodes_as_the_guest_measured_it(kernel: &str) {
     assert_sleeps_decode_as_measured(&Guest::new(kernel));
 }
 
-fn the_instruction_clock_hides_translation(kernel: &str) {
+fn the_instruction_clock_times_sleeps_on_two_vcpus(kernel: &str) {
     let guest = Guest::on(Vm::new().kernel(kernel).arg("--clock=instructions").arg("--cpus=2"));
     assert_sleeps_decode_as_measured(&guest);
+}
 
+fn the_instruction_clock_hides_translation(kernel: &str) {
     let guest = Guest::on(Vm::new().kernel(kernel).arg("--clock=instructions"));
     let [counts, _] = guest.run([
         "perf stat -x, -e '{cycles:u,instructions:u}' ./workload calls 1000 2>&1 | cut -d, -f1",
@@ -57,6 +59,7 @@ fn the_instruction_clock_hides_translation(kernel: &str) {
 on_both_kernels! {
     old: a_sleep_decodes_as_the_guest_measured_it,
     new: the_instruction_clock_hides_translation,
+    slow: the_instruction_clock_times_sleeps_on_two_vcpus,
 }
 
 #[test]

@@ -207,5 +207,5 @@ fn every_call_has_the_task_that_the_guests_perf_gives_it(kernel: &str) {
 
 on_both_kernels! {
     old: twins_replaced_files_and_renamed_threads_keep_their_names,
-    new: every_call_has_the_task_that_the_guests_perf_gives_it,
+    slow: every_call_has_the_task_that_the_guests_perf_gives_it,
 }

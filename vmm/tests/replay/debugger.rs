@@ -91,7 +91,7 @@ fn seeds_find_a_race_and_gdb_walks_back_to_its_write() {
         output.contains("$1 = -1") && output.contains("Old value = -1\nNew value = 0"),
         "{output}"
     );
-    assert!(output.contains("in withdraw (amount=1) at replay/race.c:11"), "{output}");
+    assert!(output.contains("in withdraw (amount=1) at replay/race.c:18"), "{output}");
     let steps: Vec<u64> = output.lines().filter_map(|it| it.parse().ok()).collect();
     assert!(output.contains("same 1") && steps[0] == steps[1] && steps[2] == 0, "{output}");
     // It has gone back to the start, and yet shows the program's output only once.

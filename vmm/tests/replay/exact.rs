@@ -76,6 +76,7 @@ fn threads_signals_files_the_network_and_traces_replay_exactly(kernel: &str) {
 on_both_kernels!(old: threads_signals_files_the_network_and_traces_replay_exactly);
 
 #[test]
+#[ignore = "three traced runs: make test-all"]
 fn a_crash_replays_and_so_does_the_hosts_recording() {
     let vm = Vm::new().arg("--replay-log=log").arg("--record=run").arg("--inject=pmi-delay");
     let run = vm.shell("ls / >/dev/null; echo c >/proc/sysrq-trigger").expect_status(123);

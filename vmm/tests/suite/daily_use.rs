@@ -134,6 +134,7 @@ fn a_tree_that_does_not_build_and_coverage_without_lines_give_125() {
 }
 
 #[test]
+#[ignore = "slow: make test-all"]
 fn a_race_that_a_countdown_has_found_replays() {
     let (directory, name) = (TempDir::new().unwrap(), "races::sample_in_restart");
     test(directory.path(), &["--kernel=7.3", "--fail-known", name]).expect_status(1);

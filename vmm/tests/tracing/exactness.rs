@@ -58,9 +58,10 @@ pub fn build_and_step(vm: &Vm, programs: &[&str]) -> Vec<String> {
 fn build_and_step_with(vm: &Vm, programs: &[&str], options: &[&'static str]) -> Vec<String> {
     let build_and_step = |program: &&str| {
         let path = vm.dir().join(program);
-        let (source, flags) = match program.strip_suffix("_32") {
-            Some(source) => (source, &["-m32", "-I/usr/include/x86_64-linux-gnu"][..]),
-            None => (*program, &[][..]),
+        // The options are about INT, which only 32-bit programs use. Without them, more tests share a run.
+        let (source, flags, options) = match program.strip_suffix("_32") {
+            Some(source) => (source, &["-m32", "-I/usr/include/x86_64-linux-gnu"][..], options),
+            None => (*program, &[][..], &[][..]),
         };
         on_host(cc(&format!("exact/{source}.c"), &path).args(FREESTANDING).args(flags));
         let native = step(&path, options);
