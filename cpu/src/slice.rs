@@ -132,14 +132,19 @@ impl Core<'_> {
     pub fn report_code_pages(&mut self) -> bool {
         let has_new = !self.trace.new_code_pages.is_empty();
         if has_new {
-            self.end_slice();
-            // The bus notes the time, and then reads the page. What it reads must hold from then on.
-            let _stores = self.ram.code_watch().exclude_stores();
-            for code in self.trace.new_code_pages.drain(..) {
-                self.bus.on_code_page(self.state, code);
-            }
+            self.report_new_code_pages();
         }
         has_new
+    }
+
+    #[inline(never)]
+    fn report_new_code_pages(&mut self) {
+        self.end_slice();
+        // The bus notes the time, and then reads the page. What it reads must hold from then on.
+        let _stores = self.ram.code_watch().exclude_stores();
+        for code in self.trace.new_code_pages.drain(..) {
+            self.bus.on_code_page(self.state, code);
+        }
     }
 
     #[inline]

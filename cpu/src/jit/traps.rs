@@ -32,9 +32,10 @@ thread_local! {
 #[inline(always)]
 pub unsafe fn catch_traps(code: u64, enter: impl FnOnce() -> u32) -> u32 {
     PREVIOUS.get_or_init(|| SIGNALS.map(install));
-    CODE.set(code);
+    // Unlike `set`, this is inlined.
+    CODE.replace(code);
     let site = enter();
-    CODE.set(0);
+    CODE.replace(0);
     site
 }
 
