@@ -16,6 +16,9 @@ run: build
 # Guests sleep and tests wait for shared ones, so two tests more than there are cores keep them all busy.
 export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
 
+# Guests inherit the environment, and each of their programs would search Cargo's directories for libraries.
+test test-all: export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER = env -u LD_LIBRARY_PATH
+
 test:
 	$(CARGO) test --locked --workspace --no-fail-fast
 
