@@ -13,8 +13,8 @@ build:
 run: build
 	$(PTVMM) run --overlay /tmp -- sh -c 'cd /tmp && perf record -e intel_pt//u -- ls / && perf script --call-trace | head -n 30'
 
-# Guests sleep and tests wait for shared ones, so two tests more than there are cores keep them all busy.
-export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 2)
+# Guests sleep and tests wait for shared ones, so one test more than there are cores keeps them all busy.
+export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)
 
 # Guests inherit the environment, and each of their programs would search Cargo's directories for libraries.
 test test-all: export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER = env -u LD_LIBRARY_PATH

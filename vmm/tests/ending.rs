@@ -101,6 +101,7 @@ fn a_command_that_ignores_sigterm_is_killed_and_its_files_are_synced() {
 }
 
 #[test]
+#[ignore = "waits out every grace period: make test-all"]
 fn output_that_nobody_reads_does_not_hold_up_a_signal() {
     let vm = Vm::new().arg("--stats=stats");
     let script = "exec 3> open; trap 'echo last >&3' TERM; echo ready; yes >&2 & wait; wait";
