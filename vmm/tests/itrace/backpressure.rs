@@ -42,19 +42,27 @@ fn on_one_vcpu(kernel: &str) {
 
 on_both_kernels!(new: on_one_vcpu);
 
+fn two_vcpus() -> Vm {
+    Vm::new().arg("--cpus=2").arg("--stats=stats").time_limit(300)
+}
+
+/// No switch of tasks on the job's vCPU lets the driver look at its ring. perf goes on after `wait`.
+fn pinned(wait: &str) -> String {
+    format!(
+        "-e intel_pt//u -- taskset 2 sh -c 'taskset -p 1 $PPID; seq 100000 >input; kill -STOP $PPID
+        taskset 1 sh -c \"{wait}; kill -CONT $PPID\" & gzip -c input; touch done; wait'"
+    )
+}
+
 #[test]
 #[ignore = "slow: make test-all"]
-fn on_two_vcpus_unless_it_is_turned_off() {
-    let vm = || Vm::new().arg("--cpus=2").arg("--stats=stats").time_limit(300);
-    // No switch of tasks on the job's vCPU lets the driver look at its ring.
-    let pinned = |wait: &str| {
-        format!(
-            "-e intel_pt//u -- taskset 2 sh -c 'taskset -p 1 $PPID; seq 100000 >input; kill -STOP $PPID
-            taskset 1 sh -c \"{wait}; kill -CONT $PPID\" & gzip -c input; touch done; wait'"
-        )
-    };
-    assert_eq!(record(&vm(), [&pinned("sleep 0.3")]), [(0, 0)]);
-    let off = vm().arg("--cpu=backpressure=off");
+fn on_two_vcpus() {
+    assert_eq!(record(&two_vcpus(), [&pinned("sleep 0.3")]), [(0, 0)]);
+}
+
+#[test]
+fn it_can_be_turned_off() {
+    let off = two_vcpus().arg("--cpu=backpressure=off");
     assert_ne!(record(&off, [&pinned("until test -e done; do sleep 0.1; done")])[0].0, 0);
     assert!(off.stats()["sinks"].as_array().unwrap().iter().all(|it| it["stalled_ns"] == 0));
 }
