@@ -59,22 +59,26 @@ fn bytes_of_a_whole_stream() {
 fn a_batch_of_stale_code_has_no_later_time_before_its_end() {
     let jumps = [record(Kind::Jump, KERNEL.ip); 2000];
     let batch = |tsc| Batch { branches: &jumps, end: Event::At(KERNEL.ip), tsc };
-    let has_later_time_inside = |bytes: &[u8], start: u64| {
+    let later_times_inside_and_after = |bytes: &[u8], start: u64| {
         let packets: Vec<_> = Reader::new(bytes).collect();
         let last_tip = packets.iter().rposition(|it| matches!(it, Tip(_))).unwrap();
         assert!(packets[..last_tip].contains(&Psb));
-        assert!(packets[last_tip..].iter().any(|it| matches!(it, Mtc(_))));
         let is_later = |it: &Packet| matches!(*it, Mtc(_)) || matches!(*it, Tsc(it) if it > start);
-        packets[..last_tip].iter().any(is_later)
+        [&packets[..last_tip], &packets[last_tip..]].map(|part| part.iter().any(is_later))
     };
     for cyc_threshold in [None, Some(1)] {
         let config = Config { psb_period: 2048, cyc_threshold, ..TIMED };
         let mut encoder = Encoder::new(config, KERNEL, 0);
         encoder.begin();
         encoder.expect_stale_code();
-        assert!(!has_later_time_inside(encoder.encode(batch(100 * MTC_PERIOD)), 0));
+        let stale = encoder.encode(batch(100 * MTC_PERIOD));
+        assert_eq!(later_times_inside_and_after(stale, 0), [false, true]);
+        // With CYC packets, the last branch has the end's time already.
         let next = encoder.encode(batch(200 * MTC_PERIOD));
-        assert!(cyc_threshold.is_some() || has_later_time_inside(next, 100 * MTC_PERIOD));
+        assert_eq!(
+            later_times_inside_and_after(next, 100 * MTC_PERIOD),
+            [true, cyc_threshold.is_none()]
+        );
     }
 }
 

@@ -42,7 +42,7 @@ fn it_shows_the_way_from_a_system_call_to_the_crash(kernel: &str) {
 on_both_kernels!(old: it_shows_the_way_from_a_system_call_to_the_crash);
 
 #[test]
-#[ignore = "second kernel: make test-all"]
+#[ignore = "slow: make test-all"]
 fn a_handler_that_has_just_returned_is_not_on_the_way() {
     assert_shows_the_way_to_a_crash(guest("6.12", &["--inject=nmi,at=panic"]));
 }
