@@ -70,7 +70,7 @@ impl Arena {
     /// # Safety
     ///
     /// `code` must be the translator's for this `offset`, and replace nothing that can still run. Or
-    /// it must be a jump that replaces an exit, and leads to code that can run in its place.
+    /// it must replace one jump, exit or entry by another that can run in its place.
     pub unsafe fn write_code(&mut self, offset: u32, code: &[u8]) {
         assert!(offset as usize + code.len() <= CODE_CAPACITY);
         // SAFETY: the range was just checked, and none of the code runs while we hold `&mut self`.

@@ -1,9 +1,11 @@
 //! One vCPU's translations, by physical page.
 //!
-//! Code is only ever appended. Dropping a page's blocks makes them unreachable, since a block jumps
-//! directly only within its page. When code space or tables run out, a random part is evicted: evicting
-//! the oldest would make a loop over slightly too much code translate all of it on every round. A part
-//! whose code has nearly all been dropped is used again first, so a JIT's rewrites do not fill the cache.
+//! Code is only ever appended. Dropping a page's blocks undoes the links to them from other pages,
+//! and has their entries jump to the lookup routine.
+//!
+//! When code space or tables run out, a random part is evicted: evicting the oldest would make a loop
+//! over slightly too much code translate all of it on every round. A part whose code has nearly all
+//! been dropped is used again first, so a JIT's rewrites do not fill the cache.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +20,7 @@ use super::frame::BLOCK_TABLES;
 use super::tlb::Privilege;
 use super::translate::site::{ExitReason, Site, Sites};
 use super::translate::{
-    BlockOptions, CALL_SIZE, Exceptions, Translator, Variant, jump, lookup_routine, stub_key,
+    BlockOptions, Exceptions, Translator, Variant, exit, jump, lookup_routine, stub_key,
 };
 use crate::fpu::Xfeatures;
 
@@ -94,8 +96,6 @@ pub struct Stub {
 struct Page {
     physical: u64,
     kind: TableKind,
-    /// A bit for each sixteenth of the jump cache in which its blocks may be.
-    jump_cache_parts: u16,
     /// It has been mapped within a direct branch's reach of a non-canonical address.
     is_near_hole: bool,
     /// A bit for each segment that holds some of its code.
@@ -104,6 +104,8 @@ struct Page {
     entries: Vec<u16>,
     /// For each call whose return address has no block yet: that offset, and the code offset of its jump.
     waiting_calls: Vec<(u16, u32)>,
+    /// The sites of the branches that are linked to its entries.
+    links: Vec<u32>,
     exceptions: Exceptions,
     /// A bit for each line from which an instruction has been stepped.
     stepped_lines: u64,
@@ -157,10 +159,6 @@ impl CodeCache {
             victims: fastrand::Rng::with_seed(0),
         };
         cache.drop_everything(arena);
-        for privilege in [Privilege::Kernel, Privilege::User] {
-            let routine = arena.code_address() + u64::from(lookup_routine(privilege));
-            arena.tlbs[privilege as usize].jump_cache.fill(routine);
-        }
         cache
     }
 
@@ -175,7 +173,6 @@ impl CodeCache {
         let known = self.tables[(physical / PAGE_SIZE) as usize][kind as usize].checked_sub(1);
         let table = known.map_or_else(|| self.new_table(arena, physical, kind), TableId);
         let page = &mut self.pages[table.index()];
-        page.jump_cache_parts |= 1 << (address as u16 / PAGE_SIZE as u16);
         let reach = [-1, 1].map(|sign| address.wrapping_add_signed(sign * DIRECT_REACH));
         if !reach.into_iter().all(x86::is_canonical)
             && !std::mem::replace(&mut page.is_near_hole, true)
@@ -192,11 +189,11 @@ impl CodeCache {
         let page = Page {
             physical,
             kind,
-            jump_cache_parts: 0,
             is_near_hole: false,
             segments: 0,
             entries: Vec::new(),
             waiting_calls: Vec::new(),
+            links: Vec::new(),
             exceptions: Exceptions::default(),
             stepped_lines: 0,
             version: new_version(),
@@ -301,17 +298,32 @@ impl CodeCache {
         let is_full = self.segments.len() == PARTS;
         let victim =
             self.emptied_segment().or_else(|| is_full.then(|| self.victims.usize(..PARTS)));
-        if let Some(segment) = victim {
-            for index in 0..self.pages.len() {
-                if self.pages[index].segments >> segment & 1 != 0 {
-                    self.drop_table(arena, TableId(index as u16));
-                }
-            }
-            self.stubs.clear();
-            self.evictions += 1;
-        }
         self.open_segment(arena, victim.unwrap_or(self.segments.len()));
         victim.is_none()
+    }
+
+    fn evict_segment(&mut self, arena: &mut Arena, segment: usize) {
+        for index in 0..self.pages.len() {
+            if self.pages[index].segments >> segment & 1 != 0 {
+                self.drop_table(arena, TableId(index as u16));
+            }
+            let links = &mut self.pages[index].links;
+            links.retain(|site| site / SEGMENT_SIZE != segment as u32);
+            links.shrink_to_fit();
+        }
+        self.note_eviction(arena);
+    }
+
+    /// Forgets all that may lead into code which is about to be overwritten.
+    fn note_eviction(&mut self, arena: &mut Arena) {
+        for privilege in [Privilege::Kernel, Privilege::User] {
+            let routine = arena.code_address() + u64::from(lookup_routine(privilege));
+            let tlb = &mut arena.tlbs[privilege as usize];
+            tlb.jump_cache.fill(routine);
+            tlb.return_cache.fill(routine);
+        }
+        self.stubs.clear();
+        self.evictions += 1;
     }
 
     fn emptied_segment(&self) -> Option<usize> {
@@ -327,12 +339,16 @@ impl CodeCache {
         self.segments.len() * SEGMENT_SIZE as usize
     }
 
-    fn open_segment(&mut self, arena: &mut Arena, segment: usize) {
+    /// Has new code go to the start of `segment`, which is evicted if it is in use, or else to a new one.
+    pub fn open_segment(&mut self, arena: &mut Arena, segment: usize) {
+        let segment = segment.min(self.segments.len());
         self.code_end = segment as u32 * SEGMENT_SIZE;
         let sites = Sites { base: self.code_end, ..Sites::default() };
-        match self.segments.get_mut(segment) {
-            Some(evicted) => *evicted = sites,
-            None => self.segments.push(sites),
+        if segment < self.segments.len() {
+            self.evict_segment(arena, segment);
+            self.segments[segment] = sites;
+        } else {
+            self.segments.push(sites);
         }
         if segment == 0 {
             self.translator.lookup_routines();
@@ -355,9 +371,8 @@ impl CodeCache {
             page.entries.push(offset);
             arena.tables[table.index()].blocks[usize::from(offset)] = entry;
             for (_, call) in page.waiting_calls.extract_if(.., |call| call.0 == offset) {
-                // SAFETY: both blocks are live and of one table. The call before an entry goes where
-                // the longer jump that this replaces would have.
-                unsafe { arena.write_code(call, &jump(call, entry - CALL_SIZE)) };
+                // SAFETY: both blocks are live and of one table, and the entry checks R14.
+                unsafe { arena.write_code(call, &jump(call, entry)) };
             }
         }
         (options, entry)
@@ -367,17 +382,30 @@ impl CodeCache {
     ///
     /// # Safety
     ///
-    /// Nothing must have been evicted since the site's block ran. `target` must be in a block of the
-    /// same table, so that both are dropped together, and expect only what holds at the exit.
+    /// Nothing must have been evicted since the site's block ran. `target` must expect only what holds
+    /// at the exit, and be in a block of the same table or of one whose `links` have the site.
     pub unsafe fn redirect(&mut self, arena: &mut Arena, site: &Site, target: u32) {
         // SAFETY: the caller's promise. An exit is longer than a jump, and a branch ends with its distance.
         unsafe {
             match (site.reason, site.resume) {
-                (ExitReason::Link, end @ 1..) => {
+                (ExitReason::Link | ExitReason::LinkEntry, end @ 1..) => {
                     arena.write_code(end - 4, &target.wrapping_sub(end).to_le_bytes())
                 }
                 _ => arena.write_code(site.exit, &jump(site.exit, target)),
             }
+        }
+    }
+
+    /// Links the [`ExitReason::LinkEntry`] at `site` to the block at `offset` in `table`, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// Nothing must have been evicted since the site's block ran.
+    pub unsafe fn link_entry(&mut self, arena: &mut Arena, site: u32, table: TableId, offset: u16) {
+        if let Some(entry) = arena.tables[table.index()].entry(offset) {
+            self.pages[table.index()].links.push(site);
+            // SAFETY: the caller's promise. An entry checks R14 and the log's position.
+            unsafe { self.redirect(arena, &self.site(site), entry) };
         }
     }
 
@@ -410,21 +438,27 @@ impl CodeCache {
     }
 
     pub fn drop_table(&mut self, arena: &mut Arena, id: TableId) {
-        let page = &mut self.pages[id.index()];
-        let privilege = page.kind.privilege();
-        let routine = arena.code_address() + u64::from(lookup_routine(privilege));
-        let frame = &mut **arena;
-        let (table, tlb) = (&mut frame.tables[id.index()], &mut frame.tlbs[privilege as usize]);
-        for (part, slots) in tlb.jump_cache.chunks_mut(PAGE_SIZE as usize).enumerate() {
-            if page.jump_cache_parts >> part & 1 != 0 {
-                page.entries.iter().for_each(|&entry| slots[usize::from(entry)] = routine);
+        for number in std::mem::take(&mut self.pages[id.index()].links) {
+            let site = self.site(number);
+            // SAFETY: `links` has no evicted site, and this restores the code that the translator made.
+            unsafe {
+                match site.resume {
+                    0 => arena.write_code(site.exit, &exit(number)),
+                    _ => self.redirect(arena, &site, site.exit),
+                }
             }
         }
-        page.entries.drain(..).for_each(|entry| table.blocks[usize::from(entry)] = 0);
+        let page = &mut self.pages[id.index()];
+        let routine = lookup_routine(page.kind.privilege());
+        for offset in page.entries.drain(..) {
+            let entry = std::mem::take(&mut arena.tables[id.index()].blocks[usize::from(offset)]);
+            // SAFETY: the block was live until now. Its entry would go there too for another R14.
+            unsafe { arena.write_code(entry, &jump(entry, routine)) };
+        }
         page.waiting_calls.clear();
         (page.segments, page.stepped_lines) = (0, 0);
         self.generation = self.generation.wrapping_add(1);
-        table.generation = self.generation;
+        arena.tables[id.index()].generation = self.generation;
     }
 
     /// Flushes the TLBs too, which point at the tables.
@@ -435,11 +469,10 @@ impl CodeCache {
         }
         arena.tlbs.iter_mut().for_each(|tlb| tlb.flush_all());
         self.pages.clear();
-        self.stubs.clear();
         self.free_tables.clear();
         self.segments.clear();
         self.decoded = None;
-        self.evictions += 1;
+        self.note_eviction(arena);
         self.open_segment(arena, 0);
     }
 

@@ -75,7 +75,7 @@ pub struct Frame {
     /// Operands for PEXT: the bits of an address that choose its TLB slot, and the sign.
     pub masks: [u64; 2],
     pub shared_addends: [u64; SHARED_CHECKS],
-    /// The site of the last branch that missed the jump cache.
+    /// The site of the last branch that went to the lookup routine.
     pub branch_site: u64,
     pub flags: SplitFlags,
     /// Nonzero at the index of each set of [`Xfeatures`](crate::fpu::Xfeatures) that is not all in the host's registers.

@@ -7,7 +7,8 @@
 //!    An addend of a [`window`] leads only to such pages, or to addresses that fault.
 //! 2. All code comes from the translator, which makes every access through one of those, and runs only
 //!    what [`allowlist`] allows.
-//! 3. Block tables, jump caches and jumps lead only to live code.
+//! 3. Block tables and jumps lead only to live code. The jump and return caches may lead to a dropped
+//!    block's entry, which then jumps to the lookup routine, but never to evicted code.
 //! 4. A block resumes only with the registers that it left with, and with what its exit asked for.
 
 #![allow(unsafe_code, reason = "generates code and runs it")]
@@ -355,6 +356,12 @@ impl Jit<'_> {
     #[cfg(test)]
     pub fn switch_guards(&mut self) {
         self.cache.translator.switch_guards();
+    }
+
+    /// Evicts a segment and goes on in it, as if the code cache were full.
+    #[cfg(test)]
+    pub fn reopen_segment(&mut self, segment: usize) {
+        self.cache.open_segment(self.arena, segment);
     }
 
     #[cfg(test)]

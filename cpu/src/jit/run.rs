@@ -16,7 +16,7 @@ pub const MAX_OPERAND: usize = 32;
 
 /// How translated code came back.
 pub enum BlockExit {
-    /// RIP is at code that has no block.
+    /// RIP is at code whose block has to be looked up or translated.
     Untranslated,
     /// The instruction at `position` raised the exception with this `vector` on the host.
     Trap { table: TableId, position: Position, vector: u8 },
@@ -206,11 +206,7 @@ impl<'a> Jit<'a> {
     fn exit_at(&mut self, number: u32, state: &mut VcpuState, xfeatures: Xfeatures) -> BlockExit {
         self.last_exit = None;
         match number {
-            UNTRANSLATED_SITE if x86::is_canonical(self.arena.r14) => {
-                state.rip = self.arena.r14;
-                self.move_log_end(1);
-                BlockExit::Untranslated
-            }
+            UNTRANSLATED_SITE if x86::is_canonical(self.arena.r14) => self.go_to_r14(state),
             UNTRANSLATED_SITE => self.undo_branch(state),
             TRAP_SITE => self.trap(),
             _ => {
@@ -219,12 +215,35 @@ impl<'a> Jit<'a> {
                         self.exit_gpr = state.gpr
                     }
                     ExitReason::Link => self.move_log_end(1),
+                    ExitReason::LinkEntry => {
+                        self.link_entry(number);
+                        return self.go_to_r14(state);
+                    }
                     _ => {}
                 }
                 self.last_exit =
                     Some(LastExit { site: number, evictions: self.cache.evictions(), xfeatures });
                 BlockExit::Site(number)
             }
+        }
+    }
+
+    #[inline]
+    fn go_to_r14(&mut self, state: &mut VcpuState) -> BlockExit {
+        state.rip = self.arena.r14;
+        self.move_log_end(1);
+        BlockExit::Untranslated
+    }
+
+    /// Links the branch that has just left at `site`, if the TLB has its block. So one that runs only
+    /// once is seldom linked.
+    #[cold]
+    fn link_entry(&mut self, site: u32) {
+        let (privilege, target) =
+            (self.cache.kind(self.site(site).table).privilege(), self.arena.r14);
+        if let Some(table) = self.lookup_code(privilege, target) {
+            // SAFETY: the site's block has only just run.
+            unsafe { self.cache.link_entry(self.arena, site, table, (target % PAGE_SIZE) as u16) };
         }
     }
 

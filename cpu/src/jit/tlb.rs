@@ -65,6 +65,9 @@ pub struct Tlb {
     /// By the low 16 bits of a linear address: the entry of a block at that offset in its page, or
     /// else the lookup routine. The entry checks that its page is the right one, so no flush touches this.
     pub jump_cache: [u64; 1 << u16::BITS],
+    /// By the low 16 bits of the guest's RSP: where the host's last call with that RSP returns to.
+    /// The few slots that are in use stay in the host's cache, as those of the jump cache do not.
+    pub return_cache: [u64; 1 << u16::BITS],
     /// By table. A table is in at most one slot.
     pub code_pages: [CodePage; BLOCK_TABLES],
     /// One more than the index of each slot's table, or 0.

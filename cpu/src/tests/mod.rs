@@ -5,6 +5,7 @@ mod differential;
 mod flow;
 mod interrupts;
 mod isolation;
+mod links;
 mod locked;
 pub mod machine;
 mod modes;

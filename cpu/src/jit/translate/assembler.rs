@@ -11,6 +11,7 @@ use crate::jit::arena::CODE_OFFSET;
 use crate::jit::frame::{Frame, Home, RSP_BIAS};
 use crate::jit::tlb::{Privilege, Tlb};
 
+const CALL_REL32: u8 = 0xE8;
 const JMP_REL8: u8 = 0xEB;
 const JMP_REL32: u8 = 0xE9;
 const JRCXZ: u8 = 0xE3;
@@ -65,7 +66,7 @@ pub fn jump(from: u32, to: u32) -> [u8; 5] {
 }
 
 /// `mov ecx, site; jmp [exit]`.
-fn exit(site: u32) -> [u8; EXIT_SIZE] {
+pub fn exit(site: u32) -> [u8; EXIT_SIZE] {
     const DISPLACEMENT: u8 = (RSP_BIAS + offset_of!(Frame, exit)) as u8;
     let [a, b, c, d] = site.to_le_bytes();
     [0xB9, a, b, c, d, 0xFF, 0x64, 0x24, DISPLACEMENT]
@@ -236,17 +237,27 @@ impl Assembler {
         self.append(encode::load_window_entry(to));
     }
 
-    /// Emits a transfer to the address at `target`, and returns its code offset.
-    pub fn transfer(&mut self, how: Transfer, target: MemoryOperand) -> u32 {
-        let instruction = encode::transfer(how, target);
-        self.append(instruction);
-        self.here() - instruction.len as u32
+    /// Emits a transfer to the address at `target`.
+    pub fn transfer(&mut self, how: Transfer, target: MemoryOperand) {
+        self.append(encode::transfer(how, target));
     }
 
     /// Points RSP at the frame again, after a call.
     pub fn reset_stack(&mut self) {
-        let end = self.here() + encode::set_rsp(0).len() as u32;
-        self.code.extend(encode::set_rsp(-((CODE_OFFSET + RSP_BIAS) as i32) - end as i32));
+        let set_rsp = |distance| encode::lea_from_rip(Register::RSP, distance);
+        let end = self.here() + set_rsp(0).len() as u32;
+        self.code.extend(set_rsp(-((CODE_OFFSET + RSP_BIAS) as i32) - end as i32));
+    }
+
+    /// Sets `to` to the host address at which the result will be bound.
+    pub fn set_to_code_address(&mut self, to: Register) -> ForwardBranch {
+        self.write(to, encode::lea_from_rip(to, 0));
+        ForwardBranch(self.code.len())
+    }
+
+    pub fn call(&mut self) -> ForwardBranch {
+        self.append([CALL_REL32, 0, 0, 0, 0]);
+        ForwardBranch(self.code.len())
     }
 
     /// Fills up to the code offset `end`.
@@ -353,9 +364,12 @@ impl Assembler {
         }
     }
 
-    pub fn jump(&mut self, target: u32) {
+    /// Returns the jump's code offset.
+    pub fn jump(&mut self, target: u32) -> u32 {
         self.make_room(5);
-        self.code.extend(jump(self.here(), target));
+        let start = self.here();
+        self.code.extend(jump(start, target));
+        start
     }
 
     /// Branches back, by less than 128 bytes, if RCX is zero.

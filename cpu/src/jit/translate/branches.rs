@@ -13,9 +13,9 @@ use x86::PAGE_SIZE;
 use super::address::home_of;
 use super::assembler::{ForwardBranch, at, element, indexed};
 use super::decode::{Class, Decoded};
-use super::emitter::Emitter;
-use super::encode::{RET, Transfer};
-use super::entry::{CALL_SIZE, PAGE_CHECK_SIZE, jump_cache_slot};
+use super::emitter::{Emitter, STACK};
+use super::encode::{POP_RCX, RET, Transfer};
+use super::entry::{PAGE_CHECK_SIZE, jump_cache_slot, lookup_routine, return_cache_slot};
 use super::shared_checks::Sharing;
 use super::site::{ExitReason, Position};
 use crate::jit::frame::{Frame, Home, LOG_POSITION, LOG_RECORDS};
@@ -41,6 +41,15 @@ enum LastBranch {
     Branch(Kind),
 }
 
+/// What is known of the address to which a branch leaves its block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Target {
+    /// It is canonical, and lies at a fixed distance from the block.
+    Direct,
+    Canonical,
+    Any,
+}
+
 impl Emitter<'_> {
     /// Emits a branch, and returns the page offset of the next instruction if the block continues.
     pub fn branch(&mut self, decoded: &Decoded, sharing: &Sharing, last: bool) -> Option<i64> {
@@ -63,7 +72,7 @@ impl Emitter<'_> {
                         let records =
                             self.log_direct(target, LastBranch::Branch(Kind::Conditional));
                         self.linear_address(R14, target);
-                        self.jump_to_r14(records, -8, self.options.is_near_hole);
+                        self.jump_to_r14(records, -8, self.direct_target());
                         return None;
                     }
                     self.position.stack -= 8;
@@ -76,7 +85,7 @@ impl Emitter<'_> {
                 } else {
                     self.asm.lea(R14, at(RCX, target - next));
                 }
-                self.call_r14(records, next, self.options.is_near_hole);
+                self.call_r14(records, next, self.direct_target());
             }
             Class::IndirectCall => {
                 // The target comes first: if it faults, nothing may have been pushed.
@@ -88,7 +97,7 @@ impl Emitter<'_> {
                 self.asm.fetch(R14, source);
                 self.log_address(1, R14);
                 self.log_tag(1, Branch::tag(Outcomes::NONE, Kind::Jump, 0));
-                self.call_r14(2, next, false);
+                self.call_r14(2, next, Target::Canonical);
             }
             Class::IndirectJump => {
                 match decoded.access {
@@ -96,13 +105,14 @@ impl Emitter<'_> {
                     None => self.asm.fetch(R14, home_of(instruction.op0_register())),
                 }
                 self.log_r14(Kind::Jump);
-                self.jump_to_r14(1, 0, true);
+                self.jump_to_r14(1, 0, Target::Any);
             }
             _ => {
                 self.pop_into(Home::Host(R14), decoded, sharing);
                 self.log_r14(Kind::Return);
-                let slot = self.leave_page(1, instruction.stack_pointer_increment(), true);
-                self.asm.transfer(Transfer::Push, slot);
+                self.leave_block(1, instruction.stack_pointer_increment(), Target::Any);
+                self.asm.low_word(STACK);
+                self.asm.transfer(Transfer::Push, return_cache_slot(self.privilege()));
                 self.asm.append(RET);
             }
         }
@@ -206,11 +216,11 @@ impl Emitter<'_> {
         let records = self.log_direct(target, last);
         if !(0..PAGE_SIZE as i64).contains(&target) {
             self.linear_address(R14, target);
-            return self.jump_to_r14(records, 0, self.options.is_near_hole);
+            return self.jump_to_r14(records, 0, self.direct_target());
         }
         self.settle_stack();
         match self.entry_at(target) {
-            Some(entry) => self.asm.jump(entry + PAGE_CHECK_SIZE),
+            Some(entry) => _ = self.asm.jump(entry + PAGE_CHECK_SIZE),
             None => self.link(target, None),
         }
     }
@@ -255,38 +265,65 @@ impl Emitter<'_> {
         self.log_tag(0, self.tag(LastBranch::Branch(kind)));
     }
 
-    fn jump_to_r14(&mut self, records: usize, stack_change: i32, may_be_bad: bool) {
-        let slot = self.leave_page(records, stack_change, may_be_bad);
-        self.asm.transfer(Transfer::Jump, slot);
+    fn direct_target(&self) -> Target {
+        if self.options.is_near_hole { Target::Any } else { Target::Direct }
     }
 
-    /// `next` is the offset of the return address.
-    fn call_r14(&mut self, records: usize, next: i64, may_be_bad: bool) {
-        let slot = self.leave_page(records, -8, may_be_bad);
-        if next >= PAGE_SIZE as i64 {
-            self.asm.transfer(Transfer::Jump, slot);
-        } else if let Some(entry) = self.entry_at(next) {
-            self.asm.jump(entry - CALL_SIZE);
+    fn jump_to_r14(&mut self, records: usize, stack_change: i32, target: Target) {
+        self.leave_block(records, stack_change, target);
+        if target == Target::Direct {
+            let exit = self.asm.exit(self.sites.next_exit());
+            self.add_site(ExitReason::LinkEntry, exit, 0);
         } else {
-            self.waiting_calls.push((next as u16, self.asm.transfer(Transfer::Jump, slot)));
+            self.through_jump_cache(Transfer::Jump);
         }
     }
 
-    /// Completes a branch to R14, and returns its slot of the jump cache. If that address `may_be_bad`,
-    /// R15 names a site that says how to take the branch back.
-    fn leave_page(&mut self, records: usize, stack_change: i32, may_be_bad: bool) -> MemoryOperand {
+    /// `next` is the offset of the return address.
+    fn call_r14(&mut self, records: usize, next: i64, target: Target) {
+        self.settle_stack();
+        let after_call = self.asm.set_to_code_address(R15);
+        self.asm.low_word(STACK);
+        self.asm.store(return_cache_slot(self.privilege()), R15);
+        self.leave_block(records, -8, target);
+        let unlinked = (target == Target::Direct).then(|| self.asm.call());
+        if unlinked.is_none() {
+            self.through_jump_cache(Transfer::Call);
+        }
+        self.asm.bind(after_call);
+        let in_page = next < PAGE_SIZE as i64;
+        let entry = in_page.then(|| self.entry_at(next)).flatten();
+        let jump = self.asm.jump(entry.unwrap_or(lookup_routine(self.privilege())));
+        if in_page && entry.is_none() {
+            self.waiting_calls.push((next as u16, jump));
+        }
+        if let Some(call) = unlinked {
+            self.asm.island(false);
+            let (exit, call_end) = (self.asm.here(), self.asm.bind(call));
+            self.asm.append(POP_RCX);
+            self.asm.exit(self.sites.next_exit());
+            self.add_site(ExitReason::LinkEntry, exit, call_end);
+        }
+    }
+
+    fn through_jump_cache(&mut self, how: Transfer) {
+        self.asm.low_word(R14);
+        self.asm.transfer(how, jump_cache_slot(self.privilege()));
+    }
+
+    /// Completes a branch to R14, but for the jump. If that address may not be canonical, R15 names a
+    /// site that says how to take the branch back.
+    fn leave_block(&mut self, records: usize, stack_change: i32, target: Target) {
         let stack_change = stack_change + i32::from(self.position.stack);
         self.move_stack(stack_change);
         if records > 1 {
             self.commit_record();
         }
-        if may_be_bad {
+        if target == Target::Any {
             self.asm.set(R15, self.sites.next_exit());
             let reason = ExitReason::BadTarget { records: records as u8, stack_change };
             self.add_site(reason, self.asm.here(), 0);
         }
-        self.asm.low_word(R14);
-        jump_cache_slot(self.privilege())
     }
 
     fn tag(&self, last: LastBranch) -> u16 {

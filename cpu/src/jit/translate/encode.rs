@@ -6,6 +6,7 @@
 use iced_x86::{MemoryOperand, Register};
 
 pub const RET: [u8; 1] = [0xC3];
+pub const POP_RCX: [u8; 1] = [0x59];
 
 /// `lea rcx, [rcx - 1]`.
 pub const DECREMENT_RCX: [u8; 4] = [0x48, 0x8D, 0x49, 0xFF];
@@ -137,11 +138,11 @@ pub fn load_window_entry(register: Register) -> Encoding {
     Encoding::default().add([0x65, 0x67], 2).with_memory(true, 0x8B, number(register), entry)
 }
 
-/// `lea rsp, [rip + distance]`.
+/// `lea to, [rip + distance]`.
 #[inline(always)]
-pub fn set_rsp(distance: i32) -> [u8; 7] {
-    let [a, b, c, d] = distance.to_le_bytes();
-    [0x48, 0x8D, 0x25, a, b, c, d]
+pub fn lea_from_rip(to: Register, distance: i32) -> [u8; 7] {
+    let (to, [a, b, c, d]) = (number(to), distance.to_le_bytes());
+    [0x48 | to >> 3 << 2, 0x8D, 0x05 | (to & 7) << 3, a, b, c, d]
 }
 
 /// `shrx rcx, from, rsp`.
@@ -226,8 +227,6 @@ mod tests {
                 );
             }
         }
-        let next = at(Register::RIP, 7 - 1000);
-        assert_encodes(set_rsp(-1000), [Instruction::with2(Code::Lea_r64_m, RSP, next)]);
         for (how, code) in [
             (Transfer::Call, Code::Call_rm64),
             (Transfer::Jump, Code::Jmp_rm64),
@@ -238,6 +237,10 @@ mod tests {
         }
         for register in registers() {
             let (narrow, word) = (resized(register, 4), resized(register, 2));
+            assert_encodes(
+                lea_from_rip(register, -1000),
+                [Instruction::with2(Code::Lea_r64_m, register, at(Register::RIP, 7 - 1000))],
+            );
             assert_encodes(set(register, 9), [Instruction::with2(Code::Mov_r32_imm32, narrow, 9)]);
             assert_encodes(
                 low_word(register),
@@ -249,6 +252,7 @@ mod tests {
                 assert_encodes(load_window_entry(register), [load]);
             }
         }
+        assert_encodes(POP_RCX, [Instruction::with1(Code::Pop_r64, RCX)]);
         assert_encodes(DECREMENT_RCX, [Instruction::with2(Code::Lea_r64_m, RCX, at(RCX, -1))]);
     }
 }

@@ -1,10 +1,13 @@
-//! How a branch from another page finds its block.
+//! How a call, a return or a branch from another page finds its block.
 //!
-//! It puts its target in R14, and jumps through the TLB's jump cache. That may lead
-//! to a block of any page, so each entry checks R14, and goes to the lookup routine if it is not meant.
+//! It puts its target in R14, and jumps to the entry of some block. That may be the wrong one, so
+//! each entry checks R14, and goes to the lookup routine if it is not meant.
 //!
-//! The host predicts a return only to the instruction after a call. So the host's call for a guest's
-//! lies just before the entry of the block at the return address.
+//! | Branch | Goes to |
+//! |---|---|
+//! | Direct | the block that it has been linked to |
+//! | Indirect | the jump cache's block for the low 16 bits of R14 |
+//! | Return | the return cache's address for the low 16 bits of the guest's RSP, where a jump to a block follows the host's call |
 
 use std::mem::offset_of;
 
@@ -14,15 +17,11 @@ use x86::PAGE_SIZE;
 
 use super::assembler::{Assembler, element, field, indexed};
 use super::emitter::Emitter;
-use super::encode::Transfer;
 use super::site::{ExitReason, UNTRANSLATED_SITE};
 use crate::jit::arena::CODE_OFFSET;
 use crate::jit::code_cache::{BlockTable, TableKind};
 use crate::jit::frame::{Frame, LOG_POSITION};
 use crate::jit::tlb::{CodePage, Privilege, Tlb};
-
-/// The size of the call before an entry.
-pub const CALL_SIZE: u32 = 7;
 
 /// The size of an entry's check of R14, which jumps from the same page skip.
 pub const PAGE_CHECK_SIZE: u32 = 27;
@@ -37,6 +36,11 @@ pub fn lookup_routine(privilege: Privilege) -> u32 {
 /// The slot of the jump cache whose number is in RCX.
 pub fn jump_cache_slot(privilege: Privilege) -> MemoryOperand {
     element(Tlb::offset(privilege) + offset_of!(Tlb, jump_cache), RCX, 8)
+}
+
+/// The slot of the return cache whose number is in RCX.
+pub fn return_cache_slot(privilege: Privilege) -> MemoryOperand {
+    element(Tlb::offset(privilege) + offset_of!(Tlb, return_cache), RCX, 8)
 }
 
 pub fn emit_lookup_routine(asm: &mut Assembler, privilege: Privilege) {
@@ -66,7 +70,6 @@ impl Emitter<'_> {
         let log_full = self.asm.here();
         self.exit(ExitReason::LogFull);
         self.asm.island(self.options.kind != TableKind::Window);
-        let call = self.asm.transfer(Transfer::Call, jump_cache_slot(privilege));
 
         let entry = self.asm.here();
         self.asm.reset_stack();
@@ -75,7 +78,7 @@ impl Emitter<'_> {
         self.asm
             .lea(RCX, MemoryOperand::with_base_index_scale_displ_size(RCX, R14, 1, distance, 8));
         self.asm.loop_unless_rcx_passes(other_page);
-        assert_eq!([call + CALL_SIZE, self.asm.here() - PAGE_CHECK_SIZE], [entry; 2]);
+        assert_eq!(self.asm.here(), entry + PAGE_CHECK_SIZE);
 
         self.commit_record();
         self.asm.page_number(LOG_POSITION);

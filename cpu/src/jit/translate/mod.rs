@@ -23,12 +23,12 @@ use std::mem::offset_of;
 
 use iced_x86::{Instruction, InstructionInfoFactory, InstructionInfoOptions, OpAccess, Register};
 
-pub use self::assembler::jump;
 use self::assembler::{Assembler, at};
+pub use self::assembler::{exit, jump};
 pub use self::decode::writes;
 use self::decode::{Block, effects};
 use self::emitter::Emitter;
-pub use self::entry::{CALL_SIZE, PAGE_CHECK_SIZE, lookup_routine};
+pub use self::entry::{PAGE_CHECK_SIZE, lookup_routine};
 pub use self::exceptions::Exceptions;
 pub use self::native::is_high_byte;
 use self::native::{emit_native, set_memory_operand};
@@ -85,7 +85,7 @@ pub struct Translator {
     block: Block,
     planner: CheckPlanner,
     /// For each call of the last block whose return address has none: that offset, and the code
-    /// offset of the jump that stands in for the host's call.
+    /// offset of the jump to which the host's call returns.
     pub waiting_calls: Vec<(u16, u32)>,
 }
 

@@ -38,7 +38,7 @@ pub struct Site {
     /// The code offset of the exit, which a jump may replace.
     pub exit: u32,
     /// For a guard's exit, the code offset after the guard. For a link, that after the conditional
-    /// branch which leads to the exit, or 0.
+    /// branch or call which leads to the exit, or 0.
     pub resume: u32,
     pub reason: ExitReason,
 }
@@ -66,6 +66,8 @@ pub enum ExitReason {
     LogFull,
     /// Commit the record, go on at the position, and have the branch lead there from now on.
     Link,
+    /// Commit the record, go on at R14, and have the branch lead to that block's entry from now on.
+    LinkEntry,
     /// The TLB has no entry for the address in the guest register `gpr`, or else in R14. Resume
     /// with its addend in R15.
     TlbMiss { check: Check, gpr: Option<u8> },
