@@ -37,6 +37,16 @@ pub(crate) trait VirtioDevice<M: GuestMemory>: Send {
     /// Handles requests until each queue is empty, is out of budget or has to wait for the host.
     fn process_queues(&mut self, memory: &M, queues: &mut [Queue]) -> Result<(), QueueError>;
 
+    /// Handles requests on a vCPU's thread until one needs a call to the host, which saves waking the
+    /// I/O thread. Returns whether there was no such request.
+    fn process_without_host(
+        &mut self,
+        _memory: &M,
+        _queues: &mut [Queue],
+    ) -> Result<bool, QueueError> {
+        Ok(false)
+    }
+
     /// Drops all state that belongs to the driver. The queues can still be read during this call.
     fn reset(&mut self, _memory: &M, _queues: &mut [Queue]) {}
 

@@ -186,6 +186,24 @@ impl<M: GuestMemory> VirtioDevice<M> for FileSystem {
         wait_queue.poll(share, memory, queues)
     }
 
+    fn process_without_host(
+        &mut self,
+        memory: &M,
+        queues: &mut [Queue],
+    ) -> Result<bool, QueueError> {
+        for queue in queues {
+            while let Some(Request { head, readable, writable }) = queue.pop(memory)? {
+                let Some(written) = server::handle_without_host(&self.share, readable, writable)
+                else {
+                    queue.undo_pop();
+                    return Ok(false);
+                };
+                queue.complete(memory, head, written)?;
+            }
+        }
+        Ok(true)
+    }
+
     fn reset(&mut self, _: &M, _: &mut [Queue]) {
         self.share.unmount();
         self.wait_queue.reset();

@@ -12,8 +12,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::cache::agent::Agent;
 use super::host::Name;
 use super::inode::store::{Dentry, NodeId};
-use super::lock::LockRequest;
 use super::lock::wait_queue::{LockOperation, Pending, WaitQueue};
+use super::lock::{LockFamily, LockRequest};
 use super::passthrough::namei::Credentials;
 use super::passthrough::readdir::ReaddirKind;
 use super::passthrough::xattr;
@@ -43,13 +43,8 @@ pub fn handle_request<B: BitmapSlice>(
 ) -> Reply {
     let Some(header) = request.read_obj::<InHeader>() else { return Reply::Done(0) };
     let mut reply_header = reply.split_off_front(size_of::<OutHeader>());
-    let dispatched = match (header.len as usize).checked_sub(size_of::<InHeader>()) {
-        Some(len) if len <= request.len() => {
-            FuseRequest { header, input: request.split_off_front(len), output: reply }
-                .dispatch(share, wait_queue)
-        }
-        _ => Err(Errno::INVAL),
-    };
+    let dispatched =
+        FuseRequest::new(header, request, reply).and_then(|it| it.dispatch(share, wait_queue));
     let outcome = match dispatched {
         Ok(Reply::Done(len)) => Ok(len),
         Ok(pending) => return pending,
@@ -61,6 +56,31 @@ pub fn handle_request<B: BitmapSlice>(
     Reply::Done(reply_header.write(out.as_bytes()) + len)
 }
 
+/// Handles a request if that changes nothing and needs no call to the host, and returns the length of
+/// its reply. Linux asks for `security.capability` at each `exec`, and flushes at each `close`.
+pub fn handle_without_host<B: BitmapSlice>(
+    share: &PassthroughFs,
+    mut request: IoVec<'_, B>,
+    mut reply: IoVec<'_, B>,
+) -> Option<usize> {
+    let header = request.read_obj::<InHeader>()?;
+    let mut request = FuseRequest::new(header, request, IoVec::new()).ok()?;
+    let errno = match header.opcode {
+        GETXATTR => {
+            let (XattrSize { .. }, [name]) = (request.argument().ok()?, request.strings().ok()?);
+            xattr::require_user_xattr(&name).err()?.raw_os_error()
+        }
+        FLUSH if share.cache_policy == CachePolicy::CloseToOpen => {
+            let owner = request.argument::<FlushIn>().ok()?.lock_owner;
+            let unlock = LockRequest::unlock(header.nodeid, LockFamily::Fcntl, owner);
+            let is_written = share.inodes.get(header.nodeid).ok()?.cached.is_written;
+            (!is_written && !share.is_locked(unlock)).then_some(0)?
+        }
+        _ => return None,
+    };
+    Some(reply.write(OutHeader::new(header.unique, errno, 0).as_bytes()))
+}
+
 /// A request in progress: its header, its remaining arguments, and the buffer for the reply's
 /// payload.
 struct FuseRequest<'i, 'o, B> {
@@ -69,7 +89,17 @@ struct FuseRequest<'i, 'o, B> {
     output: IoVec<'o, B>,
 }
 
-impl<B: BitmapSlice> FuseRequest<'_, '_, B> {
+impl<'i, 'o, B: BitmapSlice> FuseRequest<'i, 'o, B> {
+    /// `rest` is what follows the header.
+    fn new(header: InHeader, mut rest: IoVec<'i, B>, output: IoVec<'o, B>) -> Result<Self> {
+        match (header.len as usize).checked_sub(size_of::<InHeader>()) {
+            Some(len) if len <= rest.len() => {
+                Ok(Self { header, input: rest.split_off_front(len), output })
+            }
+            _ => Err(Errno::INVAL),
+        }
+    }
+
     /// Handles the requests that may have to wait, and passes the others on.
     fn dispatch(mut self, share: &mut PassthroughFs, wait_queue: &mut WaitQueue) -> Result<Reply> {
         let InHeader { nodeid, opcode, unique, pid, .. } = self.header;
@@ -344,7 +374,7 @@ fn negotiate(guest: InitIn, cache_policy: CachePolicy) -> Result<InitOut> {
         .with_readdirplus_auto(true)
         .with_parallel_dirops(true)
         .with_has_ioctl_dir(true)
-        // Otherwise Linux would ask for `security.capability` at each write.
+        // Otherwise Linux would ask for `security.capability` at each write, not only after a GETATTR.
         .with_handle_killpriv_v2(true)
         .with_writeback_cache(is_close_to_open)
         .with_atomic_o_trunc(is_close_to_open)

@@ -37,7 +37,7 @@ pub struct VirtioPciDevice<M> {
     base_at_reset: u32,
     /// Signalled to make the event loop process the queues.
     notify_fd: EventFd,
-    /// The queues are processed only on the I/O thread, never on a vCPU's.
+    /// Requests that need a call to the host are handled on the I/O thread, never on a vCPU's.
     pub uses_iothread: bool,
     state: Mutex<State<M>>,
 }
@@ -149,8 +149,17 @@ impl<M: GuestMemory> VirtioPciDevice<M> {
 
     pub fn write_bar(&self, offset: usize, data: &[u8]) {
         match offset {
-            // Avoid the lock: the I/O thread holds it while it blocks on the host's disk.
-            NOTIFY..MSIX_TABLE if self.uses_iothread => self.kick(),
+            NOTIFY..MSIX_TABLE if self.uses_iothread => {
+                // Never wait for the lock: the I/O thread holds it while it blocks on the host's disk.
+                let is_done = self.state.try_lock().is_some_and(|mut state| {
+                    state.process(|device, memory, queues| {
+                        device.process_without_host(memory, queues)
+                    })
+                });
+                if !is_done {
+                    self.kick();
+                }
+            }
             _ => self.write_locked(&mut self.lock(), offset, data),
         }
     }
@@ -213,21 +222,10 @@ impl<M: GuestMemory> VirtioPciDevice<M> {
 
     /// Processes one budget of requests on every queue, and leaves the rest to the event loop.
     fn process_queues(&self, state: &mut State<M>) {
-        if !state.common.status.is_active() || !state.config.command().bus_master() {
-            return;
-        }
-        let CommonCfg { queues, queue_vectors, .. } = &mut state.common;
-        queues.iter_mut().for_each(|queue| queue.set_budget(QUEUE_BUDGET));
-        let outcome = state.device.process_queues(&state.memory, queues);
-        for (queue, &vector) in queues.iter_mut().zip(&*queue_vectors) {
-            if queue.take_interrupt(&state.memory) {
-                state.msix.signal(vector);
-            }
-        }
-        match outcome {
-            Err(error) => state.set_needs_reset(&error),
-            Ok(()) if queues.iter().any(Queue::is_exhausted) => self.kick(),
-            Ok(()) => {}
+        if !state
+            .process(|device, memory, queues| device.process_queues(memory, queues).map(|()| true))
+        {
+            self.kick();
         }
     }
 
@@ -237,6 +235,32 @@ impl<M: GuestMemory> VirtioPciDevice<M> {
 }
 
 impl<M: GuestMemory> State<M> {
+    /// Gives `work` one budget of requests on every queue, and interrupts for those that it completes.
+    /// Both return whether nothing is left for the event loop.
+    fn process(
+        &mut self,
+        work: impl FnOnce(&mut dyn VirtioDevice<M>, &M, &mut [Queue]) -> Result<bool, QueueError>,
+    ) -> bool {
+        if !self.common.status.is_active() || !self.config.command().bus_master() {
+            return true;
+        }
+        let CommonCfg { queues, queue_vectors, .. } = &mut self.common;
+        queues.iter_mut().for_each(|queue| queue.set_budget(QUEUE_BUDGET));
+        let outcome = work(&mut *self.device, &self.memory, queues);
+        for (queue, &vector) in queues.iter_mut().zip(&*queue_vectors) {
+            if queue.take_interrupt(&self.memory) {
+                self.msix.signal(vector);
+            }
+        }
+        match outcome {
+            Ok(is_done) => is_done && !queues.iter().any(Queue::is_exhausted),
+            Err(error) => {
+                self.set_needs_reset(&error);
+                true
+            }
+        }
+    }
+
     fn read_bar(&mut self, offset: usize, data: &mut [u8]) {
         match offset {
             COMMON..ISR => self.common.read(offset - COMMON, data),

@@ -17,7 +17,7 @@ fn is_user_xattr(name: &[u8]) -> bool {
     name.starts_with(b"user.")
 }
 
-fn require_user_xattr(name: &CStr) -> Result<()> {
+pub fn require_user_xattr(name: &CStr) -> Result<()> {
     if is_user_xattr(name.to_bytes()) { Ok(()) } else { Err(Errno::OPNOTSUPP) }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod client;
 mod confinement;
+mod iothread;
 mod locks;
 mod operations;
 
