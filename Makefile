@@ -1,7 +1,8 @@
 # Nothing here needs root or installs anything. Kernels and tools go into ptvmm's cache directory.
 
 CARGO ?= cargo
-PTVMM = $(CARGO) run --quiet --locked --release --package ptvmm --
+# Not `cargo run`: without the plugin, Cargo picks other features and builds everything again.
+PTVMM = "$${CARGO_TARGET_DIR:-target}/release/ptvmm"
 
 .PHONY: build run test test-all bench dist fuzz lab
 .NOTPARALLEL:
@@ -23,12 +24,15 @@ test:
 	$(CARGO) test --locked --workspace --no-fail-fast
 
 # Also the slow tests: KVM in the lab, every profile, and a kernel built from source.
+# `make test-all ONLY="kvm:: nested::"` runs the tests with such names, and SKIP leaves some out.
 test-all:
-	$(CARGO) test --locked --workspace --no-fail-fast -- --include-ignored
+	$(CARGO) test --locked --workspace --no-fail-fast -- --include-ignored $(SKIP:%=--skip %) $(ONLY)
 
 # `make bench ONLY="gzip ptvmm"` runs only the named rows and columns; ROUNDS=1 is quicker.
+# BASELINE=PATH compares the workloads with another ptvmm's.
 bench:
-	$(CARGO) bench --locked --package ptvmm --bench speed -- $(if $(ROUNDS),--rounds $(ROUNDS)) $(ONLY)
+	$(CARGO) bench --locked --package ptvmm --bench speed -- $(if $(ROUNDS),--rounds $(ROUNDS)) \
+		$(if $(BASELINE),--baseline '$(abspath $(BASELINE))') $(ONLY)
 
 # A tarball, a .deb and an OCI image, in target/dist.
 dist:
@@ -45,4 +49,4 @@ unexport CMD
 lab: export LAB_COMMAND = $(value CMD)
 lab: build
 	@test -n "$$LAB_COMMAND" || { echo "usage: make lab CMD='...' [LAB_FLAGS='...']" >&2; exit 2; }
-	@PTVMM="$${CARGO_TARGET_DIR:-target}/release/ptvmm" tools/lab/run.sh $(LAB_FLAGS) -- sh -c "$$LAB_COMMAND"
+	@PTVMM=$(PTVMM) tools/lab/run.sh $(LAB_FLAGS) -- sh -c "$$LAB_COMMAND"

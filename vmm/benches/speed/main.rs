@@ -5,6 +5,7 @@ mod accelerators;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/background/mod.rs"]
 mod background;
+mod baseline;
 mod cloud;
 #[allow(unused, reason = "the tests use the rest")]
 #[path = "../../tests/common/mod.rs"]
@@ -28,7 +29,7 @@ mod tracing;
 mod whole_trace;
 mod workload;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
@@ -70,6 +71,9 @@ struct Options {
     /// Show the median of this many runs
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
+    /// Compare the workloads and the boot with those of this other ptvmm, and measure nothing else
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -111,8 +115,19 @@ fn run(options: &Options) -> Result<()> {
     let platforms = options.select(&Platform::ALL, Platform::name);
     let workloads: Vec<_> = WORKLOADS.iter().filter(|it| rows.contains(&it.name)).collect();
 
-    let directory = tempfile::tempdir_in(Path::new(env!("CARGO_TARGET_TMPDIR")))?;
+    let new_directory = || tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"));
+    let (ptvmm, directory) = (Path::new(platform::PTVMM), new_directory()?);
+    if let Some(baseline) = &options.baseline {
+        let other = new_directory()?;
+        let builds = [
+            &Bench::prepare(ptvmm, directory.path(), false)?,
+            &Bench::prepare(baseline, other.path(), false)?,
+        ];
+        let has_boot = rows.contains(&BOOT);
+        return baseline::compare(builds, &workloads, has_boot, &platforms, options.rounds);
+    }
     let bench = Bench::prepare(
+        ptvmm,
         directory.path(),
         platforms.contains(&Platform::Qemu)
             || rows.contains(&DEVICES)

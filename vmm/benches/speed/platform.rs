@@ -47,19 +47,20 @@ impl Platform {
 }
 
 pub struct Bench<'a> {
+    ptvmm: &'a Path,
     directory: &'a Path,
     qemu: Option<Qemu>,
 }
 
 impl<'a> Bench<'a> {
     /// Fetches and writes everything beforehand, so that none of it is timed.
-    pub fn prepare(directory: &'a Path, with_qemu: bool) -> Result<Self> {
+    pub fn prepare(ptvmm: &'a Path, directory: &'a Path, with_qemu: bool) -> Result<Self> {
         let cache = Cache::for_user()?;
         let kernel = cache.kernel(&KernelChoice::Default)?;
         cache.perf_directory()?;
         inputs::write(&cache, directory)?;
         let qemu = with_qemu.then(|| Qemu::prepare(&cache, &kernel, directory)).transpose()?;
-        Ok(Self { directory, qemu })
+        Ok(Self { ptvmm, directory, qemu })
     }
 
     /// The time from launch to exit, on the platforms that have such a row.
@@ -67,7 +68,7 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native | Platform::Traced | Platform::Recorded => return Ok(None),
             Platform::Qemu => self.qemu()?.power_off(),
-            Platform::Untraced => ptvmm(&[], ["true"]),
+            Platform::Untraced => run_in(self.ptvmm, &[], ["true"]),
         };
         command.current_dir(self.directory).stdin(Stdio::null());
         let start = Instant::now();
@@ -87,34 +88,39 @@ impl<'a> Bench<'a> {
         let mut command = match platform {
             Platform::Native => time_limited(server),
             Platform::Qemu => self.qemu()?.shell(),
-            Platform::Untraced => ptvmm(&[], server),
-            Platform::Traced => ptvmm(
+            Platform::Untraced => run_in(self.ptvmm, &[], server),
+            Platform::Traced => run_in(
+                self.ptvmm,
                 &[],
                 ["/bin/sh", "-ec", TRACE, "sh", group.event(), "--"].into_iter().chain(server),
             ),
             Platform::Recorded if group == Group::User => {
-                ptvmm(&["--record=recording,user"], server)
+                run_in(self.ptvmm, &["--record=recording,user"], server)
             }
-            Platform::Recorded => ptvmm(&["--record=recording"], server),
+            Platform::Recorded => run_in(self.ptvmm, &["--record=recording"], server),
         };
         let mut shell = Shell::start(command.current_dir(self.directory))?;
         shell.run(workload::ENVIRONMENT)?;
         Ok(shell)
     }
 
-    /// Checks that the last trace is whole, deletes it and gives its size.
-    pub fn take_trace(&self) -> Result<u64> {
-        let path = self.directory.join("perf.data");
-        let size = whole_trace::size(&File::open(&path)?)?;
-        fs::remove_file(path)?;
-        Ok(size)
-    }
-
-    /// Checks that the last recording is whole, and deletes it.
-    pub fn take_recording(&self) -> Result<()> {
-        let path = self.directory.join("recording");
-        whole_trace::check_recording(&File::open(path.join("data"))?)?;
-        Ok(fs::remove_dir_all(path)?)
+    /// Checks that the last trace or recording is whole, and deletes it. Gives the size of a trace.
+    pub fn take_output(&self, platform: Platform) -> Result<Option<u64>> {
+        match platform {
+            Platform::Traced => {
+                let path = self.directory.join("perf.data");
+                let size = whole_trace::size(&File::open(&path)?)?;
+                fs::remove_file(path)?;
+                Ok(Some(size))
+            }
+            Platform::Recorded => {
+                let path = self.directory.join("recording");
+                whole_trace::check_recording(&File::open(path.join("data"))?)?;
+                fs::remove_dir_all(path)?;
+                Ok(None)
+            }
+            _ => Ok(None),
+        }
     }
 
     pub fn qemu(&self) -> Result<&Qemu> {
@@ -122,9 +128,17 @@ impl<'a> Bench<'a> {
     }
 }
 
-/// Each guest boots, so that all rounds are alike.
 pub fn ptvmm<'a>(options: &[&str], guest_command: impl IntoIterator<Item = &'a str>) -> Command {
-    let mut command = Command::new(PTVMM);
+    run_in(Path::new(PTVMM), options, guest_command)
+}
+
+/// Each guest boots, so that all rounds are alike.
+fn run_in<'a>(
+    ptvmm: &Path,
+    options: &[&str],
+    guest_command: impl IntoIterator<Item = &'a str>,
+) -> Command {
+    let mut command = Command::new(ptvmm);
     command.args([
         "run",
         "--accel=soft",

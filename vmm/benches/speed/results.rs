@@ -45,10 +45,8 @@ impl Results {
             }
         }
         shell.exit()?;
-        match platform {
-            Platform::Traced => self.trace_bytes[group as usize] = bench.take_trace()?,
-            Platform::Recorded => bench.take_recording()?,
-            _ => {}
+        if let Some(size) = bench.take_output(platform)? {
+            self.trace_bytes[group as usize] = size;
         }
         Ok(())
     }
