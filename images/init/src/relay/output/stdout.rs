@@ -75,6 +75,8 @@ impl StdoutSocket {
             _ = self.init_end.shutdown(Shutdown::Both);
         } else {
             _ = set_socket_send_buffer_size_force(&self.command_end, 1 << 28);
+            // What has come meanwhile is not that next write: its writer may have blocked again.
+            _ = recv(&self.init_end, &mut state.buffer[..], RecvFlags::DONTWAIT);
         }
     }
 }
