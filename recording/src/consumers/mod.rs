@@ -6,3 +6,4 @@ pub mod flight_recorder;
 pub mod recorder;
 pub mod ring;
 pub mod sampler;
+mod time_limit;

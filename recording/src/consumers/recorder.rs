@@ -1,24 +1,22 @@
 //! A full recording: the limits that its vCPUs share, and the recorder that encodes each vCPU's
 //! flow.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use flow::ledger::{Cause, LossRecorder};
 use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Backlog, Config, Encoder, EncoderThreads};
 
 use super::branch_printer::BranchPrinter;
+use super::time_limit::{Progress, TimeLimit};
 use crate::options::{Format, OnFull, RecordOptions};
 use crate::output::perf_data::PerfDirectory;
 use crate::output::{Item, Output};
 use crate::sideband::event::SidebandEvent;
 use crate::{Notify, VmInfo};
-
-/// An idle guest gives no flow, so the host's clock ends a recording this long after its duration.
-const IDLE_GRACE: Duration = Duration::from_secs(1);
 
 /// The state of a recording that all vCPUs share.
 pub struct Recording {
@@ -28,13 +26,9 @@ pub struct Recording {
     notify: Notify,
     /// Present unless `max-size` needs each vCPU to know how much it has written.
     encoder_threads: Option<EncoderThreads>,
-    /// A chunk is flushed at this age, however small it is. In TSC ticks, as is `duration`.
+    /// A chunk is flushed at this age, however small it is. In TSC ticks.
     flush_interval: u64,
-    duration: u64,
-    /// When the first batch came, by the guest's TSC and by the host's clock. The slow search for
-    /// the kernel's symbols comes before that, and does not count.
-    start_tsc: AtomicU64,
-    start_time: OnceLock<Instant>,
+    time_limit: Option<TimeLimit>,
     /// The bytes of trace alone, and of the whole recording.
     trace_size: AtomicU64,
     size: AtomicU64,
@@ -50,17 +44,14 @@ impl Recording {
     pub fn new(mut options: RecordOptions, config: Config, output: Output, vm: &VmInfo) -> Self {
         let reserve = options.max_size.map(|size| size / Self::RESERVE / u64::from(vm.cpus));
         options.watermark = options.watermark.min(reserve.map_or(usize::MAX, |it| it as usize));
-        let ticks = |it: Duration| (it.as_secs_f64() * vm.tsc_hz as f64) as u64;
         Self {
-            duration: options.duration.map_or(u64::MAX, ticks),
+            time_limit: options.duration.map(|it| TimeLimit::new(it, vm.tsc_hz)),
             encoder_threads: vm.encoder_threads.clone().filter(|_| options.max_size.is_none()),
             options,
             config,
             output,
             notify: vm.notify.clone(),
             flush_interval: vm.tsc_hz / 10,
-            start_tsc: u64::MAX.into(),
-            start_time: OnceLock::new(),
             trace_size: 0.into(),
             size: 0.into(),
             is_over: false.into(),
@@ -80,21 +71,17 @@ impl Recording {
         }
     }
 
-    /// When it is to end at the latest.
+    /// When it is to end if the guest gives no more flow.
     pub fn deadline(&self) -> Option<Instant> {
-        self.start_time.get()?.checked_add(self.options.duration?.checked_add(IDLE_GRACE)?)
+        self.time_limit.as_ref()?.deadline()
     }
 
-    /// Starts the clock at the first batch, and ends the recording once its duration has passed.
     #[inline]
     fn advance_to(&self, tsc: u64) {
-        if self.start_tsc.load(Relaxed) > tsc {
-            self.start_tsc.fetch_min(tsc, Relaxed);
-            _ = self.start_time.set(Instant::now());
-            (self.notify)();
-        }
-        if tsc.saturating_sub(self.start_tsc.load(Relaxed)) >= self.duration {
-            self.end();
+        match self.time_limit.as_ref().map(|it| it.advance_to(tsc, Instant::now)) {
+            Some(Progress::Started) => (self.notify)(),
+            Some(Progress::Over) => self.end(),
+            Some(Progress::Running) | None => {}
         }
     }
 

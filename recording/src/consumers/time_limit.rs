@@ -1,0 +1,83 @@
+//! Ends a recording after its `duration`, which is on the guest's clock.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// An idle guest gives no flow, so the host's clock ends a recording this long after its time is up.
+const IDLE_GRACE: Duration = Duration::from_secs(1);
+
+/// How often the deadline is renewed in a second of the guest's, which may take many of the host's.
+const RENEWALS_PER_SECOND: u64 = 1000;
+
+pub struct TimeLimit {
+    duration: Duration,
+    tsc_hz: u64,
+    /// That of the first batch. The slow search for the kernel's symbols comes before, and does not count.
+    start_tsc: AtomicU64,
+    renewal_tsc: AtomicU64,
+    deadline: Mutex<Option<Instant>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Progress {
+    /// There is a [deadline](TimeLimit::deadline) now, or an earlier one.
+    Started,
+    Running,
+    Over,
+}
+
+impl TimeLimit {
+    pub fn new(duration: Duration, tsc_hz: u64) -> Self {
+        let (start_tsc, renewal_tsc, deadline) = (u64::MAX.into(), 0.into(), Mutex::default());
+        Self { duration, tsc_hz, start_tsc, renewal_tsc, deadline }
+    }
+
+    /// When the recording is to end if the guest gives no more flow.
+    pub fn deadline(&self) -> Option<Instant> {
+        *self.deadline.lock()
+    }
+
+    /// Notes a batch that ends at `tsc`.
+    #[inline]
+    pub fn advance_to(&self, tsc: u64, now: impl FnOnce() -> Instant) -> Progress {
+        let has_started = self.start_tsc.load(Relaxed) > tsc;
+        if has_started {
+            self.start_tsc.fetch_min(tsc, Relaxed);
+        } else if tsc < self.renewal_tsc.load(Relaxed) {
+            return Progress::Running;
+        }
+        let start = self.start_tsc.load(Relaxed);
+        let ticks = (self.duration.as_secs_f64() * self.tsc_hz as f64) as u64;
+        let left = ticks.saturating_sub(tsc.saturating_sub(start));
+        if left == 0 {
+            return Progress::Over;
+        }
+        let step = left.min(self.tsc_hz / RENEWALS_PER_SECOND);
+        self.renewal_tsc.store(tsc.saturating_add(step), Relaxed);
+        let left = Duration::from_secs_f64(left as f64 / self.tsc_hz as f64);
+        *self.deadline.lock() = now().checked_add(left + IDLE_GRACE);
+        if has_started { Progress::Started } else { Progress::Running }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_whose_clock_is_slow_gets_all_of_its_time() {
+        const HZ: u64 = 1 << 30;
+        let (limit, began) = (TimeLimit::new(Duration::from_secs(8), HZ), Instant::now());
+        let at = |seconds| began + Duration::from_secs(seconds);
+        assert_eq!(limit.deadline(), None);
+        assert_eq!(limit.advance_to(HZ, || at(0)), Progress::Started);
+        assert_eq!(limit.deadline(), Some(at(8) + IDLE_GRACE));
+        assert_eq!(limit.advance_to(3 * HZ, || at(6)), Progress::Running);
+        assert_eq!(limit.deadline(), Some(at(12) + IDLE_GRACE));
+        assert_eq!(limit.advance_to(9 * HZ - 1, || at(12)), Progress::Running);
+        assert_eq!(limit.advance_to(9 * HZ, || at(12)), Progress::Over);
+    }
+}
