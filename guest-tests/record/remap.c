@@ -20,7 +20,7 @@ __attribute__((noipa, aligned(PAGE))) void as_loop(void) {
 }
 
 static void map_and_call(void *at, Function *function) {
-    long offset = (char *)function - __executable_start;
+    long offset = (long)function - (long)__executable_start;
     int file = open("/proc/self/exe", O_RDONLY);
     ((Function *)mmap(at, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, file, offset))();
 }
