@@ -12,6 +12,7 @@ use super::PassthroughFs;
 use super::file::OpenRequest;
 use super::setattr::sanitize_mode;
 use crate::fs::host::{self, FileId, Name};
+use crate::fs::inode::fd_table::FdAccess;
 use crate::fs::inode::store::{Dentry, NodeId};
 
 /// The guest user and group that a request comes from.
@@ -109,7 +110,7 @@ impl PassthroughFs {
     }
 
     pub fn remove(&mut self, dentry: Dentry, flags: AtFlags) -> Result<()> {
-        self.cache_fd_before_unlink(&dentry);
+        _ = self.cache_fd_before_unlink(&dentry);
         fs::unlinkat(self.writable_parent(&dentry)?, dentry.name.as_c_str(), flags)
     }
 
@@ -120,7 +121,7 @@ impl PassthroughFs {
             return Err(Errno::INVAL);
         }
         let (source, target) = (self.writable_parent(&from)?, self.writable_parent(&to)?);
-        self.cache_fd_before_unlink(&to);
+        _ = self.cache_fd_before_unlink(&to);
         fs::renameat_with(&source, from.name.as_c_str(), &target, to.name.as_c_str(), flags)?;
         for dentry in [to, from] {
             if let Some(nodeid) = self.nodeid_at(&dentry) {
@@ -137,11 +138,15 @@ impl PassthroughFs {
     }
 
     /// Caches a descriptor for a file that is about to be unlinked. The guest will still write its
-    /// times back, and would report a failure to the next process that closes another link to it.
-    fn cache_fd_before_unlink(&mut self, dentry: &Dentry) {
-        if let Some(nodeid) = self.nodeid_at(dentry) {
-            _ = self.inodes.set_dentry(nodeid, dentry.clone()).and_then(|()| self.file(nodeid));
+    /// times back, and would report a failure at the next `syncfs`, or `close` of another link to it.
+    /// The descriptor of an open file would not do, since that may be released first.
+    fn cache_fd_before_unlink(&mut self, dentry: &Dentry) -> Result<()> {
+        let file = host::open_path(self.directory(dentry.parent)?.as_fd(), &dentry.name)?;
+        if let Some(nodeid) = self.inodes.find(FileId::of(&host::stat(&file)?), true) {
+            self.inodes.set_dentry(nodeid, dentry.clone())?;
+            self.fds.cache(nodeid, FdAccess::Path, file);
         }
+        Ok(())
     }
 
     /// Sets a new file's owner and mode, as far as the host permits, and returns its entry.

@@ -134,6 +134,15 @@ fn an_open_file_survives_unlink_and_mode_0() {
     assert_eq!(attr.map(|attr| (attr.size, attr.nlink)), Ok((5, 0)));
     assert_eq!(mount.read(nodeid, 0, 99).unwrap(), b"still");
     mount.release(nodeid, open);
+    let is_held = || {
+        let targets =
+            fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| fs::read_link(it?.path()));
+        Vec::from_iter(targets).contains(&directory.path().join("file (deleted)"))
+    };
+    assert!(is_held());
+    // The host gets its space back.
+    mount.forget(nodeid, 1);
+    assert!(!is_held());
     assert_eq!(mount.attr(nodeid).unwrap_err(), Errno::STALE);
 }
 
@@ -346,4 +355,24 @@ fn an_ordinary_user_with_1024_descriptors_is_served() {
     assert_eq!(refused, Some(512));
     let vmm_files: Result<Vec<_>, _> = (0..400).map(|_| fs::File::open("/")).collect();
     assert!(vmm_files.is_ok(), "the guest has starved the process of descriptors");
+}
+
+/// Linux writes the times back after an unlink, and another process may close the file just before.
+#[test]
+fn an_unlinked_file_takes_its_times_after_it_has_been_released() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut mount = Mount::new(&directory, Access::ReadWrite);
+    for is_replaced in [false, true] {
+        let CreateOut { entry, open } = mount.create(ROOT, "file", 0o644).unwrap();
+        if is_replaced {
+            mount.create(ROOT, "other", 0o644).unwrap();
+            mount.rename((ROOT, "other"), (ROOT, "file"), 0).unwrap();
+        } else {
+            mount.call::<()>(UNLINK, ROOT, &[&c_string("file")]).unwrap();
+        }
+        mount.release(entry.nodeid, open);
+        let times = SetattrIn { seconds: [7; 3], ..<_>::default() };
+        let attr = mount.setattr(entry.nodeid, SetattrValid::new().with_mtime(true), times);
+        assert_eq!(attr.map(|it| (it.nlink, it.seconds[1])), Ok((0, 7)));
+    }
 }
