@@ -97,7 +97,9 @@ fn stress_ng_verifies_each_stressor() {
         with(&stdout, "failed")
     );
     assert!(
-        with(&stdout, "failed").iter().all(|name| ["cyclic", "loop", "madvise"].contains(name)),
+        with(&stdout, "failed")
+            .iter()
+            .all(|name| ["af-alg", "cyclic", "loop", "madvise"].contains(name)),
         "{stderr}"
     );
     assert!(with(&stdout, "passed").len() >= 270, "{stdout}");

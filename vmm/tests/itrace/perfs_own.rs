@@ -18,6 +18,7 @@ static SCRIPTS: LazyLock<PathBuf> = LazyLock::new(|| {
     on_host(Command::new("tar").arg("-xf").arg(archive).args(&members).current_dir(directory));
     let scripts = directory.join(&members[0]);
     name_the_jitted_function(&scripts.join("test_intel_pt.sh"));
+    wait_for_a_slow_host(&scripts.join("lib/waiting.sh"));
     scripts
 });
 
@@ -36,6 +37,15 @@ fn name_the_jitted_function(script: &Path) {
         text = text.replace(place, &format!("{place}{name}"));
     }
     std::fs::write(script, text).unwrap();
+}
+
+/// The script takes five seconds without a process's start or end for a hang. In QEMU on a busy host,
+/// perf needs longer to start. Each wait still fails, after five minutes.
+fn wait_for_a_slow_host(library: &Path) {
+    const LIMIT: &str = "|| tm_out=50\n";
+    let text = std::fs::read_to_string(library).unwrap();
+    assert_eq!(text.matches(LIMIT).count(), 3, "perf's script has changed");
+    std::fs::write(library, text.replace(LIMIT, "|| tm_out=3000\n")).unwrap();
 }
 
 fn assert_passes(vm: &Vm) {

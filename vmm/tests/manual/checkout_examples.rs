@@ -43,10 +43,7 @@ fn shell(line: &str, checkout: &Path) -> Command {
     shell.env("CARGO_INSTALL_ROOT", checkout.join("target/installed")).env("BROWSER", "true");
     // Unless a command says otherwise: one round of the benchmarks, and five seconds of each fuzzer.
     shell.envs([("ROUNDS", "1"), ("EACH", "5")]);
-    // Those of the make that runs this test are not meant for the one that it runs.
-    for name in ["CARGO_TARGET_DIR", "MAKEFLAGS", "ONLY"] {
-        shell.env_remove(name);
-    }
+    shell.env_remove("CARGO_TARGET_DIR");
     shell
 }
 

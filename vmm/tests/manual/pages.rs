@@ -61,7 +61,7 @@ const NOT_COMMANDS: [&str; 11] = [
 ];
 
 /// Code in a sentence that only names a command.
-const COMMAND_NAMES: [&str; 20] = [
+const COMMAND_NAMES: [&str; 22] = [
     "cargo install",
     "git bisect run",
     "make -j",
@@ -74,6 +74,7 @@ const COMMAND_NAMES: [&str; 20] = [
     "perf record -e cpu-clock",
     "perf record tests",
     "perf script",
+    "perf script -F srcline",
     "perf test",
     "ptvmm ctl",
     "ptvmm ctl SOCKET",
@@ -82,6 +83,7 @@ const COMMAND_NAMES: [&str; 20] = [
     "ptvmm receive",
     "ptvmm replay",
     "ptvmm report",
+    "ptvmm run --record",
 ];
 
 /// A block of code, or a piece of code in a sentence or a table.

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use super::pages::{Environment, examples, root};
 use crate::background::{BackgroundVm, disks};
-use crate::common::{PTVMM, Vm, packaged, release_of};
+use crate::common::{PTVMM, Vm, modules_of, packaged};
 use crate::tracing::on_host;
 
 /// What the packages' scripts would have done, and then the working directory of the example.
@@ -13,20 +13,23 @@ const PREPARE: &str = "set -e
     chown -R root /usr/bin/sudo /usr/libexec/sudo /etc/sudo*; chmod 4755 /usr/bin/sudo
     printf '%s required pam_permit.so\\n' auth account session >/etc/pam.d/sudo
     groupadd --system kvm; systemctl restart systemd-udevd
-    depmod; modprobe kvm_intel; udevadm settle
-    mkdir /mnt; mount -t virtiofs share0 /mnt; cp /mnt/ptvmm /usr/bin; echo prepared";
+    mkdir -p /mnt /lib/modules; mount -t virtiofs share0 /mnt; ln -s /mnt/modules /lib/modules/$(uname -r)
+    depmod; modprobe kvm_intel; udevadm settle; cp /mnt/ptvmm /usr/bin; echo prepared";
 
 const JOURNAL: &str = "journalctl --unit ptvmm@web --output cat";
 
 /// A host for a fleet, with ptvmm installed, and the example's files in /mnt.
 fn host() -> BackgroundVm {
     let vm = Vm::new().arg("--cpu=vmx=on").arg("--cpus=2").arg("--memory=3G").time_limit(900);
-    let kernel = format!("linux-image-{}-unsigned", release_of(&packaged("6.12")));
-    disks::systemd(&vm.dir().join("disk.raw"), &[&kernel, "kmod", "passt", "passwd", "sudo"]);
+    disks::systemd(&vm.dir().join("disk.raw"), &["kmod", "passt", "passwd", "sudo"]);
     let files = vm.dir().join("files");
     fs::create_dir(&files).unwrap();
     disks::busybox(&files.join("web.raw"));
     on_host(Command::new("cp").args(["-R", PTVMM]).arg(root().join("docs")).arg(&files));
+    // The kernel's package may be from a source that the root's packages are not from.
+    on_host(
+        Command::new("cp").arg("-R").arg(modules_of(&packaged("6.12"))).arg(files.join("modules")),
+    );
     let host = BackgroundVm::serving_from_disk(vm.arg("--share=path=files"));
     assert_eq!(host.shell(PREPARE), "prepared\n");
     host
