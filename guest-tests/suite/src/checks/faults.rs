@@ -77,17 +77,21 @@ fn fills_in_one_piece() -> TestResult<bool> {
     Ok(has_one_entry || offset != 0 && first.is_some_and(|it| it.is_truncated()))
 }
 
+/// For a stream that must lose nothing. The host source's PMIs come 16 KiB late, and the driver stops
+/// up to a quarter of the ring early, so half of this is too little.
+const STREAM_PAGES: usize = 32;
+
 pub fn spurious_pmis() -> TestResult {
-    let mut tracer = EventSpec { pages: 16, ..EventSpec::USER }.open()?;
-    tracer.stream(0..numbers_to_fill(40), 100)?;
-    tracer.expect_numbers(0..numbers_to_fill(40)).map(drop)
+    let mut tracer = EventSpec { pages: STREAM_PAGES, ..EventSpec::USER }.open()?;
+    tracer.stream(0..numbers_to_fill(STREAM_PAGES * 5 / 2), 100)?;
+    tracer.expect_numbers(0..numbers_to_fill(STREAM_PAGES * 5 / 2)).map(drop)
 }
 
 pub fn overflows() -> TestResult {
-    let mut tracer = EventSpec { pages: 16, ..EventSpec::USER }.open()?;
-    tracer.stream(0..numbers_to_fill(40), 100)?;
+    let mut tracer = EventSpec { pages: STREAM_PAGES, ..EventSpec::USER }.open()?;
+    tracer.stream(0..numbers_to_fill(STREAM_PAGES * 5 / 2), 100)?;
     require!(
-        tracer.expect_numbers_or_loss(0..numbers_to_fill(40))?.packets("ovf") > 0,
+        tracer.expect_numbers_or_loss(0..numbers_to_fill(STREAM_PAGES * 5 / 2))?.packets("ovf") > 0,
         "no OVF reached the reader"
     );
     require!(tracer.truncations == 0, "an overflow is reported as a full ring");
