@@ -14,7 +14,7 @@ const PREPARE: &str = "set -e
     printf '%s required pam_permit.so\\n' auth account session >/etc/pam.d/sudo
     groupadd --system kvm; systemctl restart systemd-udevd
     mkdir -p /mnt /lib/modules; mount -t virtiofs share0 /mnt; ln -s /mnt/modules /lib/modules/$(uname -r)
-    depmod; modprobe kvm_intel; udevadm settle; cp /mnt/ptvmm /usr/bin; echo prepared";
+    depmod; modprobe kvm_intel; udevadm settle; cp -R /mnt/boot /; cp /mnt/ptvmm /usr/bin; echo prepared";
 
 const JOURNAL: &str = "journalctl --unit ptvmm@web --output cat";
 
@@ -27,9 +27,12 @@ fn host() -> BackgroundVm {
     disks::busybox(&files.join("web.raw"));
     on_host(Command::new("cp").args(["-R", PTVMM]).arg(root().join("docs")).arg(&files));
     // The kernel's package may be from a source that the root's packages are not from.
-    on_host(
-        Command::new("cp").arg("-R").arg(modules_of(&packaged("6.12"))).arg(files.join("modules")),
-    );
+    let kernel = packaged("6.12");
+    for (from, to) in
+        [(&*modules_of(&kernel), "modules"), (kernel.original().parent().unwrap(), "boot")]
+    {
+        on_host(Command::new("cp").arg("-R").arg(from).arg(files.join(to)));
+    }
     let host = BackgroundVm::serving_from_disk(vm.arg("--share=path=files"));
     assert_eq!(host.shell(PREPARE), "prepared\n");
     host
