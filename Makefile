@@ -20,7 +20,7 @@ export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)
 # Guests inherit the environment, and each of their programs would search Cargo's directories for libraries.
 # Tests run make too, and Linux's makefiles put their output elsewhere if they seem to be a sub-make.
 NOT_FOR_TESTS = LD_LIBRARY_PATH MAKEFLAGS MAKELEVEL MAKEOVERRIDES MFLAGS ONLY SKIP
-test test-all: export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER = env $(NOT_FOR_TESTS:%=-u %)
+test test-all bench: export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER = env $(NOT_FOR_TESTS:%=-u %)
 
 test:
 	$(CARGO) test --locked --workspace --no-fail-fast
