@@ -28,6 +28,8 @@ pub struct VmInfo {
     pub clock: Clock,
     /// The rate of its TSC.
     pub tsc_hz: u64,
+    /// Its TSC counts instructions, and so may fall behind the host's clock.
+    pub has_instruction_clock: bool,
     /// The host directories that are shared with it, each as a file system of its own.
     pub shares: Vec<PathBuf>,
     /// Its disks.

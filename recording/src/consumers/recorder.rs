@@ -45,7 +45,9 @@ impl Recording {
         let reserve = options.max_size.map(|size| size / Self::RESERVE / u64::from(vm.cpus));
         options.watermark = options.watermark.min(reserve.map_or(usize::MAX, |it| it as usize));
         Self {
-            time_limit: options.duration.map(|it| TimeLimit::new(it, vm.tsc_hz)),
+            time_limit: options
+                .duration
+                .map(|it| TimeLimit::new(it, vm.tsc_hz, vm.has_instruction_clock)),
             encoder_threads: vm.encoder_threads.clone().filter(|_| options.max_size.is_none()),
             options,
             config,

@@ -15,6 +15,8 @@ const RENEWALS_PER_SECOND: u64 = 1000;
 pub struct TimeLimit {
     duration: Duration,
     tsc_hz: u64,
+    /// Otherwise the first deadline stands, so that a guest cannot put the end off by setting its TSC back.
+    has_instruction_clock: bool,
     /// That of the first batch. The slow search for the kernel's symbols comes before, and does not count.
     start_tsc: AtomicU64,
     renewal_tsc: AtomicU64,
@@ -30,9 +32,9 @@ pub enum Progress {
 }
 
 impl TimeLimit {
-    pub fn new(duration: Duration, tsc_hz: u64) -> Self {
+    pub fn new(duration: Duration, tsc_hz: u64, has_instruction_clock: bool) -> Self {
         let (start_tsc, renewal_tsc, deadline) = (u64::MAX.into(), 0.into(), Mutex::default());
-        Self { duration, tsc_hz, start_tsc, renewal_tsc, deadline }
+        Self { duration, tsc_hz, has_instruction_clock, start_tsc, renewal_tsc, deadline }
     }
 
     /// When the recording is to end if the guest gives no more flow.
@@ -58,7 +60,10 @@ impl TimeLimit {
         let step = left.min(self.tsc_hz / RENEWALS_PER_SECOND);
         self.renewal_tsc.store(tsc.saturating_add(step), Relaxed);
         let left = Duration::from_secs_f64(left as f64 / self.tsc_hz as f64);
-        *self.deadline.lock() = now().checked_add(left + IDLE_GRACE);
+        let mut deadline = self.deadline.lock();
+        if deadline.is_none() || self.has_instruction_clock {
+            *deadline = now().checked_add(left + IDLE_GRACE);
+        }
         if has_started { Progress::Started } else { Progress::Running }
     }
 }
@@ -67,10 +72,21 @@ impl TimeLimit {
 mod tests {
     use super::*;
 
+    const HZ: u64 = 1 << 30;
+
+    #[test]
+    fn a_guest_that_sets_its_tsc_back_gets_no_more_time() {
+        let (limit, began) = (TimeLimit::new(Duration::from_secs(8), HZ, false), Instant::now());
+        let at = |seconds| began + Duration::from_secs(seconds);
+        for (tsc, time) in [(5 * HZ, 0), (HZ, 4), (2 * HZ, 5)] {
+            limit.advance_to(tsc, || at(time));
+            assert_eq!(limit.deadline(), Some(at(8) + IDLE_GRACE));
+        }
+    }
+
     #[test]
     fn a_guest_whose_clock_is_slow_gets_all_of_its_time() {
-        const HZ: u64 = 1 << 30;
-        let (limit, began) = (TimeLimit::new(Duration::from_secs(8), HZ), Instant::now());
+        let (limit, began) = (TimeLimit::new(Duration::from_secs(8), HZ, true), Instant::now());
         let at = |seconds| began + Duration::from_secs(seconds);
         assert_eq!(limit.deadline(), None);
         assert_eq!(limit.advance_to(HZ, || at(0)), Progress::Started);

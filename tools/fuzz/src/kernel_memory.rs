@@ -68,6 +68,7 @@ pub fn observe(image: &[u8], directory: &Path) {
         cpus: 1,
         clock: CLOCK,
         tsc_hz: 1 << 31,
+        has_instruction_clock: false,
         shares,
         disks,
         ledger,

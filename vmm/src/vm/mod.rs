@@ -293,6 +293,7 @@ fn describe_for_tracing(
         cpus: cpus.count,
         clock: cpus.trace_clock(),
         tsc_hz: cpus.clock.tsc_hz(),
+        has_instruction_clock: cpus.counts_instructions,
         shares,
         disks,
         ledger: Default::default(),
