@@ -53,7 +53,7 @@ fn round(
 }
 
 /// The host's speed drifts, so the builds run one right after the other, and take turns at going first.
-fn ratio(round: u8, mut time: impl FnMut(usize) -> Result<std::time::Duration>) -> Result<f64> {
+pub fn ratio(round: u8, mut time: impl FnMut(usize) -> Result<std::time::Duration>) -> Result<f64> {
     let mut times = [0.0; 2];
     for build in [round % 2, 1 - round % 2].map(usize::from) {
         times[build] = time(build)?.as_secs_f64();

@@ -11,7 +11,7 @@ use crate::platform::{PTVMM, TIME_LIMIT, ptvmm};
 use crate::shell::Shell;
 use crate::tracing::on_host;
 use crate::workload::{self, Group, WORKLOADS, Workload};
-use crate::{Result, median, timed};
+use crate::{Result, baseline, median, timed};
 
 const SERVER: [&str; 3] = ["/bin/sh", "-c", Shell::SERVER];
 
@@ -62,16 +62,9 @@ pub fn logging(directory: &Path, workloads: &[&Workload], rounds: u8) -> Result<
         let mut shell = Shell::start(ptvmm(options, SERVER).current_dir(directory))?;
         shell.run(workload::ENVIRONMENT).map(|_| shell)
     };
-    // The host's speed drifts, so the two guests take turns at each workload, and at going first.
     let round = |number: u8| -> Result<Vec<f64>> {
         let mut shells = [start(&["--replay-log=log"])?, start(&[])?];
-        let mut ratio = |script| {
-            let mut times = [0.0; 2];
-            for index in [number % 2, 1 - number % 2].map(usize::from) {
-                times[index] = shells[index].run(script)?.0.as_secs_f64();
-            }
-            Ok(times[0] / times[1])
-        };
+        let mut ratio = |script| baseline::ratio(number, |index| Ok(shells[index].run(script)?.0));
         let ratios = workloads.iter().map(|it| ratio(it.script)).collect();
         shells.into_iter().try_for_each(Shell::exit).and(ratios)
     };
