@@ -1,18 +1,20 @@
 //! Reads guest memory without side effects.
 
-use vm_memory::{Bytes, GuestAddress, GuestMemory};
+use vm_memory::{GuestAddress, GuestMemoryBackend};
 use x86::paging::{self, AccessMode, AccessType, Mapping, PageTables};
 use x86::{PAGE_SIZE, VcpuState};
 
 /// Guest-physical memory.
 pub trait Ram: Send + Sync {
-    /// Fills `bytes`, if they are all RAM.
+    /// Fills `bytes`, if they all lie in one region of RAM.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()>;
 }
 
-impl<M: GuestMemory + Send + Sync> Ram for M {
+impl<M: GuestMemoryBackend + Send + Sync> Ram for M {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
-        self.read_slice(bytes, GuestAddress(address)).ok()
+        // Each step of a page walk comes here, and `read_slice` is several times slower.
+        self.get_slice(GuestAddress(address), bytes.len()).ok()?.copy_to(bytes);
+        Some(())
     }
 }
 

@@ -8,11 +8,11 @@ mod page_cache;
 mod unwind;
 mod warnings;
 
-use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use x86::{PAGE_SIZE, VcpuState};
 
@@ -62,6 +62,8 @@ pub struct Linux {
     offsets: HashMap<(&'static str, &'static str), u64>,
     /// `sizeof(struct page)`, or `None` without BTF.
     struct_page_size: Option<u64>,
+    /// The address of `vmemmap_base`, which a kernel with a fixed memory layout lacks.
+    vmemmap_base: Option<u64>,
     /// The address of `__per_cpu_offset`, and the per-CPU offset of `current_task`.
     current: Option<(u64, u64)>,
     orc: Option<Orc>,
@@ -140,12 +142,13 @@ impl Linux {
         let running =
             ["current_task", "pcpu_hot"].into_iter().find_map(|name| symbols.address(name));
         let current = symbols.address("__per_cpu_offset").zip(running);
-        let (ram, kallsyms, offsets) = (ram.clone(), kallsyms.into(), HashMap::new());
+        let (ram, kallsyms, offsets) = (ram.clone(), kallsyms.into(), HashMap::default());
         let mut linux = Self {
             ram,
             image,
             physical,
             state,
+            vmemmap_base: symbols.address("vmemmap_base"),
             symbols,
             kallsyms,
             offsets,

@@ -54,8 +54,7 @@ pub struct Inode {
 impl Linux {
     /// The address of the `struct page` array, and the size of an element.
     fn vmemmap(&self) -> Option<(u64, u64)> {
-        let base =
-            self.symbol("vmemmap_base").map_or(Some(0xFFFF_EA00_0000_0000), |it| self.word(it));
+        let base = self.vmemmap_base.map_or(Some(0xFFFF_EA00_0000_0000), |it| self.word(it));
         base.zip(self.struct_page_size.filter(|&size| size != 0))
     }
 

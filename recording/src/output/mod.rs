@@ -17,6 +17,7 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::per_cpu_files::PerCpuFiles;
 use crate::destination::Outcome;
+use crate::sideband::dso::Contents;
 use crate::sideband::event::{EventKind, SidebandEvent};
 use crate::{Error, Notify, OnFull, VmInfo};
 
@@ -58,8 +59,17 @@ pub struct Sample {
 }
 
 impl Item {
-    fn is_switch(&self) -> bool {
-        matches!(self, Self::Sideband(SidebandEvent { kind: EventKind::Switch { .. }, .. }))
+    /// Whether it can stay in the queue until the trace after it comes, without which it is of no use.
+    fn can_wait(&self) -> bool {
+        let Self::Sideband(event) = self else { return false };
+        match &event.kind {
+            EventKind::Switch { .. } | EventKind::Comm { .. } | EventKind::Patch { .. } => true,
+            // A file's contents count against a limit for as long as they are held.
+            EventKind::Code { page, .. } => {
+                page.file.as_ref().is_none_or(|it| matches!(it.0.contents, Contents::None))
+            }
+            _ => false,
+        }
     }
 
     /// About how much memory it holds.
@@ -143,7 +153,7 @@ pub struct Output(Arc<Shared>);
 impl Output {
     /// The capacity for sideband, which does not depend on the trace buffer's size.
     const SIDEBAND_CAPACITY: usize = 64 << 20;
-    /// So many switches may wait in the queue while the writer sleeps.
+    /// So many items may wait in the queue while the writer sleeps.
     const MAX_UNANNOUNCED: usize = 1024;
 
     pub fn start(
@@ -221,8 +231,8 @@ impl Output {
         }
         if !queue.closed {
             queue.queued_bytes[Self::class(&item)] += item.memory_size();
-            // A switch is of no use without the trace after it, and a wake-up takes longer than one does.
-            if !item.is_switch() || queue.items.len() >= Self::MAX_UNANNOUNCED {
+            // A wake-up costs the vCPU more than most sideband does.
+            if !item.can_wait() || queue.items.len() >= Self::MAX_UNANNOUNCED {
                 self.0.changed.notify_all();
             }
             queue.items.push_back(item);

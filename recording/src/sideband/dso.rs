@@ -1,13 +1,14 @@
 //! Identifies the programs and libraries (perf's DSOs) whose code runs, and keeps their contents as
 //! they were at that time.
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use introspect::{AddressSpace, Ext4Volume, Inode, Linux, Memory};
 use object::{Object, ReadRef};
 use x86::PAGE_SIZE;
@@ -111,7 +112,7 @@ pub struct DsoCache {
 
 impl DsoCache {
     pub fn new(host: Option<HostFiles>, keeps_contents: bool) -> Self {
-        Self { host, keeps_contents, entries: HashMap::new(), hasher: RandomState::new() }
+        Self { host, keeps_contents, entries: HashMap::default(), hasher: RandomState::default() }
     }
 
     /// Returns the DSO of a page, and whether it is new. A new one

@@ -13,10 +13,10 @@ mod pages;
 pub mod partial_elf;
 
 use std::collections::HashSet;
-use std::hash::RandomState;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use introspect::{KERNEL_MAP, KernelCache, Linux, Ram, Task, kernel_warnings};
 use x86::VcpuState;
 
