@@ -11,7 +11,7 @@ use flow::{Batch, Event, TraceContext};
 use pt::encoder::{Backlog, Config, Encoder, EncoderThreads};
 
 use super::branch_printer::BranchPrinter;
-use super::time_limit::{Progress, TimeLimit};
+use super::time_limit::{Progress, TimeLimit, TscOffset};
 use crate::options::{Format, OnFull, RecordOptions};
 use crate::output::perf_data::PerfDirectory;
 use crate::output::{Item, Output};
@@ -79,11 +79,12 @@ impl Recording {
     }
 
     #[inline]
-    fn advance_to(&self, tsc: u64) {
-        match self.time_limit.as_ref().map(|it| it.advance_to(tsc, Instant::now)) {
-            Some(Progress::Started) => (self.notify)(),
-            Some(Progress::Over) => self.end(),
-            Some(Progress::Running) | None => {}
+    fn advance_to(&self, tsc: u64, offset: &mut TscOffset) {
+        let Some(limit) = &self.time_limit else { return };
+        match limit.advance_to(limit.monotonic(tsc, offset), Instant::now) {
+            Progress::Started => (self.notify)(),
+            Progress::Over => self.end(),
+            Progress::Running => {}
         }
     }
 
@@ -123,6 +124,7 @@ pub struct Recorder {
     chunk: Vec<u8>,
     chunk_start_tsc: u64,
     tsc: u64,
+    tsc_offset: TscOffset,
     /// The bytes flushed so far, and the bytes dropped in the open gap, if there is one.
     position: u64,
     dropped: Option<u64>,
@@ -146,6 +148,7 @@ impl Recorder {
             chunk: Vec::new(),
             chunk_start_tsc: tsc,
             tsc,
+            tsc_offset: TscOffset::default(),
             position: 0,
             dropped: None,
         };
@@ -223,7 +226,7 @@ impl Recorder {
             Encoding::Text(text) => self.chunk.extend_from_slice(text.print(batch)),
             Encoding::Disabled => {}
         }
-        self.recording.advance_to(self.tsc);
+        self.recording.advance_to(self.tsc, &mut self.tsc_offset);
         let is_old = self.tsc.wrapping_sub(self.chunk_start_tsc) >= self.recording.flush_interval;
         if is_old {
             self.finish_backlog();

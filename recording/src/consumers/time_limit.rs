@@ -15,7 +15,7 @@ const RENEWALS_PER_SECOND: u64 = 1000;
 pub struct TimeLimit {
     duration: Duration,
     tsc_hz: u64,
-    /// Otherwise the first deadline stands, so that a guest cannot put the end off by setting its TSC back.
+    /// Otherwise the first deadline stands, so that a guest cannot put the end off by holding its TSC back.
     has_instruction_clock: bool,
     /// That of the first batch. The slow search for the kernel's symbols comes before, and does not count.
     start_tsc: AtomicU64,
@@ -31,6 +31,13 @@ pub enum Progress {
     Over,
 }
 
+/// How far one vCPU's TSC has been set back.
+#[derive(Default)]
+pub struct TscOffset {
+    last_tsc: u64,
+    ticks: u64,
+}
+
 impl TimeLimit {
     pub fn new(duration: Duration, tsc_hz: u64, has_instruction_clock: bool) -> Self {
         let (start_tsc, renewal_tsc, deadline) = (u64::MAX.into(), 0.into(), Mutex::default());
@@ -40,6 +47,16 @@ impl TimeLimit {
     /// When the recording is to end if the guest gives no more flow.
     pub fn deadline(&self) -> Option<Instant> {
         *self.deadline.lock()
+    }
+
+    /// Undoes the steps back of a vCPU's `tsc`, where no deadline of the host's limits their effect.
+    #[inline]
+    pub fn monotonic(&self, tsc: u64, offset: &mut TscOffset) -> u64 {
+        if self.has_instruction_clock {
+            let last_tsc = std::mem::replace(&mut offset.last_tsc, tsc);
+            offset.ticks = offset.ticks.saturating_add(last_tsc.saturating_sub(tsc));
+        }
+        tsc.saturating_add(offset.ticks)
     }
 
     /// Notes a batch that ends at `tsc`.
@@ -82,6 +99,16 @@ mod tests {
             limit.advance_to(tsc, || at(time));
             assert_eq!(limit.deadline(), Some(at(8) + IDLE_GRACE));
         }
+    }
+
+    #[test]
+    fn on_the_instruction_clock_the_time_before_each_step_back_counts() {
+        let limit = TimeLimit::new(Duration::from_secs(8), HZ, true);
+        let mut offset = TscOffset::default();
+        let is_over = [5, 8, 1, 4, 0, 1, 2].map(|it| {
+            limit.advance_to(limit.monotonic(it * HZ, &mut offset), Instant::now) == Progress::Over
+        });
+        assert_eq!(is_over, [false, false, false, false, false, false, true]);
     }
 
     #[test]
