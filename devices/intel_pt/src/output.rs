@@ -9,6 +9,10 @@ use crate::{LogEntry, OutputMemory};
 /// How far ahead the tables are searched for INT and STOP. No batch makes this many bytes.
 const LOOKAHEAD: u64 = 64 << 10;
 
+/// The smallest ring that a late PMI cannot fill. The host source's come 16 KiB late, and Linux may put
+/// the STOP only a quarter of the ring after its INT.
+const MIN_RING_FOR_LATE_PMIS: u64 = 128 << 10;
+
 /// A unit with one entry to a table stops at the end of each region, so it sends its PMI this far
 /// ahead. Linux skips a rest of at most this size.
 const PMI_MARGIN: u64 = 512;
@@ -190,7 +194,7 @@ impl<M: OutputMemory> Output<M> {
     /// Whether the tables are too short to take trace that comes in bursts before they stop.
     pub fn needs_prompt_pmis(&self) -> bool {
         let (mut pointers, mut size, mut stops, mut first) = (self.pointers, 0, false, None);
-        while size < LOOKAHEAD {
+        while size < MIN_RING_FOR_LATE_PMIS {
             let Ok(entry) = pointers.topa_entry(&self.memory) else { break };
             if first == Some(entry.address()) {
                 break;
@@ -199,7 +203,7 @@ impl<M: OutputMemory> Output<M> {
             (size, stops) = (size + entry.size(), stops || entry.stop());
             pointers.mask = pointers.mask.next_entry();
         }
-        !self.multiple_entries || stops && size < LOOKAHEAD
+        !self.multiple_entries || stops && size < MIN_RING_FOR_LATE_PMIS
     }
 
     /// Walks the tables from the open region on. A unit with one entry to a table shows no ring.

@@ -201,7 +201,8 @@ fn only_a_short_ring_that_stops_needs_prompt_pmis() {
     for (table, needs) in [
         (&[stop, 5 * PAGE, END][..], true),
         (&[4 * PAGE, 5 * PAGE, END], false),
-        (&[stop, (16 * PAGE) | 4 << 6, END], false),
+        (&[stop, (16 * PAGE) | 4 << 6, END], true),
+        (&[stop, (32 * PAGE) | 5 << 6, END], false),
     ] {
         let fixture = Fixture::tracing_to(&[table]);
         assert_eq!(fixture.unit.request(CTL, TRACE | TOPA).unwrap().needs_prompt_pmis, needs);

@@ -77,8 +77,7 @@ fn fills_in_one_piece() -> TestResult<bool> {
     Ok(has_one_entry || offset != 0 && first.is_some_and(|it| it.is_truncated()))
 }
 
-/// For a stream that must lose nothing. The host source's PMIs come 16 KiB late, and the driver stops
-/// up to a quarter of the ring early, so half of this is too little.
+/// The smallest ring that the host source serves.
 const STREAM_PAGES: usize = 32;
 
 pub fn spurious_pmis() -> TestResult {
