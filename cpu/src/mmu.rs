@@ -172,6 +172,9 @@ impl<'a> Core<'a> {
             return Ok(mmio);
         };
         self.bus.on_tlb_fill(mapping.frame, writable || write);
+        if accessor == AccessMode::User {
+            self.credit_tlb_miss();
+        }
         Ok(if write && has_code {
             Fragment::WatchedRam { bytes, physical }
         } else {

@@ -12,8 +12,10 @@ use crate::jit::{REGION_PAGES, WINDOWS, WindowPage};
 use crate::shadow::{Region, page_index, region_start};
 use crate::vcpu::{Core, Fallible};
 
-/// In nanoseconds: what a window saves in the instructions of one record, and what a signal costs.
+/// In nanoseconds: what a window saves in the instructions of one record and for each miss in the TLB,
+/// and what a signal costs.
 const RECORD_GAIN: i64 = 2;
+const MISS_GAIN: i64 = 50;
 const SIGNAL_COST: i64 = 5_000;
 
 /// A window is suspended at this loss, until it would have made that good at half its gain.
@@ -42,6 +44,15 @@ pub enum WindowUse {
 struct Account {
     balance: i64,
     is_suspended: bool,
+}
+
+impl Account {
+    #[inline]
+    fn credit(&mut self, nanoseconds: i64) {
+        let gain = nanoseconds >> u32::from(self.is_suspended);
+        self.balance = (self.balance + gain).min(MAX_BALANCE);
+        self.is_suspended &= self.balance < 0;
+    }
 }
 
 impl Default for Account {
@@ -105,10 +116,17 @@ impl Core<'_> {
     #[inline]
     pub fn credit_window(&mut self, records: usize) {
         let Some(index) = self.shadow.current() else { return };
-        let account = &mut self.windows.accounts[index];
-        let gain = (records as i64 * RECORD_GAIN) >> u32::from(account.is_suspended);
-        account.balance = (account.balance + gain).min(MAX_BALANCE);
-        account.is_suspended &= account.balance < 0;
+        self.windows.accounts[index].credit(records as i64 * RECORD_GAIN);
+    }
+
+    /// Counts a miss in the user's TLB that a window would have spared. Code that roams over much
+    /// memory spends its time on those, and makes few records.
+    #[inline]
+    pub fn credit_tlb_miss(&mut self) {
+        if let Some(index) = self.shadow.current().filter(|_| self.jit.selected_window().is_none())
+        {
+            self.windows.accounts[index].credit(MISS_GAIN);
+        }
     }
 
     /// Readies a window for another address space.

@@ -296,16 +296,32 @@ fn an_address_space_gets_a_window_after_two_interrupts_and_much_work() {
         assert_eq!(machine.user_write(DATA[0], 1), Ok(()));
         machine.is_in_window(DATA[0])
     };
-    for (interrupts, rounds) in [(1, 4_000_000), (2, 100_000), (2, 4_000_000)] {
+    // The TLB cannot hold both this and `DATA[0]`.
+    const SAME_SLOT: u64 = DATA[0] + (1 << 28);
+    for (interrupts, rounds, other_page, gets_window) in [
+        (1, 4_000_000, DATA[1], false),
+        (2, 100_000, DATA[1], false),
+        (2, 100_000, SAME_SLOT, true),
+        (2, 4_000_000, DATA[1], true),
+    ] {
         let mut machine = machine(WindowUse::WhereFaster);
+        machine.map(SAME_SLOT, FRAMES + 3 * PAGE_SIZE, USER | WRITABLE);
         for _ in 0..interrupts {
             assert!(!has_window(&mut machine));
             machine.cpu.state.rflags.set_interrupt(true);
             machine.bus.signals.push_back((0, Signal::Interrupt(32)));
             assert_eq!(machine.run_user_again().vector, 32);
         }
-        machine.run_user(|a| repeat(a, rounds, |a| a.nop()));
-        assert_eq!(has_window(&mut machine), (interrupts, rounds) == (2, 4_000_000));
+        machine.run_user(|a| {
+            a.mov(rbx, DATA[0])?;
+            a.mov(rsi, other_page)?;
+            repeat(a, rounds, |a| a.mov(ptr(rbx), rax).and_then(|()| a.mov(ptr(rsi), rax)))
+        });
+        assert_eq!(
+            has_window(&mut machine),
+            gets_window,
+            "{interrupts}, {rounds}, {other_page:#x}"
+        );
     }
 }
 
