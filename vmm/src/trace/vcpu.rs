@@ -75,8 +75,9 @@ impl VcpuTracing {
             && !self.is_nested
     }
 
-    /// Takes samples, and starts and stops tracers. All flow must have been delivered.
-    pub fn handle_requests(&mut self, state: &VcpuState, tsc: u64) -> Result<(), Error> {
+    /// Takes samples, and starts and stops tracers. All flow must have been delivered. Says whether the
+    /// sessions have changed, which the vCPU must then [`acknowledge`](Self::acknowledge).
+    pub fn handle_requests(&mut self, state: &VcpuState, tsc: u64) -> Result<bool, Error> {
         let generation = self.manager.generation();
         self.before_entry = None;
         let is_new = std::mem::replace(&mut self.generation, generation) != generation;
@@ -96,11 +97,13 @@ impl VcpuTracing {
                 }
             }
         }
-        if is_new {
-            self.manager.note_state(self.vcpu, state);
-            self.manager.acknowledge(self.vcpu, generation);
-        }
-        Ok(())
+        Ok(is_new)
+    }
+
+    /// Lets the request that has changed the sessions go on.
+    pub fn acknowledge(&self, state: &VcpuState) {
+        self.manager.note_state(self.vcpu, state);
+        self.manager.acknowledge(self.vcpu, self.generation);
     }
 
     fn attach_to_active_sessions(&mut self) {

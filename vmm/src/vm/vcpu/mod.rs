@@ -88,8 +88,12 @@ impl Vcpu {
     /// All flow must have been delivered.
     fn handle_trace_requests(&mut self, state: &VcpuState) -> Result<(), Error> {
         if self.tracing.has_requests() {
-            self.tracing.handle_requests(state, self.tsc.now())?;
+            let has_changed = self.tracing.handle_requests(state, self.tsc.now())?;
+            // The request's answer shows the blockers.
             self.update_blockers();
+            if has_changed {
+                self.tracing.acknowledge(state);
+            }
         }
         Ok(())
     }
