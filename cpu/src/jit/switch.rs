@@ -67,8 +67,16 @@ unsafe extern "sysv64" fn routine() {
         "fxrstor64 [rdx + {fxsave}]",
         "2:",
         "ldmxcsr [rdx + {mxcsr}]",
+        // Once an upper half has been loaded, even with zeroes, each SSE instruction waits for the
+        // old value of the register that it writes. So they are loaded only if one is in use.
+        "vmovdqu xmm0, [rdx + {ymm} + 16]",
+        ".irp n, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "vpor xmm0, xmm0, [rdx + {ymm} + 32 * \\n + 16]",
+        ".endr",
+        "vptest xmm0, xmm0",
+        "jnz 7f",
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
-        "vmovdqu ymm\\n, [rdx + {ymm} + 32 * \\n]",
+        "vmovdqu xmm\\n, [rdx + {ymm} + 32 * \\n]",
         ".endr",
         "3:",
 
@@ -98,6 +106,12 @@ unsafe extern "sysv64" fn routine() {
         "mov r14, [rsp + {r14}]",
         "mov r15, [rsp + {r15}]",
         "jmp rcx",
+
+        "7:",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "vmovdqu ymm\\n, [rdx + {ymm} + 32 * \\n]",
+        ".endr",
+        "jmp 3b",
 
         "4:",
         "mov [rsp + {log_position}], r13",

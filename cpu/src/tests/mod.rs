@@ -11,6 +11,7 @@ pub mod machine;
 mod modes;
 mod paging;
 mod self_modifying;
+mod vectors;
 mod windows;
 
 use iced_x86::code_asm::ebp;
